@@ -1,0 +1,26 @@
+"""Tune an inference engine, pin the winner, and fail CI when its accuracy or speed regresses.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pytest_gpt.core.limits import Latency, Tolerance
+
+__version__ = "0.1.0"
+__all__ = ["Latency", "Tolerance"]
+
+# pytest imports this package in every suite, so its exports load on first use.
+_HOMES = {"Latency": "core.limits", "Tolerance": "core.limits"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

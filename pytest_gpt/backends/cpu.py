@@ -1,0 +1,41 @@
+"""What the operating system says of the processor."""
+
+from __future__ import annotations
+
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+# The instructions that change an int8 or fp16 result or its speed. Cloud machines share a name and differ in these.
+_TELLING = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm", "sve")
+
+
+def architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def model() -> str:
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or architecture()
+    try:
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        return platform.processor() or architecture()
+    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", first, re.MULTILINE))
+    name = facts.get("model name") or f"{architecture()} part {facts.get('CPU part', 'unknown')}"
+    traits = [f"{key.split()[-1]} {facts[key]}" for key in ("cpu family", "model") if key in facts]
+    traits += [flag for flag in _TELLING if flag in (facts.get("flags") or facts.get("Features", "")).split()]
+    return f"{name} ({', '.join(traits)})" if traits else name
+
+
+def queue_wait_ms() -> float:
+    """How long this thread has been ready to run and without a core. Always 0 where the system does not say."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            return int(file.read().split()[1]) / 1e6
+    except OSError:
+        return 0.0

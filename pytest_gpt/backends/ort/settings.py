@@ -1,0 +1,89 @@
+"""The `-ort:*` knobs, and how an engine file carries them."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from pytest_gpt.core.routes import Knob, Route
+
+FORMAT = 1
+METADATA_KEY = "pytest_gpt.session"
+
+_ENUMS = {
+    "graph_optimization_level": ort.GraphOptimizationLevel,
+    "execution_mode": ort.ExecutionMode,
+    "execution_order": ort.ExecutionOrder,
+}
+_ATTRIBUTES = {
+    "intra_op_num_threads": Knob.count(0, "Threads within one operator; 0 is one for each core."),
+    "inter_op_num_threads": Knob.count(0, "Threads across operators under ORT_PARALLEL; 0 is one for each core."),
+    "graph_optimization_level": Knob(
+        "ORT_ENABLE_ALL", tuple(ort.GraphOptimizationLevel.__members__), "The rewrites made when the engine loads."
+    ),
+    "execution_mode": Knob("ORT_SEQUENTIAL", ("ORT_SEQUENTIAL", "ORT_PARALLEL"), "Whether branches run at once."),
+    "execution_order": Knob("DEFAULT", ("DEFAULT", "PRIORITY_BASED"), "The order of the operators."),
+    "enable_cpu_mem_arena": Knob.switch(True, "Allocate from an arena."),
+    "enable_mem_pattern": Knob.switch(True, "Plan allocations from the first call."),
+    "enable_mem_reuse": Knob.switch(True, "Reuse buffers between operators."),
+    "use_deterministic_compute": Knob.switch(False, "Prefer deterministic kernels."),
+}
+_CONFIG_ENTRIES = {
+    "session.disable_prepacking": Knob.switch(False, "Leave weights in their stored layout."),
+    "session.disable_quant_qdq": Knob.switch(False, "Do not fuse Q/DQ pairs into integer operators."),
+    "session.disable_double_qdq_remover": Knob.switch(False, "Keep back-to-back Q/DQ pairs."),
+    "session.enable_quant_qdq_cleanup": Knob.switch(False, "Remove Q/DQ pairs that are left after fusion."),
+    "session.x64quantprecision": Knob.switch(False, "Use slower int8 kernels that cannot saturate on x86-64."),
+    "optimization.enable_gelu_approximation": Knob.switch(False, "Approximate GELU."),
+}
+
+KNOBS = {f"-ort:{name}": knob for name, knob in {**_ATTRIBUTES, **_CONFIG_ENTRIES}.items()}
+
+
+def write(engine: Path, route: Route) -> None:
+    """Add the settings that differ from the defaults to the model's metadata.
+
+    Protobuf merges what is appended, so the file stays plain ONNX and `read` need not parse it.
+    """
+    import onnx
+
+    meant = {name: KNOBS[name].meaning(value) for name, value in route.items() if name in KNOBS}
+    settings = {name.removeprefix("-ort:"): value for name, value in meant.items() if value != KNOBS[name].default}
+    tail = onnx.ModelProto()
+    tail.metadata_props.add(
+        key=METADATA_KEY, value=json.dumps({"format": FORMAT, "settings": settings}, sort_keys=True)
+    )
+    with engine.open("ab") as file:
+        file.write(tail.SerializeToString())
+
+
+def read(engine: Path) -> dict[str, str]:
+    with engine.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+        _, found, value = file.read().rpartition(METADATA_KEY.encode())
+    if not found:
+        raise ValueError("the file is not an ONNX Runtime engine of pytest-gpt: it holds no session settings")
+    stored = json.loads(value[value.index(b'{"format"') :])
+    if stored["format"] > FORMAT:
+        raise ValueError("the engine is from a newer pytest-gpt")
+    return dict(stored["settings"])
+
+
+def session_options(settings: dict[str, str]) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    # An idle session's spinning threads would slow the engine that it is raced against.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.inter_op.allow_spinning", "0")
+    for name, value in settings.items():
+        if name in _CONFIG_ENTRIES:
+            options.add_session_config_entry(name, "1" if value == "on" else "0")
+        elif name in _ENUMS:
+            setattr(options, name, getattr(_ENUMS[name], value))
+        else:
+            setattr(options, name, value == "on" if _ATTRIBUTES[name].is_switch else int(value))
+    return options

@@ -1,0 +1,96 @@
+"""Quantising chosen nodes with ONNX Runtime's quantiser."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import onnx
+from onnxruntime import quantization
+
+from pytest_gpt.backends.precision import graph as edit
+from pytest_gpt.backends.protocol import Job
+from pytest_gpt.inputs import onnx_files
+from pytest_gpt.store.arrays import Archive
+
+_HEAVY = {
+    "dynamic": ("MatMul", "Gemm", "Conv", "LSTM", "Attention"),
+    "static": ("MatMul", "Gemm", "Conv", "ConvTranspose"),
+}
+# Between static int8 convolutions these stay in int8 too, or each would cost a conversion in and out.
+_AFTER_CONV = ("Relu", "Clip", "MaxPool", "Add")
+_TYPES = {"int8": quantization.QuantType.QInt8, "uint8": quantization.QuantType.QUInt8}
+_METHODS = {
+    "minmax": quantization.CalibrationMethod.MinMax,
+    "entropy": quantization.CalibrationMethod.Entropy,
+    "percentile": quantization.CalibrationMethod.Percentile,
+}
+
+
+def quantise(
+    model: onnx.ModelProto, names: Collection[str], recipe: Mapping[str, str], job: Job
+) -> tuple[onnx.ModelProto, set[str]] | None:
+    """The quantised model and the nodes that really changed, or None if none did. This may empty `model`."""
+    mode = recipe["-int8:mode"]
+    if mode == "dynamic" and recipe["-int8:activations"] != "uint8":
+        raise ValueError("-int8:activations=int8 needs -int8:mode=static")
+    heavy = [node.name for node in model.graph.node if node.name in names and node.op_type in _HEAVY[mode]]
+    if not heavy:
+        return None
+    source, target = job.folder / "float.onnx", job.folder / "int8.onnx"
+    per_channel = recipe["-int8:per_channel"] == "on"
+    settings = {
+        "per_channel": per_channel,
+        "reduce_range": recipe["-int8:reduce_range"] == "on",
+        "weight_type": _TYPES[recipe["-int8:weights"]],
+        "use_external_data_format": onnx_files.is_large(model),
+    }
+    if mode == "dynamic":
+        onnx_files.save(model, source)
+        # The quantiser first rewrites each Gemm as a MatMul with a longer name.
+        chosen = [*heavy, *(f"{name}_MatMul" for name in heavy)]
+        quantization.quantize_dynamic(source, target, list(_HEAVY[mode]), nodes_to_quantize=chosen, **settings)
+    else:
+        inputs = [value.name for value in model.graph.input]
+        chosen = [*heavy, *_after_convolutions(model.graph, names)]
+        old = per_channel and edit.opset(model) < 13  # Where Q/DQ gained an axis.
+        onnx_files.save(onnx.version_converter.convert_version(model, 13) if old else model, source)
+        with Archive(job.data) as data:
+            quantization.quantize_static(
+                source,
+                target,
+                _Calibration(data, inputs),
+                op_types_to_quantize=[*_HEAVY[mode], *_AFTER_CONV],
+                nodes_to_quantize=chosen,
+                activation_type=_TYPES[recipe["-int8:activations"]],
+                calibrate_method=_METHODS[recipe["-int8:calibration"]],
+                **settings,
+            )
+    result = onnx_files.load(target)
+    edit.drop_unused(result.graph)
+    changed = set(heavy) - _still_float(result.graph, mode)
+    return (result, changed) if changed else None
+
+
+def _after_convolutions(graph: onnx.GraphProto, names: Collection[str]) -> list[str]:
+    chosen = []
+    quantised: set[str] = set()
+    for node in graph.node:
+        follows = node.op_type in _AFTER_CONV and quantised.issuperset(node.input[: 2 if node.op_type == "Add" else 1])
+        if node.name in names and (follows or node.op_type == "Conv"):
+            quantised.update(node.output)
+            chosen.append(node.name)
+    return chosen
+
+
+def _still_float(graph: onnx.GraphProto, mode: str) -> set[str]:
+    dequantised = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    plain = [n.name for n in graph.node if n.op_type in _HEAVY[mode] and not dequantised.issuperset(n.input[:2])]
+    return {*plain, *(name.removesuffix("_MatMul") for name in plain)}
+
+
+class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, data: Archive, inputs: list[str]) -> None:
+        self._samples = ({name: array for name, array in data[key].items() if name in inputs} for key in data.entries)
+
+    def get_next(self) -> object:
+        return next(self._samples, None)

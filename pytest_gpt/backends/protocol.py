@@ -1,0 +1,72 @@
+"""What a guard asks of a runtime. All of it runs in the worker process, except for `trt_engine`'s own runner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from pytest_gpt.core.matched import Platform, Span
+from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.routes import Knob, Route
+from pytest_gpt.core.timing import Call
+
+
+class Unavailable(Exception):
+    """The backend cannot run here. The text says why, and what to install if that would help."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One route to build. `route` has no `-model`: that chose `model`."""
+
+    model: Path
+    route: Route
+    groups: dict[str, list[str]]
+    """Node names by group."""
+    spans: dict[str, Span]
+    data: Path
+    """An archive of the samples to calibrate on."""
+    folder: Path
+    """New and empty, for this build alone."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`files` are named by their SHA-256. The first is the engine, and it refers to any others."""
+
+    files: list[Path]
+    recipe: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.files[0].name
+
+
+class Runner(Protocol):
+    """A loaded engine."""
+
+    clock: str
+    single_threaded: bool
+
+    def run(self, inputs: Arrays) -> dict[str, Array]:
+        """The outputs, in arrays that the caller owns."""
+
+    def timer(self, inputs: Arrays) -> Callable[[], Call]:
+        """A function that times one call on these inputs."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    def platform(self) -> Platform:
+        """Start the runtime and describe it, or raise Unavailable."""
+
+    def knobs(self) -> dict[str, Knob]:
+        """Every knob but `-model` and `-precision:GROUP`, which belong to the declaration."""
+
+    def build(self, job: Job) -> Engine: ...
+
+    def load(self, engine: Path) -> Runner: ...

@@ -1,0 +1,1 @@
+"""Routes, search orders, metrics, timing statistics and verdicts: pure, NumPy only."""

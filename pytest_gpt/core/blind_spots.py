@@ -1,0 +1,86 @@
+"""What a tolerance fails to see: outputs that it lets be zero, and columns that an engine flattens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from pytest_gpt.core import accuracy, metrics
+from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.problem import Problem, listing
+from pytest_gpt.core.rules import Rule
+
+
+def check_teeth(rules: Sequence[Rule], samples: Callable[[], Iterable[tuple[Arrays, Arrays]]]) -> list[str]:
+    """Refuse a rule that all-zero outputs pass on every `(inputs, references)`. Return warnings for lesser cases."""
+    warnings = []
+    bites = False
+    for rule in rules:
+        parts = [rule] if rule.tolerance.on else [Rule(rule.tolerance, (name,)) for name in rule.outputs]
+        caught = [_catches_zeros(part, samples()) for part in parts]
+        blind = [part.outputs[0] for part, result in zip(parts, caught, strict=True) if result is False]
+        if blind and not any(caught):
+            raise Problem(
+                f"the tolerance {rule.spec()} guards nothing: all-zero outputs would pass it on every sample",
+                "Lower the threshold, or choose another metric.",
+            )
+        if blind:
+            warnings.append(f"all zeros in {listing(blind)} would pass {rule.spec()}; give it a tolerance of its own")
+        bites = bites or any(caught)
+    if not bites:
+        raise Problem(
+            "the tolerance guards nothing: every reference is all zeros or empty, so all-zero outputs would pass",
+            "Add samples on which the model has something to say.",
+        )
+    return warnings
+
+
+def _catches_zeros(rule: Rule, samples: Iterable[tuple[Arrays, Arrays]]) -> bool | None:
+    """None if zeros are the right answer throughout, which is no fault of the rule."""
+    result = None
+    for inputs, references in samples:
+        zeros = {name: np.full_like(a, "" if a.dtype.kind in "OSU" else 0) for name, a in references.items()}
+        if all(np.array_equal(zeros[name], references[name]) for name in rule.outputs):
+            continue
+        try:
+            if not all(finding.passed for finding in accuracy.apply(rule, zeros, references, inputs)):
+                return True
+        except Problem:
+            # A user's function that cannot digest zeros does not pass them. Real outputs will show its real faults.
+            return True
+        result = False
+    return result
+
+
+class FlatColumns:
+    """Finds last-axis columns that vary in the references and are constant in the outputs, over all samples."""
+
+    def __init__(self) -> None:
+        self._ranges: dict[tuple[str, int], tuple[Array, Array]] = {}
+
+    def add(self, outputs: Arrays, references: Arrays) -> None:
+        for name, reference in references.items():
+            output = outputs.get(name)
+            if output is None or output.shape != reference.shape or not reference.size or not reference.ndim:
+                continue
+            if any(metrics.is_exact(side) or side.dtype.kind == "c" for side in (output, reference)):
+                continue
+            key = (name, reference.shape[-1])
+            both = np.stack([metrics.widen(side).reshape(-1, key[1]) for side in (output, reference)])
+            low, high = both.min(axis=1), both.max(axis=1)
+            seen_low, seen_high = self._ranges.get(key, (low, high))
+            self._ranges[key] = np.minimum(low, seen_low), np.maximum(high, seen_high)
+
+    def warnings(self) -> list[str]:
+        found = []
+        for (name, _), (low, high) in self._ranges.items():
+            # Rounding noise in a column that is constant in truth does not count as variation.
+            varies = ~np.isclose(low[1], high[1], rtol=1e-3, atol=1e-6)
+            columns = [str(column) for column in np.flatnonzero(varies & (low[0] == high[0]))]
+            if columns:
+                found.append(
+                    f'columns {listing(columns, 12)} of output "{name}" vary in the reference but are constant in '
+                    "the engine's output; if they matter, judge them with Tolerance(..., on=...)"
+                )
+        return found

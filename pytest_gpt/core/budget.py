@@ -1,0 +1,83 @@
+"""One engine against a time in milliseconds: a declared budget, or a latency that a pin recorded."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pytest_gpt.core import timing
+from pytest_gpt.core.race import MOST_LOADS, WARM_UP, Loader
+from pytest_gpt.core.timing import Call
+
+_CONTENDED = 1.1
+_CALLS = 32
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`verdict` is `pass`, `over` or `inconclusive`. The figures are those of the worst shape."""
+
+    verdict: str
+    ms: float
+    low_ms: float
+    high_ms: float
+    limit_ms: float
+    percentile: float
+    shape: str
+    calls: int
+    contended: bool
+
+    def __str__(self) -> str:
+        return (
+            f"p{self.percentile:g} is {self.ms:.3g} ms ({self.low_ms:.3g}-{self.high_ms:.3g}), "
+            f"limit {self.limit_ms:.3g} ms"
+        )
+
+
+def time_alone(loader: Loader, shapes: int, calls: int = _CALLS) -> list[list[Call]]:
+    """Load side 0 afresh and time it at each shape."""
+    with loader([0]) as stopwatch:
+        return [stopwatch.time(shape, [0] * (WARM_UP + calls))[WARM_UP:] for shape in range(shapes)]
+
+
+def median_ms(calls: Sequence[Call]) -> float:
+    return statistics.median(call.ms for call in calls)
+
+
+def gate(
+    loader: Loader, limits_ms: dict[str, float], percentile: float, doubt: float = 1.0
+) -> tuple[Budget, list[list[Call]]]:
+    """Time until the percentile is known to be within the limit at every shape, or over it at one.
+
+    A time is only `over` at `doubt` times its limit. Also returns the calls of each shape.
+    """
+    share = percentile / 100
+    pooled: list[list[Call]] = [[] for _ in limits_ms]
+    for loads in range(1, MOST_LOADS + 1):
+        fresh = time_alone(loader, len(limits_ms), max(_CALLS, timing.calls_needed(share)))
+        pooled = [old + new for old, new in zip(pooled, fresh, strict=True)]
+        results = [
+            _judge(calls, loads, shape, limit, percentile, doubt)
+            for calls, (shape, limit) in zip(pooled, limits_ms.items(), strict=True)
+        ]
+        worst = max(results, key=lambda r: (("pass", "inconclusive", "over").index(r.verdict), r.ms / r.limit_ms))
+        if worst.verdict != "inconclusive":
+            break
+    return worst, pooled
+
+
+def _judge(calls: list[Call], loads: int, shape: str, limit: float, percentile: float, doubt: float) -> Budget:
+    times = [call.ms for call in calls]
+    low, high = timing.bounds(times, percentile / 100)
+    contention = timing.contention(calls)
+    contended = contention > _CONTENDED
+    if contended:
+        # A busy machine excuses a miss, unless the calls are far over the limit even without their waits.
+        unhindered = timing.bounds([call.ms - call.waited for call in calls], percentile / 100)[0]
+        over = unhindered > 2 * doubt * limit
+    else:
+        over = low > doubt * limit
+    verdict = "pass" if high <= limit else "over" if over and loads >= 3 else "inconclusive"
+    ms = timing.quantile(times, percentile / 100)
+    return Budget(verdict, ms, low, high, limit, percentile, shape, len(calls), contended)

@@ -1,0 +1,154 @@
+"""The matched set that a pin holds, and how today's differs from it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from pytest_gpt.core.problem import counted, listing
+from pytest_gpt.core.rules import RuleSpec
+
+KEYWORDS = ("model", "data", "holdout", "tolerance", "latency", "routes", "search", "groups", "shapes")
+PLATFORM_PARTS = ("runtime", "driver", "device")
+
+
+@dataclass(frozen=True)
+class Platform:
+    """Where an engine runs. `target` names the pin; the rest can change under it."""
+
+    backend: str
+    target: str
+    runtime: str
+    device: str
+    driver: str = ""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model or a set of samples, known by its content. `name` is only there for the reader."""
+
+    name: str
+    sha256: str
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class LatencySpec:
+    max_regression: float
+    budget_ms: float | None
+    percentile: float
+
+    def __str__(self) -> str:
+        budget = f", p{self.percentile:g} within {self.budget_ms:g} ms" if self.budget_ms else ""
+        return f"max_regression {self.max_regression:g}{budget}"
+
+
+@dataclass(frozen=True)
+class Span:
+    """The shapes that one input takes."""
+
+    min: list[int]
+    opt: list[int]
+    max: list[int]
+
+    def covers(self, low: Collection[int], high: Collection[int]) -> bool:
+        return len(low) == len(self.min) and all(
+            least <= a and b <= most for least, a, b, most in zip(self.min, low, high, self.max, strict=False)
+        )
+
+    def __str__(self) -> str:
+        return "/".join("x".join(map(str, shape)) or "scalar" for shape in (self.min, self.opt, self.max))
+
+
+@dataclass(frozen=True)
+class MatchedSet:
+    model: dict[str, Source]
+    """By variant. A lone model has the name `default`."""
+    reference: str
+    """The variant that gives the references."""
+    data: Source
+    holdout: Source | None
+    tolerance: list[RuleSpec]
+    latency: LatencySpec
+    routes: str
+    search: str
+    groups: dict[str, list[str]]
+    shapes: dict[str, Span]
+    platform: Platform
+
+
+def changes(old: MatchedSet, new: MatchedSet) -> dict[str, str]:
+    """For each part that differs, by its name in `trt_stale_on`, the difference in words."""
+    found = {
+        "model": ", ".join(_model_changes(old, new)),
+        "data": _sample_change("data", old.data, new.data),
+        "holdout": _sample_change("holdout", old.holdout, new.holdout),
+    }
+    if sorted(map(repr, old.tolerance)) != sorted(map(repr, new.tolerance)):
+        found["tolerance"] = f"tolerance {_rules(old)} -> {_rules(new)}"
+    for part in ("latency", "routes", "search"):
+        if getattr(old, part) != getattr(new, part):
+            found[part] = f"{part} {getattr(old, part) or 'none'} -> {getattr(new, part) or 'none'}"
+    for part in ("groups", "shapes"):
+        before, after = getattr(old, part), getattr(new, part)
+        names = [name for name in {**before, **after} if before.get(name) != after.get(name)]
+        if names:
+            found[part] = f"{part} " + listing(
+                [f"{n}: {before.get(n, 'none')} -> {after.get(n, 'none')}" for n in names]
+            )
+    for part in PLATFORM_PARTS:
+        before, after = getattr(old.platform, part), getattr(new.platform, part)
+        if before != after:
+            found[part] = f"{part} {before} -> {after}"
+    return {part: text for part, text in found.items() if text}
+
+
+def weakenings(old: MatchedSet, new: MatchedSet, gone: dict[str, int]) -> list[str]:
+    """Every way in which `new` is not plainly as strict. `gone` counts the pinned samples missing from each set."""
+    found = []
+    for rule in old.tolerance:
+        covering = [other for other in new.tolerance if other.is_as_strict_as(rule)]
+        if not set(rule.outputs) <= {name for other in covering for name in other.outputs}:
+            found.append(f"the tolerance was {rule}, and is now {_rules(new)}")
+    before, after = old.latency, new.latency
+    if after.max_regression > before.max_regression:
+        found.append(f"max_regression grew from {before.max_regression:g} to {after.max_regression:g}")
+    if before.budget_ms is not None:
+        if after.budget_ms is None:
+            found.append(f"the budget of {before.budget_ms:g} ms is gone")
+        elif after.budget_ms > before.budget_ms:
+            found.append(f"budget_ms grew from {before.budget_ms:g} to {after.budget_ms:g}")
+        if after.percentile < before.percentile:
+            found.append(f"the budget's percentile fell from {before.percentile:g} to {after.percentile:g}")
+    for part, count in gone.items():
+        if count and getattr(new, part) is None:
+            found.append(f"the {part} is gone")
+        elif count:
+            found.append(f"{counted(count, 'pinned sample')} changed or left the {part}")
+    for name, span in old.shapes.items():
+        if name in new.shapes and not new.shapes[name].covers(span.min, span.max):
+            found.append(f'the shapes of "{name}" narrowed from {span} to {new.shapes[name]}')
+    return found
+
+
+def _rules(matched: MatchedSet) -> str:
+    return " and ".join(map(str, matched.tolerance))
+
+
+def _model_changes(old: MatchedSet, new: MatchedSet) -> Iterator[str]:
+    for name in {**old.model, **new.model}:
+        label = "model" if name == "default" else f'model variant "{name}"'
+        if name not in new.model or name not in old.model:
+            yield f"{label} was {'added' if name in new.model else 'removed'}"
+        elif old.model[name].sha256 != new.model[name].sha256:
+            yield f"{label} ({new.model[name].name})"
+    if old.reference != new.reference:
+        yield f"model: the reference variant {old.reference} -> {new.reference}"
+
+
+def _sample_change(part: str, old: Source | None, new: Source | None) -> str:
+    if old is None or new is None:
+        return "" if old is new else f"{part} was {'added' if new else 'removed'}"
+    if old.sha256 == new.sha256:
+        return ""
+    return f"{part} ({new.name}" + (f", {old.count} -> {new.count} samples)" if old.count != new.count else ")")

@@ -1,0 +1,70 @@
+"""The one exception that a guard reports to its user, and helpers for wording it."""
+
+from __future__ import annotations
+
+import difflib
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Step:
+    """What to do next. With `flags`, the report appends the pytest command that runs this test with them."""
+
+    text: str
+    flags: str | None = None
+
+
+class Problem(Exception):
+    """A guard cannot pass. The headline stands alone; details are labelled lines."""
+
+    def __init__(
+        self, headline: str, *steps: Step | str, verdict: str = "invalid", details: Iterable[tuple[str, str]] = ()
+    ) -> None:
+        super().__init__(headline)
+        self.headline = headline
+        self.verdict = verdict
+        self.details = list(details)
+        self.steps = [Step(step) if isinstance(step, str) else step for step in steps]
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or else lists the choices."""
+    known = list(choices)
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Use one of: {listing(known, 24)}."
+
+
+def listing(names: Sequence[str], most: int = 6) -> str:
+    """The first few names, with a count of the rest."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def reason(error: BaseException, most: int = 1500) -> str:
+    """An exception as one line of text."""
+    text = " ".join(str(error).split())
+    if len(text) > most:
+        text = text[:most] + " [...]"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@contextmanager
+def user_code(what: str) -> Iterator[None]:
+    """Turn an exception from a user's function into a Problem that names the line it came from."""
+    try:
+        yield
+    except Problem:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if "pytest_gpt" not in frame.filename]
+        own = [frame for frame in theirs if "site-packages" not in frame.filename] or theirs
+        place = [("at", f"{own[-1].filename}:{own[-1].lineno}")] if own else []
+        raise Problem(f"{what} raised {reason(error)}", "Fix it and run the test again.", details=place) from None

@@ -1,0 +1,67 @@
+"""What a guard found. One record feeds every report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from pytest_gpt.core.budget import Budget
+from pytest_gpt.core.matched import Platform
+from pytest_gpt.core.race import Race
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One route of a sweep. `status` is `ok`, `inaccurate`, `crashed` or `timeout`."""
+
+    route: str
+    status: str
+    loss: float | None = None
+    latency_ms: float | None = None
+    speedup: float | None = None
+    message: str = ""
+
+
+@dataclass
+class Record:
+    """A figure that was not measured is None."""
+
+    test: str
+    mode: str
+    verdict: str = "ok"
+    outcome: str = "passed"
+    """As pytest reports the test: `passed`, `failed` or `skipped`."""
+    message: str = ""
+    """Why it did not pass. The first line stands alone."""
+    next_steps: list[str] = field(default_factory=list)
+    platform: Platform | None = None
+    route: str | None = None
+    metric: str | None = None
+    loss: float | None = None
+    threshold: float | None = None
+    latency_ms: float | None = None
+    speedup: float | None = None
+    race: Race | None = None
+    budget: Budget | None = None
+    trials: list[Trial] = field(default_factory=list)
+    from_pin: bool = False
+    """Whether `speedup` and `trials` are the pin's and not this run's."""
+    planned: list[str] = field(default_factory=list)
+    """The routes of a dry run."""
+    changed: list[str] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    pin: str | None = None
+    pin_written: bool = False
+
+    @property
+    def backend(self) -> str | None:
+        return self.platform.backend if self.platform else None
+
+    @property
+    def ratio(self) -> float | None:
+        return self.race.ratio.value if self.race else None
+
+
+def route_label(route: str) -> str:
+    return route or "(default)"

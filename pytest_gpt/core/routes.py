@@ -1,0 +1,132 @@
+"""Route expressions: their syntax, and their check against a backend's knobs."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pytest_gpt.core.problem import Problem, listing, nearest
+
+Route = dict[str, str]
+"""One value per knob, in expression order."""
+
+_SYNTAX = "Write each knob as -name=value or -name=[a|b], with spaces only between knobs."
+_SWITCH = {"on": "on", "true": "on", "1": "on", "off": "off", "false": "off", "0": "off"}
+
+
+@dataclass(frozen=True)
+class Term:
+    """One token of an expression."""
+
+    knob: str
+    values: tuple[str, ...]
+    variable: bool
+
+    def __str__(self) -> str:
+        return f"{self.knob}=[{'|'.join(self.values)}]" if self.variable else f"{self.knob}={self.values[0]}"
+
+
+@dataclass(frozen=True)
+class Knob:
+    """What a backend accepts for one knob. With no `allowed` values it is open to any that fit `pattern`."""
+
+    default: str
+    allowed: tuple[str, ...] = ()
+    help: str = ""
+    pattern: str = ".+"
+    is_switch: bool = False
+
+    @classmethod
+    def switch(cls, default: bool, help: str) -> Knob:
+        return cls("on" if default else "off", tuple(_SWITCH), help, is_switch=True)
+
+    @classmethod
+    def count(cls, default: int, help: str, digits: int = 3) -> Knob:
+        return cls(str(default), (), help, pattern=f"0|[1-9][0-9]{{0,{digits - 1}}}")
+
+    def meaning(self, value: str) -> str:
+        """The value in its one spelling: a switch takes `on`, `true` and `1` alike."""
+        return _SWITCH[value] if self.is_switch else value
+
+
+def parse(expression: str) -> list[Term]:
+    """Read an expression, or raise a Problem that names the token at fault."""
+    terms = [_term(token) for token in _tokens(expression.lstrip("\ufeff"))]
+    if not terms:
+        raise Problem("routes: the expression is empty", "Leave routes= out to guard the default route alone.")
+    for knob, count in Counter(term.knob for term in terms).items():
+        if count > 1:
+            raise Problem(f"routes: {knob} is given {count} times", f"Give it once, as in {knob}=[a|b].")
+    return terms
+
+
+def parse_route(text: str) -> Route:
+    """The inverse of `text_of`."""
+    return {term.knob: term.values[0] for term in parse(text)} if text.strip() else {}
+
+
+def text_of(route: Route) -> str:
+    return " ".join(f"{knob}={value}" for knob, value in route.items())
+
+
+def check(terms: list[Term], knobs: Mapping[str, Knob], backend: str) -> None:
+    """Refuse every knob and value that the backend does not list."""
+    for term in terms:
+        knob = knobs.get(term.knob)
+        if knob is None:
+            raise Problem(f"routes: {backend} has no knob {term.knob}", nearest(term.knob, knobs))
+        for value in term.values:
+            if knob.allowed and value not in knob.allowed:
+                raise Problem(f"routes: {term.knob} does not take {value}", f"Use one of: {listing(knob.allowed, 24)}.")
+            if not knob.allowed and not re.fullmatch(knob.pattern, value):
+                raise Problem(f"routes: {term.knob} does not take {value}", f"Give a whole number. {knob.help}")
+        if len({knob.meaning(value) for value in term.values}) < len(term.values):
+            raise Problem(f"routes: {term} lists one value in two spellings", "Remove one of them.")
+
+
+def _tokens(expression: str) -> list[str]:
+    tokens = [""]
+    inside = False
+    for character in expression:
+        if character.isspace() and not inside:
+            tokens.append("")
+            continue
+        tokens[-1] += character
+        if character in "[]":
+            if inside == (character == "["):
+                raise _malformed(tokens[-1], "has an unpaired bracket")
+            inside = not inside
+    if inside:
+        raise _malformed(tokens[-1], "has an unpaired bracket")
+    return [token for token in tokens if token]
+
+
+def _term(token: str) -> Term:
+    knob, equals, value = token.partition("=")
+    if not equals:
+        raise _malformed(token, 'has no "="')
+    if not knob or "[" in knob:
+        raise _malformed(token, 'has no knob name before "="')
+    if not value:
+        raise _malformed(token, "has no value")
+    variable = "[" in value
+    if variable and not (value.startswith("[") and value.index("]") == len(value) - 1):
+        raise _malformed(token, 'has text before "[" or after "]"')
+    values = tuple(filter(None, (part.strip() for part in value[1:-1].split("|")))) if variable else (value,)
+    if not values:
+        raise _malformed(token, "has an empty list")
+    if len(set(values)) < len(values):
+        raise _malformed(token, "repeats a value")
+    if variable and any("..." in part for part in values):
+        raise _malformed(token, 'has "..." in its list; write every value out')
+    if "int32_t" in values:
+        raise _malformed(token, "has the type name int32_t in place of a number")
+    if any(len(part.split()) > 1 for part in values):
+        raise _malformed(token, 'has a space inside a value; separate values with "|"')
+    return Term(knob, values, variable)
+
+
+def _malformed(token: str, fault: str) -> Problem:
+    return Problem(f'routes: "{token}" {fault}', _SYNTAX)

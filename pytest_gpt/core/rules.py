@@ -1,0 +1,85 @@
+"""A declared `tolerance=` as a flat list of rules, each over known outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from pytest_gpt.core.identity import function_id, function_name
+from pytest_gpt.core.limits import Tolerance
+from pytest_gpt.core.problem import Problem, listing, nearest
+
+_EXAMPLE = 'tolerance=Tolerance("cos", 0.01)'
+
+
+@dataclass(frozen=True)
+class RuleSpec:
+    """A rule as a pin stores it. Functions appear as `name@digest`."""
+
+    metric: str
+    threshold: float
+    outputs: list[str]
+    atol: float | None = None
+    rtol: float | None = None
+    on: str | None = None
+
+    def __str__(self) -> str:
+        closeness = f" (atol {self.atol:g}, rtol {self.rtol or 0:g})" if self.atol is not None else ""
+        return f"{self.metric} < {self.threshold:g}{closeness} on {self.on or listing(self.outputs)}"
+
+    def is_as_strict_as(self, other: RuleSpec) -> bool:
+        """Whether passing this rule implies passing `other`, on the outputs that they share."""
+        mine = (self.threshold, self.atol or 0, self.rtol or 0)
+        theirs = (other.threshold, other.atol or 0, other.rtol or 0)
+        same_kind = (self.metric, self.on) == (other.metric, other.on)
+        return same_kind and all(a <= b for a, b in zip(mine, theirs, strict=True))
+
+
+@dataclass(frozen=True)
+class Rule:
+    tolerance: Tolerance
+    outputs: tuple[str, ...]
+
+    @property
+    def metric(self) -> str:
+        metric = self.tolerance.metric
+        return metric if isinstance(metric, str) else function_name(metric)
+
+    def spec(self) -> RuleSpec:
+        t = self.tolerance
+        metric = t.metric if isinstance(t.metric, str) else function_id(t.metric)
+        return RuleSpec(metric, t.threshold, sorted(self.outputs), t.atol, t.rtol, t.on and function_id(t.on))
+
+
+def rules_for(declared: object, outputs: Sequence[str]) -> list[Rule]:
+    """Flatten the declaration, and refuse one that leaves an output unjudged."""
+    rules = list(_flatten(declared, tuple(outputs))) if declared is not None else []
+    if not rules:
+        raise Problem(
+            "no tolerance is declared, so any engine would pass",
+            f"Add {_EXAMPLE} to the marker, or define a trt_tolerance fixture.",
+        )
+    covered = {name for rule in rules for name in rule.outputs}
+    missing = [name for name in outputs if name not in covered]
+    viewed = not isinstance(declared, Mapping) and any(rule.tolerance.on for rule in rules)
+    if missing and not viewed:
+        raise Problem(f"tolerance: none covers the output {listing(missing)}", "Give every output a tolerance.")
+    return rules
+
+
+def _flatten(declared: object, outputs: tuple[str, ...]) -> Iterator[Rule]:
+    if isinstance(declared, Tolerance):
+        yield Rule(declared, outputs)
+    elif isinstance(declared, list | tuple):
+        for item in declared:
+            yield from _flatten(item, outputs)
+    elif isinstance(declared, Mapping):
+        for name, item in declared.items():
+            if name not in outputs:
+                raise Problem(f'tolerance: the model has no output "{name}"', nearest(str(name), outputs))
+            yield from _flatten(item, (name,))
+    else:
+        raise Problem(
+            f"tolerance: {declared!r} is not a Tolerance",
+            f"Write {_EXAMPLE}, a list of them, or a dict of them by output name.",
+        )

@@ -1,0 +1,56 @@
+"""Dataclasses to plain JSON data and back, with every field checked against its annotation."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from types import NoneType, UnionType
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+
+T = TypeVar("T")
+
+_hints = functools.cache(get_type_hints)
+
+
+def to_plain(value: Any) -> Any:
+    """Strict JSON has no infinity, so a number that is not finite becomes null."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return value
+
+
+def from_plain(kind: type[T], data: object) -> T:
+    """Raise ValueError, naming the field, if `data` does not fit. Unknown fields are ignored."""
+    return cast(T, _read(kind, data, ""))
+
+
+def _read(kind: Any, data: object, where: str) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        (inner,) = (argument for argument in arguments if argument is not NoneType)
+        return None if data is None else _read(inner, data, where)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
+        values = {}
+        for field in dataclasses.fields(kind):
+            place = f"{where}.{field.name}".lstrip(".")
+            if field.name in data:
+                values[field.name] = _read(_hints(kind)[field.name], data[field.name], place)
+            elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
+                raise ValueError(f'"{place}" is missing')
+        return kind(**values)
+    if origin is list and isinstance(data, list):
+        return [_read(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(data)]
+    if origin is dict and isinstance(data, dict):
+        return {key: _read(arguments[1], item, f"{where}.{key}") for key, item in data.items()}
+    if kind is float and type(data) in (int, float) and abs(cast(float, data)) < 1e308:
+        return float(cast(float, data))
+    if kind in (str, int, bool) and type(data) is kind:
+        return data
+    raise ValueError(f'"{where or "the top level"}" cannot be {repr(data)[:60]}')

@@ -1,0 +1,79 @@
+"""The orders in which the Global Performance Tuner visits routes. Nothing here builds or times."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from pytest_gpt.core.routes import Knob, Route, Term
+
+SEARCHES = ("fast", "mixed", "full")
+
+
+@dataclass(frozen=True)
+class Space:
+    """The routes of an expression. `baseline` has fixed knobs at their value and variable ones at their default."""
+
+    terms: tuple[Term, ...]
+    baseline: Route
+
+    @classmethod
+    def of(cls, terms: list[Term], knobs: Mapping[str, Knob]) -> Space:
+        fixed = {term.knob: term.values[0] for term in terms if not term.variable}
+
+        def default(term: Term) -> str:
+            knob = knobs[term.knob]
+            # A group that is not set follows the whole graph, so that the baseline is the default route's engine.
+            value = fixed.get("-precision", knob.default) if term.knob.startswith("-precision:") else knob.default
+            return next((listed for listed in term.values if knob.meaning(listed) == value), value)
+
+        return cls(tuple(terms), {term.knob: fixed.get(term.knob) or default(term) for term in terms})
+
+    @property
+    def fixed(self) -> Route:
+        return {term.knob: term.values[0] for term in self.terms if not term.variable}
+
+    def default(self, search: str) -> Route:
+        """The default route, spelled as the baseline where the search visits that."""
+        listed = search != "full" or all(self.baseline[term.knob] in term.values for term in self.terms)
+        return self.baseline if listed else self.fixed
+
+    def allows(self, route: Route) -> bool:
+        """Whether a search of this space could have chosen an engine with these settings."""
+        values = {term.knob: {*term.values, self.baseline[term.knob]} for term in self.terms}
+        return self.fixed.items() <= route.items() and all(v in values.get(k, ()) for k, v in route.items())
+
+    def fast(self) -> Iterator[Route]:
+        """The baseline, then one change at a time, last knob first."""
+        yield self.baseline
+        for term in reversed(self.terms):
+            for value in term.values:
+                if value != self.baseline[term.knob]:
+                    yield {**self.baseline, term.knob: value}
+
+    def full(self, knobs: Collection[str] | None = None) -> Iterator[Route]:
+        """The product of the lists, last knob fastest. Knobs outside `knobs` stay at the baseline."""
+        for values in itertools.product(*self._lists(knobs)):
+            yield dict(zip(self.baseline, values, strict=True))
+
+    def size(self, knobs: Collection[str] | None = None) -> int:
+        """How many routes `full` yields, without listing them."""
+        return math.prod(map(len, self._lists(knobs)))
+
+    def first_phase(self, search: str) -> list[Route]:
+        """The routes that a search visits whatever it measures. The default route is always one of them."""
+        if search != "full":
+            return list(self.fast())
+        default = self.default(search)
+        return list(self.full()) if default == self.baseline else [default, *self.full()]
+
+    def gaining_knobs(self, gaining: Collection[Route]) -> set[str]:
+        """The knobs that phase 2 of `mixed` crosses, given the rows of phase 1 that gained."""
+        if len(gaining) < 2:
+            return set()
+        return {knob for route in gaining for knob, value in route.items() if value != self.baseline[knob]}
+
+    def _lists(self, knobs: Collection[str] | None) -> list[tuple[str, ...]]:
+        return [t.values if knobs is None or t.knob in knobs else (self.baseline[t.knob],) for t in self.terms]

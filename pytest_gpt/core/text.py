@@ -1,0 +1,13 @@
+"""Text from runtimes and users, made fit to print and to store."""
+
+from __future__ import annotations
+
+import re
+
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Without colour codes, and without the characters that a terminal acts on or XML forbids."""
+    return _UNPRINTABLE.sub(" ", _ESCAPES.sub("", text))

@@ -1,0 +1,78 @@
+"""Order statistics of call times. Every verdict here is a pure function of its arguments."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+RISK = 0.01
+"""The chance, on each side, that an interval misses the true value."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One timed call. `waited` is the part of `ms` that other work on the machine took."""
+
+    ms: float
+    cpu_ms: float = 0.0
+    waited: float = 0.0
+
+
+def rank(count: int, share: float) -> int:
+    """The largest k with `P(Binomial(count, share) < k) <= RISK`."""
+    total = 0.0
+    for k in range(count + 1):
+        log_ways = math.lgamma(count + 1) - math.lgamma(k + 1) - math.lgamma(count - k + 1)
+        total += math.exp(log_ways + k * math.log(share) + (count - k) * math.log1p(-share))
+        if total > RISK:
+            return k
+    return count
+
+
+def bounds(values: Sequence[float], share: float = 0.5) -> tuple[float, float]:
+    """An interval for a quantile that assumes nothing about the distribution. Too few values leave it open."""
+    ordered = sorted(values)
+    below, above = rank(len(ordered), share), rank(len(ordered), 1 - share)
+    return ordered[below - 1] if below else -math.inf, ordered[-above] if above else math.inf
+
+
+def calls_needed(share: float) -> int:
+    """The fewest calls that bound this quantile on both sides."""
+    return math.ceil(math.log(RISK) / math.log(max(share, 1 - share)))
+
+
+def quantile(values: Sequence[float], share: float) -> float:
+    return sorted(values)[max(0, math.ceil(share * len(values)) - 1)]
+
+
+def log_ratios(candidate: Sequence[float], reference: Sequence[float], block: int) -> list[float]:
+    """One value per block of pairs: the log of the candidate's least time over the reference's."""
+    floor = 1e-6  # A coarse clock can read zero.
+    return [
+        math.log(max(min(candidate[start : start + block]), floor) / max(min(reference[start : start + block]), floor))
+        for start in range(0, len(candidate) - block + 1, block)
+    ]
+
+
+def side_of(loads: Sequence[Sequence[float]], margin: float) -> int:
+    """-1 if the values lie below the margin, 1 if above, 0 if that is open.
+
+    The pooled interval must clear the margin, and so must the medians of three loads and of most loads:
+    one load of the same bytes can be several percent off.
+    """
+    low, high = bounds([value for load in loads for value in load])
+    medians = [statistics.median(load) for load in loads]
+    needed = max(3, len(loads) // 2 + 1)
+    if high < margin and sum(median < margin for median in medians) >= needed:
+        return -1
+    if low > margin and sum(median > margin for median in medians) >= needed:
+        return 1
+    return 0
+
+
+def contention(calls: Sequence[Call]) -> float:
+    """How many times longer the calls took than they would have on an idle machine."""
+    total = sum(call.ms for call in calls)
+    return total / max(total - sum(call.waited for call in calls), total / 1000) if total else 1.0

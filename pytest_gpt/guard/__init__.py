@@ -1,0 +1,1 @@
+"""Tune, replay, check and race, and the worker process that builds run in."""

@@ -1,0 +1,103 @@
+"""Building, checking and timing the engines of one case."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from pytest_gpt.backends.protocol import Engine, Job
+from pytest_gpt.core import accuracy, budget
+from pytest_gpt.core.accuracy import Tally
+from pytest_gpt.core.blind_spots import FlatColumns
+from pytest_gpt.core.race import Heats, Loader
+from pytest_gpt.core.routes import Route
+from pytest_gpt.core.timing import Call
+from pytest_gpt.guard.case import Case
+from pytest_gpt.guard.references import References
+from pytest_gpt.guard.worker.client import Fault, Loaded, Worker
+from pytest_gpt.inputs import groups
+from pytest_gpt.inputs.samples import Samples
+from pytest_gpt.store import files
+
+
+class Bench:
+    """Any method can raise the worker's Fault."""
+
+    def __init__(self, case: Case, worker: Worker) -> None:
+        self.case = case
+        self.worker = worker
+
+    def build(self, route: Route, shelf: Path) -> Engine:
+        """Build in a folder of its own, then move the engine's files to `shelf`."""
+        case = self.case
+        graph = case.graph(route.get("-model", case.matched.reference))
+        members = {name: groups.members(globs, graph.node_names) for name, globs in case.matched.groups.items()}
+        knobs = {knob: value for knob, value in route.items() if knob != "-model"}
+        with tempfile.TemporaryDirectory(dir=case.places.scratch) as folder:
+            job = Job(graph.path, knobs, members, case.matched.shapes, case.data.archive.path, Path(folder))
+            engine: Engine = self.worker.ask("build", job)
+            return dataclasses.replace(engine, files=[Path(shutil.move(path, shelf / path.name)) for path in engine.files])
+
+    def accuracy(
+        self, engine: Engine, references: References, sets: Sequence[Samples], flat: FlatColumns | None = None
+    ) -> Tally:
+        tally = Tally()
+        with self.worker.load(engine.files[0]) as loaded:
+            for part in sets:
+                for sample in part.items:
+                    inputs, reference = part.inputs(sample), references[sample]
+                    try:
+                        outputs = self.worker.ask("run", loaded.handle, inputs)
+                    except Fault as fault:
+                        raise Fault(f"at {sample.label}: {fault}", fault.status) from None
+                    tally.add(sample.label, accuracy.judge(self.case.rules, outputs, reference, inputs))
+                    if flat:
+                        flat.add(outputs, reference)
+        return tally
+
+    def heats(self, candidate: Engine, reference: Engine, elsewhere: Worker | None = None) -> Heats:
+        """A race that has not started. With `elsewhere`, the reference runs in that worker."""
+        sides = [(self.worker, candidate), (elsewhere or self.worker, reference)]
+        return Heats(self._loader(sides, list(self.case.timed)), list(self.case.timed))
+
+    def alone(self, engine: Engine, shapes: Sequence[str] | None = None, worker: Worker | None = None) -> Loader:
+        return self._loader([(worker or self.worker, engine)], shapes or list(self.case.timed))
+
+    def latency_ms(self, engine: Engine, loads: int = 1, calls: int = 16) -> dict[str, float]:
+        """The median call at each timed shape."""
+        runs = [budget.time_alone(self.alone(engine), len(self.case.timed), calls) for _ in range(loads)]
+        pooled = [list(itertools.chain(*parts)) for parts in zip(*runs, strict=True)]
+        return dict(zip(self.case.timed, map(budget.median_ms, pooled), strict=True))
+
+    def _loader(self, sides: Sequence[tuple[Worker, Engine]], shapes: Sequence[str]) -> Loader:
+        @contextmanager
+        def load(order: Sequence[int]) -> Iterator[_Stopwatch]:
+            with ExitStack() as stack:
+                stack.enter_context(files.machine_lock(f"timing on {self.case.matched.platform.target}"))
+                loaded = {side: stack.enter_context(sides[side][0].load(sides[side][1].files[0])) for side in order}
+                for index, shape in enumerate(shapes):
+                    inputs = self.case.data.inputs(self.case.timed[shape])
+                    for one in loaded.values():
+                        one.worker.ask("prepare", one.handle, index, inputs)
+                yield _Stopwatch(loaded)
+
+        return load
+
+
+class _Stopwatch:
+    def __init__(self, loaded: dict[int, Loaded]) -> None:
+        self._loaded = loaded
+        self.clock = loaded[0].clock
+        self.single_threaded = all(one.single_threaded for one in loaded.values())
+
+    def time(self, shape: int, sides: Sequence[int]) -> list[Call]:
+        order = [self._loaded[side] for side in sides]
+        if len({one.worker for one in self._loaded.values()}) == 1:
+            return list(order[0].worker.ask("time", shape, [one.handle for one in order]))
+        # A process that has just woken is cold, so across two workers each timed call follows an untimed one.
+        return [one.worker.ask("time", shape, [one.handle] * 2)[1] for one in order]

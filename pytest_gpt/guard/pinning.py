@@ -1,0 +1,65 @@
+"""Making a pin from a guard's result."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_gpt.backends.protocol import Engine
+from pytest_gpt.core.record import Record, Trial
+from pytest_gpt.guard.case import Case
+from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.pins import blob_of
+
+_MOST_TRIALS = 256
+
+
+def make_pin(record: Record, case: Case, engine: Engine, references: Path, latency_ms: dict[str, float]) -> Pin:
+    assert record.route is not None
+    assert record.loss is not None
+    places = [case.places.scratch, case.places.root, Path(sys.prefix), Path(tempfile.gettempdir()), Path.home()]
+    trials = [
+        dataclasses.replace(
+            trial,
+            loss=trial.loss and _rounded(trial.loss),
+            latency_ms=trial.latency_ms and _rounded(trial.latency_ms),
+            speedup=trial.speedup and _rounded(trial.speedup),
+            message=_without_paths(trial.message, places),
+        )
+        for trial in _telling(record.trials, record.route)
+    ]
+    return Pin(
+        test=record.test,
+        matched=case.matched,
+        route=record.route,
+        recipe=engine.recipe,
+        engine=[blob_of(path) for path in engine.files],
+        references=blob_of(references),
+        loss=_rounded(record.loss),
+        latency_ms={shape: _rounded(ms) for shape, ms in latency_ms.items()},
+        speedup=record.speedup and _rounded(record.speedup),
+        trials=trials,
+        accepted=[_without_paths(text, places) for text in record.accepted],
+    )
+
+
+def _telling(trials: list[Trial], winner: str) -> list[Trial]:
+    """A pin is read in a pull request, so of a huge sweep it keeps the winner, the default and the fastest."""
+    ranked = sorted(trials, key=lambda t: (t.route != winner, t.speedup != 1, t.status != "ok", -(t.speedup or 0)))
+    kept = {trial.route for trial in ranked[:_MOST_TRIALS]}
+    return [trial for trial in trials if trial.route in kept]
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def _without_paths(text: str, places: Sequence[Path]) -> str:
+    """Cut each path in a runtime's message down to its last part. Node names look like paths, and stay."""
+    starts = "|".join(re.escape(str(place)) for place in places if place.name)
+    text = re.sub(rf"(?:{starts})[/\\](?:\S*[/\\])?", "", text) if starts else text
+    return re.sub(r"(?<![\w.])/\S*/(?=[\w.-]+\.(?:cc|cpp|cu|h|so|py|onnx|engine)\b)", "", text)

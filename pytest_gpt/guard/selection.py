@@ -1,0 +1,107 @@
+"""From a finished sweep to its winner: the holdout, a race among the finalists, and one against the default."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from pytest_gpt.backends.protocol import Engine
+from pytest_gpt.core.problem import Problem, Step, counted
+from pytest_gpt.core.record import route_label
+from pytest_gpt.guard.sweep import Sweep, judged
+from pytest_gpt.guard.worker.client import Fault
+from pytest_gpt.store.journal import Row
+
+GAIN = 1.02
+"""A route must be this many times as fast to displace a more accurate one. Less is within the noise of a load."""
+
+_FINALISTS = 4
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The engine under test, and how it came to be."""
+
+    route: str
+    engine: Engine
+    speedup: float | None
+    note: str = ""
+
+
+def select(sweep: Sweep) -> Choice:
+    default_passes = sweep.default.status == "ok" and _admit(sweep, sweep.default)
+    rivals = list(
+        {row.engine[0]: row for row in reversed(sweep.ranked()) if row.engine != sweep.default.engine}.values()
+    )[::-1]
+    finalists: list[Row] = []
+    for row in rivals:
+        assert row.ratio is not None
+        lead = finalists[0].ratio if finalists else None
+        hopeless = (default_passes and row.ratio.low >= 1) or (lead and row.ratio.low > lead.high * GAIN)
+        if len(finalists) < _FINALISTS and not hopeless and _admit(sweep, row):
+            finalists.append(row)
+    if not finalists:
+        if not default_passes:
+            raise _no_route(sweep)
+        return _default(sweep, "no other route is both accurate and faster" if len(sweep.rows) > 1 else "")
+
+    # The more accurate route holds its place until another is faster beyond doubt.
+    order = list(sweep.rows)
+    best, *challengers = sorted(finalists, key=lambda row: (row.share or 0, order.index(row.route)))
+    engine = sweep.engine(sweep.rows[best.route])
+    for row in challengers:
+        other = sweep.engine(sweep.rows[row.route])
+        if sweep.bench.heats(other, engine).beats(1 / GAIN):
+            best, engine = row, other
+    if sweep.default.ratio is None:
+        return Choice(best.route, engine, None, "the default route does not run, so there is no speed-up to report")
+    heats = sweep.bench.heats(engine, sweep.engine(sweep.default))
+    faster = heats.beats(1 / GAIN)
+    speedup = 1 / heats.total().value
+    if default_passes and not faster:
+        return _default(sweep, f"{best.route} was not clearly faster in a fresh race ({speedup:.2f}x)")
+    return Choice(best.route, engine, speedup, "" if default_passes else "the default route is not accurate enough")
+
+
+def _default(sweep: Sweep, why: str) -> Choice:
+    return Choice(sweep.default.route, sweep.engine(sweep.default), 1.0, why and f"the default route wins: {why}")
+
+
+def _admit(sweep: Sweep, row: Row) -> bool:
+    """Check the holdout. If that fails, so does every row with this engine."""
+    holdout = sweep.bench.case.holdout
+    if holdout is None:
+        return True
+    twins = [other for other in sweep.rows.values() if other.engine == row.engine]
+    try:
+        tally = sweep.bench.accuracy(sweep.engine(row), sweep.references, [holdout])
+    except Fault as fault:
+        sweep.rows.update({t.route: dataclasses.replace(t, status=fault.status, message=str(fault)) for t in twins})
+        return False
+    if not tally.passed:
+        sweep.rows.update({twin.route: judged(twin, tally) for twin in twins})
+    return tally.passed
+
+
+def _no_route(sweep: Sweep) -> Problem:
+    rows = list(sweep.rows.values())
+    misses = [row for row in rows if row.status == "inaccurate"]
+    statuses = [row.status for row in rows]
+    tried = ("tried", ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)))
+    table = Step("See every trial:", "--trt-tune -v")
+    if not misses:
+        return Problem(
+            f"no route runs; the default route: {sweep.default.message}",
+            table,
+            verdict=sweep.default.status,
+            details=[tried],
+        )
+    miss = min(misses, key=lambda row: math.inf if row.share is None else row.share)
+    return Problem(
+        f"no route passes, of {counted(len(rows), 'route')}; the nearest miss: {miss.message}",
+        "Add routes that keep more in high precision, or check the references and the tolerance.",
+        table,
+        verdict="inaccurate",
+        details=[("route", route_label(miss.route)), *((label, text) for label, text in miss.details), tried],
+    )

@@ -1,0 +1,188 @@
+"""pytest's side of a worker: it starts one on demand, times it out, and replaces it after any fault."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import pytest_gpt
+from pytest_gpt.core.matched import Platform
+from pytest_gpt.core.routes import Knob
+from pytest_gpt.core.text import printable
+from pytest_gpt.guard.worker import wire
+
+_START_SECONDS = 300
+
+# The package is loaded by its path, so the worker runs this very code even in an environment that lacks it.
+_BOOTSTRAP = """
+import sys
+sys.path[:] = filter(None, sys.path)
+import importlib.util
+spec = importlib.util.spec_from_file_location("pytest_gpt", sys.argv[1])
+sys.modules["pytest_gpt"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["pytest_gpt"])
+from pytest_gpt.guard.worker.server import main
+main()
+"""
+
+
+class Fault(Exception):
+    """A request failed. `status` is `crashed` or `timeout`."""
+
+    def __init__(self, message: str, status: str = "crashed") -> None:
+        super().__init__(printable(message))
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """An engine in a worker."""
+
+    worker: Worker
+    handle: int
+    clock: str
+    single_threaded: bool
+
+
+class Worker:
+    def __init__(self, backend: str, timeout: float, python: str = sys.executable) -> None:
+        self._backend = backend
+        self._timeout = timeout
+        self._python = python
+        self._process: _Process | None = None
+        self._description: tuple[Platform, dict[str, Knob]] | None = None
+        self._seconds_left: float | None = None
+
+    def describe(self) -> tuple[Platform, dict[str, Knob]]:
+        """The backend's platform and knobs. A Fault here means that it cannot run on this machine."""
+        if self._description is None:
+            self._running()
+        assert self._description is not None
+        return self._description
+
+    def ask(self, method: str, *arguments: object) -> Any:
+        process = self._running()
+        start = time.monotonic()
+        try:
+            return self._exchange(
+                process, method, arguments, self._timeout if self._seconds_left is None else self._seconds_left
+            )
+        finally:
+            if self._seconds_left is not None:
+                self._seconds_left -= time.monotonic() - start
+
+    @contextlib.contextmanager
+    def one_timeout(self) -> Iterator[None]:
+        """Share one timeout among the requests within. Waiting for a lock or for a new worker does not count."""
+        self._seconds_left = self._timeout
+        try:
+            yield
+        finally:
+            self._seconds_left = None
+
+    @contextlib.contextmanager
+    def load(self, engine: Path) -> Iterator[Loaded]:
+        loaded = Loaded(self, *self.ask("load", engine))
+        process = self._process
+        try:
+            yield loaded
+        finally:
+            if self._process is process:
+                self.ask("unload", loaded.handle)
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process = None
+
+    def _running(self) -> _Process:
+        if self._process is None or self._process.ended():
+            self.close()
+            try:
+                self._process = _Process(self._python)
+            except OSError as error:
+                raise Fault(f"{self._python} cannot be started: {error.strerror}") from None
+            self._description = self._exchange(self._process, "start", (self._backend,), _START_SECONDS)
+        return self._process
+
+    def _exchange(self, process: _Process, method: str, arguments: tuple[object, ...], seconds: float) -> Any:
+        try:
+            reply = process.exchange((method, arguments), seconds)
+            if reply is None:
+                raise Fault(process.obituary())
+            succeeded, value = reply
+            if not succeeded:
+                raise Fault(value)
+        except BaseException as error:
+            # Nothing is trusted after a fault: a CUDA error, for one, lasts as long as its process.
+            self.close()
+            if isinstance(error, queue.Empty):
+                limit = _START_SECONDS if method == "start" else self._timeout
+                raise Fault(f"timed out after {limit:g} s (--trt-timeout)", "timeout") from None
+            raise
+        return value
+
+
+class _Process:
+    def __init__(self, python: str) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
+        command = [python, "-c", _BOOTSTRAP, pytest_gpt.__file__]
+        try:
+            self._popen = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
+        except OSError:
+            self._log.close()
+            raise
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=(self._popen.stdout,), daemon=True).start()
+
+    def exchange(self, request: object, seconds: float) -> Any:
+        """The reply, or None if the process died."""
+        assert self._popen.stdin is not None
+        with contextlib.suppress(OSError):
+            wire.send(self._popen.stdin, request)
+        return self._replies.get(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
+
+    def ended(self) -> bool:
+        return self._popen.poll() is not None
+
+    def obituary(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._popen.wait(10)
+        code = self._popen.returncode
+        if code is None:
+            cause = "sent a reply that cannot be read"
+        elif code >= 0:
+            cause = f"exited with status {code}"
+        else:
+            name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+            cause = f"was killed by {name}" + (", most likely for lack of memory" if name == "SIGKILL" else "")
+        self._log.seek(max(0, self._log.seek(0, 2) - 2000))
+        last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return f"the worker {cause}" + (f"; its last words: {last[0][-300:]}" if last else "")
+
+    def kill(self) -> None:
+        self._popen.kill()
+        self._popen.wait()
+        with contextlib.suppress(OSError):
+            assert self._popen.stdin is not None
+            self._popen.stdin.close()
+        self._log.close()
+
+    def _listen(self, pipe: IO[bytes]) -> None:
+        try:
+            with pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+                while True:
+                    self._replies.put(wire.receive(pipe))
+        finally:
+            self._replies.put(None)

@@ -1,0 +1,42 @@
+"""Messages between pytest and its own worker, which may run under another Python and another NumPy."""
+
+from __future__ import annotations
+
+import pickle
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from pytest_gpt.core.metrics import Array
+from pytest_gpt.store.arrays import dtype_named
+
+
+def send(pipe: IO[bytes], message: object) -> None:
+    _Pickler(pipe, protocol=5).dump(message)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> Any:
+    return pickle.load(pipe)
+
+
+class _Pickler(pickle.Pickler):
+    """Arrays and paths pickle by private names that differ between versions, so they travel in parts."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Path):
+            return _path, (str(value),)
+        if isinstance(value, np.ndarray):
+            content = value.reshape(-1).tolist() if value.dtype.kind == "O" else value.tobytes()
+            return _array, (content, value.dtype.name, value.shape)
+        return NotImplemented
+
+
+def _path(text: str) -> Path:
+    return Path(text)
+
+
+def _array(content: bytes | list[str], kind: str, shape: tuple[int, ...]) -> Array:
+    flat = np.array(content, object) if isinstance(content, list) else np.frombuffer(content, dtype_named(kind))
+    return flat.reshape(shape)

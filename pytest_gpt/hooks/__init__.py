@@ -1,0 +1,1 @@
+"""pytest's items and reports, to and from the guard."""

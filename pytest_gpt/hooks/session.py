@@ -1,0 +1,125 @@
+"""The plugin's state for one pytest run. The guard's code loads when the first marked test does."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_gpt.hooks import marker, options
+
+if TYPE_CHECKING:
+    from pytest_gpt.core.record import Record
+    from pytest_gpt.guard.runtimes import Runtimes
+    from pytest_gpt.guard.settings import Settings
+    from pytest_gpt.hooks.guarded import GuardedTest
+
+_COLOURS = {"failed": "red", "skipped": "yellow", "passed": "green"}
+
+
+class Session:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._shared: tuple[Settings, Runtimes] | None = None
+        self._running: dict[pytest.Item, GuardedTest] = {}
+        self._plain_records: dict[str, object] = {}
+        self._complaints: list[str] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, obj: object) -> Generator[None, Any, Any]:
+        """Request the stand-in fixtures while a test is collected, so that a parametrised one multiplies it."""
+        own = getattr(obj, "pytestmark", []) if type(obj).__name__ == "function" else None
+        if not isinstance(own, list) or not any(m.name == marker.NAME for m in (*own, *collector.iter_markers())):
+            return (yield)
+        request = pytest.mark.usefixtures(*marker.fixtures_needed(marker.keywords(collector, own))).mark
+        collector.own_markers += [request] if request.args else []
+        try:
+            return (yield)
+        finally:
+            collector.own_markers[:] = [mark for mark in collector.own_markers if mark is not request]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """The same for a marker that collection did not see: on a parameter, a TestCase, or added by a hook."""
+        if isinstance(item, pytest.Function) and item.get_closest_marker(marker.NAME):
+            item.fixturenames = list(
+                dict.fromkeys([*item.fixturenames, *marker.fixtures_needed(marker.keywords(item))])
+            )
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        if not item.get_closest_marker(marker.NAME):
+            return (yield)
+        test = self._running[item] = self._guarded(item)
+        test.run()
+        test.in_body = True
+        try:
+            return (yield)
+        finally:
+            test.in_body = False
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.when == "teardown":
+            self._running.pop(item, None)
+        elif item in self._running:
+            self._running[item].report(report)
+        elif not report.passed and item.get_closest_marker(marker.NAME):
+            self._guarded(item).report(report)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Records ride on reports as plain data, so they arrive from xdist's workers too."""
+        if hasattr(report, "trt_record"):
+            self._plain_records[report.nodeid] = report.trt_record
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        path = options.path_of(self._config, "trt_json")
+        if path and not hasattr(self._config, "workerinput"):
+            from pytest_gpt.report import json_file
+
+            try:
+                json_file.write(path, self._records())
+            except OSError as error:
+                self._complaints.append(
+                    f"--trt-json: {path} could not be written: {error.strerror}. Choose another path."
+                )
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        given = self._config.option
+        if self._plain_records:
+            from pytest_gpt.report import terminal
+
+            records = self._records()
+            terminalreporter.section(terminal.title(records))
+            for line, outcome in terminal.summary(records, self._config.get_verbosity() > 0):
+                terminalreporter.line(line, **({_COLOURS[outcome]: True} if outcome else {}))
+        elif given.trt_update or given.trt_tune or given.trt_replay or given.trt_dry_run:
+            terminalreporter.line(
+                "pytest-gpt: no test with the trt_tune marker ran, so no engine was checked", yellow=True
+            )
+        for complaint in self._complaints:
+            terminalreporter.line(complaint, red=True)
+
+    def pytest_unconfigure(self) -> None:
+        if self._shared:
+            self._shared[1].close()
+
+    def _guarded(self, item: pytest.Item) -> GuardedTest:
+        from pytest_gpt.guard.runtimes import Runtimes
+        from pytest_gpt.hooks.guarded import GuardedTest
+
+        if self._shared is None:
+            settings = options.settings(self._config)
+            self._shared = settings, Runtimes(settings)
+        return GuardedTest(item, *self._shared)
+
+    def _records(self) -> list[Record]:
+        from pytest_gpt.core.record import Record
+        from pytest_gpt.core.schema import from_plain
+
+        return sorted((from_plain(Record, plain) for plain in self._plain_records.values()), key=lambda r: r.test)

@@ -1,0 +1,134 @@
+"""Readers for the files that samples come in. None of them unpickles."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from pytest_gpt.core.problem import Problem, reason
+from pytest_gpt.store import files
+from pytest_gpt.store.arrays import dtype_named
+
+UNNAMED = ""
+"""The key of an array that came without a name."""
+
+Values = dict[str, object]
+
+_PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
+_SAVE_AS_NPZ = "Save each sample with numpy.savez(path, name=array, ...), from arrays of numbers or strings."
+_SAFETENSORS_TYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+
+
+@dataclass(frozen=True)
+class RawBytes:
+    """A trtexec `.bin` file: values without a type or a shape."""
+
+    content: bytes
+
+
+def is_data_file(path: Path) -> bool:
+    return path.suffix.lower() in (*_READERS, *_PICKLES)
+
+
+def holds_one_array(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".bin", ".pb")
+
+
+def read(path: Path, name: str, what: str) -> list[Values]:
+    """The samples in one file."""
+    files.require_file(path, name, what)
+    suffix = path.suffix.lower()
+    if suffix in _PICKLES:
+        raise Problem(f"{what}: {name} is pickled, and loading that could run code", _SAVE_AS_NPZ)
+    if suffix not in _READERS:
+        raise Problem(f"{what}: {name} is not in a known format", f"Use one of: {', '.join(_READERS)}.")
+    try:
+        return _READERS[suffix](path)
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        EOFError,
+        MemoryError,
+        DecodeError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        if "allow_pickle" in str(error):
+            raise Problem(
+                f"{what}: {name} holds pickled objects, and loading those could run code", _SAVE_AS_NPZ
+            ) from None
+        raise Problem(f"{what}: {name} is not a valid {suffix} file: {reason(error, 200)}", "Save it again.") from None
+
+
+def _npy(path: Path) -> list[Values]:
+    with path.open("rb") as file:
+        return [{UNNAMED: np.lib.format.read_array(file, allow_pickle=False)}]
+
+
+def _npz(path: Path) -> list[Values]:
+    sample: Values = {}
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.namelist():
+            with archive.open(member) as file:
+                sample[member.removesuffix(".npy")] = np.lib.format.read_array(file, allow_pickle=False)
+    return [{UNNAMED: sample["arr_0"]} if list(sample) == ["arr_0"] else sample]
+
+
+def _safetensors(path: Path) -> list[Values]:
+    # The safetensors package would be one more dependency, and its NumPy reader has no bfloat16.
+    content = memoryview(path.read_bytes())
+    start = 8 + int.from_bytes(content[:8], "little")
+    sample: Values = {}
+    for name, entry in dict(json.loads(bytes(content[8:start]))).items():
+        if name != "__metadata__":
+            code = entry["dtype"]
+            kind = _SAFETENSORS_TYPES.get(code) or {"F": "float", "I": "int", "U": "uint"}[code[0]] + code[1:]
+            first, last = entry["data_offsets"]
+            sample[name] = np.frombuffer(content[start + first : start + last], dtype_named(kind)).reshape(
+                entry["shape"]
+            )
+    return [sample]
+
+
+def _tensor_proto(path: Path) -> list[Values]:
+    tensor = onnx.TensorProto.FromString(path.read_bytes())
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raise ValueError("its values are in another file")
+    return [{tensor.name: onnx.numpy_helper.to_array(tensor)}]
+
+
+def _json(path: Path) -> list[Values]:
+    """Polygraphy's saved inputs, or plain nested lists by input name."""
+    content = json.loads(path.read_bytes())
+    samples = content if isinstance(content, list) else [content]
+    if not all(isinstance(sample, dict) for sample in samples):
+        raise ValueError("expected a list of objects, each from input name to array")
+    return [{name: _json_array(value) for name, value in sample.items()} for sample in samples]
+
+
+def _json_array(value: Any) -> object:
+    if not isinstance(value, dict):
+        return value
+    return np.lib.format.read_array(io.BytesIO(base64.b64decode(value["array"], validate=True)), allow_pickle=False)
+
+
+_READERS: dict[str, Callable[[Path], list[Values]]] = {
+    ".npz": _npz,
+    ".npy": _npy,
+    ".safetensors": _safetensors,
+    ".pb": _tensor_proto,
+    ".json": _json,
+    ".bin": lambda path: [{UNNAMED: RawBytes(path.read_bytes())}],
+}

@@ -1,0 +1,66 @@
+"""The `groups=` keyword: names for sets of graph nodes."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from pytest_gpt.core.problem import Problem, listing
+
+Groups = dict[str, list[str]]
+
+
+def declared_groups(declared: object) -> Groups:
+    form = 'Write groups={"ffn": "*/intermediate/*"}, with a glob or a list of globs over ONNX node names.'
+    if declared is None:
+        return {}
+    if not isinstance(declared, Mapping):
+        raise Problem("groups: not a dict by group name", form)
+    groups = {}
+    for name, globs in declared.items():
+        if not isinstance(name, str) or not re.fullmatch(r"[^\s\[\]|=]+", name):
+            raise Problem(
+                f"groups: {name!r} cannot name a group in a route", 'Use text without spaces or any of "[]|=".'
+            )
+        globs = [globs] if isinstance(globs, str) else globs
+        if not isinstance(globs, list | tuple | set) or not globs or not all(isinstance(glob, str) for glob in globs):
+            raise Problem(f'groups: "{name}" has {globs!r}, which is no glob', form)
+        groups[name] = sorted(globs)
+    return groups
+
+
+def members(globs: Iterable[str], node_names: Iterable[str]) -> list[str]:
+    """A glob also matches the node of exactly that name, brackets and all."""
+    patterns = list(globs)
+    return [name for name in node_names if name and any(name == glob or fnmatchcase(name, glob) for glob in patterns)]
+
+
+def check_groups(groups: Groups, graphs: Sequence[Sequence[str]]) -> None:
+    """Every glob must match a node in one of the graphs, and no node may be in two groups."""
+    names = [name for graph in graphs for name in graph if name]
+    for group, globs in groups.items():
+        for glob in globs:
+            if not names:
+                raise Problem(
+                    f'groups: "{group}" matches no node, since the nodes of this graph have no names',
+                    "Name the nodes, or export the model again with an exporter that does.",
+                )
+            if not members([glob], names):
+                raise Problem(
+                    f'groups: "{group}" matches no node with the glob {glob}',
+                    "A glob must match a whole ONNX node name, and that is not a PyTorch module name. Try *part*.",
+                    details=[
+                        ("nodes", f"{listing(difflib.get_close_matches(glob, names, 6, 0))} ({len(names)} in all)")
+                    ],
+                )
+    matched = {group: set(members(globs, names)) for group, globs in groups.items()}
+    for one, other in itertools.combinations(groups, 2):
+        if shared := sorted(matched[one] & matched[other]):
+            raise Problem(
+                f'groups: "{one}" and "{other}" share the node {shared[0]}',
+                "Narrow the globs, so that each node has one precision.",
+                details=[("shared", listing(shared))],
+            )

@@ -1,0 +1,113 @@
+"""What a model takes, and how a user's values are fitted to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.problem import Problem, listing, nearest, reason
+from pytest_gpt.store.arrays import dtype_named
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """`shape` is None if even the rank is unknown; a free axis is None. Strings have dtype `object`."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...] | None
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return "any shape"
+        return "(" + ", ".join("?" if size is None else str(size) for size in self.shape) + ")"
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(a in (None, b) for a, b in zip(self.shape, shape, strict=False))
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+    def bind(self, values: Mapping[str, object], where: str) -> dict[str, Array]:
+        """The inputs among `values`, by name, in the model's types. Any other key must name an output."""
+        self.check_names(values, where)
+        return {name: fit(values[name], tensor, f'{where}: input "{name}"') for name, tensor in self.inputs.items()}
+
+    def check_names(self, values: Mapping[str, object], where: str) -> None:
+        missing = [name for name in self.inputs if name not in values]
+        sides = [("inputs", listing(list(self.inputs), 24)), ("outputs", listing(list(self.outputs), 24))]
+        for name in values:
+            if name not in self.inputs and name not in self.outputs:
+                advice = nearest(str(name), missing) if missing else "Remove it, or name it after the output it is for."
+                raise Problem(f'{where}: the model has no input or output "{name}"', advice, details=sides)
+        if missing:
+            raise Problem(f'{where}: input "{missing[0]}" is missing', "Give every input by name.", details=sides)
+
+
+def as_array(value: Any, where: str) -> Array:
+    """A NumPy array from an array, a PyTorch tensor on any device, a number or nested lists."""
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        if str(tensor.dtype) == "torch.bfloat16":
+            return np.asarray(tensor.float().numpy()).astype(dtype_named("bfloat16"))
+        value = tensor.numpy()
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind == "S":
+            array = np.char.decode(array, "utf-8")
+    except (ValueError, TypeError) as error:
+        raise Problem(f"{where} is not an array: {reason(error)}", "Give a NumPy array.") from None
+    if array.dtype.kind == "U":
+        return array.astype(object)
+    if (array.dtype == object and not all(isinstance(item, str) for item in array.flat)) or array.dtype.names:
+        raise Problem(f"{where} is not an array of numbers or strings", "Give a NumPy array of one plain type.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def fit(value: object, tensor: Tensor, where: str) -> Array:
+    """Check the shape, and convert within one kind of type where that loses nothing but a float's last digits."""
+    array = as_array(value, where)
+    if not tensor.takes(array.shape):
+        no_batch = tensor.takes((1, *array.shape))
+        rank = "" if tensor.shape is None or len(tensor.shape) == array.ndim else f", of rank {len(tensor.shape)}"
+        raise Problem(
+            f"{where} has shape {array.shape}; the model takes {tensor}{rank}",
+            "One sample is one call: add the batch axis, as in x[None]." if no_batch else "Reshape it to fit.",
+        )
+    if array.dtype == tensor.dtype:
+        return np.asarray(array, order="C")
+    have, want = kind_of(array.dtype), kind_of(tensor.dtype)
+    mismatch = f"{where} is {_type_name(array.dtype)}; the model takes {_type_name(tensor.dtype)}"
+    # Python's 1 has no dtype, and stands for 1.0 as well.
+    if have != want and (hasattr(value, "dtype") or (have, want) != ("integer", "float")):
+        raise Problem(mismatch, f"If that is what you mean, convert it with .astype({tensor.dtype.name!r}).")
+    with np.errstate(all="ignore"):
+        converted = array.astype(tensor.dtype, order="C")
+        if want == "integer":
+            limits = np.iinfo(tensor.dtype)
+            lost = (array < limits.min) | (array > limits.max)
+        else:
+            # Rounding a measurement is harmless. Rounding a whole number, such as an id or a time, is not.
+            whole = bool((array == np.round(array)).all()) if want == "float" else False
+            lost = converted.astype(array.dtype) != array if whole else np.isfinite(array) & ~np.isfinite(converted)
+    if lost.any():
+        raise Problem(f"{mismatch}, which cannot hold its value {array[lost].flat[0]}", "Correct the value.")
+    return converted
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    if "float" in dtype.name:
+        return "float"
+    return {"i": "integer", "u": "integer", "O": "string"}.get(dtype.kind, dtype.kind)
+
+
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype.kind == "O" else dtype.name

@@ -1,0 +1,124 @@
+"""The `data=` and `holdout=` keywords, in each of their forms, as a stream of labelled samples."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.problem import Problem, user_code
+from pytest_gpt.inputs import formats
+from pytest_gpt.inputs.formats import UNNAMED, Values
+from pytest_gpt.inputs.model import Places
+
+Found = tuple[str, Values]
+"""The file that a sample came from, if any, and its values."""
+
+
+class SampleSource:
+    def __init__(self, what: str, declared: object, places: Places) -> None:
+        self.what = what
+        self._declared = declared
+        self._places = places
+
+    @property
+    def name(self) -> str:
+        declared = self._declared
+        if isinstance(declared, str | os.PathLike):
+            return self._places.shown(self._places.resolve(os.fspath(declared)))
+        if callable(declared):
+            return f"{function_name(declared)}()"
+        if isinstance(declared, Iterator):
+            return f"the generator {getattr(declared, '__name__', type(declared).__name__)}"
+        return "one sample" if isinstance(declared, Mapping) else f"a {type(declared).__name__}"
+
+    def __iter__(self) -> Iterator[Found]:
+        empty = True
+        for found in self._expand(self._declared):
+            empty = False
+            yield found
+        if empty:
+            advice = "Give at least one sample."
+            if isinstance(self._declared, Iterator):
+                advice = (
+                    "A generator can be read once, and another test may have used it up. Give its function instead."
+                )
+            raise Problem(f"{self.what}: there are no samples in {self.name}", advice)
+
+    def _expand(self, declared: object) -> Iterator[Found]:
+        if isinstance(declared, str | os.PathLike):
+            yield from self._path(os.fspath(declared))
+        elif isinstance(declared, Mapping):
+            yield "", {str(name): self._value(value) for name, value in declared.items()}
+        elif isinstance(declared, np.ndarray) or hasattr(declared, "detach"):
+            yield "", {UNNAMED: declared}
+        elif callable(declared):
+            with user_code(f"{self.what}: {function_name(declared)}()"):
+                result = declared()
+            yield from self._expand(result)
+        elif isinstance(declared, Iterable) and not isinstance(declared, bytes):
+            for item in self._guarded(declared):
+                yield from self._expand(item)
+        else:
+            raise Problem(
+                f"{self.what}: {repr(declared)[:60]} is not a sample",
+                "A sample is a dict from input name to array. Give one, several, or a file, glob or folder of them.",
+            )
+
+    def _guarded(self, items: Iterable[object]) -> Iterator[object]:
+        with user_code(f"{self.what}: {self.name}"):
+            yield from items
+
+    def _value(self, value: object) -> object:
+        """A value can name its file, as in trtexec's --loadInputs."""
+        if isinstance(value, str | os.PathLike) and formats.holds_one_array(Path(value)):
+            return self._one_array(self._places.resolve(os.fspath(value)))[1]
+        return value
+
+    def _path(self, text: str) -> Iterator[Found]:
+        path = self._places.resolve(text)
+        if path.exists() or not re.search(r"[*?\[]", text):
+            yield from self._entry(path)
+            return
+        matches = glob.glob(os.path.expanduser(text), root_dir=self._places.base, recursive=True)
+        paths = _in_order(self._places.base / match for match in matches)
+        if not paths:
+            raise Problem(
+                f"{self.what}: there are no samples, since no file matches {text}",
+                "Correct the pattern. A relative one starts at the test file's folder.",
+            )
+        # A pattern such as data/** matches a folder and also the files in it.
+        folders = {match for match in paths if match.is_dir()}
+        for match in paths:
+            if folders.isdisjoint(match.parents):
+                yield from self._entry(match)
+
+    def _entry(self, path: Path) -> Iterator[Found]:
+        name = self._places.shown(path)
+        if not path.is_dir():
+            yield from ((name, sample) for sample in formats.read(path, name, self.what))
+            return
+        entries = _in_order(entry for entry in path.iterdir() if not entry.name.startswith("."))
+        arrays = [entry for entry in entries if entry.is_file() and formats.holds_one_array(entry)]
+        # input_0.pb and input_1.pb, or ids.npy and mask.npy, are one sample. 0.npy and 1.npy are two.
+        kinds = {re.sub(r"\d+", "", entry.stem) for entry in arrays}
+        together = bool(arrays) and (len(kinds) == len(arrays) > 1 or all(entry.suffix == ".pb" for entry in arrays))
+        if together:
+            yield name, dict(self._one_array(entry) for entry in arrays)
+        for entry in entries:
+            if entry.is_dir() or (formats.is_data_file(entry) and not (together and entry in arrays)):
+                yield from self._entry(entry)
+
+    def _one_array(self, path: Path) -> tuple[str, object]:
+        ((name, value),) = formats.read(path, self._places.shown(path), self.what)[0].items()
+        return name or path.stem, value
+
+
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    """Sorted with numbers by value, so that 10 follows 9."""
+    return sorted(paths, key=lambda path: [int(s) if s.isdecimal() else s for s in re.split(r"(\d+)", str(path))])

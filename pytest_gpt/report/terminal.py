@@ -1,0 +1,101 @@
+"""The summary at the end of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from pytest_gpt.core.problem import counted
+from pytest_gpt.core.record import Record, route_label
+from pytest_gpt.core.text import printable
+from pytest_gpt.report import figures
+
+_ORDER = ("failed", "skipped", "passed")
+
+
+def title(records: Sequence[Record]) -> str:
+    targets = sorted({record.platform.target for record in records if record.platform})
+    return f"pytest-gpt: {records[0].mode}" + (f" on {', '.join(targets)}" if targets else "")
+
+
+def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, str | None]]:
+    """Lines, each with the outcome that may colour it. The worst guards come first."""
+    ordered = sorted(records, key=lambda record: (_ORDER.index(record.outcome), record.test))
+    names = [record.test.partition("::")[2] for record in ordered]
+    rows = [
+        [
+            record.verdict,
+            name if names.count(name) == 1 else record.test,
+            figures.loss(record),
+            figures.number(record.latency_ms),
+            figures.speedup(record.speedup),
+            str(record.race or "-"),
+        ]
+        for record, name in zip(ordered, names, strict=True)
+    ]
+    head, *lines = _table(
+        ["verdict", "test", "loss / limit", "ms", "speed-up", "time over pin (98% interval)"], rows, (3, 4)
+    )
+    yield head, None
+    for record, line in zip(ordered, lines, strict=True):
+        yield printable(line), record.outcome
+        for extra in _extras(record, verbose):
+            yield printable(f"  {extra}"), None
+    yield "", None
+    for line in _footer(ordered):
+        yield line, None
+
+
+def _extras(record: Record, verbose: bool) -> Iterator[str]:
+    labelled = [
+        ("why", record.message.partition("\n")[0].removeprefix(f"{record.verdict}: ")),
+        ("route", "" if record.route is None else route_label(record.route)),
+        ("budget", str(record.budget or "")),
+        ("pinned", record.pin if record.pin_written else ""),
+        *(("accepted", text) for text in record.accepted if record.pin_written),
+        *(("warning", text) for text in record.warnings),
+        *(("note", text) for text in record.notes),
+        *((str(index), route_label(route)) for index, route in enumerate(record.planned)),
+    ]
+    yield from (f"{label:<8} {text}" for label, text in labelled if text)
+    if verbose and record.trials:
+        tokens = [trial.route.split() for trial in record.trials]
+        shared = [token for token in tokens[0] if all(token in other for other in tokens)]
+        yield f"trials{' as pinned' * record.from_pin}" + (f", all with {' '.join(shared)}:" if shared else ":")
+        rows = [
+            [
+                "*" if trial.route == record.route else "",
+                trial.status,
+                figures.number(trial.loss),
+                figures.number(trial.latency_ms),
+                figures.speedup(trial.speedup),
+                route_label(" ".join(token for token in trial.route.split() if token not in shared)),
+            ]
+            for trial in record.trials
+        ]
+        head, *lines = _table(["", "status", "loss", "ms", "speed-up", "route"], rows, (2, 3, 4))
+        yield head
+        for trial, line in zip(record.trials, lines, strict=True):
+            yield line
+            if trial.message:
+                yield f"     {trial.message}"
+
+
+def _footer(records: Sequence[Record]) -> Iterator[str]:
+    outcomes = ["undecided" if r.outcome == "skipped" and r.verdict == "inconclusive" else r.outcome for r in records]
+    words = {"failed": "failed", "passed": "passed", "undecided": "undecided", "skipped": "not checked"}
+    counts = ", ".join(f"{outcomes.count(outcome)} {word}" for outcome, word in words.items() if outcome in outcomes)
+    written = sum(record.pin_written for record in records)
+    pins = f"{counted(written, 'pin')} written: commit the pins' folder." if written else "No pin was written."
+    yield f"Guards: {counts}. {pins}"
+    yield from dict.fromkeys(step for record in records if record.outcome == "skipped" for step in record.next_steps)
+
+
+def _table(head: list[str], rows: list[list[str]], numeric: tuple[int, ...]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if index in numeric else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in [head, *rows]
+    ]

@@ -1,0 +1,1 @@
+"""Pins, engines and journals on disk."""

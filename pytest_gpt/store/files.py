@@ -1,0 +1,79 @@
+"""Hashing, locking and atomic writing of files."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
+
+from pytest_gpt.core.problem import Problem
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def sha256(path: Path) -> str:
+    total = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            total.update(chunk)
+    return total.hexdigest()
+
+
+def shown(path: Path, root: Path) -> str:
+    """A path as messages and pins give it: from the root, or the name alone if it lies elsewhere."""
+    path = Path(os.path.abspath(path))
+    return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+
+
+def refuse_lfs_pointer(path: Path, name: str) -> None:
+    with path.open("rb") as file:
+        if _LFS_POINTER in file.read(len(_LFS_POINTER) + 3):
+            raise Problem(f"{name} is a Git LFS pointer, not the file itself", "Fetch it with: git lfs pull")
+
+
+def require_file(path: Path, name: str, what: str) -> None:
+    """Raise a Problem unless one of the user's files is there and can be read."""
+    try:
+        refuse_lfs_pointer(path, name)
+    except FileNotFoundError:
+        raise Problem(
+            f"{what}: {name} does not exist",
+            "Correct the path. A relative one starts at the test file's folder.",
+            details=[("looked", str(path))],
+        ) from None
+    except OSError as error:
+        raise Problem(f"{what}: {name} cannot be read: {error.strerror}", "Name a readable file.") from None
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """Write a file so that a reader, or a crash, finds the old content or the new and nothing between."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def name_by_content(path: Path, folder: Path) -> Path:
+    """Move a file into `folder`, under its SHA-256 and its suffix."""
+    return path.replace(folder / f"{sha256(path)}{path.suffix}")
+
+
+def machine_lock(subject: str) -> FileLock:
+    """A lock among this user's processes on this machine. It ends with its owner and stays out of the repository."""
+    user = os.getuid() if hasattr(os, "getuid") else ""
+    key = hashlib.sha256(subject.encode(errors="replace")).hexdigest()[:16]
+    return FileLock(Path(tempfile.gettempdir()) / f"pytest-gpt-{user}-{key}.lock")

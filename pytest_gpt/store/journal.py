@@ -1,0 +1,76 @@
+"""A sweep's finished routes, one JSON line each, so that a killed sweep can go on."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_gpt.core.race import Ratio
+from pytest_gpt.core.schema import from_plain, to_plain
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Row:
+    """All that a sweep knows of one route."""
+
+    route: str
+    status: str
+    message: str = ""
+    details: list[list[str]] = field(default_factory=list)
+    loss: float | None = None
+    share: float | None = None
+    """The loss as a share of its limit."""
+    ratio: Ratio | None = None
+    """The time over that of the sweep's first engine."""
+    latency_ms: float | None = None
+    engine: list[str] = field(default_factory=list)
+    recipe: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    timeout: float | None = None
+    """The limit that a `timeout` ran into."""
+
+
+class Journal:
+    """`key` stands for everything that the rows depend on. Rows under another key are dropped."""
+
+    def __init__(self, folder: Path, key: str) -> None:
+        self.folder = folder
+        self.shelf = folder / "engines"
+        self._path = folder / "journal.jsonl"
+        self._header = {"format": FORMAT, "key": key}
+        self.rows = self._read()
+        if not self.rows:
+            self.discard()
+            self.shelf.mkdir(parents=True)
+            self._write(self._header)
+
+    def append(self, row: Row) -> None:
+        self._write(to_plain(row))
+        self.rows[row.route] = row
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _read(self) -> dict[str, Row]:
+        try:
+            whole, newline, _torn = self._path.read_bytes().rpartition(b"\n")
+            header, *lines = map(json.loads, whole.split(b"\n"))
+            if header != self._header:
+                return {}
+            rows = [from_plain(Row, line) for line in lines]
+            os.truncate(self._path, len(whole + newline))
+            self.shelf.mkdir(exist_ok=True)
+        except (OSError, ValueError):
+            return {}
+        return {row.route: row for row in rows}
+
+    def _write(self, line: object) -> None:
+        with self._path.open("ab") as file:
+            file.write(json.dumps(line).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
