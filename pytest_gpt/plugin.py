@@ -1,30 +1,91 @@
-"""The `pytest11` entry: options, markers and fixtures. It imports nothing heavy."""
+"""The `pytest11` entry: options, markers and fixtures. The rest of the package loads when a run needs it."""
 
 from __future__ import annotations
 
+from collections.abc import Generator
+from types import FunctionType
 from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpt.hooks import marker, options
-from pytest_gpt.hooks.session import Session
-
 if TYPE_CHECKING:
     from pytest_gpt.hooks.fixtures import Engine, Result
 
+_MARKER = "trt_tune"
+_BACKENDS = ("tensorrt", "onnxruntime")
+_STALE_ON = "model data holdout tolerance latency routes search groups shapes runtime"
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    options.add(parser)
+    option = parser.getgroup("trt", "engine guards (pytest-gpt)").addoption
+    for flag, text in {
+        "replay": "build each pinned route again, and race it against the pinned engine",
+        "tune": "search for the best route, and hold it to the pin",
+        "update": "tune and pin each guard whose pin is missing or stale",
+        "accept": "let --trt-update pin a weaker guard, a slower engine or references that moved",
+        "update-in-ci": "allow --trt-update although the variable CI is set",
+        "strict": "fail, not skip, when a speed gate cannot decide",
+        "dry-run": "list the routes and build nothing",
+    }.items():
+        option(f"--trt-{flag}", action="store_true", help=text)
+    option(
+        "--trt-backend", choices=("auto", *_BACKENDS), default="auto", help="for guards that name none (default: auto)"
+    )
+    option(
+        "--trt-require", choices=_BACKENDS, action="append", default=[], help="fail, not skip, if it is not available"
+    )
+    option("--trt-timeout", metavar="SECONDS", help="time limit for one route (default: 1800)")
+    option("--trt-budget", metavar="SECONDS", help="start no new route after this long in a sweep")
+    option("--trt-max-routes", metavar="N", help="most routes in a full search (default: 10000)")
+    option("--trt-keep-engines", metavar="DIR", help="keep every engine of a sweep here")
+    option("--trt-pins", metavar="DIR", help="the folder of pins (default: trt_pins in the rootdir)")
+    option("--trt-pinned-python", metavar="PATH", help="race the pinned engine under this Python's older runtime")
+    option("--trt-json", metavar="PATH", help="write every guard's record to this file")
+    parser.addini("trt_stale_on", "the changes that make a pin stale", type="args", default=_STALE_ON.split())
+    parser.addini("trt_pins", "the folder of pins, from the rootdir", default="trt_pins")
+    parser.addini("trt_timeout", "time limit for one route, in seconds", default="1800")
+    parser.addini("trt_max_routes", "most routes in a full search", default="10000")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        f"{marker.NAME}(model=, data=, tolerance=, holdout=, latency=, routes=, search=, groups=, shapes=, backend=): "
+        f"{_MARKER}(model=, data=, tolerance=, holdout=, latency=, routes=, search=, groups=, shapes=, backend=): "
         "guard the accuracy and speed of a pinned inference engine",
     )
-    options.check(config)
-    config.pluginmanager.register(Session(config), "gpt-session")
+    flagged = any(value and value != "auto" for name, value in vars(config.option).items() if name.startswith("trt_"))
+    # An xdist controller collects nothing, so it cannot wait to see a marker.
+    if flagged or getattr(config.option, "dist", "no") != "no":
+        _wake(config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> Generator[None, object, object]:
+    own = getattr(obj, "pytestmark", []) if isinstance(obj, FunctionType) else None
+    if not isinstance(own, list) or not any(mark.name == _MARKER for mark in (*own, *collector.iter_markers())):
+        return (yield)
+    from pytest_gpt.hooks import marker
+
+    with marker.requesting_fixtures(collector, own):
+        return (yield)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if any(item.get_closest_marker(_MARKER) for item in session.items):
+        _wake(session.config)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker(_MARKER):  # A fixture can add it this late.
+        _wake(item.config)
+
+
+def _wake(config: pytest.Config) -> None:
+    if not config.pluginmanager.has_plugin("gpt-session"):
+        from pytest_gpt.hooks.session import Session
+
+        config.pluginmanager.register(Session(config), "gpt-session")
 
 
 @pytest.fixture
@@ -69,6 +130,6 @@ def trt_latency() -> object:
 
 def _marked(request: pytest.FixtureRequest) -> pytest.Item:
     node: pytest.Item = request.node
-    if not node.get_closest_marker(marker.NAME):
+    if not node.get_closest_marker(_MARKER):
         pytest.fail(f"{request.fixturename} needs a guard: add @pytest.mark.trt_tune(...) to this test.", pytrace=False)
     return node

@@ -38,7 +38,7 @@ def arrays_digest(arrays: Mapping[str, Array]) -> str:
 def function_name(function: Callable[..., Any]) -> str:
     if isinstance(function, functools.partial):
         return function_name(function.func)
-    return str(getattr(function, "__name__", type(function).__name__))
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
 def function_id(function: Callable[..., Any]) -> str:

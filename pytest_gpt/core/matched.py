@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from pytest_gpt.core.problem import counted, listing
-from pytest_gpt.core.rules import RuleSpec
 
 KEYWORDS = ("model", "data", "holdout", "tolerance", "latency", "routes", "search", "groups", "shapes")
 PLATFORM_PARTS = ("runtime", "driver", "device")
@@ -30,6 +29,29 @@ class Source:
     name: str
     sha256: str
     count: int = 1
+
+
+@dataclass(frozen=True)
+class RuleSpec:
+    """A rule as a pin stores it. Functions appear as `name@digest`."""
+
+    metric: str
+    threshold: float
+    outputs: list[str]
+    atol: float | None = None
+    rtol: float | None = None
+    on: str | None = None
+
+    def __str__(self) -> str:
+        closeness = f" (atol {self.atol:g}, rtol {self.rtol or 0:g})" if self.atol is not None else ""
+        return f"{self.metric} < {self.threshold:g}{closeness} on {self.on or listing(self.outputs)}"
+
+    def is_as_strict_as(self, other: RuleSpec) -> bool:
+        """Whether passing this rule implies passing `other`, on the outputs that they share."""
+        mine = (self.threshold, self.atol or 0, self.rtol or 0)
+        theirs = (other.threshold, other.atol or 0, other.rtol or 0)
+        same_kind = (self.metric, self.on) == (other.metric, other.on)
+        return same_kind and all(a <= b for a, b in zip(mine, theirs, strict=True))
 
 
 @dataclass(frozen=True)

@@ -7,32 +7,10 @@ from dataclasses import dataclass
 
 from pytest_gpt.core.identity import function_id, function_name
 from pytest_gpt.core.limits import Tolerance
+from pytest_gpt.core.matched import RuleSpec
 from pytest_gpt.core.problem import Problem, listing, nearest
 
 _EXAMPLE = 'tolerance=Tolerance("cos", 0.01)'
-
-
-@dataclass(frozen=True)
-class RuleSpec:
-    """A rule as a pin stores it. Functions appear as `name@digest`."""
-
-    metric: str
-    threshold: float
-    outputs: list[str]
-    atol: float | None = None
-    rtol: float | None = None
-    on: str | None = None
-
-    def __str__(self) -> str:
-        closeness = f" (atol {self.atol:g}, rtol {self.rtol or 0:g})" if self.atol is not None else ""
-        return f"{self.metric} < {self.threshold:g}{closeness} on {self.on or listing(self.outputs)}"
-
-    def is_as_strict_as(self, other: RuleSpec) -> bool:
-        """Whether passing this rule implies passing `other`, on the outputs that they share."""
-        mine = (self.threshold, self.atol or 0, self.rtol or 0)
-        theirs = (other.threshold, other.atol or 0, other.rtol or 0)
-        same_kind = (self.metric, self.on) == (other.metric, other.on)
-        return same_kind and all(a <= b for a, b in zip(mine, theirs, strict=True))
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,9 @@ class Bench:
         with tempfile.TemporaryDirectory(dir=case.places.scratch) as folder:
             job = Job(graph.path, knobs, members, case.matched.shapes, case.data.archive.path, Path(folder))
             engine: Engine = self.worker.ask("build", job)
-            return dataclasses.replace(engine, files=[Path(shutil.move(path, shelf / path.name)) for path in engine.files])
+            return dataclasses.replace(
+                engine, files=[Path(shutil.move(path, shelf / path.name)) for path in engine.files]
+            )
 
     def accuracy(
         self, engine: Engine, references: References, sets: Sequence[Samples], flat: FlatColumns | None = None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import pytest
 
@@ -20,3 +21,14 @@ def keywords(node: pytest.Item | pytest.Collector, nearer: Iterable[pytest.Mark]
 
 def fixtures_needed(given: Mapping[str, object]) -> list[str]:
     return [f"trt_{keyword}" for keyword in _FROM_FIXTURES if keyword not in given]
+
+
+@contextmanager
+def requesting_fixtures(collector: pytest.Collector, own: Iterable[pytest.Mark]) -> Iterator[None]:
+    """Request the stand-in fixtures while one test is collected, so that a parametrised one multiplies it."""
+    request = pytest.mark.usefixtures(*fixtures_needed(keywords(collector, own))).mark
+    collector.own_markers += [request] if request.args else []
+    try:
+        yield
+    finally:
+        collector.own_markers[:] = [mark for mark in collector.own_markers if mark is not request]

@@ -1,56 +1,21 @@
-"""Flags and ini keys. Every pytest run loads this, so it imports nothing of ours until it must."""
+"""Flags and ini keys, checked and turned into settings."""
 
 from __future__ import annotations
 
-import argparse
+import math
 import os
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pytest
 
-if TYPE_CHECKING:
-    from pytest_gpt.guard.settings import Settings
+from pytest_gpt.core.matched import KEYWORDS, PLATFORM_PARTS
+from pytest_gpt.guard.settings import Settings
 
-_BACKENDS = ("tensorrt", "onnxruntime")
-_STALE_ON = ("model", "data", "holdout", "tolerance", "latency", "routes", "search", "groups", "shapes", "runtime")
-_ALSO_STALE_ON = ("driver", "device")
 _CLASHES = (("replay", "tune"), ("dry_run", "update"), ("dry_run", "replay"))
 
 
-def add(parser: pytest.Parser) -> None:
-    option = parser.getgroup("trt", "engine guards (pytest-gpt)").addoption
-    for flag, text in {
-        "replay": "build each pinned route again, and race it against the pinned engine",
-        "tune": "search for the best route, and hold it to the pin",
-        "update": "tune and pin each guard whose pin is missing or stale",
-        "accept": "let --trt-update pin a weaker guard, a slower engine or references that moved",
-        "update-in-ci": "allow --trt-update although the variable CI is set",
-        "strict": "fail, not skip, when a speed gate cannot decide",
-        "dry-run": "list the routes and build nothing",
-    }.items():
-        option(f"--trt-{flag}", action="store_true", help=text)
-    option(
-        "--trt-backend", choices=("auto", *_BACKENDS), default="auto", help="for guards that name none (default: auto)"
-    )
-    option(
-        "--trt-require", choices=_BACKENDS, action="append", default=[], help="fail, not skip, if it is not available"
-    )
-    option("--trt-timeout", metavar="SECONDS", type=_positive, help="time limit for one route (default: 1800)")
-    option("--trt-budget", metavar="SECONDS", type=_positive, help="start no new route after this long in a sweep")
-    option("--trt-max-routes", metavar="N", type=_positive, help="most routes in a full search (default: 10000)")
-    option("--trt-keep-engines", metavar="DIR", help="keep every engine of a sweep here")
-    option("--trt-pins", metavar="DIR", help="the folder of pins (default: trt_pins in the rootdir)")
-    option("--trt-pinned-python", metavar="PATH", help="race the pinned engine under this Python's older runtime")
-    option("--trt-json", metavar="PATH", help="write every guard's record to this file")
-    parser.addini("trt_stale_on", "the changes that make a pin stale", type="args", default=list(_STALE_ON))
-    parser.addini("trt_pins", "the folder of pins, from the rootdir", default="trt_pins")
-    parser.addini("trt_timeout", "time limit for one route, in seconds", default="1800")
-    parser.addini("trt_max_routes", "most routes in a full search", default="10000")
-
-
-def check(config: pytest.Config) -> None:
+def _check(config: pytest.Config) -> None:
     """Refuse flags that clash, before any test runs."""
     given = config.option
     for one, other in _CLASHES:
@@ -65,10 +30,8 @@ def check(config: pytest.Config) -> None:
             "checks nothing. Update on your own machine, or add --trt-update-in-ci."
         )
     for part in _stale_on(config):
-        if part not in (*_STALE_ON, *_ALSO_STALE_ON):
-            raise pytest.UsageError(f"trt_stale_on: {part!r} is none of: {' '.join(_STALE_ON + _ALSO_STALE_ON)}.")
-    for name in ("trt_timeout", "trt_max_routes"):
-        _number(config, name)
+        if part not in KEYWORDS + PLATFORM_PARTS:
+            raise pytest.UsageError(f"trt_stale_on: {part!r} is none of: {' '.join(KEYWORDS + PLATFORM_PARTS)}.")
     for name, is_folder in (("trt_json", False), ("trt_pins", True), ("trt_keep_engines", True)):
         path = path_of(config, name)
         if path and path.exists() and path.is_dir() != is_folder:
@@ -87,19 +50,13 @@ def path_of(config: pytest.Config, name: str) -> Path | None:
 
 
 def settings(config: pytest.Config) -> Settings:
-    from pytest_gpt.guard.settings import Settings
-
+    _check(config)
     given = config.option
     python = given.trt_pinned_python
-    cache = getattr(config, "cache", None)
-    try:
-        journals = cache.mkdir("pytest-gpt") if cache and (given.trt_tune or given.trt_update) else None
-    except OSError:  # A read-only checkout can still be tuned; it only cannot resume.
-        journals = None
     return Settings(
         root=config.rootpath,
         pins=path_of(config, "trt_pins") or Path(os.path.abspath(config.rootpath / config.getini("trt_pins"))),
-        journals=journals,
+        journals=None,
         replay=given.trt_replay,
         tune=given.trt_tune,
         update=given.trt_update,
@@ -109,9 +66,9 @@ def settings(config: pytest.Config) -> Settings:
         backend=given.trt_backend,
         require=tuple(given.trt_require),
         stale_on=_stale_on(config),
-        timeout=_number(config, "trt_timeout"),
-        budget=given.trt_budget,
-        max_routes=int(_number(config, "trt_max_routes")),
+        timeout=_flag_or_ini(config, "trt_timeout"),
+        budget=given.trt_budget and _number(config, "trt_budget", given.trt_budget),
+        max_routes=int(_flag_or_ini(config, "trt_max_routes")),
         keep_engines=path_of(config, "trt_keep_engines"),
         pinned_python=str(path_of(config, "trt_pinned_python")) if python and os.path.dirname(python) else python,
     )
@@ -121,17 +78,24 @@ def _stale_on(config: pytest.Config) -> tuple[str, ...]:
     return tuple(" ".join(config.getini("trt_stale_on")).replace(",", " ").split())
 
 
-def _number(config: pytest.Config, name: str) -> float:
+def _number(config: pytest.Config, name: str, given: str) -> float:
     try:
-        return float(config.getoption(name) or _positive(config.getini(name)))
-    except (argparse.ArgumentTypeError, TypeError) as error:
-        raise pytest.UsageError(f"{name}: {error}") from None
-
-
-def _positive(text: str) -> float:
-    try:
-        if 0 < float(text) < float("inf"):
-            return float(text)
+        if 0 < float(given) < math.inf:
+            return float(given)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    where = f"--{name.replace('_', '-')}" if config.getoption(name) else name
+    raise pytest.UsageError(f"{where}: {given!r} is not a number above 0.")
+
+
+def _flag_or_ini(config: pytest.Config, name: str) -> float:
+    return _number(config, name, config.getoption(name) or config.getini(name))
+
+
+def journals(config: pytest.Config) -> Path | None:
+    """A folder in pytest's cache, for a run that searches."""
+    cache = getattr(config, "cache", None)
+    try:
+        return cache.mkdir("pytest-gpt") if cache and (config.option.trt_tune or config.option.trt_update) else None
+    except OSError:  # A read-only checkout can still be tuned; it only cannot resume.
+        return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,6 @@ from pytest_gpt.hooks import marker, options
 if TYPE_CHECKING:
     from pytest_gpt.core.record import Record
     from pytest_gpt.guard.runtimes import Runtimes
-    from pytest_gpt.guard.settings import Settings
     from pytest_gpt.hooks.guarded import GuardedTest
 
 _COLOURS = {"failed": "red", "skipped": "yellow", "passed": "green"}
@@ -21,27 +21,15 @@ _COLOURS = {"failed": "red", "skipped": "yellow", "passed": "green"}
 class Session:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._shared: tuple[Settings, Runtimes] | None = None
+        self._settings = options.settings(config)
+        self._runtimes: Runtimes | None = None
         self._running: dict[pytest.Item, GuardedTest] = {}
         self._plain_records: dict[str, object] = {}
         self._complaints: list[str] = []
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_pycollect_makeitem(self, collector: pytest.Collector, obj: object) -> Generator[None, Any, Any]:
-        """Request the stand-in fixtures while a test is collected, so that a parametrised one multiplies it."""
-        own = getattr(obj, "pytestmark", []) if type(obj).__name__ == "function" else None
-        if not isinstance(own, list) or not any(m.name == marker.NAME for m in (*own, *collector.iter_markers())):
-            return (yield)
-        request = pytest.mark.usefixtures(*marker.fixtures_needed(marker.keywords(collector, own))).mark
-        collector.own_markers += [request] if request.args else []
-        try:
-            return (yield)
-        finally:
-            collector.own_markers[:] = [mark for mark in collector.own_markers if mark is not request]
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """The same for a marker that collection did not see: on a parameter, a TestCase, or added by a hook."""
+        """Request the stand-in fixtures of a marker that collection did not see, as on a parameter or a TestCase."""
         if isinstance(item, pytest.Function) and item.get_closest_marker(marker.NAME):
             item.fixturenames = list(
                 dict.fromkeys([*item.fixturenames, *marker.fixtures_needed(marker.keywords(item))])
@@ -106,17 +94,17 @@ class Session:
             terminalreporter.line(complaint, red=True)
 
     def pytest_unconfigure(self) -> None:
-        if self._shared:
-            self._shared[1].close()
+        if self._runtimes:
+            self._runtimes.close()
 
     def _guarded(self, item: pytest.Item) -> GuardedTest:
         from pytest_gpt.guard.runtimes import Runtimes
         from pytest_gpt.hooks.guarded import GuardedTest
 
-        if self._shared is None:
-            settings = options.settings(self._config)
-            self._shared = settings, Runtimes(settings)
-        return GuardedTest(item, *self._shared)
+        if self._runtimes is None:
+            self._settings = dataclasses.replace(self._settings, journals=options.journals(self._config))
+            self._runtimes = Runtimes(self._settings)
+        return GuardedTest(item, self._settings, self._runtimes)
 
     def _records(self) -> list[Record]:
         from pytest_gpt.core.record import Record

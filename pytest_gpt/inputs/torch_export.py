@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib.util
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -46,6 +47,9 @@ def export(
                 tensor = torch.cat([tensor, tensor], axis)
         arguments.append(tensor)
         dynamic.append(dict.fromkeys(free, torch.export.Dim.DYNAMIC) or None)
+    log = logging.getLogger("torch.onnx")
+    level = log.level
+    log.setLevel(logging.ERROR)  # It warns of every optional package that is not installed.
     try:
         model = torch.onnx.export(
             Positional().eval(),
@@ -61,6 +65,8 @@ def export(
             f"model: {type(module).__name__} cannot be exported to ONNX: {reason(error.__cause__ or error, 600)}",
             "Make torch.onnx.export(..., dynamo=True) work on it, or export it yourself and give the ONNX file.",
         ) from None
+    finally:
+        log.setLevel(level)
     _name_nodes(model.graph)
     onnx_files.save(model, folder / "model.onnx")
     return Graph(folder / "model.onnx", [node.name for node in model.graph.node])
