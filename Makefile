@@ -1,0 +1,29 @@
+PYTHON ?= python3
+
+.PHONY: demo minilm test lint
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python example_project/demo.py
+
+minilm: .venv-demo/installed
+	.venv-demo/bin/python -m pip install -q -r example_project/pretrained/requirements.txt
+	cd example_project && ../.venv-demo/bin/python -m pytest pretrained -v --trt-update --trt-update-in-ci
+	cd example_project && ../.venv-demo/bin/python -m pytest pretrained
+
+test: .venv/installed
+	.venv/bin/python -m pytest -n auto --maxprocesses 4
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+.venv-demo/installed: pyproject.toml example_project/requirements.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install -q -e . -r example_project/requirements.txt
+	touch $@
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install -q -e . -r requirements-dev.txt
+	touch $@

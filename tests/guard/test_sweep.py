@@ -1,0 +1,106 @@
+"""The order of a sweep and the choice of its winner, with engines whose cost and loss are known."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from pytest_gpt.backends.protocol import Engine
+from pytest_gpt.core.accuracy import Finding, Tally
+from pytest_gpt.core.race import Heats
+from pytest_gpt.core.routes import Knob, parse
+from pytest_gpt.core.search import Space
+from pytest_gpt.core.timing import Call
+from pytest_gpt.guard.selection import select
+from pytest_gpt.guard.sweep import Sweep
+from pytest_gpt.store.journal import Journal
+
+
+class FakeBench:
+    """Engines are named by their values, as in `on1`. Unlisted ones take 10 ms and lose nothing."""
+
+    worker = SimpleNamespace(one_timeout=contextlib.nullcontext)
+
+    def __init__(self, search, ms, loss):
+        space = Space.of(parse("-fuse=[on|off] -tile=[0|1|2]"), {"-fuse": Knob("on"), "-tile": Knob("1")})
+        matched = SimpleNamespace(search=search)
+        self.case = SimpleNamespace(space=space, matched=matched, default_route=space.baseline, data=None, holdout=None)
+        self.ms, self.loss, self.built = ms, loss, []
+
+    def build(self, route, shelf):
+        self.built.append("".join(route.values()))
+        (shelf / self.built[-1]).touch()
+        return Engine([shelf / self.built[-1]])
+
+    def accuracy(self, engine, *_):
+        tally = Tally()
+        tally.add("sample", [Finding("y", "l1", self.loss.get(engine.name, 0), 1)])
+        return tally
+
+    def latency_ms(self, engine):
+        return {"1": self.ms.get(engine.name, 10)}
+
+    def heats(self, *engines):
+        def time(shape, sides):
+            return [Call(self.ms.get(engines[side].name, 10)) for side in sides]
+
+        watch = SimpleNamespace(clock="wall", single_threaded=False, time=time)
+        return Heats(lambda order: contextlib.nullcontext(watch), ["1"])
+
+
+def sweep(folder, ms, loss=None, search="mixed"):
+    settings = SimpleNamespace(budget=None, timeout=9, max_routes=99)
+    progress = SimpleNamespace(route=lambda position: None, say=lambda text: None)
+    made = Sweep(FakeBench(search, ms, loss or {}), None, Journal(folder / "journal", "key"), settings, progress)
+    made.search()
+    return made
+
+
+PHASE_1 = ["on1", "on0", "on2", "off1"]
+
+
+@pytest.mark.parametrize(
+    ("ms", "loss", "phase_2"),
+    [
+        ({"on2": 5, "off1": 5}, {}, ["off0", "off2"]),
+        ({"on2": 5, "on0": 5}, {}, []),
+        ({"off1": 5}, {}, []),
+        ({"on2": 5, "off1": 5}, {"off1": 2}, []),
+        ({"on2": 5, "off1": 5}, {"on1": 2}, []),
+    ],
+    ids=[
+        "two knobs gain",
+        "one knob gains twice",
+        "one row gains",
+        "a fast row is inaccurate",
+        "the baseline is inaccurate",
+    ],
+)
+def test_phase_two(tmp_path, ms, loss, phase_2):
+    assert sweep(tmp_path, ms, loss).bench.built == PHASE_1 + phase_2
+
+
+@pytest.mark.parametrize(
+    ("ms", "loss", "winner"),
+    [
+        ({"on0": 5, "off2": 2}, {"off2": 2}, "-fuse=on -tile=0"),
+        ({"on0": 5, "off2": 5}, {}, "-fuse=on -tile=0"),
+        ({"on0": 5, "off2": 5.01}, {"on0": 0.5}, "-fuse=off -tile=2"),
+        ({"on0": 9.95}, {}, "-fuse=on -tile=1"),
+        ({"on0": 20}, dict.fromkeys(["on1", "on2", "off0", "off1", "off2"], 2), "-fuse=on -tile=0"),
+    ],
+    ids=["accuracy admits", "a tie keeps the earlier", "a draw goes to accuracy", "noise", "only a slow one passes"],
+)
+def test_the_winner(tmp_path, ms, loss, winner):
+    assert select(sweep(tmp_path, ms, loss, "full")).route == winner
+
+
+def test_a_resumed_sweep_keeps_its_baseline_its_best_and_phase_two(tmp_path):
+    ms = {"on2": 2, "off1": 5}
+    sweep(tmp_path, ms, search="fast")
+    with (tmp_path / "journal" / "journal.jsonl").open("ab") as file:
+        file.write(b'{"route": "-fuse=off -ti')
+    resumed = sweep(tmp_path, ms)
+    assert select(resumed).route == "-fuse=on -tile=2"
+    assert resumed.bench.built == ["off0", "off2"]
+    assert len(Journal(tmp_path / "journal", "key").rows) == 6

@@ -1,0 +1,160 @@
+import json
+
+import numpy as np
+import onnxruntime
+
+from support import ONE_THREAD, batch, mlp, parsed
+
+GROUPS = '{"a": "/first/*", "b": ["/second/Gemm"]}'
+BY_GROUP = repr(f"{ONE_THREAD} -precision:a=[fp32|int8] -precision:b=[fp32|int8]")
+
+
+def variants(project, search="fast", declare=None, **models):
+    for name, model in models.items():
+        project.model(model, f"{name}.onnx")
+    project.declare(
+        model=repr({name: f"{name}.onnx" for name in models}),
+        routes=repr(f"{ONE_THREAD} -model=[{'|'.join(models)}]"),
+        search=repr(search),
+        **(declare or {}),
+    )
+
+
+def test_the_fastest_accurate_route_wins(project):
+    variants(project, slow=mlp(delay=16), medium=mlp(delay=2), wrong=mlp(seed=1))
+    run = project.run("--trt-update", "-v").passes("route 3 of 3", "best so far", "s left", "trials, all with")
+    assert run.statuses() == {"-model=slow": "ok", "-model=medium": "ok", "-model=wrong": "inaccurate"}
+    assert run.guard["route"].endswith("-model=medium")
+    assert run.guard["speedup"] > 2
+    replay = project.run("--trt-replay").passes()
+    assert replay.guard["speedup"] > 2
+    assert list(replay.statuses()) == ["-model=slow", "-model=medium"]
+
+
+def test_a_slower_route_leaves_the_default_pinned_and_says_why(project):
+    variants(project, plain=mlp(), slow=mlp(delay=4))
+    assert project.run("--trt-update").passes("the default route wins").guard["route"].endswith("-model=plain")
+
+
+def test_a_winner_that_fails_the_holdout_gives_way_to_the_next(project):
+    clipped = mlp()
+    clipped.graph.node[0].input[0] = "clipped"
+    clip = parsed(
+        "g (float x) => (float clipped) <float lo = {-9}, float hi = {9}> { clipped = Clip (x, lo, hi) }"
+    ).graph
+    clipped.graph.node.insert(0, clip.node[0])
+    clipped.graph.initializer.extend(clip.initializer)
+    holdout = {"holdout": '{"x": support.batch(9) * 100}'}
+    variants(project, declare=holdout, slow=mlp(delay=24), clipped=clipped, medium=mlp(delay=4))
+    run = project.run("--trt-tune").passes()
+    assert run.guard["route"].endswith("-model=medium")
+    assert run.statuses()["-model=clipped"] == "inaccurate"
+    assert "holdout sample 0" in run.guard["trials"][1]["message"]
+
+
+def test_mixed_crosses_the_whole_lists_of_knobs_that_gained_and_skips_known_routes(project):
+    for name, delay in (("slow", 40), ("fast", 0), ("faster", 1)):
+        project.model(mlp(delay=delay), f"{name}.onnx")
+    project.declare(
+        model='{name: name + ".onnx" for name in ("slow", "fast", "faster")}',
+        routes=repr(f"{ONE_THREAD} -model=[fast|faster]"),
+    )
+    assert list(project.run("--trt-tune").passes().statuses()) == ["-model=slow", "-model=fast", "-model=faster"]
+
+
+def test_full_keeps_every_engine_and_each_is_plain_onnx(project):
+    project.declare(groups=GROUPS, routes=BY_GROUP, search='"full"')
+    run = project.run("--trt-tune", "--trt-keep-engines=kept").passes()
+    order = [f"-precision:a={a} -precision:b={b}" for a in ("fp32", "int8") for b in ("fp32", "int8")]
+    assert list(run.statuses()) == order
+    (index,) = project.path.glob("kept/*/routes.json")
+    names = json.loads(index.read_text())["routes"].values()
+    outputs = [onnxruntime.InferenceSession(index.parent / name).run(None, {"x": batch(0)})[0] for name in names]
+    assert len({output.tobytes() for output in outputs}) == 4
+
+
+def test_a_dry_run_lists_routes_and_builds_nothing(project):
+    project.declare("assert False", groups=GROUPS, routes=BY_GROUP)
+    run = project.run("--trt-dry-run", "--trt-keep-engines=kept").skips("dry-run", "3 routes listed", "phase 1")
+    assert [route.split(" ", 1)[1] for route in run.guard["planned"]] == [
+        "-precision:a=fp32 -precision:b=fp32",
+        "-precision:a=fp32 -precision:b=int8",
+        "-precision:a=int8 -precision:b=fp32",
+    ]
+    assert not (project.path / "kept").exists()
+
+
+def test_with_no_accurate_route_the_nearest_miss_is_shown_and_nothing_pinned(project):
+    variants(
+        project,
+        declare={"data": '{"x": support.batch(0), "y": np.full((8, 32), 9.0)}', "tolerance": 'Tolerance("l1", 1)'},
+        far=mlp(scale=99),
+        near=mlp(),
+    )
+    project.run("--trt-update").fails("inaccurate", "no route passes, of 2 routes", "-model=near", "2 inaccurate")
+    assert project.stored() == {}
+
+
+def test_the_budget_cuts_a_sweep_and_the_next_one_goes_on(project):
+    project.declare(groups=GROUPS, routes=BY_GROUP, search='"full"')
+    project.run("--trt-tune", "--trt-budget=0.001").passes("cut the search after 1 of 4 routes")
+    run = project.run("--trt-tune").passes("1 route came from its journal")
+    assert len(run.guard["trials"]) == 4
+    assert not list(project.path.glob(".pytest_cache/**/journal.jsonl"))
+
+
+def test_a_journal_of_another_model_is_not_used(project):
+    project.declare(groups=GROUPS, routes=BY_GROUP, search='"fast"')
+    project.run("--trt-tune", "--trt-budget=0.001").passes()
+    project.model(mlp(seed=1))
+    assert "resum" not in project.run("--trt-tune").passes().text
+
+
+def test_an_overflow_is_inaccurate_and_fp16_on_a_cpu_carries_its_caveat(project):
+    project.sample(0, x=np.full((1, 2), 300, "f"))
+    square = parsed("g (float[1, 2] x) => (float[1, 2] y) { y = Mul (x, x) }")
+    narrow = parsed("g (float[1, 2] x) => (float16[1, 2] y) { s = Mul (x, x)  y = Cast <to = 10> (s) }")
+    variants(project, declare={"data": '"data/0.npz"'}, square=square, narrow=narrow)
+    trial = project.run("--trt-tune").passes().guard["trials"][1]
+    assert trial["status"] == "inaccurate"
+    assert 'output "y" has an infinity where the reference has 90000 at sample 0' in trial["message"]
+    assert "may run fp16 nodes in fp32" in trial["message"]
+
+
+def test_a_precision_that_changes_nothing_is_reported_as_that(project):
+    project.declare(groups='{"g": "*Tanh"}', routes=repr(f"{ONE_THREAD} -precision:g=[fp32|int8]"))
+    run = project.run("--trt-tune").passes()
+    assert "-precision:g=int8 left the graph unchanged" in run.guard["trials"][1]["message"]
+    assert run.guard["route"].endswith("fp32")
+    project.declare(groups='{"g": "*Tanh"}', routes='"-precision:g=int8"')
+    project.run("--trt-tune").passes("left the graph unchanged")
+
+
+def test_flattened_columns_never_win_in_silence(project):
+    project.sample(0, x=(np.random.default_rng(0).random((16, 8)) * ([640] * 4 + [1] * 4)).astype("f"))
+    project.model(parsed("g (float[n, 8] x) => (float[n, 8] y) { y = Identity (x) }"))
+    rounded = "g (float[n, 8] x) => (float[n, 8] y) <float s = {2.5}> { a = Div (x, s)  b = Round (a)  y = Mul (b, s) }"
+    project.model(parsed(rounded), "rounded.onnx")
+    project.declare(
+        model='{"exact": "model.onnx", "rounded": "rounded.onnx"}', routes='"-model=rounded"', data='"data/0.npz"'
+    )
+    project.run("--trt-update").passes('columns 4, 5, 6, 7 of output "y" vary in the reference')
+
+
+def test_the_pin_records_the_whole_recipe_and_a_replay_uses_it(project):
+    project.pinned(routes=repr(f"{ONE_THREAD} -precision=int8 -int8:mode=static"), latency="Latency(3)")
+    recipe = project.pin["recipe"]
+    assert (recipe["-int8:mode"], recipe["-int8:per_channel"], len(recipe)) == ("static", "on", 6)
+    project.run("--trt-replay").passes("byte for byte")
+    project.edit_pin(recipe={**recipe, "-int8:per_channel": "off"})
+    assert project.run("--trt-replay").passes().guard["race"]
+
+
+def test_tolerances_by_function_list_and_output(project):
+    project.model(parsed("g (float[n, 32] x) => (float[n, 32] a, float[n, 32] b) { a = Relu (x)  b = Tanh (x) }"))
+    prelude = "def largest(output, reference): return abs(output - reference).max()"
+    both = '[Tolerance("l0", 0.1, atol=1e-3), Tolerance("l2", 1e-3, on=lambda out, feed: out["a"] * feed["x"])]'
+    project.pinned(prelude=prelude, tolerance=f'{{"a": {both}, "b": Tolerance(largest, 0.01)}}')
+    project.run().passes()
+    project.declare(prelude=prelude.replace("max", "mean"), tolerance=f'{{"a": {both}, "b": Tolerance(largest, 0.01)}}')
+    project.run().fails("weaker", "largest@")
