@@ -22,6 +22,7 @@ from pytest_gpt.guard.worker.client import Fault
 from pytest_gpt.store.journal import Journal, Row
 from pytest_gpt.store.kept import KeptEngines
 
+_CHEAP_SECONDS = 0.5
 _SHELVED = 8
 """How many of the fastest accurate engines stay on disk. Any other is built again if it is needed."""
 
@@ -145,9 +146,13 @@ class Sweep:
             latency = statistics.fmean(self.bench.latency_ms(engine).values())
             return dataclasses.replace(row, ratio=Ratio(1.0, 1.0, 1.0), latency_ms=latency)
         heats = self.bench.heats(engine, self.engine(yardstick))
+        start = time.monotonic()
         heats.run()
-        # Whether an accurate route gains decides what `mixed` tries next, so a close call gets more loads.
-        while tally.passed and heats.loads < 3 and heats.total().value < 1 <= heats.total().high:
+        # More loads where they cost little, and where it is a close call whether an accurate route gains.
+        while heats.loads < 3 and (
+            time.monotonic() - start < _CHEAP_SECONDS
+            or (tally.passed and heats.total().value < 1 <= heats.total().high)
+        ):
             heats.run()
         return dataclasses.replace(row, ratio=heats.total(), latency_ms=heats.latency_ms(0))
 
