@@ -136,6 +136,7 @@ class Project:
             "tolerance": 'Tolerance("cos", 0.01)',
             "latency": "Latency(max_regression=1.0)",
             "routes": repr(ONE_THREAD),
+            "backend": '"onnxruntime"',
         }
         arguments = ", ".join(f"{key}={value}" for key, value in {**defaults, **keywords}.items() if value is not None)
         return f"pytest.mark.trt_tune({arguments})"

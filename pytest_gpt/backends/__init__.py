@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pytest_gpt.backends.protocol import Backend
 
-_CLASSES = {"onnxruntime": ("ort.backend", "OrtBackend")}
+_CLASSES = {"tensorrt": ("trt.backend", "TrtBackend"), "onnxruntime": ("ort.backend", "OrtBackend")}
 
 NAMES = tuple(_CLASSES)
 """In the order in which `auto` prefers them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -18,6 +18,17 @@ class Unavailable(Exception):
 
 
 @dataclass(frozen=True)
+class Device:
+    platform: Platform
+    lock: str
+    """Names the physical device, for its lock. It is never stored."""
+    exclusive: bool
+    """Whether builds and untimed runs take that lock too. On a CPU they are just load."""
+    suffix: str
+    """Of this backend's engine files."""
+
+
+@dataclass(frozen=True)
 class Job:
     """One route to build. `route` has no `-model`: that chose `model`."""
 
@@ -26,15 +37,18 @@ class Job:
     groups: dict[str, list[str]]
     """Node names by group."""
     spans: dict[str, Span]
-    data: Path
-    """An archive of the samples to calibrate on."""
+    samples: list[Path]
+    """Archives: that of `data`, which alone may be calibrated on, then any holdout's."""
     folder: Path
     """New and empty, for this build alone."""
+    shared: Path
+    """For caches that the builds of one guard share."""
+    plugins: list[Path] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Engine:
-    """`files` are named by their SHA-256. The first is the engine, and it refers to any others."""
+    """`files` are named by their SHA-256. The first is the engine; any others are its weights or settings."""
 
     files: list[Path]
     recipe: dict[str, str] = field(default_factory=dict)
@@ -42,7 +56,7 @@ class Engine:
 
     @property
     def name(self) -> str:
-        return self.files[0].name
+        return " ".join(path.name for path in self.files)
 
 
 class Runner(Protocol):
@@ -61,7 +75,7 @@ class Runner(Protocol):
 
 
 class Backend(Protocol):
-    def platform(self) -> Platform:
+    def device(self) -> Device:
         """Start the runtime and describe it, or raise Unavailable."""
 
     def knobs(self) -> dict[str, Knob]:
@@ -69,4 +83,4 @@ class Backend(Protocol):
 
     def build(self, job: Job) -> Engine: ...
 
-    def load(self, engine: Path) -> Runner: ...
+    def load(self, engine: Sequence[Path], plugins: Sequence[Path] = ()) -> Runner: ...

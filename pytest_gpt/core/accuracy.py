@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -27,6 +27,10 @@ class Finding:
     element: str = ""
 
     @property
+    def name(self) -> str:
+        return self.subject.removeprefix('output "').removesuffix('"')
+
+    @property
     def passed(self) -> bool:
         return self.loss == 0 or self.loss < self.limit
 
@@ -47,10 +51,14 @@ class Tally:
     sample: str = ""
     seen: int = 0
     failed: int = 0
+    losses: dict[str, float] = field(default_factory=dict)
+    """The worst loss of each output or view, under the first rule that judges it."""
 
     def add(self, sample: str, findings: Sequence[Finding]) -> None:
         self.seen += 1
         self.failed += not all(finding.passed for finding in findings)
+        for name, loss in {finding.name: finding.loss for finding in reversed(findings)}.items():
+            self.losses[name] = max(loss, self.losses.get(name, 0.0))
         for finding in findings:
             if self.worst is None or (finding.share, finding.loss) > (self.worst.share, self.worst.loss):
                 self.worst, self.sample = finding, sample

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pytest_gpt.core.problem import counted, listing
 
@@ -97,6 +97,8 @@ class MatchedSet:
     groups: dict[str, list[str]]
     shapes: dict[str, Span]
     platform: Platform
+    plugins: list[Source] = field(default_factory=list)
+    """TensorRT's plugin libraries, which count as part of the model."""
 
 
 def changes(old: MatchedSet, new: MatchedSet) -> dict[str, str]:
@@ -164,6 +166,8 @@ def _model_changes(old: MatchedSet, new: MatchedSet) -> Iterator[str]:
             yield f"{label} was {'added' if name in new.model else 'removed'}"
         elif old.model[name].sha256 != new.model[name].sha256:
             yield f"{label} ({new.model[name].name})"
+    if [plugin.sha256 for plugin in old.plugins] != [plugin.sha256 for plugin in new.plugins]:
+        yield f"plugins ({listing([plugin.name for plugin in new.plugins]) or 'none'})"
     if old.reference != new.reference:
         yield f"model: the reference variant {old.reference} -> {new.reference}"
 

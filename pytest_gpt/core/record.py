@@ -19,6 +19,8 @@ class Trial:
     latency_ms: float | None = None
     speedup: float | None = None
     message: str = ""
+    log: str = ""
+    """What the runtime printed. A pin does not keep it."""
 
 
 @dataclass

@@ -37,6 +37,8 @@ class Knob:
     help: str = ""
     pattern: str = ".+"
     is_switch: bool = False
+    native: bool = False
+    """Whether it is from TensorRT's own database of build routes."""
 
     @classmethod
     def switch(cls, default: bool, help: str) -> Knob:
@@ -65,6 +67,10 @@ def parse(expression: str) -> list[Term]:
 def parse_route(text: str) -> Route:
     """The inverse of `text_of`."""
     return {term.knob: term.values[0] for term in parse(text)} if text.strip() else {}
+
+
+def fixed_terms(route: Route) -> list[Term]:
+    return [Term(knob, (value,), False) for knob, value in route.items()]
 
 
 def text_of(route: Route) -> str:

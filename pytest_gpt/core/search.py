@@ -27,7 +27,7 @@ class Space:
             knob = knobs[term.knob]
             # A group that is not set follows the whole graph, so that the baseline is the default route's engine.
             value = fixed.get("-precision", knob.default) if term.knob.startswith("-precision:") else knob.default
-            return next((listed for listed in term.values if knob.meaning(listed) == value), value)
+            return next((listed for listed in term.values if knob.meaning(listed) == value), value or term.values[0])
 
         return cls(tuple(terms), {term.knob: fixed.get(term.knob) or default(term) for term in terms})
 

@@ -7,10 +7,10 @@ import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
-from pytest_gpt.backends.protocol import Engine, Job
+from pytest_gpt.backends.protocol import Device, Engine
 from pytest_gpt.core import accuracy, budget
 from pytest_gpt.core.accuracy import Tally
 from pytest_gpt.core.blind_spots import FlatColumns
@@ -20,9 +20,17 @@ from pytest_gpt.core.timing import Call
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.references import References
 from pytest_gpt.guard.worker.client import Fault, Loaded, Worker
-from pytest_gpt.inputs import groups
 from pytest_gpt.inputs.samples import Samples
 from pytest_gpt.store import files
+
+
+def untimed_use(device: Device) -> AbstractContextManager[object]:
+    """On a GPU, any work would spoil another process's timing."""
+    return _lock(device) if device.exclusive else nullcontext()
+
+
+def _lock(device: Device) -> AbstractContextManager[object]:
+    return files.machine_lock(f"timing on {device.lock}")
 
 
 class Bench:
@@ -31,16 +39,14 @@ class Bench:
     def __init__(self, case: Case, worker: Worker) -> None:
         self.case = case
         self.worker = worker
+        self.device = worker.describe()[0]
 
     def build(self, route: Route, shelf: Path) -> Engine:
         """Build in a folder of its own, then move the engine's files to `shelf`."""
-        case = self.case
-        graph = case.graph(route.get("-model", case.matched.reference))
-        members = {name: groups.members(globs, graph.node_names) for name, globs in case.matched.groups.items()}
-        knobs = {knob: value for knob, value in route.items() if knob != "-model"}
-        with tempfile.TemporaryDirectory(dir=case.places.scratch) as folder:
-            job = Job(graph.path, knobs, members, case.matched.shapes, case.data.archive.path, Path(folder))
-            engine: Engine = self.worker.ask("build", job)
+        with tempfile.TemporaryDirectory(dir=self.case.places.scratch) as folder:
+            job = self.case.job(route, Path(folder))
+            with untimed_use(self.device):
+                engine: Engine = self.worker.ask("build", job)
             return dataclasses.replace(
                 engine, files=[Path(shutil.move(path, shelf / path.name)) for path in engine.files]
             )
@@ -49,7 +55,7 @@ class Bench:
         self, engine: Engine, references: References, sets: Sequence[Samples], flat: FlatColumns | None = None
     ) -> Tally:
         tally = Tally()
-        with self.worker.load(engine.files[0]) as loaded:
+        with untimed_use(self.device), self.worker.load(engine.files, self.case.plugins) as loaded:
             for part in sets:
                 for sample in part.items:
                     inputs, reference = part.inputs(sample), references[sample]
@@ -80,8 +86,11 @@ class Bench:
         @contextmanager
         def load(order: Sequence[int]) -> Iterator[_Stopwatch]:
             with ExitStack() as stack:
-                stack.enter_context(files.machine_lock(f"timing on {self.case.matched.platform.target}"))
-                loaded = {side: stack.enter_context(sides[side][0].load(sides[side][1].files[0])) for side in order}
+                stack.enter_context(_lock(self.device))
+                loaded = {
+                    side: stack.enter_context(sides[side][0].load(sides[side][1].files, self.case.plugins))
+                    for side in order
+                }
                 for index, shape in enumerate(shapes):
                     inputs = self.case.data.inputs(self.case.timed[shape])
                     for one in loaded.values():

@@ -15,7 +15,9 @@ from pytest_gpt.core.identity import digest
 from pytest_gpt.core.problem import Problem, Step, counted
 from pytest_gpt.core.record import Record, Trial, route_label
 from pytest_gpt.core.schema import to_plain
+from pytest_gpt.guard import exchange
 from pytest_gpt.guard.bench import Bench
+from pytest_gpt.guard.case import check_terms
 from pytest_gpt.guard.progress import Progress
 from pytest_gpt.guard.references import References
 from pytest_gpt.guard.selection import Choice, select
@@ -64,6 +66,8 @@ def search(bench: Bench, references: References, settings: Settings, progress: P
             raise
         finally:
             record.trials = sweep.trials()
+            if settings.keep_engines:
+                exchange.export(sweep, settings.keep_engines / name / "tuning_cache.jsonl", record.test)
         if not sweep.cut:
             journal.discard()
     if broken := [trial for trial in record.trials if trial.status in ("crashed", "timeout")]:
@@ -78,8 +82,7 @@ def rebuild(bench: Bench, pin: Pin) -> Choice:
     case = bench.case
     try:
         route = {**pin.recipe, **routes.parse_route(pin.route)}
-        terms = [routes.Term(knob, (value,), False) for knob, value in route.items()]
-        routes.check(terms, case.knobs, case.matched.platform.backend)
+        check_terms(routes.fixed_terms(route), case.knobs, case.matched.platform)
         return Choice(pin.route, bench.build(route, case.places.scratch), None)
     except Problem as problem:
         if not problem.headline.startswith("routes: "):

@@ -8,10 +8,12 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
+from pytest_gpt.backends.protocol import Job
 from pytest_gpt.core import routes
 from pytest_gpt.core.limits import Latency
-from pytest_gpt.core.matched import LatencySpec, MatchedSet, Platform
+from pytest_gpt.core.matched import LatencySpec, MatchedSet, Platform, Source
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.core.routes import Knob, Route
 from pytest_gpt.core.rules import Rule, rules_for
@@ -27,6 +29,8 @@ from pytest_gpt.inputs.sources import SampleSource
 from pytest_gpt.inputs.variants import load_variants
 from pytest_gpt.store import files
 
+_OWNERS = {"-ort": "onnxruntime", "-builder": "tensorrt", "-cuda": "tensorrt"}
+
 
 @dataclass(frozen=True)
 class Case:
@@ -40,6 +44,7 @@ class Case:
     knobs: dict[str, Knob]
     space: Space
     matched: MatchedSet
+    plugins: list[Path]
 
     @property
     def sets(self) -> list[Samples]:
@@ -61,6 +66,19 @@ class Case:
         largest = max(self.data.items, key=lambda sample: sum(map(math.prod, sample.shapes.values())))
         return self.variants[variant].graph(
             self.data.inputs(largest), self.matched.shapes, list(self.signature.outputs)
+        )
+
+    def job(self, route: Route, folder: Path) -> Job:
+        graph = self.graph(route.get("-model", self.matched.reference))
+        return Job(
+            model=graph.path,
+            route={knob: value for knob, value in route.items() if knob != "-model"},
+            groups={name: grouping.members(globs, graph.node_names) for name, globs in self.matched.groups.items()},
+            spans=self.matched.shapes,
+            samples=[part.archive.path for part in self.sets],
+            folder=folder,
+            shared=self.places.scratch,
+            plugins=self.plugins,
         )
 
     def check_groups(self) -> None:
@@ -87,12 +105,8 @@ def prepare(
     first = next(iter(variants))
     knobs = {**offered, **{f"-precision:{name}": offered["-precision"] for name in groups}}
     knobs["-model"] = Knob(first, tuple(variants))
-    for term in terms:
-        if term.knob.startswith("-precision:") and term.knob not in knobs:
-            name = term.knob.partition(":")[2]
-            advice = nearest(name, groups) if groups else f'Declare it, as in groups={{"{name}": "*{name}*"}}.'
-            raise Problem(f'routes: {term.knob} names the group "{name}", which groups= does not declare', advice)
-    routes.check(terms, knobs, platform.backend)
+    check_terms(terms, knobs, platform)
+    plugins = _plugins(declared.plugins, places) if platform.backend == "tensorrt" else []
     space = Space.of(terms, knobs)
     if search == "full":
         refuse_too_many(space.size(), most, "a full search")
@@ -125,13 +139,58 @@ def prepare(
         groups=groups,
         shapes=shapes.spans_for([*data.items, *(holdout.items if holdout else ())], spans),
         platform=platform,
+        plugins=[Source(places.shown(path), files.sha256(path)) for path in plugins],
     )
     case = Case(
-        places, variants, signature, data, holdout, shapes.timed_samples(data.items), rules, knobs, space, matched
+        places,
+        variants,
+        signature,
+        data,
+        holdout,
+        shapes.timed_samples(data.items),
+        rules,
+        knobs,
+        space,
+        matched,
+        plugins,
     )
     if not any(model.eager for model in variants.values()):  # Else it waits for a build, which needs the export anyway.
         case.check_groups()
     return case
+
+
+def check_terms(terms: list[routes.Term], knobs: Mapping[str, Knob], platform: Platform) -> None:
+    """Refuse a knob that would be ignored, with the most telling cause."""
+    for term in terms:
+        family, _, name = term.knob.partition(":")
+        if term.knob in knobs:
+            continue
+        if family == "-precision":
+            groups = [knob.partition(":")[2] for knob in knobs if knob.startswith("-precision:")]
+            advice = nearest(name, groups) if groups else f'Declare it, as in groups={{"{name}": "*{name}*"}}.'
+            raise Problem(f'routes: {term.knob} names the group "{name}", which groups= does not declare', advice)
+        if _OWNERS.get(family, platform.backend) != platform.backend:
+            raise Problem(
+                f"routes: {platform.backend} has no knob {term.knob}; that belongs to {_OWNERS[family]}",
+                'Give each backend its own expression, as in routes={"tensorrt": ..., "onnxruntime": ...}.',
+            )
+        if family not in (*_OWNERS, "-int8") and not any(knob.native for knob in knobs.values()):
+            raise Problem(
+                f"routes: {platform.runtime} has no knob {term.knob}, and no database of build routes to look it up in",
+                "TensorRT's own knobs need TensorRT 11.1 or later on Linux; TensorRT-RTX would ignore them.",
+                nearest(term.knob, knobs),
+            )
+    routes.check(terms, knobs, platform.backend)
+
+
+def _plugins(declared: object, places: Places) -> list[Path]:
+    paths = [] if declared is None else [declared] if isinstance(declared, str | os.PathLike) else declared
+    if not isinstance(paths, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise Problem(f"plugins: {declared!r} is not a list of paths", 'Write plugins=["libmy_plugin.so"].')
+    resolved = [places.resolve(os.fspath(path)) for path in paths]
+    for path in resolved:
+        files.require_file(path, places.shown(path), "plugins")
+    return resolved
 
 
 def refuse_too_many(count: int, most: int, what: str) -> None:
@@ -157,11 +216,11 @@ def _terms(declared: object, backend: str, places: Places) -> list[routes.Term]:
         declared = declared[backend]
     if declared is None:
         return []
-    if isinstance(declared, os.PathLike):
-        path = places.resolve(os.fspath(declared))
+    names_a_file = isinstance(declared, str) and "=" not in declared and os.path.isfile(places.resolve(declared))
+    if isinstance(declared, os.PathLike) or names_a_file:
+        path = places.resolve(str(declared))
         files.require_file(path, places.shown(path), "routes")
-        content = path.read_bytes()
-        declared = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")
+        declared = files.text_of(path)
     if not isinstance(declared, str):
         raise Problem(f"routes: {declared!r} is not an expression", 'Write routes="-precision=[fp32|int8]".')
     if declared == "auto":

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core.blind_spots import FlatColumns
+from pytest_gpt.core.matched import PLATFORM_PARTS
 from pytest_gpt.core.problem import Problem, Step
 from pytest_gpt.core.record import Record, Trial, route_label
 from pytest_gpt.core.routes import parse_route, text_of
-from pytest_gpt.guard import candidates, references
+from pytest_gpt.guard import candidates, exchange, references
 from pytest_gpt.guard.bench import Bench
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.pinning import make_pin
@@ -88,7 +89,12 @@ class Guard:
             raise self._stale(old)
         if weaker := old.weaker(settings):
             self._concede(weaker)
-        if settings.tune or settings.replay or (settings.update and (old.stale or record.accepted)):
+        if (
+            settings.tune
+            or settings.replay
+            or settings.imported
+            or (settings.update and (old.stale or record.accepted))
+        ):
             if old.stale and not settings.update:
                 record.warnings.append(f"the pin is stale, and fails plain pytest until --trt-update: {old.staleness}")
             return self._renew(settings.replay)
@@ -105,7 +111,7 @@ class Guard:
             raise Problem(
                 f"the pinned engine does not run: {fault}",
                 Step("Build and pin it again:", "--trt-update --trt-tune --trt-accept"),
-                verdict="broken-pin",
+                verdict="stale" if old.changes.keys() & set(PLATFORM_PARTS) else "broken-pin",
                 details=[
                     (
                         "runtime",
@@ -130,7 +136,10 @@ class Guard:
             self._check_drift(old)
         judge = self._pinned_references(old) if old and not updating else References([self._today])
         record.warnings += judge.check_teeth(case)
-        if replay:
+        cached: list[Trial] = []
+        if self._settings.imported:
+            choice, cached = exchange.imported(self._bench, self._settings.imported)
+        elif replay:
             assert old is not None
             if updating and not case.space.allows(parse_route(old.pin.route)):
                 raise Problem(
@@ -144,19 +153,19 @@ class Guard:
         record.speedup = choice.speedup
         record.notes += filter(None, [choice.note])
         record.warnings += choice.engine.notes
-        self._pass_accuracy(choice, judge, "rebuilt from" if replay else "found by a search:")
+        self._pass_accuracy(choice, judge, "rebuilt from" if replay else "built from")
 
         gates = SpeedGates(self._bench, choice.engine, record)
         latency_ms = self._pass_budget(gates, 3 if updating else 1)
         if old and old.engine:
             for problem in gates.against_pin(old.pin, old.engine, self._old_runtime(old.pin)):
                 self._object(problem, pinning=updating)
-        if replay and not brief:
+        if (replay or self._settings.imported) and not brief:
             record.speedup, default = candidates.against_default(self._bench, choice.engine, judge)
             ours = Trial(
                 choice.route, "ok", record.loss, record.latency_ms, record.speedup, "; ".join(choice.engine.notes)
             )
-            record.trials = [default, ours] if default else [ours]
+            record.trials = list({trial.route: trial for trial in (*cached, default, ours) if trial}.values())
         if updating:
             self._new = make_pin(record, case, choice.engine, self._today.path, latency_ms), choice.engine
         return choice.engine
@@ -246,6 +255,7 @@ class Guard:
         except Problem as failure:
             found = failure
         record = self._record
+        problem.details += [("engine", text) for text in record.warnings if text.startswith(Unraceable.WORDS)]
         if found:
             problem.details += [("replay", f"{found.verdict}: {found.headline}"), *found.details]
             steps = [*found.steps, *steps[-1:]] if found.verdict == "inconclusive" else found.steps
@@ -296,7 +306,7 @@ class Guard:
             return None
         worker = self._runtimes.worker(platform.backend, python)
         try:
-            found = worker.describe()[0].runtime
+            found = worker.describe()[0].platform.runtime
         except Fault as fault:
             found = f"no working {platform.backend}: {fault}"
         if found != platform.runtime:

@@ -29,6 +29,7 @@ def make_pin(record: Record, case: Case, engine: Engine, references: Path, laten
             latency_ms=trial.latency_ms and _rounded(trial.latency_ms),
             speedup=trial.speedup and _rounded(trial.speedup),
             message=_without_paths(trial.message, places),
+            log="",
         )
         for trial in _telling(record.trials, record.route)
     ]

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_gpt.backends.protocol import Job
 from pytest_gpt.core import accuracy, blind_spots
 from pytest_gpt.core.accuracy import Tally
 from pytest_gpt.core.metrics import Array, Arrays
@@ -107,11 +106,10 @@ def _entries(case: Case, cpu: Worker, stack: ExitStack) -> Iterator[tuple[str, A
 def _load_source(case: Case, cpu: Worker, stack: ExitStack) -> Loaded:
     folder = case.places.scratch / "source"
     folder.mkdir()
-    graph = case.graph(case.matched.reference)
     route = {"-ort:graph_optimization_level": "ORT_DISABLE_ALL"}
     try:
-        engine = cpu.ask("build", Job(graph.path, route, {}, case.matched.shapes, case.data.archive.path, folder))
-        return stack.enter_context(cpu.load(engine.files[0]))
+        engine = cpu.ask("build", case.job(route, folder))
+        return stack.enter_context(cpu.load(engine.files))
     except Fault as fault:
         raise Problem(
             f"model: ONNX Runtime cannot load {case.reference.source.name} to compute the references",

@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 
 from pytest_gpt import backends
+from pytest_gpt.backends.trt import library
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.guard.worker.client import Fault, Worker
 
-CHOICES = ("auto", "tensorrt", "onnxruntime")
+CHOICES = ("auto", *backends.NAMES)
 
 
 class Runtimes:
@@ -23,7 +24,7 @@ class Runtimes:
         wanted = self._settings.backend if declared is None else declared
         if wanted not in CHOICES:
             raise Problem(f"backend: there is no backend {wanted!r}", nearest(str(wanted), CHOICES))
-        for name in CHOICES[1:] if wanted == "auto" else [str(wanted)]:
+        for name in backends.NAMES if wanted == "auto" else [str(wanted)]:
             absence = self.absence(name)
             if absence is None:
                 return self.worker(name)
@@ -35,10 +36,19 @@ class Runtimes:
                 )
         raise Problem(f"{name} is not available: {absence}", verdict="skipped")
 
+    def auto_note(self, declared: object) -> str | None:
+        """What `auto` comes to and why, if this guard leaves the choice to it."""
+        if (self._settings.backend if declared is None else declared) != "auto":
+            return None
+        if absence := self.absence("tensorrt"):
+            return f"backend auto is onnxruntime, on the CPU, since {absence}"
+        platform = self.worker("tensorrt").describe()[0].platform
+        return f"backend auto is tensorrt: {platform.runtime} on {platform.device}"
+
     def absence(self, name: str) -> str | None:
         """Why this backend cannot run here, or None if it can."""
-        if name not in backends.NAMES:
-            return "this version of pytest-gpt has no such backend"
+        if name == "tensorrt" and library.installed() is None:  # Known without the cost of a worker.
+            return library.NOT_INSTALLED
         if name not in self._absent:
             try:
                 self.worker(name).describe()

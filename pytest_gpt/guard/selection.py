@@ -32,7 +32,7 @@ class Choice:
 def select(sweep: Sweep) -> Choice:
     default_passes = sweep.default.status == "ok" and _admit(sweep, sweep.default)
     rivals = list(
-        {row.engine[0]: row for row in reversed(sweep.ranked()) if row.engine != sweep.default.engine}.values()
+        {tuple(row.engine): row for row in reversed(sweep.ranked()) if row.engine != sweep.default.engine}.values()
     )[::-1]
     finalists: list[Row] = []
     for row in rivals:

@@ -9,6 +9,14 @@ from pytest_gpt.core.problem import Problem, nearest
 
 
 @dataclass(frozen=True)
+class Import:
+    """A tuning cache, and its engine if that is not the one it names."""
+
+    cache: Path
+    engine: Path | None
+
+
+@dataclass(frozen=True)
 class Settings:
     root: Path
     pins: Path
@@ -27,6 +35,7 @@ class Settings:
     max_routes: int
     keep_engines: Path | None
     pinned_python: str | None
+    imported: Import | None
 
     @property
     def mode(self) -> str:
@@ -53,6 +62,7 @@ class Declaration:
     groups: object = None
     shapes: object = None
     backend: object = None
+    plugins: object = None
 
     @classmethod
     def of(cls, keywords: dict[str, object]) -> Declaration:

@@ -22,6 +22,8 @@ _QUIETER = "Run it again on a quieter machine."
 class Unraceable(Problem):
     """The pinned engine could not take part. Only an update minds; other modes go by the recorded time."""
 
+    WORDS = "the pinned engine cannot be raced"
+
 
 @dataclass(frozen=True)
 class SpeedGates:
@@ -60,7 +62,7 @@ class SpeedGates:
             try:
                 budget.time_alone(self.bench.alone(pinned, worker=old_runtime), len(self.bench.case.timed), 1)
             except Fault as fault:
-                yield Unraceable(f"the pinned engine cannot be raced: {fault}", verdict="inconclusive")
+                yield Unraceable(f"{Unraceable.WORDS}: {fault}", verdict="inconclusive")
                 yield from self.against_record(pin)
                 return
             yield from self._race(pinned, old_runtime)

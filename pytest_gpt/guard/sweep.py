@@ -84,7 +84,9 @@ class Sweep:
                 break
             self._progress.route(self._position())
             start = time.monotonic()
-            self.rows[text] = self._attempt(text)
+            self.bench.worker.take_log()
+            row = self._attempt(text)
+            self.rows[text] = dataclasses.replace(row, log=self.bench.worker.take_log())
             self._journal.append(self.rows[text])
             self._clear_shelf()
             self._seconds.append(time.monotonic() - start)
@@ -105,6 +107,11 @@ class Sweep:
     def speedup(self, row: Row) -> float | None:
         return self.default.ratio.value / row.ratio.value if row.ratio and self.default.ratio else None
 
+    def paired_ms(self, row: Row) -> float | None:
+        """The row's time, free of the machine's drift: its ratio times the first engine's time."""
+        yardstick = self._yardstick()
+        return row.ratio.value * yardstick.latency_ms if row.ratio and yardstick and yardstick.latency_ms else None
+
     def trials(self) -> list[Trial]:
         rows = [self.rows[text] for text in self.planned if text in self.rows]
         return [
@@ -115,6 +122,7 @@ class Sweep:
                 row.latency_ms,
                 self.speedup(row),
                 "; ".join(filter(None, [row.message, *row.notes])),
+                row.log,
             )
             for row in rows
         ]
@@ -182,7 +190,7 @@ def judged(row: Row, tally: Tally) -> Row:
     """The row with this tally's verdict."""
     worst = tally.worst
     assert worst is not None
-    row = dataclasses.replace(row, loss=worst.loss, share=worst.share)
+    row = dataclasses.replace(row, loss=worst.loss, share=worst.share, losses=dict(tally.losses))
     if tally.passed:
         return row
     details = [list(line) for line in tally.details()]

@@ -87,7 +87,9 @@ class GuardedTest:
         for name in marker.fixtures_needed(keywords):
             keywords[name.removeprefix("trt_")] = fixtures.get(name)
         declared = Declaration.of(keywords)
-        record.platform, knobs = self._runtimes.choose(declared.backend).describe()
+        worker = self._runtimes.choose(declared.backend)
+        device, knobs = worker.describe()
+        record.platform = device.platform
 
         stack = ExitStack()
         item.addfinalizer(stack.close)
@@ -96,11 +98,13 @@ class GuardedTest:
         )
         places = Places(item.path.parent, settings.root, scratch)
         case = cases.prepare(declared, places, record.platform, knobs, settings.max_routes, stack)
+        if case.plugins:  # A library cannot be unloaded, and the next guard must not pass on it.
+            stack.callback(worker.close)
         if settings.dry_run:
             plan(case, record)
             raise Problem(f"{counted(len(record.planned), 'route')} listed", verdict="dry-run")
         guard = Guard(case, record, settings, self._runtimes, TerminalProgress(item), stack)
-        engine = LocalEngine(record.platform.backend, guard.run().files[0], case.signature)
+        engine = LocalEngine(device, guard.run(), case)
         stack.callback(engine.close)
         item.stash[PASSED] = engine, record
         self._guard = guard

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from pytest_gpt.core.matched import KEYWORDS, PLATFORM_PARTS
-from pytest_gpt.guard.settings import Settings
+from pytest_gpt.guard.settings import Import, Settings
+
+IMPORT = pytest.StashKey[Import]()
 
 _CLASHES = (("replay", "tune"), ("dry_run", "update"), ("dry_run", "replay"))
 
@@ -70,6 +72,7 @@ def settings(config: pytest.Config) -> Settings:
         budget=given.trt_budget and _number(config, "trt_budget", given.trt_budget),
         max_routes=int(_flag_or_ini(config, "trt_max_routes")),
         keep_engines=path_of(config, "trt_keep_engines"),
+        imported=config.stash.get(IMPORT, None),
         pinned_python=str(path_of(config, "trt_pinned_python")) if python and os.path.dirname(python) else python,
     )
 

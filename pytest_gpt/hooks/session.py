@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -26,6 +26,12 @@ class Session:
         self._running: dict[pytest.Item, GuardedTest] = {}
         self._plain_records: dict[str, object] = {}
         self._complaints: list[str] = []
+
+    def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
+        """The header's last line says what `auto` comes to."""
+        guards = [] if self._config.option.collectonly else [i for i in items if i.get_closest_marker(marker.NAME)]
+        notes = {self._started().auto_note(marker.keywords(item).get("backend")) for item in guards}
+        return [f"pytest-gpt: {note}" for note in notes if note]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -98,13 +104,18 @@ class Session:
             self._runtimes.close()
 
     def _guarded(self, item: pytest.Item) -> GuardedTest:
-        from pytest_gpt.guard.runtimes import Runtimes
         from pytest_gpt.hooks.guarded import GuardedTest
+
+        runtimes = self._started()
+        return GuardedTest(item, self._settings, runtimes)
+
+    def _started(self) -> Runtimes:
+        from pytest_gpt.guard.runtimes import Runtimes
 
         if self._runtimes is None:
             self._settings = dataclasses.replace(self._settings, journals=options.journals(self._config))
             self._runtimes = Runtimes(self._settings)
-        return GuardedTest(item, self._settings, self._runtimes)
+        return self._runtimes
 
     def _records(self) -> list[Record]:
         from pytest_gpt.core.record import Record

@@ -59,6 +59,8 @@ def as_array(value: Any, where: str) -> Array:
         if str(tensor.dtype) == "torch.bfloat16":
             return np.asarray(tensor.float().numpy()).astype(dtype_named("bfloat16"))
         value = tensor.numpy()
+    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
+        value = value.get()
     try:
         array = np.asarray(value)
         if array.dtype.kind == "S":

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from pytest_gpt.core.problem import counted
-from pytest_gpt.core.record import Record, route_label
+from pytest_gpt.core.record import Record, Trial, route_label
 from pytest_gpt.core.text import printable
 from pytest_gpt.report import figures
 
@@ -32,8 +32,8 @@ def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, str
         ]
         for record, name in zip(ordered, names, strict=True)
     ]
-    head, *lines = _table(
-        ["verdict", "test", "loss / limit", "ms", "speed-up", "time over pin (98% interval)"], rows, (3, 4)
+    head, *lines = table(
+        [["verdict", "test", "loss / limit", "ms", "speed-up", "time over pin (98% interval)"], *rows], (3, 4)
     )
     yield head, None
     for record, line in zip(ordered, lines, strict=True):
@@ -58,26 +58,30 @@ def _extras(record: Record, verbose: bool) -> Iterator[str]:
     ]
     yield from (f"{label:<8} {text}" for label, text in labelled if text)
     if verbose and record.trials:
-        tokens = [trial.route.split() for trial in record.trials]
-        shared = [token for token in tokens[0] if all(token in other for other in tokens)]
-        yield f"trials{' as pinned' * record.from_pin}" + (f", all with {' '.join(shared)}:" if shared else ":")
-        rows = [
-            [
-                "*" if trial.route == record.route else "",
-                trial.status,
-                figures.number(trial.loss),
-                figures.number(trial.latency_ms),
-                figures.speedup(trial.speedup),
-                route_label(" ".join(token for token in trial.route.split() if token not in shared)),
-            ]
-            for trial in record.trials
+        yield from trial_table(record.trials, record.route, f"trials{' as pinned' * record.from_pin}")
+
+
+def trial_table(trials: Sequence[Trial], winner: str | None, caption: str) -> Iterator[str]:
+    tokens = [trial.route.split() for trial in trials]
+    shared = [token for token in tokens[0] if all(token in other for other in tokens)]
+    yield caption + (f", all with {' '.join(shared)}:" if shared else ":")
+    rows = [
+        [
+            "*" if trial.route == winner else "",
+            trial.status,
+            figures.number(trial.loss),
+            figures.number(trial.latency_ms),
+            figures.speedup(trial.speedup),
+            route_label(" ".join(token for token in trial.route.split() if token not in shared)),
         ]
-        head, *lines = _table(["", "status", "loss", "ms", "speed-up", "route"], rows, (2, 3, 4))
-        yield head
-        for trial, line in zip(record.trials, lines, strict=True):
-            yield line
-            if trial.message:
-                yield f"     {trial.message}"
+        for trial in trials
+    ]
+    head, *lines = table([["", "status", "loss", "ms", "speed-up", "route"], *rows], (2, 3, 4))
+    yield head
+    for trial, line in zip(trials, lines, strict=True):
+        yield line
+        if trial.message:
+            yield f"     {trial.message}"
 
 
 def _footer(records: Sequence[Record]) -> Iterator[str]:
@@ -90,12 +94,12 @@ def _footer(records: Sequence[Record]) -> Iterator[str]:
     yield from dict.fromkeys(step for record in records if record.outcome == "skipped" for step in record.next_steps)
 
 
-def _table(head: list[str], rows: list[list[str]], numeric: tuple[int, ...]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+def table(rows: list[list[str]], numeric: tuple[int, ...] = ()) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(
             cell.rjust(width) if index in numeric else cell.ljust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         ).rstrip()
-        for row in [head, *rows]
+        for row in rows
     ]

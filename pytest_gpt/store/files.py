@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import tempfile
+import unicodedata
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,6 +32,18 @@ def shown(path: Path, root: Path) -> str:
     """A path as messages and pins give it: from the root, or the name alone if it lies elsewhere."""
     path = Path(os.path.abspath(path))
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+
+
+def slug(text: str, most: int = 60) -> str:
+    """Text as a part of a file name that every file system takes."""
+    letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return re.sub(r"[^a-z0-9_]+", "-", letters.lower())[:most].strip("-")
+
+
+def text_of(path: Path) -> str:
+    """A text file as editors and Windows shells save it: UTF-8 or UTF-16, with or without a byte order mark."""
+    content = path.read_bytes()
+    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
 
 
 def refuse_lfs_pointer(path: Path, name: str) -> None:

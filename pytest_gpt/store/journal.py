@@ -31,6 +31,8 @@ class Row:
     engine: list[str] = field(default_factory=list)
     recipe: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    losses: dict[str, float | None] = field(default_factory=dict)
+    log: str = ""
     timeout: float | None = None
     """The limit that a `timeout` ran into."""
 

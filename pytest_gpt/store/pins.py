@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import re
 import shutil
 import unicodedata
 from collections.abc import Sequence
@@ -105,16 +104,10 @@ class PinStore:
         )
 
 
-def slug(text: str, most: int = 60) -> str:
-    """Text as a part of a file name that every file system takes."""
-    letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
-    return re.sub(r"[^a-z0-9_]+", "-", letters.lower())[:most].strip("-")
-
-
 def _stem(test: str) -> str:
     """The readable end of a test's id, and a digest of all of it, since ids can differ in case or punctuation alone."""
     whole = unicodedata.normalize("NFC", test).encode(errors="backslashreplace")
-    return f"{slug(test.partition('::')[2]) or 'test'}-{hashlib.sha256(whole).hexdigest()[:10]}"
+    return f"{files.slug(test.partition('::')[2]) or 'test'}-{hashlib.sha256(whole).hexdigest()[:10]}"
 
 
 def folder_name(test: str, target: str) -> str:

@@ -30,14 +30,14 @@ def build(tmp_path_factory):
             write_archive(folder / "data.zip", [("0", inputs)])
             engines.append(
                 OrtBackend().build(
-                    Job(folder / "source.onnx", parse_route(text), groups, {}, folder / "data.zip", folder)
+                    Job(folder / "source.onnx", parse_route(text), groups, {}, [folder / "data.zip"], folder, folder)
                 )
             )
         built = onnx.load(engines[0].files[0])
         onnx.checker.check_model(built, full_check="bf16" not in route)
         if "bf16" in route:
             return engines[0], built, None
-        outputs = [OrtBackend().load(engine.files[0]).run(inputs)["y"] for engine in engines]
+        outputs = [OrtBackend().load(engine.files).run(inputs)["y"] for engine in engines]
         return engines[0], built, metrics.loss("cos", *outputs)
 
     return build

@@ -42,6 +42,7 @@ CASES = {
     "latency": ({"latency": "0.05"}, "is not a Latency"),
     "malformed": ({"routes": '"-precision=[fp32|int8"'}, "unpaired bracket", "-name=[a|b]"),
     "unknown knob": ({"routes": '"-ort:intra_op_threads=1"'}, "Did you mean -ort:intra_op_num_threads?"),
+    "native knob": ({"routes": '"-precison=int8"'}, "no database of build routes", "Did you mean -precision?"),
     "TensorRT's knob": ({"routes": '"-builder:tiling=2"'}, "onnxruntime has no knob -builder:tiling"),
     "unknown value": ({"routes": '"-precision=[fp32|int4]"'}, "does not take int4", "fp32, fp16, bf16, int8"),
     "unknown variant": ({"routes": '"-model=small"'}, "-model does not take small"),

@@ -19,7 +19,7 @@ from pytest_gpt.store.journal import Journal
 class FakeBench:
     """Engines are named by their values, as in `on1`. Unlisted ones take 10 ms and lose nothing."""
 
-    worker = SimpleNamespace(one_timeout=contextlib.nullcontext)
+    worker = SimpleNamespace(one_timeout=contextlib.nullcontext, take_log=str)
 
     def __init__(self, search, ms, loss):
         space = Space.of(parse("-fuse=[on|off] -tile=[0|1|2]"), {"-fuse": Knob("on"), "-tile": Knob("1")})

@@ -38,7 +38,7 @@ def test_fixtures_stand_in_for_keywords_and_a_parametrised_one_multiplies_the_te
 
         def test_plain(): pass
     """)
-    run = project.run("--trt-update")
+    run = project.run("--trt-update", "--trt-backend=onnxruntime")
     run.result.assert_outcomes(passed=3)
     assert [guard["test"] for guard in run.guards] == ["test_guard.py::test_bare[0]", "test_guard.py::test_bare[1]"]
     assert len(list(project.path.glob("trt_pins/engines/*"))) == 2
@@ -117,7 +117,8 @@ def test_a_missing_backend_is_a_visible_skip_and_a_failure_when_required(project
     project.declare("assert False", backend='"tensorrt"')
     project.run("--trt-update").skips("skipped", "tensorrt is not available", "nothing was checked", "1 not checked")
     project.run("--trt-require=tensorrt").fails("unavailable", "tensorrt is required")
-    project.declare()
+    project.declare(backend=None)
+    project.run("--trt-tune").passes("pytest-gpt: backend auto is onnxruntime", "tune on onnxruntime-")
     project.run("--trt-tune", "--trt-require=tensorrt").fails("unavailable")
     project.run("--trt-tune", "--trt-backend=tensorrt").skips("skipped")
     assert project.stored() == {}

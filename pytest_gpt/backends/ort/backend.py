@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnxruntime as ort
@@ -10,7 +11,7 @@ from pytest_gpt.backends import cpu
 from pytest_gpt.backends.ort import settings
 from pytest_gpt.backends.ort.runner import OrtRunner
 from pytest_gpt.backends.precision import knobs as precision
-from pytest_gpt.backends.protocol import Engine, Job, Runner
+from pytest_gpt.backends.protocol import Device, Engine, Job, Runner
 from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.routes import Knob
 from pytest_gpt.store import files
@@ -19,10 +20,10 @@ _HIDDEN_OVERFLOW = "ONNX Runtime may run fp16 nodes in fp32 on a CPU, which hide
 
 
 class OrtBackend:
-    def platform(self) -> Platform:
-        return Platform(
-            "onnxruntime", f"onnxruntime-{cpu.architecture()}", f"onnxruntime {ort.__version__}", cpu.model()
-        )
+    def device(self) -> Device:
+        target = f"onnxruntime-{cpu.architecture()}"
+        platform = Platform("onnxruntime", target, f"onnxruntime {ort.__version__}", cpu.model())
+        return Device(platform, "cpu", exclusive=False, suffix=".onnx")
 
     def knobs(self) -> dict[str, Knob]:
         return {"-precision": precision.PRECISION, **precision.INT8_ON_CPU, **settings.KNOBS}
@@ -42,5 +43,5 @@ class OrtBackend:
         settings.write(path, job.route)
         return Engine([files.name_by_content(path, job.folder), *weights], converted.recipe, notes)
 
-    def load(self, engine: Path) -> Runner:
-        return OrtRunner(engine)
+    def load(self, engine: Sequence[Path], plugins: Sequence[Path] = ()) -> Runner:
+        return OrtRunner(engine[0])

@@ -21,7 +21,7 @@ class Converted:
     notes: list[str]
 
 
-def convert(job: Job, int8_knobs: Mapping[str, Knob]) -> Converted:
+def convert(job: Job, int8_knobs: Mapping[str, Knob], for_tensorrt: bool = False) -> Converted:
     """If no node changes, the model is the one that fp32 gives, to the byte."""
     asked = {knob: value for knob, value in job.route.items() if knob.partition(":")[0] == "-precision"}
     if set(asked.values()) <= {"fp32"}:
@@ -32,7 +32,9 @@ def convert(job: Job, int8_knobs: Mapping[str, Knob]) -> Converted:
     recipe: dict[str, str] = {}
     if "int8" in wanted.values():
         settings = {name: knob.meaning(job.route.get(name, knob.default)) for name, knob in int8_knobs.items()}
-        quantised = int8.quantise(model, {name for name in wanted if wanted[name] == "int8"}, settings, job)
+        quantised = int8.quantise(
+            model, {name for name in wanted if wanted[name] == "int8"}, settings, job, for_tensorrt
+        )
         model, changed = quantised or (_prepare(job, asked)[0], set())
         recipe = settings if quantised else {}
     if narrow := {name: precision for name, precision in wanted.items() if precision in half.TYPES}:

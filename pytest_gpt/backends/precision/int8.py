@@ -18,6 +18,14 @@ _HEAVY = {
 }
 # Between static int8 convolutions these stay in int8 too, or each would cost a conversion in and out.
 _AFTER_CONV = ("Relu", "Clip", "MaxPool", "Add")
+# TensorRT wants zero points of 0, float biases, and Q/DQ on the inputs of a node only: it places the rest itself.
+_TENSORRT_FORM = {
+    "ActivationSymmetric": True,
+    "WeightSymmetric": True,
+    "QuantizeBias": False,
+    "AddQDQPairToWeight": True,
+    "OpTypesToExcludeOutputQuantization": list(_HEAVY["static"]),
+}
 _TYPES = {"int8": quantization.QuantType.QInt8, "uint8": quantization.QuantType.QUInt8}
 _METHODS = {
     "minmax": quantization.CalibrationMethod.MinMax,
@@ -27,7 +35,7 @@ _METHODS = {
 
 
 def quantise(
-    model: onnx.ModelProto, names: Collection[str], recipe: Mapping[str, str], job: Job
+    model: onnx.ModelProto, names: Collection[str], recipe: Mapping[str, str], job: Job, for_tensorrt: bool
 ) -> tuple[onnx.ModelProto, set[str]] | None:
     """The quantised model and the nodes that really changed, or None if none did. This may empty `model`."""
     mode = recipe["-int8:mode"]
@@ -51,10 +59,10 @@ def quantise(
         quantization.quantize_dynamic(source, target, list(_HEAVY[mode]), nodes_to_quantize=chosen, **settings)
     else:
         inputs = [value.name for value in model.graph.input]
-        chosen = [*heavy, *_after_convolutions(model.graph, names)]
+        chosen = heavy if for_tensorrt else [*heavy, *_after_convolutions(model.graph, names)]
         old = per_channel and edit.opset(model) < 13  # Where Q/DQ gained an axis.
         onnx_files.save(onnx.version_converter.convert_version(model, 13) if old else model, source)
-        with Archive(job.data) as data:
+        with Archive(job.samples[0]) as data:
             quantization.quantize_static(
                 source,
                 target,
@@ -63,6 +71,7 @@ def quantise(
                 nodes_to_quantize=chosen,
                 activation_type=_TYPES[recipe["-int8:activations"]],
                 calibrate_method=_METHODS[recipe["-int8:calibration"]],
+                extra_options=_TENSORRT_FORM if for_tensorrt else None,
                 **settings,
             )
     result = onnx_files.load(target)

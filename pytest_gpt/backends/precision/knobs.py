@@ -14,3 +14,10 @@ INT8_ON_CPU = {
     "-int8:reduce_range": Knob.switch(False, "7-bit weights, which cannot saturate on x86 without VNNI."),
     "-int8:calibration": Knob("minmax", ("minmax", "entropy", "percentile"), "How static mode finds the ranges."),
 }
+
+INT8_ON_TENSORRT = {
+    **INT8_ON_CPU,
+    "-int8:mode": Knob("static", ("static",), "TensorRT takes static Q/DQ only, calibrated on data."),
+    "-int8:weights": Knob("int8", ("int8",), "TensorRT takes signed, symmetric weights only."),
+    "-int8:activations": Knob("int8", ("int8",), "TensorRT takes signed, symmetric activations only."),
+}

@@ -11,18 +11,19 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import pytest_gpt
-from pytest_gpt.core.matched import Platform
+from pytest_gpt.backends.protocol import Device
 from pytest_gpt.core.routes import Knob
 from pytest_gpt.core.text import printable
 from pytest_gpt.guard.worker import wire
 
 _START_SECONDS = 300
+_LOG_CHARACTERS = 20_000
 
 # The package is loaded by its path, so the worker runs this very code even in an environment that lacks it.
 _BOOTSTRAP = """
@@ -61,11 +62,12 @@ class Worker:
         self._timeout = timeout
         self._python = python
         self._process: _Process | None = None
-        self._description: tuple[Platform, dict[str, Knob]] | None = None
+        self._description: tuple[Device, dict[str, Knob]] | None = None
         self._seconds_left: float | None = None
+        self._log = ""
 
-    def describe(self) -> tuple[Platform, dict[str, Knob]]:
-        """The backend's platform and knobs. A Fault here means that it cannot run on this machine."""
+    def describe(self) -> tuple[Device, dict[str, Knob]]:
+        """The backend's device and knobs. A Fault here means that it cannot run on this machine."""
         if self._description is None:
             self._running()
         assert self._description is not None
@@ -92,8 +94,8 @@ class Worker:
             self._seconds_left = None
 
     @contextlib.contextmanager
-    def load(self, engine: Path) -> Iterator[Loaded]:
-        loaded = Loaded(self, *self.ask("load", engine))
+    def load(self, engine: list[Path], plugins: Sequence[Path] = ()) -> Iterator[Loaded]:
+        loaded = Loaded(self, *self.ask("load", engine, plugins))
         process = self._process
         try:
             yield loaded
@@ -101,9 +103,14 @@ class Worker:
             if self._process is process:
                 self.ask("unload", loaded.handle)
 
+    def take_log(self) -> str:
+        """What the runtime has printed since the last call, also in a process that has since died."""
+        text, self._log = self._log + (self._process.new_output() if self._process else ""), ""
+        return printable(text[-_LOG_CHARACTERS:]).strip()
+
     def close(self) -> None:
         if self._process is not None:
-            self._process.kill()
+            self._log += self._process.kill()
             self._process = None
 
     def _running(self) -> _Process:
@@ -136,7 +143,8 @@ class Worker:
 
 class _Process:
     def __init__(self, python: str) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as the process
+        self._read_to = 0
         command = [python, "-c", _BOOTSTRAP, pytest_gpt.__file__]
         try:
             self._popen = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
@@ -171,13 +179,22 @@ class _Process:
         last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         return f"the worker {cause}" + (f"; its last words: {last[0][-300:]}" if last else "")
 
-    def kill(self) -> None:
+    def new_output(self) -> str:
+        end = self._log.seek(0, 2)
+        self._log.seek(max(self._read_to, end - _LOG_CHARACTERS))
+        text = self._log.read().decode(errors="replace")
+        self._read_to = self._log.tell()
+        return text
+
+    def kill(self) -> str:
+        """Returns the output that had not been read."""
         self._popen.kill()
         self._popen.wait()
         with contextlib.suppress(OSError):
             assert self._popen.stdin is not None
             self._popen.stdin.close()
-        self._log.close()
+        with self._log:
+            return self.new_output()
 
     def _listen(self, pipe: IO[bytes]) -> None:
         try:

@@ -15,8 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pytest_gpt import backends
-from pytest_gpt.backends.protocol import Engine, Job, Runner, Unavailable
-from pytest_gpt.core.matched import Platform
+from pytest_gpt.backends.protocol import Device, Engine, Job, Runner, Unavailable
 from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import reason
 from pytest_gpt.core.routes import Knob
@@ -34,15 +33,15 @@ class Server:
         self._timers: dict[int, dict[int, Callable[[], Call]]] = {}
         self._handles = itertools.count()
 
-    def start(self, backend: str) -> tuple[Platform, dict[str, Knob]]:
+    def start(self, backend: str) -> tuple[Device, dict[str, Knob]]:
         self._backend = backends.get(backend)
-        return self._backend.platform(), self._backend.knobs()
+        return self._backend.device(), self._backend.knobs()
 
     def build(self, job: Job) -> Engine:
         return self._backend.build(job)
 
-    def load(self, engine: Path) -> tuple[int, str, bool]:
-        runner, handle = self._backend.load(engine), next(self._handles)
+    def load(self, engine: list[Path], plugins: list[Path]) -> tuple[int, str, bool]:
+        runner, handle = self._backend.load(engine, plugins), next(self._handles)
         self._runners[handle], self._timers[handle] = runner, {}
         return handle, runner.clock, runner.single_threaded
 

@@ -1,0 +1,5 @@
+import sys
+
+from pytest_gpt.cli import main
+
+sys.exit(main())

@@ -1,0 +1,72 @@
+"""From an ONNX graph to a serialised TensorRT engine."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pytest_gpt.backends.precision import knobs as precision
+from pytest_gpt.backends.precision.convert import convert
+from pytest_gpt.backends.protocol import Engine, Job
+from pytest_gpt.backends.trt import knobs, run_settings
+from pytest_gpt.backends.trt.library import Library
+from pytest_gpt.inputs import onnx_files
+from pytest_gpt.store import files
+from pytest_gpt.store.arrays import Archive
+
+
+def build(library: Library, job: Job) -> Engine:
+    library.forget_errors()
+    library.load_plugins(job.plugins)
+    converted = convert(job, precision.INT8_ON_TENSORRT, for_tensorrt=True)
+    onnx_files.save(converted.model, job.folder / "network.onnx")
+    converted.model.Clear()
+
+    builder = library.trt.Builder(library.logger)
+    config = builder.create_builder_config()
+    knobs.apply(library, config, job.route, knobs.offered(library, config))
+    if knobs.wants_graph(job.route):
+        library.prepare_for_graphs(config)
+    network = library.network(builder)
+    parser = library.trt.OnnxParser(network, library.logger)
+    if not parser.parse_from_file(str(job.folder / "network.onnx")):
+        errors = [parser.get_error(index) for index in range(parser.num_errors)]
+        causes = [
+            f'node "{e.node_name()}" ({e.node_operator()}): {e.desc()}' if e.node() >= 0 else e.desc() for e in errors
+        ]
+        raise RuntimeError(f"TensorRT cannot parse the model: {'; '.join(causes[:4])}")
+    _add_profile(builder, config, network, job)
+
+    with library.timing_cache(config, job.shared / "timing.cache"):
+        plan = builder.build_serialized_network(network, config)
+        if plan is None:
+            raise library.failure("TensorRT cannot build the engine")
+    (job.folder / "plan.engine").write_bytes(memoryview(plan))
+    parts = [job.folder / "plan.engine", *run_settings.write(job.folder, knobs.wants_graph(job.route))]
+    return Engine([files.name_by_content(part, job.folder) for part in parts], converted.recipe, converted.notes)
+
+
+def _add_profile(builder: Any, config: Any, network: Any, job: Job) -> None:
+    profile = builder.create_optimization_profile()
+    needed = False
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            profile.set_shape_input(tensor.name, *_value_range(tensor.name, job.samples))
+            needed = True
+        elif -1 in tuple(tensor.shape):
+            span = job.spans[tensor.name]
+            profile.set_shape(tensor.name, span.min, span.opt, span.max)
+            needed = True
+    if needed:
+        config.add_optimization_profile(profile)
+
+
+def _value_range(name: str, archives: list[Path]) -> tuple[list[int], list[int], list[int]]:
+    """For an input whose values are a shape: the least, the first and the greatest among the samples."""
+    rows = []
+    for path in archives:
+        with Archive(path) as samples:
+            rows += [samples[key][name].reshape(-1) for key in samples.entries]
+    return np.min(rows, axis=0).tolist(), rows[0].tolist(), np.max(rows, axis=0).tolist()

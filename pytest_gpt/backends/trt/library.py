@@ -1,0 +1,127 @@
+"""The installed TensorRT. Every difference between TensorRT 10, 11 and TensorRT-RTX is in this file."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pytest_gpt.backends.protocol import Unavailable
+from pytest_gpt.core.problem import reason
+from pytest_gpt.store import files
+
+MODULES = ("tensorrt", "tensorrt_rtx")
+"""If both are installed, the first is used."""
+
+NOT_INSTALLED = "neither tensorrt nor tensorrt_rtx is installed; pip install tensorrt cuda-bindings nvidia-ml-py"
+
+
+def installed() -> str | None:
+    return next((name for name in MODULES if importlib.util.find_spec(name)), None)
+
+
+@functools.cache
+def current() -> Library:
+    """One for the process, since TensorRT keeps the first logger that it is given."""
+    name = installed()
+    if name is None:
+        raise Unavailable(NOT_INSTALLED)
+    try:
+        module = importlib.import_module(name)
+    except (ImportError, OSError) as error:
+        raise Unavailable(f"{name} cannot be imported: {reason(error)}") from None
+    if name == "tensorrt" and int(module.__version__.partition(".")[0]) < 10:
+        raise Unavailable(f"tensorrt {module.__version__} is too old; version 10 or later is needed")
+    return Library(module)
+
+
+class Library:
+    def __init__(self, module: Any) -> None:
+        self.trt = module
+        self.is_rtx = module.__name__ == "tensorrt_rtx"
+        self._errors: list[str] = []
+        self._plugins: set[Path] = set()
+        errors = self._errors
+
+        class Logger(module.ILogger):  # type: ignore[misc]
+            def log(self, severity: Any, message: str) -> None:
+                if int(severity) <= int(module.ILogger.Severity.ERROR):
+                    errors.append(message.strip())
+                if int(severity) <= int(module.ILogger.Severity.INFO):
+                    print(f"[{severity.name}] {message.strip()}", file=sys.stderr, flush=True)
+
+        self.logger = Logger()
+        if not self.is_rtx:  # TensorRT-RTX ships no standard plugins.
+            module.init_libnvinfer_plugins(self.logger, "")
+
+    @property
+    def version(self) -> str:
+        name = self.trt.__name__
+        for major in (13, 12):
+            try:
+                if importlib.metadata.version(f"{name}_cu{major}_libs") == self.trt.__version__:
+                    return f"{name} {self.trt.__version__} for CUDA {major}"
+            except importlib.metadata.PackageNotFoundError:
+                continue
+        return f"{name} {self.trt.__version__}"
+
+    def failure(self, what: str) -> RuntimeError:
+        """TensorRT signals a fault with None or False, and gives the cause to its logger."""
+        causes = [re.sub(r"\s+", " ", text) for text in dict.fromkeys(self._errors)]
+        self.forget_errors()
+        return RuntimeError(f"{what}: {'; '.join(causes[:4])}" if causes else what)
+
+    def forget_errors(self) -> None:
+        self._errors.clear()
+
+    def network(self, builder: Any) -> Any:
+        """Strongly typed. Where that is the only kind, the flag may be gone."""
+        flag = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        return builder.create_network(0 if flag is None else 1 << int(flag))
+
+    def knob_database(self, config: Any) -> str:
+        """Empty before 11.1, on Windows and in TensorRT-RTX, which accepts any build route and ignores it."""
+        return str(getattr(config, "all_build_routes", "") or "")
+
+    @contextmanager
+    def timing_cache(self, config: Any, path: Path) -> Iterator[None]:
+        """Start a build from the tactics timed so far, and save them after. TensorRT-RTX times none as it builds."""
+        if self.is_rtx:
+            yield
+            return
+        cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+        config.set_timing_cache(cache, False)
+        yield
+        with files.atomic(path) as file:
+            file.write(memoryview(config.get_timing_cache().serialize()))
+
+    def prepare_for_graphs(self, config: Any) -> None:
+        if self.is_rtx:  # Else the engine allocates as it runs, which a CUDA graph cannot hold.
+            config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+
+    def context(self, engine: Any) -> tuple[Any, object]:
+        """An execution context, and what must stay alive with it."""
+        if not self.is_rtx:
+            return engine.create_execution_context(), None
+        # By default TensorRT-RTX compiles a shape's kernels in the background, and gets faster in the middle of a race.
+        config = engine.create_runtime_config()
+        config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        return engine.create_execution_context(config), config
+
+    def load_plugins(self, paths: Sequence[Path]) -> None:
+        """A library either registers its plugins as it is loaded, or lists them through `getCreators`."""
+        for path in paths:
+            if path not in self._plugins:
+                library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+                if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
+                    # This returns None too if loading the library has registered them already.
+                    self.trt.get_plugin_registry().load_library(str(path))
+                self._plugins.add(path)

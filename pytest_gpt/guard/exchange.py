@@ -1,0 +1,80 @@
+"""To and from trtexec's tuner: its winner as a candidate for a pin, and our sweep as its tuning cache."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path, PureWindowsPath
+
+from pytest_gpt.backends.protocol import Engine
+from pytest_gpt.core import routes
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.record import Trial
+from pytest_gpt.guard.bench import Bench
+from pytest_gpt.guard.case import check_terms
+from pytest_gpt.guard.selection import Choice
+from pytest_gpt.guard.settings import Import
+from pytest_gpt.guard.sweep import Sweep
+from pytest_gpt.store import files, tuning_cache
+from pytest_gpt.store.tuning_cache import CacheRow
+
+
+def imported(bench: Bench, source: Import) -> tuple[Choice, list[Trial]]:
+    """The cache's winner with its saved engine, and the cache's other rows as trials."""
+    case = bench.case
+    cache = tuning_cache.read(source.cache, source.cache.name)
+    if cache.partition is not None:
+        raise Problem(
+            f"{source.cache.name} is Torch-TensorRT's cache of one subgraph, and a pin holds a whole model's engine",
+            "Give its expression as routes= and run pytest --trt-update.",
+        )
+    winner = cache.winner
+    if winner is None:
+        raise Problem(f"no route passed in {source.cache.name}", "See its rows with: pytest-gpt show CACHE")
+    route = routes.parse_route(winner.route)
+    check_terms(routes.fixed_terms(route), case.knobs, case.matched.platform)
+    if not case.space.allows(route):
+        raise Problem(
+            f"the marker's routes= do not include the winner {winner.route}, so the next search would lose it",
+            f"Give the marker routes={cache.expression!r}.",
+        )
+    saved = source.engine or _saved_engine(source.cache, cache.engine)
+    files.require_file(saved, saved.name, "engine")
+    copy = shutil.copyfile(saved, case.places.scratch / f"imported{bench.device.suffix}")
+    engine = Engine([files.name_by_content(copy, copy.parent)])
+    others = {row.route: row for row in cache.rows if row.route != winner.route}
+    trials = [
+        Trial(
+            row.route, row.status, None, row.ms, None, "; ".join(filter(None, ["from the tuning cache", row.message]))
+        )
+        for row in others.values()
+    ]
+    return Choice(winner.route, engine, None, f"imported from {source.cache.name} and {saved.name}"), trials
+
+
+def _saved_engine(cache: Path, recorded: str | None) -> Path:
+    """Beside the cache if it is there, since the two have often been copied from another machine together."""
+    if recorded is None:
+        raise Problem(f"{cache.name} names no saved engine", "Give the file from trtexec --saveEngine with --engine.")
+    beside = cache.with_name(PureWindowsPath(recorded).name or cache.name)
+    return beside if beside.is_file() and beside != cache else cache.parent / recorded
+
+
+def export(sweep: Sweep, path: Path, test: str) -> None:
+    case = sweep.bench.case
+    rule = case.rules[0]
+    tolerance = rule.tolerance
+    rows = [sweep.rows[text] for text in sweep.planned if text in sweep.rows]
+    tuning_cache.write(
+        path,
+        [CacheRow(r.route, r.status in ("crashed", "timeout"), r.message, r.losses, sweep.paired_ms(r)) for r in rows],
+        metric=rule.metric,
+        parameters={
+            "atol": 1e-5 if tolerance.atol is None else tolerance.atol,
+            "rtol": 1e-5 if tolerance.rtol is None else tolerance.rtol,
+            "epsilon": tolerance.threshold,
+        },
+        search=case.matched.search,
+        expression=case.matched.routes,
+        default_route=routes.text_of({name: knob.default for name, knob in case.knobs.items() if knob.native}),
+        argv=["pytest", test, "--trt-tune"],
+    )

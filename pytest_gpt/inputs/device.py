@@ -1,0 +1,34 @@
+"""Arrays that are already on a CUDA device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_gpt.store.arrays import dtype_named
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    """Contiguous device memory. `owner` keeps it alive."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    owner: object
+
+
+def on_device(value: Any) -> DeviceArray | None:
+    """A PyTorch tensor on the first GPU, or a contiguous array with `__cuda_array_interface__`."""
+    if hasattr(value, "is_cuda"):  # PyTorch's own interface has no bfloat16.
+        if not value.is_cuda or value.device.index:
+            return None
+        tensor = value.detach().contiguous()
+        dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
+        return DeviceArray(tensor.data_ptr(), tuple(tensor.shape), dtype, tensor)
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is None or interface.get("strides") is not None:
+        return None
+    return DeviceArray(interface["data"][0], tuple(interface["shape"]), np.dtype(interface["typestr"]), value)

@@ -1,0 +1,76 @@
+"""What the `pytest-gpt` command prints: a backend's knobs, a tuning cache, a pin."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from pytest_gpt.core.record import route_label
+from pytest_gpt.core.routes import Knob
+from pytest_gpt.report import figures
+from pytest_gpt.report.terminal import table, trial_table
+from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.tuning_cache import TuningCache
+
+
+def knobs(offered: Mapping[str, Knob]) -> Iterator[str]:
+    for name, knob in offered.items():
+        values = "on|off" if knob.is_switch else "|".join(knob.allowed)
+        yield f"{name}={f'[{values}]' if values else 'VALUE'}  (default {knob.default})"
+        yield f"    {knob.help}"
+
+
+def tuning_cache(cache: TuningCache) -> Iterator[str]:
+    winner = cache.winner
+    bar = f"{cache.metric} < {cache.threshold:g}" if cache.threshold else "not checked"
+    facts = [
+        ["routes", cache.expression],
+        ["search", f"{cache.search}, tuner {cache.tuner_version}"],
+        ["accuracy", bar],
+        [
+            "winner",
+            f"{route_label(winner.route)} at {figures.number(winner.ms)} ms" if winner else "none: no route passed",
+        ],
+        ["engine", cache.engine or "-"],
+        *([["subgraph", cache.partition]] if cache.partition else []),
+    ]
+    yield from table(facts)
+    rows = [
+        [
+            "*" if row is winner else "",
+            row.status,
+            figures.number(max((loss for loss in row.losses.values() if loss is not None), default=None)),
+            figures.number(row.ms),
+            route_label(row.route),
+            row.message,
+        ]
+        for row in cache.rows
+    ]
+    yield ""
+    yield from table([["", "status", "loss", "ms", "route", ""], *rows], (2, 3))
+    yield ""
+    yield "trtexec records the last sample's loss, not the worst, so a failed row can look within the limit."
+
+
+def pin(stored: Pin) -> Iterator[str]:
+    matched, platform = stored.matched, stored.matched.platform
+    sources = {
+        **{f"model {name}".removesuffix(" default"): s for name, s in matched.model.items()},
+        "data": matched.data,
+    }
+    sources |= {"holdout": matched.holdout} if matched.holdout else {}
+    yield from table(
+        [
+            ["test", stored.test],
+            ["platform", "; ".join(filter(None, [platform.runtime, platform.device, platform.driver]))],
+            *([label, f"{source.name} ({source.sha256[:12]})"] for label, source in sources.items()),
+            ["route", route_label(stored.route)],
+            ["loss", f"{stored.loss:.3g}, under {' and '.join(map(str, matched.tolerance))}"],
+            ["latency", ", ".join(f"{figures.number(ms)} ms at {shape}" for shape, ms in stored.latency_ms.items())],
+            ["speed-up", figures.speedup(stored.speedup)],
+            *(["engine", f"{blob.file}, {blob.bytes:,} bytes"] for blob in stored.engine),
+            *(["accepted", text] for text in stored.accepted),
+        ]
+    )
+    if stored.trials:
+        yield ""
+        yield from trial_table(stored.trials, stored.route, "trials")

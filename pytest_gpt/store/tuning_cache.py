@@ -1,0 +1,149 @@
+"""The tuning cache of `trtexec` and of Torch-TensorRT: JSON Lines, a header and then one row for each route."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.schema import to_plain
+from pytest_gpt.store import files
+
+FORMAT = 1
+"""Of what we export, in the extra field `pytest_gpt_format`. The format itself is NVIDIA's, and has no number."""
+
+_ALGORITHMS = {"l0": "L0", "l1": "L1", "l2": "L2", "lInf": "LInf", "cos": "Cosine"}
+
+
+@dataclass(frozen=True)
+class CacheRow:
+    route: str
+    crashed: bool
+    message: str
+    losses: dict[str, float | None]
+    ms: float | None
+
+    @property
+    def status(self) -> str:
+        """An inaccurate row has a time and `crash: false` too. Only its message, or in Torch no time, tells."""
+        return "crashed" if self.crashed else "inaccurate" if self.message or self.ms is None else "ok"
+
+
+@dataclass(frozen=True)
+class TuningCache:
+    tuner_version: str
+    metric: str
+    threshold: float | None
+    """None if accuracy was not checked."""
+    search: str
+    expression: str
+    engine: str | None
+    """Where trtexec saved the winner."""
+    partition: str | None
+    """Set in Torch-TensorRT's caches, each of which covers one subgraph."""
+    rows: list[CacheRow]
+
+    @property
+    def winner(self) -> CacheRow | None:
+        """No line names it: it is the fastest row that passed, and of equals the earlier."""
+        return min((row for row in self.rows if row.status == "ok"), key=lambda row: row.ms or 0, default=None)
+
+
+def read(path: Path, name: str) -> TuningCache:
+    files.require_file(path, name, "tuning cache")
+    return parse(files.text_of(path), name)
+
+
+def parse(text: str, name: str) -> TuningCache:
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    entries = []
+    for number, line in lines:
+        try:
+            entries.append((number, json.loads(line)))
+        except (ValueError, RecursionError):
+            if not entries or number != lines[-1][0]:  # A killed run may leave a cut last line.
+                raise _invalid(name, number, "is not JSON") from None
+    if not entries or not isinstance(header := entries[0][1], dict) or "tuning_expr" not in header:
+        raise _invalid(name, 1, 'is no header with a "tuning_expr"')
+    parameters, paths = (
+        value if isinstance(value := header.get(key), dict) else {} for key in ("accuracy_parameter", "files")
+    )
+    return TuningCache(
+        tuner_version=str(header.get("tuner_version") or "unknown"),
+        metric=str(header.get("accuracy_algorithm") or "none"),
+        threshold=_number(parameters.get("epsilon")) or None,
+        search=str(header.get("searching_algorithm") or "unknown"),
+        expression=str(header["tuning_expr"]),
+        engine=str(paths["save_engine"]) if paths.get("save_engine") else None,
+        partition=str(header["partition_key"]) if "partition_key" in header else None,
+        rows=[_row(entry, name, number) for number, entry in entries[1:]],
+    )
+
+
+def write(
+    path: Path,
+    rows: Sequence[CacheRow],
+    *,
+    metric: str,
+    parameters: Mapping[str, float],
+    search: str,
+    expression: str,
+    default_route: str,
+    argv: Sequence[str],
+) -> None:
+    header = {
+        "tuner_version": "unknown",
+        "accuracy_algorithm": _ALGORITHMS.get(metric, metric),
+        "accuracy_parameter": dict(parameters),
+        "searching_algorithm": search,
+        "command_line": " ".join(argv),
+        "default_build_route": default_route,
+        "tuning_expr": expression,
+        "files": None,
+        "argv": list(argv),
+        "pytest_gpt_format": FORMAT,
+    }
+    lines: list[object] = [header]
+    for index, row in enumerate(rows):
+        lines.append(
+            {
+                "iter": index,
+                "build_route": row.route,
+                "crash": row.crashed,
+                "error_message": row.message,
+                "accuracy_loss": None if row.crashed else row.losses,
+                "gpu_time": None if row.crashed else row.ms,
+            }
+        )
+    with files.atomic(path) as file:
+        file.writelines(json.dumps(to_plain(line)).encode() + b"\n" for line in lines)
+
+
+def _row(entry: Any, name: str, number: int) -> CacheRow:
+    if not isinstance(entry, dict) or not isinstance(entry.get("build_route"), str):
+        raise _invalid(name, number, 'has no "build_route"')
+    losses, ms = entry.get("accuracy_loss"), _number(entry.get("gpu_time"))
+    return CacheRow(
+        route=" ".join(entry["build_route"].split()),
+        crashed=bool(entry.get("crash")),
+        message=str(entry.get("error_message") or ""),
+        losses={output: _number(loss) for output, loss in losses.items()} if isinstance(losses, dict) else {},
+        ms=ms if ms and ms > 0 else None,
+    )
+
+
+def _number(value: object) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not -1e300 < value < 1e300:
+        return None
+    return float(value) if math.isfinite(value) else None
+
+
+def _invalid(name: str, number: int, fault: str) -> Problem:
+    return Problem(
+        f"{name} is not a tuning cache: line {number} {fault}",
+        "Give the file that trtexec wrote for --tuningCacheFile; by default that is best_config.json.",
+    )

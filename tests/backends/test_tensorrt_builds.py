@@ -1,0 +1,220 @@
+"""What needs no GPU: real parses and builds with TensorRT-RTX, and build routes against a double."""
+
+import ast
+import importlib.util
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_gpt.backends.protocol import Job
+from pytest_gpt.backends.trt import knobs, library
+from pytest_gpt.backends.trt.backend import TrtBackend
+from pytest_gpt.core import routes
+from pytest_gpt.core.matched import Platform, Span
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.search import Space
+from pytest_gpt.guard.case import check_terms
+from pytest_gpt.store.arrays import write_archive
+
+from support import batch, mlp, parsed
+
+DATABASE = json.dumps(
+    {
+        "tuner_options": [
+            {"option": "-tile", "allowed_values": "-tile=[0| 1 |2]", "default_value": "1", "help": "Tile mode."},
+            {"option": "-gen:pad", "allowed_values": "-gen:pad=int32_t", "default_value": "0", "help": "Padding."},
+            {"option": "-depth", "allowed_values": "-depth=[1|...|9]", "default_value": "4", "help": "Depth."},
+            {"help": "No option."},
+        ]
+    }
+)
+PLATFORM = Platform("tensorrt", "tensorrt-gpu", "tensorrt_rtx 1.7", "GPU")
+
+
+@pytest.fixture(scope="module")
+def rtx():
+    if library.installed() != "tensorrt_rtx":
+        pytest.skip("only TensorRT-RTX builds without a GPU, and it is not the installed TensorRT")
+    return library.current()
+
+
+@pytest.fixture
+def build(rtx, tmp_path, tmp_path_factory):
+    def build(model, route="", samples=None, plugins=()):
+        folder = tmp_path_factory.mktemp("build")
+        onnx.save(model, folder / "source.onnx")
+        write_archive(folder / "data.zip", ((str(n), s) for n, s in enumerate(samples or [{"x": batch(0)}])))
+        groups, spans = {"first": ["/first/Gemm"]}, {"x": Span([1, 32], [8, 32], [16, 32])}
+        job = Job(
+            folder / "source.onnx",
+            routes.parse_route(route),
+            groups,
+            spans,
+            [folder / "data.zip"],
+            folder,
+            tmp_path,
+            plugins,
+        )
+        return TrtBackend().build(job)
+
+    return build
+
+
+def config_of(rtx):
+    return rtx.trt.Builder(rtx.logger).create_builder_config()
+
+
+def test_each_precision_builds_another_engine(build):
+    texts = ["", "-precision=fp16", "-precision=bf16", "-precision=int8", "-precision=bf16 -precision:first=int8"]
+    engines = [build(mlp(), text) for text in texts]
+    assert len({engine.name for engine in engines}) == len(texts)
+    assert not any(engine.notes for engine in engines)
+    assert engines[3].recipe["-int8:mode"] == "static"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_full_tensorrts_builds_share_a_timing_cache(build, rtx, tmp_path, monkeypatch):
+    """Through the same calls in TensorRT-RTX, which takes them and gains nothing."""
+    monkeypatch.setattr(rtx, "is_rtx", False)
+    build(mlp())
+    assert (tmp_path / "timing.cache").read_bytes()
+    assert build(mlp(), "-precision=fp16").files[0].stat().st_size
+
+
+def test_a_cuda_graph_is_another_engine_and_the_plan_stays_a_plain_plan(build):
+    assert [path.suffix for path in build(mlp(), "-cuda:graph=on").files] == [".engine", ".json"]
+    assert [path.suffix for path in build(mlp(), "-cuda:graph=off").files] == [".engine"]
+
+
+def test_a_shape_tensor_gets_the_range_of_the_samples_values(build):
+    model = parsed("g (float[1, 1] v, int64[2] size) => (float[a, b] y) { y = Expand (v, size) }")
+    engines = [build(model, samples=[{"size": np.array(size)} for size in ([2, 3], last)]) for last in ([5, 1], [9, 9])]
+    assert engines[0].name != engines[1].name
+
+
+def test_the_parsers_errors_are_in_the_message(build):
+    model = mlp()
+    model.graph.node[1].op_type = "NoSuchOperator"
+    with pytest.raises(RuntimeError, match=r'cannot parse the model: node "/first/Tanh" \(NoSuchOperator\)'):
+        build(model)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_plugin_library_is_loaded_before_the_parse(build, tmp_path):
+    source = '#include <stdio.h>\n__attribute__((constructor)) void f(void) { fclose(fopen(PLACE, "w")); }\n'
+    command = ["cc", "-shared", "-fPIC", f'-DPLACE="{tmp_path}/loaded"', "-xc", "-", "-o", tmp_path / "plugin.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    build(mlp(), plugins=[tmp_path / "plugin.so"])
+    assert (tmp_path / "loaded").exists()
+
+
+def test_every_builder_knob_reaches_a_real_config(rtx):
+    offered = TrtBackend().knobs()
+    route = routes.parse_route("""
+        -builder:builder_optimization_level=5 -builder:avg_timing_iterations=2 -builder:max_aux_streams=0
+        -builder:max_num_tactics=9 -builder:l2_limit_for_tiling=4096 -builder:tiling_optimization_level=FAST
+        -builder:TF32=0 -builder:SPARSE_WEIGHTS=on -builder:STRICT_NANS=on -builder:WORKSPACE=64""")
+    assert route.keys() == {name for name in offered if name.startswith("-builder:")}
+    routes.check(routes.fixed_terms(route), offered, "tensorrt")
+    config = config_of(rtx)
+    knobs.apply(rtx, config, route, offered)
+    after = knobs.offered(rtx, config)
+    assert all(after[name].default == offered[name].meaning(route[name]) for name in route if "WORKSPACE" not in name)
+    assert config.get_memory_pool_limit(rtx.trt.MemoryPoolType.WORKSPACE) == 64 << 20
+
+
+@pytest.mark.parametrize(
+    ("expression", "words"),
+    [
+        ("-tile=2", "no database of build routes"),
+        ("-int8:mode=dynamic", "does not take"),
+        ("-ort:x=1", "belongs to onnxruntime"),
+    ],
+)
+def test_a_knob_that_would_be_ignored_is_an_error(rtx, expression, words):
+    with pytest.raises(Problem, match=words):
+        check_terms(routes.parse(expression), TrtBackend().knobs(), PLATFORM)
+
+
+class TunerConfig:
+    """A double for the two attributes that TensorRT 11.1 adds. Like the real setter, it reports no failure."""
+
+    def __init__(self, real, deaf=False):
+        self._real, self._deaf, self._route = real, deaf, ""
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    @property
+    def all_build_routes(self) -> str:
+        return DATABASE
+
+    @property
+    def build_route(self) -> str:
+        return self._route
+
+    @build_route.setter
+    def build_route(self, text):
+        self._route = "" if self._deaf else text
+
+
+def test_native_knobs_are_checked_defaulted_and_set_on_the_double(rtx):
+    config = TunerConfig(config_of(rtx))
+    offered = knobs.offered(rtx, config)
+    terms = routes.parse("-tile=[0|2] -precision=fp16 -gen:pad=[8|16] -depth=7")
+    check_terms(terms, offered, PLATFORM)
+    baseline = Space.of(terms, offered).baseline
+    knobs.apply(rtx, config, baseline, offered)
+    assert config.build_route == "-tile=1 -gen:pad=0 -depth=7"
+    for expression, words in {"-tile=3": "does not take 3", "-tyle=1": "has no knob -tyle"}.items():
+        with pytest.raises(Problem, match=words):
+            check_terms(routes.parse(expression), offered, PLATFORM)
+    with pytest.raises(RuntimeError, match="did not take the build route"):
+        knobs.apply(rtx, TunerConfig(config_of(rtx), deaf=True), baseline, offered)
+
+
+@given(st.text("[]|. ab=", max_size=12))
+def test_any_list_in_the_database_gives_trimmed_values(text):
+    (knob,) = knobs.parse_database(json.dumps({"tuner_options": [{"option": "-a", "allowed_values": text}]})).values()
+    assert all(value and value == value.strip() and value in text for value in knob.allowed)
+
+
+@pytest.fixture(scope="module")
+def full_bindings():
+    """The bytes of NVIDIA's bindings for the full TensorRT, which cannot be imported without its libraries."""
+    spec = importlib.util.find_spec("tensorrt_bindings")
+    if spec is None:
+        pytest.skip("tensorrt-cu13-bindings is not installed")
+    return next(Path(spec.origin).parent.glob("tensorrt*.so")).read_bytes()
+
+
+def test_the_double_has_the_names_and_types_of_nvidias_bindings(full_bindings):
+    ours = {name: value for name, value in vars(TunerConfig).items() if isinstance(value, property)}
+    assert len(ours) == 2
+    for name, attribute in ours.items():
+        kind, text = re.search(rb":ivar %b: :class:`(\w+)` (.*)" % name.encode(), full_bindings).groups()
+        assert kind.decode() == attribute.fget.__annotations__["return"].__name__
+        assert (b"Read-only" in text) == (attribute.fset is None)
+
+
+def test_every_tensorrt_name_that_we_use_is_in_the_full_bindings_too(rtx, full_bindings):
+    classes = [value for value in vars(rtx.trt).values() if isinstance(value, type)]
+    theirs = {name for holder in (rtx.trt, *classes) for name in dir(holder) if not name.startswith("_")}
+    trees = [ast.parse(path.read_text()) for path in Path(library.__file__).parent.glob("*.py")]
+    used = theirs & {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    used -= {"ctypes", "itemsize"}  # We use NumPy's.
+    assert len(used) > 40
+    assert {name for name in used if name.encode() + b"\0" not in full_bindings} <= {
+        "DynamicShapesKernelSpecializationStrategy",
+        "dynamic_shapes_kernel_specialization_strategy",
+        "EAGER",
+        "REQUIRE_USER_ALLOCATION",
+    }

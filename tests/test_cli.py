@@ -1,0 +1,132 @@
+import contextlib
+import json
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_gpt import cli
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.store import tuning_cache
+
+from support import ONE_THREAD, mlp
+
+HEADER = {
+    "accuracy_algorithm": "L1",
+    "accuracy_parameter": {"epsilon": 0.25},
+    "tuning_expr": "-a=[1|2|3]",
+    "files": None,
+}
+
+
+def row(route, ms, message="", crash=False, loss=0.01):
+    return {
+        "iter": 0,
+        "build_route": route,
+        "crash": crash,
+        "error_message": message,
+        "accuracy_loss": {"y": loss},
+        "gpu_time": ms,
+    }
+
+
+def lines(*entries):
+    return "".join(json.dumps(entry) + "\n" for entry in entries)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_show_finds_the_winner_of_a_trtexec_cache(tmp_path, capsys, encoding):
+    rows = [
+        row("-a=1", 2.4),
+        row("-a=2", 1.9, "child exited"),
+        row("-a=3", None, crash=True),
+        row("-a=1", 2.2),
+        row("-a=4", 2.2),
+    ]
+    (tmp_path / "cache").write_text((lines(HEADER, *rows) + '\n{"iter": 5, "bui').replace("\n", "\r\n"), encoding)
+    assert cli.main(["show", str(tmp_path / "cache")]) == 0
+    assert "winner    -a=1 at 2.2 ms" in capsys.readouterr().out
+    cli.main(["show", str(tmp_path / "cache"), "--json"])
+    shown = json.loads(capsys.readouterr().out)["tuning_cache"]["rows"]
+    assert [(r["status"], r["winner"]) for r in shown] == [
+        ("ok", False),
+        ("inaccurate", False),
+        ("crashed", False),
+        ("ok", True),
+        ("ok", False),
+    ]
+
+
+def test_torch_tensorrts_dialect():
+    header = {**HEADER, "partition_key": "abc", "accuracy_parameter": {"epsilon": None}}
+    cache = tuning_cache.parse(lines(header, row("-a=1", None, loss=float("nan")), row("-a=2", 3)), "cache")
+    assert ([r.status for r in cache.rows], cache.threshold, cache.partition) == (["inaccurate", "ok"], None, "abc")
+
+
+values = st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3) | st.just({}) | st.just([])
+
+
+@given(st.lists(st.dictionaries(st.sampled_from([*HEADER, *row("", 0)]), values), min_size=1, max_size=3))
+def test_any_fields_are_read_or_refused(changes):
+    with contextlib.suppress(Problem):
+        cache = tuning_cache.parse(
+            lines({**HEADER, **changes[0]}, *({**row("-a=1", 1), **c} for c in changes[1:])), "c"
+        )
+        assert cache.winner is None or cache.winner.ms > 0
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "line 1 is no header"),
+        (lines(HEADER) + "oops\n" + lines(row("-a=1", 1)), "line 2 is not JSON"),
+        (lines(HEADER, {}), "line 2 has no"),
+    ],
+)
+def test_a_bad_cache_is_explained(tmp_path, capsys, content, words):
+    (tmp_path / "cache").write_text(content)
+    assert cli.main(["show", str(tmp_path / "cache")]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_knobs(capsys):
+    assert cli.main(["knobs", "--backend=onnxruntime"]) == 0
+    assert "-precision=[fp32|fp16|bf16|int8]  (default fp32)" in capsys.readouterr().out
+    assert cli.main(["knobs", "int8:mode", "--backend=onnxruntime", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["knobs"]["-int8:mode"]["values"] == ["dynamic", "static"]
+    assert cli.main(["knobs", "nothing", "--backend=onnxruntime"]) == 2
+
+
+def test_an_exported_sweep_imports_as_a_pin_only_if_its_engine_passes(project):
+    def command(*arguments):
+        result = project.pytester.run(sys.executable, "-m", "pytest_gpt", *map(str, arguments))
+        text = result.stdout.str() + result.stderr.str()
+        assert "Traceback" not in text
+        return result.ret, text
+
+    project.model(mlp(delay=8))
+    project.model(mlp(), "fast.onnx")
+    project.model(mlp(seed=1), "wrong.onnx")
+    models = '{name: name + ".onnx" for name in ("model", "fast", "wrong")}'
+    project.declare(model=models, routes=repr(f"{ONE_THREAD} -model=[model|fast|wrong]"))
+    project.run("--trt-tune", "--trt-keep-engines=kept").passes()
+    (cache,) = project.path.glob("kept/*/tuning_cache.jsonl")
+    header, _, _, wrong = map(json.loads, cache.read_text().splitlines())
+    assert (header["accuracy_algorithm"], header["accuracy_parameter"]["epsilon"]) == ("Cosine", 0.01)
+    assert (wrong["iter"], wrong["crash"], wrong["accuracy_loss"]["y"] > 0.5, wrong["gpu_time"] > 0) == (
+        2,
+        False,
+        True,
+        True,
+    )
+    _, good, bad = sorted(cache.parent.glob("*.onnx"))
+
+    status, text = command("import", cache, "test_guard.py", "--engine", bad)
+    assert (status, "inaccurate" in text, project.stored()) == (1, True, {})
+    assert command("import", cache, "test_guard.py", "--engine", good)[0] == 0
+    assert (project.engine_path.read_bytes(), len(project.pin["trials"])) == (good.read_bytes(), 3)
+    assert "-model=fast" in command("show", project.pin_path)[1]
+    project.run().passes()
+    project.declare(model=models)
+    assert "do not include the winner" in command("import", cache, "test_guard.py", "--engine", good)[1]
