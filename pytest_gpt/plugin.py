@@ -38,6 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option("--trt-budget", metavar="SECONDS", help="start no new route after this long in a sweep")
     option("--trt-max-routes", metavar="N", help="most routes in a full search (default: 10000)")
     option("--trt-keep-engines", metavar="DIR", help="keep every engine of a sweep here")
+    option("--trt-tuning-cache", metavar="DIR", help="write each sweep here as a trtexec tuning cache")
     option("--trt-pins", metavar="DIR", help="the folder of pins (default: trt_pins in the rootdir)")
     option("--trt-pinned-python", metavar="PATH", help="race the pinned engine under this Python's older runtime")
     option("--trt-json", metavar="PATH", help="write every guard's record to this file")
@@ -50,8 +51,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        f"{_MARKER}(model=, data=, tolerance=, holdout=, latency=, routes=, search=, groups=, shapes=, backend=): "
-        "guard the accuracy and speed of a pinned inference engine",
+        f"{_MARKER}(model=, data=, tolerance=, holdout=, latency=, routes=, search=, groups=, shapes=, backend=, "
+        "plugins=): guard the accuracy and speed of a pinned inference engine",
     )
     flagged = any(value and value != "auto" for name, value in vars(config.option).items() if name.startswith("trt_"))
     # An xdist controller collects nothing, so it cannot wait to see a marker.
@@ -70,6 +71,7 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> Gener
         return (yield)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
     if any(item.get_closest_marker(_MARKER) for item in session.items):
         _wake(session.config)
