@@ -110,8 +110,8 @@ def test_an_exported_sweep_imports_as_a_pin_only_if_its_engine_passes(project):
     project.model(mlp(seed=1), "wrong.onnx")
     models = '{name: name + ".onnx" for name in ("model", "fast", "wrong")}'
     project.declare(model=models, routes=repr(f"{ONE_THREAD} -model=[model|fast|wrong]"))
-    project.run("--trt-tune", "--trt-keep-engines=kept").passes()
-    (cache,) = project.path.glob("kept/*/tuning_cache.jsonl")
+    project.run("--trt-tune", "--trt-keep-engines=kept", "--trt-tuning-cache=caches").passes()
+    (cache,) = project.path.glob("caches/*.jsonl")
     header, _, _, wrong = map(json.loads, cache.read_text().splitlines())
     assert (header["accuracy_algorithm"], header["accuracy_parameter"]["epsilon"]) == ("Cosine", 0.01)
     assert (wrong["iter"], wrong["crash"], wrong["accuracy_loss"]["y"] > 0.5, wrong["gpu_time"] > 0) == (
@@ -120,7 +120,7 @@ def test_an_exported_sweep_imports_as_a_pin_only_if_its_engine_passes(project):
         True,
         True,
     )
-    _, good, bad = sorted(cache.parent.glob("*.onnx"))
+    _, good, bad = sorted(project.path.glob("kept/*/*.onnx"))
 
     status, text = command("import", cache, "test_guard.py", "--engine", bad)
     assert (status, "inaccurate" in text, project.stored()) == (1, True, {})

@@ -90,13 +90,7 @@ def apply(rule: Rule, outputs: Arrays, references: Arrays, inputs: Arrays) -> It
         for name in rule.outputs:
             yield _compare(rule, f'output "{name}"', name, outputs[name], references[name])
         return
-    name = f"{function_name(view)}()"
-    with user_code(f"tolerance: on={name}"), np.errstate(all="ignore"):
-        reference = np.asarray(view(_copies(references), _copies(inputs)))
-    if reference.dtype == object and not all(isinstance(item, str) for item in reference.flat):
-        raise Problem(f"tolerance: on={name} did not return an array", "Return one array of numbers.")
-    if has_nan(reference):
-        raise Problem(f"tolerance: on={name} gives NaN for the reference", "Make it return numbers for every sample.")
+    ((name, reference),) = subjects(rule, references, inputs).items()
     try:
         with np.errstate(all="ignore"):
             output = np.asarray(view(_copies(outputs), _copies(inputs)))
@@ -109,6 +103,36 @@ def apply(rule: Rule, outputs: Arrays, references: Arrays, inputs: Arrays) -> It
         yield Finding(name, rule.metric, math.inf, rule.tolerance.threshold, *fault)
     else:
         yield _compare(rule, name, name, output, reference)
+
+
+def subjects(rule: Rule, references: Arrays, inputs: Arrays) -> dict[str, Array]:
+    """What a rule judges in the references: its outputs, or the result of its `on` function."""
+    view = rule.tolerance.on
+    if view is None:
+        return {name: references[name] for name in rule.outputs}
+    name = f"{function_name(view)}()"
+    with user_code(f"tolerance: on={name}"), np.errstate(all="ignore"):
+        reference = np.asarray(view(_copies(references), _copies(inputs)))
+    if reference.dtype == object and not all(isinstance(item, str) for item in reference.flat):
+        raise Problem(f"tolerance: on={name} did not return an array", "Return one array of numbers.")
+    if has_nan(reference):
+        raise Problem(f"tolerance: on={name} gives NaN for the reference", "Make it return numbers for every sample.")
+    return {name: reference}
+
+
+def custom_loss(rule: Rule, output: Array, reference: Array) -> float:
+    metric = rule.tolerance.metric
+    assert callable(metric)
+    with user_code(f"tolerance: the metric {rule.metric}()"), np.errstate(all="ignore"):
+        loss: object = metric(output.copy(), reference.copy())
+        if hasattr(loss, "__float__") and math.prod(getattr(loss, "shape", ())) == 1:
+            value = float(loss.item() if hasattr(loss, "item") else loss)
+            if not value < -1e-6:
+                return value
+    raise Problem(
+        f"tolerance: the metric {rule.metric}() returned {' '.join(str(loss).split())[:60]}",
+        "Return one number, a loss: 0 for a match, and more for a worse output.",
+    )
 
 
 def has_nan(array: Array) -> bool:
@@ -149,15 +173,9 @@ def _compare(rule: Rule, subject: str, name: str, output: Array, reference: Arra
         return Finding(subject, rule.metric, 0.0, t.threshold)
     element = _element(name, output, reference, int(gap.argmax()) * output.size // gap.size)
     if not isinstance(t.metric, str):
-        with user_code(f"tolerance: the metric {rule.metric}()"), np.errstate(all="ignore"):
-            loss = float(t.metric(output.copy(), reference.copy()))
+        loss = custom_loss(rule, output, reference)
         if math.isnan(loss):
             return Finding(subject, rule.metric, math.inf, t.threshold, f"has {rule.metric} loss NaN", element)
-        if loss < -1e-6:
-            raise Problem(
-                f"tolerance: the metric {rule.metric}() returned {loss:g}",
-                "Return a loss: 0 for a match, and more for a worse output.",
-            )
         return Finding(subject, rule.metric, max(loss, 0.0), t.threshold, element=element)
     if exact:
         fault = f"must match exactly, and differs in {int(gap.sum())} of {gap.size} elements"

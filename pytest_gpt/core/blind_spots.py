@@ -17,6 +17,7 @@ def check_teeth(rules: Sequence[Rule], samples: Callable[[], Iterable[tuple[Arra
     warnings = []
     bites = False
     for rule in rules:
+        warnings += _signs_only(rule, rules, samples())
         parts = [rule] if rule.tolerance.on else [Rule(rule.tolerance, (name,)) for name in rule.outputs]
         caught = [_catches_zeros(part, samples()) for part in parts]
         blind = [part.outputs[0] for part, result in zip(parts, caught, strict=True) if result is False]
@@ -36,6 +37,24 @@ def check_teeth(rules: Sequence[Rule], samples: Callable[[], Iterable[tuple[Arra
     return warnings
 
 
+def _signs_only(rule: Rule, rules: Sequence[Rule], samples: Iterable[tuple[Arrays, Arrays]]) -> list[str]:
+    """The cosine of two single numbers is 1 or -1."""
+    if rule.tolerance.metric != "cos":
+        return []
+    single: set[str] | None = None
+    for inputs, references in samples:
+        found = {name for name, a in accuracy.subjects(rule, references, inputs).items() if _is_one_number(a)}
+        single = found if single is None else single & found
+        if not single:
+            return []
+    names = sorted((single or set()) - {name for other in rules if other.metric != "cos" for name in other.outputs})
+    return [f'cos sees only the sign of "{name}", which is one number; judge it with lInf or l1' for name in names]
+
+
+def _is_one_number(array: Array) -> bool:
+    return array.size == 1 and not metrics.is_exact(array)
+
+
 def _catches_zeros(rule: Rule, samples: Iterable[tuple[Arrays, Arrays]]) -> bool | None:
     """None if zeros are the right answer throughout, which is no fault of the rule."""
     result = None
@@ -47,7 +66,10 @@ def _catches_zeros(rule: Rule, samples: Iterable[tuple[Arrays, Arrays]]) -> bool
             if not all(finding.passed for finding in accuracy.apply(rule, zeros, references, inputs)):
                 return True
         except Problem:
-            # A user's function that cannot digest zeros does not pass them. Real outputs will show its real faults.
+            # A user's function that cannot digest zeros does not pass them, but it must digest the references.
+            for reference in accuracy.subjects(rule, references, inputs).values():
+                if callable(rule.tolerance.metric):
+                    accuracy.custom_loss(rule, reference, reference)
             return True
         result = False
     return result

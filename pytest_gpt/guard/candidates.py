@@ -33,7 +33,9 @@ from pytest_gpt.store.pins import folder_name
 SEARCH_AGAIN = Step("Look for another route:", "--trt-tune")
 
 
-def search(bench: Bench, references: References, settings: Settings, progress: Progress, record: Record) -> Choice:
+def search(
+    bench: Bench, references: References, settings: Settings, progress: Progress, record: Record, pin: Pin | None
+) -> Choice:
     """Sweep and select. The journal outlives an interrupted sweep, and one that the budget cut."""
     case = bench.case
     name = folder_name(record.test, case.matched.platform.target)
@@ -53,12 +55,12 @@ def search(bench: Bench, references: References, settings: Settings, progress: P
         if sweep.cut:
             record.warnings.append(
                 f"--trt-budget cut the search after {len(sweep.rows)} of {len(sweep.planned)} routes; "
-                "the next search goes on from there"
+                f"the next search goes on from there (--trt-tune{' --trt-update' * settings.update})"
             )
         if len(sweep.rows) > 1:
             progress.say("confirming the winner")
         try:
-            choice = select(sweep)
+            choice = select(sweep, pin.route if pin else None)
             copies = [shutil.copyfile(path, case.places.scratch / path.name) for path in choice.engine.files]
         except (Problem, Fault):
             if not sweep.cut:
@@ -66,8 +68,8 @@ def search(bench: Bench, references: References, settings: Settings, progress: P
             raise
         finally:
             record.trials = sweep.trials()
-            if settings.keep_engines:
-                exchange.export(sweep, settings.keep_engines / name / "tuning_cache.jsonl", record.test)
+            if settings.tuning_cache:
+                exchange.export(sweep, settings.tuning_cache / f"{name}.jsonl", record.test)
         if not sweep.cut:
             journal.discard()
     if broken := [trial for trial in record.trials if trial.status in ("crashed", "timeout")]:

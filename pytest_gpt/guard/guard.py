@@ -149,7 +149,9 @@ class Guard:
                 )
             choice = candidates.rebuild(self._bench, old.pin)
         else:
-            choice = candidates.search(self._bench, judge, self._settings, self._progress, record)
+            choice = candidates.search(
+                self._bench, judge, self._settings, self._progress, record, old.pin if old else None
+            )
         record.speedup = choice.speedup
         record.notes += filter(None, [choice.note])
         record.warnings += choice.engine.notes
@@ -237,7 +239,8 @@ class Guard:
             headline = f"{what}: against the pinned references, {worst}"
             self._concede(Problem(headline, verdict="moved", details=tally.details()))
         elif self._settings.update:
-            moved = f"moved within the tolerance: {tally.worst}" if tally.worst.loss else "did not move"
+            same = references.same(self._today, old.references)
+            moved = "did not move" if same else f"moved within the tolerance: {tally.worst}"
             self._record.notes.append(f"the references {moved}")
 
     def _stale(self, old: Standing) -> Problem:
@@ -258,7 +261,10 @@ class Guard:
         problem.details += [("engine", text) for text in record.warnings if text.startswith(Unraceable.WORDS)]
         if found:
             problem.details += [("replay", f"{found.verdict}: {found.headline}"), *found.details]
-            steps = [*found.steps, *steps[-1:]] if found.verdict == "inconclusive" else found.steps
+            renews = any("--trt-update" in (step.flags or "") for step in found.steps)
+            # A search that pins nothing would leave this test red.
+            own = [step for step in found.steps if renews or "--trt-" not in (step.flags or step.text)]
+            steps = own if renews else [*own, Step("Search again and pin the winner:", "--trt-update")]
         else:
             speed = f"time over the pin's {record.race}" if record.race else "no slower"
             problem.details.append(("replay", f"passes: loss {record.loss:.3g}, limit {record.threshold:g}; {speed}"))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pytest_gpt.core import accuracy, blind_spots
 from pytest_gpt.core.accuracy import Tally
+from pytest_gpt.core.identity import arrays_digest
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.guard.case import Case
@@ -69,14 +70,23 @@ def drift(case: Case, today: Archive, pinned: Archive) -> Tally:
     return tally
 
 
+def same(today: Archive, pinned: Archive) -> bool:
+    """Whether the samples in both have the very same references. A loss of 0 does not say that: `cos` ignores scale."""
+    shared = today.entries.keys() & pinned.entries.keys()
+    return all(arrays_digest(today[key]) == arrays_digest(pinned[key]) for key in shared)
+
+
 def eager_moved(case: Case, pinned: Archive) -> bool:
-    """A module can change through code that its digest does not cover, so one sample is run through it."""
-    sample = case.data.items[0]
-    if case.reference.eager is None or sample.key not in pinned.entries:
+    """A module can change through code that its digest does not cover, so the samples are run through it."""
+    if case.reference.eager is None:
         return False
-    inputs, reference = case.data.inputs(sample), pinned[sample.key]
-    outputs = {**case.reference.eager(inputs), **{name: reference[name] for name in case.data.supplied(sample)}}
-    return not all(finding.passed for finding in accuracy.judge(case.rules, outputs, reference, inputs))
+    for part, sample in case.each_sample():
+        if sample.key in pinned.entries:
+            inputs, reference = part.inputs(sample), pinned[sample.key]
+            outputs = {**case.reference.eager(inputs), **{name: reference[name] for name in part.supplied(sample)}}
+            if not all(finding.passed for finding in accuracy.judge(case.rules, outputs, reference, inputs)):
+                return True
+    return False
 
 
 def _entries(case: Case, cpu: Worker, stack: ExitStack) -> Iterator[tuple[str, Arrays]]:

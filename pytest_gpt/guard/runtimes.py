@@ -34,6 +34,12 @@ class Runtimes:
                     f"Run this where {name} works, or drop --trt-require={name}.",
                     verdict="unavailable",
                 )
+        if name == "onnxruntime":  # It is installed with this plugin, so the environment is broken.
+            raise Problem(
+                f"onnxruntime cannot start: {absence}",
+                "Repair it with: pip install --force-reinstall onnxruntime",
+                verdict="unavailable",
+            )
         raise Problem(f"{name} is not available: {absence}", verdict="skipped")
 
     def auto_note(self, declared: object) -> str | None:

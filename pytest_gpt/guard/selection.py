@@ -29,7 +29,8 @@ class Choice:
     note: str = ""
 
 
-def select(sweep: Sweep) -> Choice:
+def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
+    """The pinned route keeps its place in a doubt, or noise could choose a winner that then loses to the pin."""
     default_passes = sweep.default.status == "ok" and _admit(sweep, sweep.default)
     rivals = list(
         {tuple(row.engine): row for row in reversed(sweep.ranked()) if row.engine != sweep.default.engine}.values()
@@ -41,6 +42,10 @@ def select(sweep: Sweep) -> Choice:
         hopeless = (default_passes and row.ratio.low >= 1) or (lead and row.ratio.low > lead.high * GAIN)
         if len(finalists) < _FINALISTS and not hopeless and _admit(sweep, row):
             finalists.append(row)
+    pinned = sweep.rows.get(pinned_route) if pinned_route is not None else None
+    holder = next((row for row in rivals if pinned and row.engine == pinned.engine), None)
+    if holder and holder not in finalists:
+        finalists += [holder] if _admit(sweep, holder) else []
     if not finalists:
         if not default_passes:
             raise _no_route(sweep)
@@ -48,18 +53,19 @@ def select(sweep: Sweep) -> Choice:
 
     # The more accurate route holds its place until another is faster beyond doubt.
     order = list(sweep.rows)
-    best, *challengers = sorted(finalists, key=lambda row: (row.share or 0, order.index(row.route)))
+    best, *challengers = sorted(finalists, key=lambda row: (row != holder, row.share or 0, order.index(row.route)))
     engine = sweep.engine(sweep.rows[best.route])
     for row in challengers:
         other = sweep.engine(sweep.rows[row.route])
-        if sweep.bench.heats(other, engine).beats(1 / GAIN):
+        more_accurate = (row.share or 0) < (best.share or 0)
+        if sweep.bench.heats(other, engine).beats(GAIN if more_accurate else 1 / GAIN):
             best, engine = row, other
     if sweep.default.ratio is None:
         return Choice(best.route, engine, None, "the default route does not run, so there is no speed-up to report")
     heats = sweep.bench.heats(engine, sweep.engine(sweep.default))
     faster = heats.beats(1 / GAIN)
     speedup = 1 / heats.total().value
-    if default_passes and not faster:
+    if default_passes and not (faster or (best == holder and speedup > 1)):
         return _default(sweep, f"{best.route} was not clearly faster in a fresh race ({speedup:.2f}x)")
     return Choice(best.route, engine, speedup, "" if default_passes else "the default route is not accurate enough")
 

@@ -34,6 +34,7 @@ class Settings:
     budget: float | None
     max_routes: int
     keep_engines: Path | None
+    tuning_cache: Path | None
     pinned_python: str | None
     imported: Import | None
 

@@ -13,8 +13,11 @@ from pytest_gpt.guard.bench import Bench
 from pytest_gpt.guard.worker.client import Fault, Worker
 from pytest_gpt.store.pin import Pin
 
-_DOUBT = 1.25
-"""A recorded time is from another day, so today's must be this far over the limit before it fails a test."""
+_DOUBT = {"onnxruntime": 2.0, "tensorrt": 1.2}
+"""A recorded time is from another day, so today's must be this far over the limit before it fails a test.
+
+A shared CPU's speed drifts by half with no sign of it inside the machine. A GPU's is steadier.
+"""
 
 _QUIETER = "Run it again on a quieter machine."
 
@@ -80,7 +83,7 @@ class SpeedGates:
             why = f"it was recorded on {before.device}" if limits else "it was recorded at other shapes"
             yield Problem(f"speed was not compared with the pin's time: {why}", *advice, verdict="inconclusive")
             return
-        result, _ = budget.gate(self.bench.alone(self.engine, list(limits)), limits, 50, _DOUBT)
+        result, _ = budget.gate(self.bench.alone(self.engine, list(limits)), limits, 50, _DOUBT[before.backend])
         recorded = pin.latency_ms[result.shape]
         text = (
             f"{result.ms:.3g} ms is {result.ms / recorded:.2f} times the {recorded:.3g} ms recorded with "

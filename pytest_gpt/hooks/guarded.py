@@ -76,6 +76,13 @@ class GuardedTest:
         record.outcome = "failed" if self._subtest_failed else report.outcome
         report.trt_record = to_plain(record)  # type: ignore[attr-defined]
 
+    def report_teardown(self, report: pytest.TestReport) -> None:
+        if report.failed and self._record.outcome != "failed":
+            record = self._record
+            record.verdict, record.outcome = "error", "failed"
+            record.message = "the guard and the body ended, and then a fixture's teardown failed"
+            report.trt_record = to_plain(record)  # type: ignore[attr-defined]
+
     def _run(self) -> None:
         item, record, settings = self._item, self._record, self._settings
         if any(mark.args for mark in item.iter_markers(marker.NAME)):
@@ -155,6 +162,11 @@ class GuardedTest:
         words = ["pytest", "::".join([Path(path).as_posix(), *_names(self._item)]), *flags.split()]
         if flags == "--trt-strict":
             words += [f"--trt-{mode}" for mode in ("replay", "tune") if config.getoption(f"trt_{mode}")]
+        if "--trt-update" in words and config.option.trt_update_in_ci:
+            words.append("--trt-update-in-ci")
+        # These decide the rootdir, and so the pin.
+        words += ["-c", config.option.inifilename] if config.option.inifilename else []
+        words += [f"--rootdir={config.option.rootdir}"] if config.option.rootdir else []
         if config.option.trt_backend != "auto":
             words.append(f"--trt-backend={config.option.trt_backend}")
         words += [

@@ -34,7 +34,12 @@ def _check(config: pytest.Config) -> None:
     for part in _stale_on(config):
         if part not in KEYWORDS + PLATFORM_PARTS:
             raise pytest.UsageError(f"trt_stale_on: {part!r} is none of: {' '.join(KEYWORDS + PLATFORM_PARTS)}.")
-    for name, is_folder in (("trt_json", False), ("trt_pins", True), ("trt_keep_engines", True)):
+    for name, is_folder in (
+        ("trt_json", False),
+        ("trt_pins", True),
+        ("trt_keep_engines", True),
+        ("trt_tuning_cache", True),
+    ):
         path = path_of(config, name)
         if path and path.exists() and path.is_dir() != is_folder:
             kinds = ("a folder", "a file") if is_folder else ("a file", "a folder")
@@ -72,6 +77,7 @@ def settings(config: pytest.Config) -> Settings:
         budget=given.trt_budget and _number(config, "trt_budget", given.trt_budget),
         max_routes=int(_flag_or_ini(config, "trt_max_routes")),
         keep_engines=path_of(config, "trt_keep_engines"),
+        tuning_cache=path_of(config, "trt_tuning_cache"),
         imported=config.stash.get(IMPORT, None),
         pinned_python=str(path_of(config, "trt_pinned_python")) if python and os.path.dirname(python) else python,
     )

@@ -58,7 +58,8 @@ class Session:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.when == "teardown":
-            self._running.pop(item, None)
+            if test := self._running.pop(item, None):
+                test.report_teardown(report)
         elif item in self._running:
             self._running[item].report(report)
         elif not report.passed and item.get_closest_marker(marker.NAME):
@@ -92,6 +93,8 @@ class Session:
             terminalreporter.section(terminal.title(records))
             for line, outcome in terminal.summary(records, self._config.get_verbosity() > 0):
                 terminalreporter.line(line, **({_COLOURS[outcome]: True} if outcome else {}))
+        elif self._running:
+            terminalreporter.line("pytest-gpt: no pin was written; the same command resumes a sweep", yellow=True)
         elif given.trt_update or given.trt_tune or given.trt_replay or given.trt_dry_run:
             terminalreporter.line(
                 "pytest-gpt: no test with the trt_tune marker ran, so no engine was checked", yellow=True

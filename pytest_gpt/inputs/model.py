@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,7 @@ class Places:
     scratch: Path
 
     def resolve(self, path: str | Path) -> Path:
-        return self.base / Path(path).expanduser()
+        return self.base / os.path.expanduser(path)
 
     def shown(self, path: Path) -> str:
         return files.shown(path, self.root)

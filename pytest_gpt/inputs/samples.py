@@ -92,9 +92,10 @@ def _named(values: Values, signature: Signature, spans: Mapping[str, Span], labe
                     "Give each sample as a dict or an .npz file with one array for each input.",
                 )
             (name,) = signature.inputs
-        elif name not in known and (position := re.fullmatch(r"(input|output)_(\d+)", name)):
+        elif name not in known and (position := re.fullmatch(r"(input|output)(?:_(\d+))?", name)):
             side = list(signature.inputs if position[1] == "input" else signature.outputs)
-            name = side[int(position[2])] if int(position[2]) < len(side) else name
+            index = int(position[2] or 0)
+            name = side[index] if index < len(side) and (position[2] or len(side) == 1) else name
         if name in named:
             raise Problem(f'{label} gives "{name}" twice', "Remove one of the two.")
         if isinstance(value, RawBytes) and name in known:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +13,7 @@ import numpy as np
 
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, user_code
-from pytest_gpt.inputs import formats
+from pytest_gpt.inputs import folders, formats
 from pytest_gpt.inputs.formats import UNNAMED, Values
 from pytest_gpt.inputs.model import Places
 
@@ -55,19 +56,31 @@ class SampleSource:
             yield from self._path(os.fspath(declared))
         elif isinstance(declared, Mapping):
             yield "", {str(name): self._value(value) for name, value in declared.items()}
-        elif isinstance(declared, np.ndarray) or hasattr(declared, "detach"):
+        elif _is_array(declared):
             yield "", {UNNAMED: declared}
         elif callable(declared):
             with user_code(f"{self.what}: {function_name(declared)}()"):
                 result = declared()
             yield from self._expand(result)
         elif isinstance(declared, Iterable) and not isinstance(declared, bytes):
+            if isinstance(declared, tuple) and len(declared) == 2:
+                self._refuse_pair(declared)
             for item in self._guarded(declared):
+                self._refuse_pair(item)
                 yield from self._expand(item)
         else:
             raise Problem(
                 f"{self.what}: {repr(declared)[:60]} is not a sample",
                 "A sample is a dict from input name to array. Give one, several, or a file, glob or folder of them.",
+            )
+
+    def _refuse_pair(self, item: object) -> None:
+        """Read as samples of their own, the references or labels in `(x, y)` would be taken for inputs."""
+        if isinstance(item, list | tuple) and len(item) > 1 and any(map(_is_array, item)):
+            raise Problem(
+                f"{self.what}: {self.name} holds a {type(item).__name__} of {len(item)} values, such as an input and "
+                "its reference, with nothing to say which is which",
+                'Write each sample as a dict, as in {"x": input, "y": reference}, and several samples as one list.',
             )
 
     def _guarded(self, items: Iterable[object]) -> Iterator[object]:
@@ -93,10 +106,10 @@ class SampleSource:
                 "Correct the pattern. A relative one starts at the test file's folder.",
             )
         # A pattern such as data/** matches a folder and also the files in it.
-        folders = {match for match in paths if match.is_dir()}
-        for match in paths:
-            if folders.isdisjoint(match.parents):
-                yield from self._entry(match)
+        whole = {match for match in paths if match.is_dir()}
+        paths = [match for match in paths if whole.isdisjoint(match.parents)]
+        for _, siblings in itertools.groupby(paths, key=lambda match: match.parent):
+            yield from self._entries(list(siblings), listed=True)
 
     def _entry(self, path: Path) -> Iterator[Found]:
         name = self._places.shown(path)
@@ -104,19 +117,31 @@ class SampleSource:
             yield from ((name, sample) for sample in formats.read(path, name, self.what))
             return
         entries = _in_order(entry for entry in path.iterdir() if not entry.name.startswith("."))
+        yield from self._entries([e for e in entries if e.is_dir() or formats.is_data_file(e)], listed=False)
+
+    def _entries(self, entries: list[Path], listed: bool) -> Iterator[Found]:
+        """Some entries of one folder. `listed` says that a glob chose them."""
         arrays = [entry for entry in entries if entry.is_file() and formats.holds_one_array(entry)]
-        # input_0.pb and input_1.pb, or ids.npy and mask.npy, are one sample. 0.npy and 1.npy are two.
-        kinds = {re.sub(r"\d+", "", entry.stem) for entry in arrays}
-        together = bool(arrays) and (len(kinds) == len(arrays) > 1 or all(entry.suffix == ".pb" for entry in arrays))
-        if together:
-            yield name, dict(self._one_array(entry) for entry in arrays)
+        samples = folders.samples_in(arrays, listed, self.what)
+        for sample in samples:
+            values = {}
+            for key, file in sample.items():
+                stored, value = self._one_array(file)
+                values[stored or key] = value
+            first = next(iter(sample.values()))
+            yield self._places.shown(first.parent if len(samples) == 1 else first), values
+        taken = set(arrays) if samples else set()
         for entry in entries:
-            if entry.is_dir() or (formats.is_data_file(entry) and not (together and entry in arrays)):
+            if entry not in taken:
                 yield from self._entry(entry)
 
     def _one_array(self, path: Path) -> tuple[str, object]:
         ((name, value),) = formats.read(path, self._places.shown(path), self.what)[0].items()
-        return name or path.stem, value
+        return name, value
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or hasattr(value, "detach")
 
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:

@@ -35,6 +35,7 @@ def export(
         def __init__(self) -> None:
             super().__init__()
             self.inner = module
+            self.training = False
 
         def forward(self, *tensors: Any) -> tuple[Any, ...]:
             return tuple(call(self.inner, dict(zip(example, tensors, strict=True))).values())
@@ -52,7 +53,7 @@ def export(
     log.setLevel(logging.ERROR)  # It warns of every optional package that is not installed.
     try:
         model = torch.onnx.export(
-            Positional().eval(),
+            Positional(),
             tuple(arguments),
             dynamo=True,
             verbose=False,

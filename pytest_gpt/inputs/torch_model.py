@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from pytest_gpt.core.matched import Source, Span
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, listing, nearest, user_code
 from pytest_gpt.inputs import torch_export
+from pytest_gpt.inputs.formats import UNNAMED
 from pytest_gpt.inputs.model import Graph
 from pytest_gpt.inputs.signature import Signature, Tensor, as_array, fit, kind_of
 from pytest_gpt.store.arrays import dtype_named
@@ -28,12 +29,22 @@ class TorchModel:
         self._folder = folder
         self._name = type(module).__name__
         self._graph: Graph | None = None
-        parameters = inspect.signature(module.forward).parameters.values()
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Problem(
+                "model: a TorchScript module cannot be exported by torch.onnx.export(dynamo=True)",
+                "Give the module as it was before torch.jit, or export it yourself and give the ONNX file.",
+            )
+        if any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+            raise Problem(f"model: {self._name} has lazy weights without values", "Load its weights, or call it once.")
+        with user_code(f"model: reading the parameters of {self._name}.forward()"):
+            parameters = inspect.signature(module.forward).parameters.values()
         self._parameters = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-        self.source = Source(self._name, _fingerprint(module))
+        with user_code(f"model: reading the weights of {self._name}"):
+            self.source = Source(self._name, _fingerprint(module))
 
     def signature(self, first: Callable[[], Mapping[str, object]]) -> Signature:
-        sample = first()
+        lone = next(iter(self._parameters), "input")
+        sample = {lone if name == UNNAMED else name: value for name, value in first().items()}
         weight = next((p for p in self._module.parameters() if p.is_floating_point()), None)
         floats = dtype_named(str(weight.dtype).removeprefix("torch.") if weight is not None else "float32")
         inputs, example = {}, {}
@@ -97,7 +108,8 @@ class TorchModel:
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         modes = [(part, part.training) for part in self._module.modules()]
-        self._module.eval()
+        with suppress(NotImplementedError):  # The result of torch.export stays in the mode that it was traced in.
+            self._module.eval()
         try:
             yield
         finally:
@@ -139,5 +151,7 @@ def _fingerprint(module: Any) -> str:
         own = [kind for kind in type(part).__mro__[:-1] if not kind.__module__.startswith("torch.")]
         sources.update({kind: source_of(kind) for kind in own if kind not in sources})
         settings = {key: plain(value) for key, value in vars(part).items() if key[0] != "_" and key != "training"}
+        # An attribute that starts empty and is filled by a call must not count, in either state.
+        settings = {key: text for key, text in settings.items() if text not in (None, "None", "[]")}
         parts.append([name, type(part).__name__, settings if own else part.extra_repr()])
     return digest([weights, parts, list(sources.values())])

@@ -89,3 +89,41 @@ def halve(outputs, inputs, by=2):
 def test_digests_are_part_of_the_pin_format():
     assert function_id(halve) == "halve@c8836df77cc5"
     assert arrays_digest({"x": np.arange(3, dtype="f"), "s": np.array(["é"], object)}).startswith("5e97ad9dad2c4992")
+
+
+class Weighted:
+    def __init__(self, weight):
+        self.weight, self.calls = weight, 0
+
+    def loss(self, a, r):
+        self.calls += 1
+        return self.weight * abs(a - r).max()
+
+    __call__ = loss
+
+
+def captured(value):
+    return lambda a, r: (value, a, r)
+
+
+@pytest.mark.parametrize(
+    "bind", [captured, lambda v: functools.partial(halve, by=v), Weighted, lambda v: Weighted(v).loss]
+)
+@pytest.mark.parametrize(
+    "value", [lambda n: [1, n], np.float32, lambda n: np.full(3, n), lambda n: {"w": n}, Weighted, captured]
+)
+def test_any_setting_counts_however_it_is_bound(bind, value):
+    assert function_id(bind(value(1))) == function_id(bind(value(1))) != function_id(bind(value(2)))
+
+
+def test_logs_counts_and_absolute_paths_do_not_count():
+    seen, metric = [], Weighted(1)
+
+    def logged(a, r):
+        seen.append(a)
+
+    before = function_id(logged), function_id(metric)
+    logged(1, 1)
+    metric(np.ones(1), 1)
+    assert (function_id(logged), function_id(metric)) == before
+    assert function_id(captured("/one/checkout")) == function_id(captured("/another"))

@@ -50,11 +50,26 @@ GRAPHS = {
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_awkward_tensors_match_onnx_runtime_exactly(project, name):
+def test_awkward_tensors_match_onnx_runtime_exactly(project, gpu, name):
+    if name == "data_dependent" and "rtx" in gpu.runtime:
+        pytest.skip("TensorRT-RTX builds no operator whose output's shape depends on the data")
     graph, data = GRAPHS[name]
     project.model(parsed(graph))
     on_gpu(project, data=data, tolerance='Tolerance("lInf", 0)')
     project.run("--trt-update").passes()
+
+
+def test_outputs_can_come_through_the_allocator_that_data_dependent_shapes_need(project):
+    body = """
+        from pytest_gpt.backends.trt import runner
+
+        monkeypatch.setattr(runner, "_depends_on_data", lambda shape: True)
+        for rows in (2, 16, 1):
+            assert (trt_engine(x=support.batch(0, rows))["y"] == -support.batch(0, rows)).all()
+    """
+    project.model(parsed("g (float[n, 32] x) => (float[n, 32] y) { y = Neg (x) }"))
+    on_gpu(project, body=body, arguments="trt_engine, monkeypatch", shapes='{"x": ((1, 32), (8, 32), (16, 32))}')
+    project.run("--trt-tune", subprocess=True).passes()
 
 
 def test_cuda_tensors_are_read_in_place_and_a_shape_outside_the_profile_is_explained(project):

@@ -98,3 +98,13 @@ def test_a_killed_sweep_leaves_no_pin_and_no_worker_and_resumes_with_its_best(pr
     run = project.run("--trt-update", "--trt-timeout=6").passes("2 routes came from its journal")
     assert "route 2 of 4" not in run.text
     assert run.guard["route"].endswith("-model=model")
+
+
+def test_a_worker_starts_despite_noise_and_a_broken_runtime_is_never_a_skip(project, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    project.run("--trt-tune").passes()
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken" / "onnxruntime.py").write_text("raise ImportError('no such DLL')")
+    monkeypatch.syspath_prepend(tmp_path / "broken")
+    project.run("--trt-tune").fails("unavailable", "no such DLL", "--force-reinstall")

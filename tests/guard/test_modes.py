@@ -161,6 +161,7 @@ def test_a_replay_whose_group_is_gone_says_so(project):
     project.pinned(groups='{"g": "/first/*"}', routes=repr(f"{ONE_THREAD} -precision:g=int8"))
     project.declare()
     project.run("--trt-replay").fails("stale", "can no longer be built", "-precision:g", "--trt-tune")
+    project.run().fails("stale", "Search again and pin the winner:  pytest test_guard.py::test_model --trt-update")
 
 
 def test_an_update_is_refused_under_ci(project, monkeypatch):
@@ -168,6 +169,21 @@ def test_an_update_is_refused_under_ci(project, monkeypatch):
     run = project.run("--trt-update").says("variable CI is set", "--trt-update-in-ci")
     assert (run.result.ret, project.stored()) == (pytest.ExitCode.USAGE_ERROR, {})
     project.run("--trt-update", "--trt-update-in-ci").passes("1 pin written")
+    project.declare(tolerance='Tolerance("cos", 0.02)')
+    run = project.run("--trt-update", "--trt-update-in-ci", "-c", "tox.ini", "--rootdir=.")
+    run.fails("weaker", "--trt-accept --trt-update-in-ci -c tox.ini --rootdir=.")
+
+
+def test_references_that_cos_cannot_tell_apart_still_count_as_moved(project):
+    project.pinned()
+    project.model(mlp(scale=2))
+    assert "did not move" not in project.run("--trt-update").passes("references moved within").text
+
+
+def test_a_failed_teardown_shows_in_the_summary(project):
+    project.declare(prelude="@pytest.fixture\ndef leaky():\n    yield\n    assert False", arguments="leaky")
+    run = project.run("--trt-tune").says("teardown failed", "1 failed")
+    assert run.guard["verdict"] == "error"
 
 
 def test_the_budget(project):

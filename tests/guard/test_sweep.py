@@ -104,3 +104,11 @@ def test_a_resumed_sweep_keeps_its_baseline_its_best_and_phase_two(tmp_path):
     assert select(resumed).route == "-fuse=on -tile=2"
     assert resumed.bench.built == ["off0", "off2"]
     assert len(Journal(tmp_path / "journal", "key").rows) == 6
+
+
+def test_the_pinned_route_is_a_finalist_even_if_the_sweep_timed_it_badly(tmp_path):
+    ms = {"on0": 7, "off2": 30}
+    made = sweep(tmp_path, ms, {"off2": 0.5}, "full")
+    ms["off2"] = 5
+    assert select(made).route == "-fuse=on -tile=0"
+    assert select(made, "-fuse=off -tile=2").route == "-fuse=off -tile=2"

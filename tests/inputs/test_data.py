@@ -118,3 +118,24 @@ def test_three_shapes_at_most_are_timed(project):
     project.pinned(data="[support.batch(0, rows) for rows in (5, 1, 9, 2, 7, 5)]")
     assert list(project.pin["latency_ms"]) == ["1x32", "5x32", "9x32"]
     assert project.pin["matched"]["shapes"] == {"x": {"min": [1, 32], "opt": [5, 32], "max": [9, 32]}}
+
+
+@pytest.mark.parametrize("names", [("input_{}", "output_{}"), ("{}_x", "{}_y")])
+@pytest.mark.parametrize("data", ['"pairs"', '"pairs/*.npy"'])
+def test_numbered_inputs_and_references_pair_up(project, names, data):
+    project.model(parsed("g (float[n, 32] x) => (float[n, 32] y) { y = Neg (x) }"))
+    (project.path / "pairs").mkdir()
+    for index, sign in enumerate((-1, 1)):
+        np.save(project.path / "pairs" / names[0].format(index), batch(index))
+        np.save(project.path / "pairs" / names[1].format(index), sign * batch(index))
+    project.declare(data=data)
+    project.run("--trt-tune").fails("inaccurate", "1 of 2 samples")
+    np.save(project.path / "pairs" / names[1].format(7), batch(0))
+    project.run("--trt-tune").fails("invalid")
+
+
+def test_cos_on_one_number_is_called_out(project):
+    project.model(parsed("g (float[n, 32] x) => (float[1, 1] y) { y = ReduceMax (x) }"))
+    project.run("--trt-tune").passes('cos sees only the sign of "y"')
+    project.declare(tolerance='[Tolerance("cos", 0.01), Tolerance("l1", 0.01)]')
+    assert "only the sign" not in project.run("--trt-tune").passes().text

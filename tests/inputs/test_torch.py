@@ -1,6 +1,7 @@
 """These run pytest in a process of its own, since PyTorch does not survive pytester's reset of the modules."""
 
 import importlib.util
+import shutil
 
 import pytest
 
@@ -19,6 +20,7 @@ class Net(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.blocks = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Dropout(0.5))
+        self.options, self.checkpoint = {"gain": 1}, __file__
         self.head = torch.nn.Linear(32, 4)
 
     def forward(self, x, mask):
@@ -30,7 +32,7 @@ data = [{"mask": torch.ones(rows, 1), "x": support.batch(0, rows).astype(float)}
 """
 
 
-def test_a_module_is_exported_judged_against_eager_and_watched_for_changes(project):
+def test_a_module_is_exported_judged_against_eager_and_watched_for_changes(project, tmp_path):
     def declare(prelude):
         project.declare(
             """
@@ -48,9 +50,10 @@ def test_a_module_is_exported_judged_against_eager_and_watched_for_changes(proje
     assert 1e-9 < project.run("--trt-update", subprocess=True).passes().guard["loss"] < 0.01
     assert not any(b"test_guard.py" in content for path, content in project.stored().items() if path.suffix == ".onnx")
     declare(NET.replace("class Net", "# A comment.\nclass Net"))
-    project.run(subprocess=True).passes()
-    declare(NET.replace("torch.tanh", "torch.sigmoid"))
-    project.run(subprocess=True).fails("stale", "Net gives other outputs", "the model moved")
+    moved = shutil.copytree(project.path, tmp_path / "moved")
+    project.run(str(moved), subprocess=True).passes()
+    declare(NET.replace("torch.tanh(x)", "torch.tanh(x) if x.shape[0] == 1 else -x"))
+    project.run(subprocess=True).fails("stale", "Net gives other outputs")
     declare(NET.replace("manual_seed(0)", "manual_seed(1)"))
     project.run(subprocess=True).fails("stale", "model (Net) changed")
 
@@ -78,8 +81,21 @@ def test_plain_modules_variants_and_mistakes(project):
 
         @pytest.mark.trt_tune(data={{"x": np.ones((1, 5))}})
         def test_e_wrong_width(): pass
+
+        @pytest.mark.trt_tune(data=[support.batch(0)])
+        def test_f_bare_array(): pass
+
+        @pytest.mark.trt_tune(model=lambda: torch.jit.trace(torch.nn.Tanh(), torch.ones(1)))
+        def test_g_traced(): pass
+
+        @pytest.mark.trt_tune(model=torch.nn.LazyLinear(4))
+        def test_h_lazy(): pass
+
+        @pytest.mark.trt_tune(model=lambda: torch.export.export(torch.nn.Tanh(), (torch.ones(8, 32),)).module())
+        def test_i_exported(): pass
     """)
     project.model(parsed("g (float[n, 32] x) => (float[n, 32] y) { y = Tanh (x) }"), "tanh.onnx")
     run = project.run("--trt-update", "-W", "error", "--show-capture=no", subprocess=True)
     run.says("/0/Gemm", "Branching cannot be exported to ONNX", "Sequential.forward() raised RuntimeError")
-    assert [guard["verdict"] for guard in run.guards] == ["ok", "ok", "invalid", "invalid", "invalid"]
+    run.says("TorchScript module cannot be exported", "LazyLinear has lazy weights")
+    assert [guard["verdict"] == "ok" for guard in run.guards] == [letter in "abfi" for letter in "abcdefghi"]

@@ -107,14 +107,16 @@ class Library:
         if self.is_rtx:  # Else the engine allocates as it runs, which a CUDA graph cannot hold.
             config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
 
-    def context(self, engine: Any) -> tuple[Any, object]:
-        """An execution context, and what must stay alive with it."""
+    def context(self, engine: Any, for_graphs: bool) -> tuple[Any, object, int | None]:
+        """An execution context, what must stay alive with it, and the bytes of memory that it must be given, if any."""
         if not self.is_rtx:
-            return engine.create_execution_context(), None
+            return engine.create_execution_context(), None, None
         # By default TensorRT-RTX compiles a shape's kernels in the background, and gets faster in the middle of a race.
         config = engine.create_runtime_config()
         config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
-        return engine.create_execution_context(config), config
+        if for_graphs:
+            config.set_execution_context_allocation_strategy(self.trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        return engine.create_execution_context(config), config, engine.device_memory_size_v2 if for_graphs else None
 
     def load_plugins(self, paths: Sequence[Path]) -> None:
         """A library either registers its plugins as it is loaded, or lists them through `getCreators`."""

@@ -54,16 +54,19 @@ class TrtRunner:
         self.engine = self._runtime.deserialize_cuda_engine(engine[0].read_bytes())
         if self.engine is None:
             raise library.failure("TensorRT cannot load the engine")
-        self.context, self._context_config = library.context(self.engine)
+        self._uses_graph = run_settings.uses_cuda_graph(engine)
+        self.context, self._context_config, wanted = library.context(self.engine, self._uses_graph)
         if self.context is None:
             raise library.failure("TensorRT cannot start the engine")
+        self._workspace = cuda.Buffer(wanted or 0)
+        if wanted is not None:
+            self.context.set_device_memory(self._workspace.pointer, self._workspace.size)
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
         self._inputs = [name for name in names if self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self._outputs = [name for name in names if name not in self._inputs]
         self._on_host = {name for name in names if self.engine.get_tensor_location(name) == trt.TensorLocation.HOST}
         kinds = {name: self.engine.get_tensor_dtype(name).name for name in names}
         self._dtypes = {name: dtype_named(_DTYPES.get(kind, kind.lower())) for name, kind in kinds.items()}
-        self._uses_graph = run_settings.uses_cuda_graph(engine)
         self._graph: cuda.Graph | None = None
         self._allocators: dict[str, Any] = {}
         self._timed: list[_Call] = []
@@ -100,7 +103,7 @@ class TrtRunner:
         cuda.activate()
         self._drop_graph()
         del self.context, self._context_config, self.engine, self._runtime
-        for owner in (*self._timed, *self._allocators.values()):
+        for owner in (self._workspace, *self._timed, *self._allocators.values()):
             owner.free()
         self.stream.close()
 
@@ -142,7 +145,7 @@ class TrtRunner:
             raise library.failure("TensorRT cannot work out the outputs' shapes") from None
         for name in self._outputs:
             shape = tuple(context.get_tensor_shape(name))
-            if -1 in shape:  # It depends on the data, so TensorRT asks for the memory as it runs.
+            if _depends_on_data(shape):  # TensorRT asks for the memory as it runs.
                 if name not in self._allocators:
                     self._allocators[name] = _allocator(library.trt)
                 context.set_output_allocator(name, self._allocators[name])
@@ -183,6 +186,10 @@ class TrtRunner:
         if self._graph:
             self._graph.close()
             self._graph = None
+
+
+def _depends_on_data(shape: tuple[int, ...]) -> bool:
+    return -1 in shape
 
 
 def _allocator(trt: Any) -> Any:

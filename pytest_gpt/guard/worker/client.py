@@ -28,7 +28,7 @@ _LOG_CHARACTERS = 20_000
 # The package is loaded by its path, so the worker runs this very code even in an environment that lacks it.
 _BOOTSTRAP = """
 import sys
-sys.path[:] = filter(None, sys.path)
+sys.path[:] = sys.argv[2:] or filter(None, sys.path)
 import importlib.util
 spec = importlib.util.spec_from_file_location("pytest_gpt", sys.argv[1])
 sys.modules["pytest_gpt"] = importlib.util.module_from_spec(spec)
@@ -146,6 +146,8 @@ class _Process:
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as the process
         self._read_to = 0
         command = [python, "-c", _BOOTSTRAP, pytest_gpt.__file__]
+        if python == sys.executable:  # Build tools and conftest files extend the path in this process only.
+            command += map(str, filter(None, sys.path))
         try:
             self._popen = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
         except OSError:
@@ -199,6 +201,7 @@ class _Process:
     def _listen(self, pipe: IO[bytes]) -> None:
         try:
             with pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+                wire.await_greeting(pipe)
                 while True:
                     self._replies.put(wire.receive(pipe))
         finally:

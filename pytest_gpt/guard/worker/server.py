@@ -68,6 +68,7 @@ def main() -> None:
     # Runtimes print to standard output, so replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    wire.greet(replies)
     _follow_parent()
     server = Server()
     while True:

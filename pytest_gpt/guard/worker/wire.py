@@ -11,6 +11,20 @@ import numpy as np
 from pytest_gpt.core.metrics import Array
 from pytest_gpt.store.arrays import dtype_named
 
+_GREETING = b"pytest-gpt worker\n"
+
+
+def greet(pipe: IO[bytes]) -> None:
+    pipe.write(_GREETING)
+    pipe.flush()
+
+
+def await_greeting(pipe: IO[bytes]) -> None:
+    """Pass over whatever a wrapper script or `sitecustomize` printed first."""
+    for line in pipe:
+        if line.endswith(_GREETING):
+            return
+
 
 def send(pipe: IO[bytes], message: object) -> None:
     _Pickler(pipe, protocol=5).dump(message)
