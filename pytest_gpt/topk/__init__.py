@@ -1,0 +1,1 @@
+"""The top-k checker: the oracle, the suite of hard inputs, and the timing grid."""

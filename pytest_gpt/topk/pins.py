@@ -1,0 +1,96 @@
+"""A kernel's pinned answers: for each case, a digest of the inputs and one of the answer."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pytest_gpt.core.problem import Problem, Step
+from pytest_gpt.store import files
+from pytest_gpt.store.pins import folder_name
+from pytest_gpt.topk import devices
+from pytest_gpt.topk.arrays import Array
+from pytest_gpt.topk.inputs import Inputs
+from pytest_gpt.topk.suite import Suite
+
+FORMAT = 1
+
+
+def entry(inputs: Inputs, answer: Array, suite: Suite) -> str:
+    """The question's digest, then the answer's."""
+    rules = suite.rules
+    asked = f"{inputs.digest()} {suite.compared} {rules.relative} {rules.largest} {rules.nan}"
+    indices = answer if suite.compared == "order" else np.sort(answer)
+    contents = asked.encode(), indices.astype("<i8").tobytes()
+    return " ".join(hashlib.sha256(content).hexdigest()[:12] for content in contents)
+
+
+@dataclass(frozen=True)
+class Pins:
+    """The file of one test function on one kind of device."""
+
+    path: Path
+    shown: str
+    test: str
+    target: str
+
+    @classmethod
+    def of(cls, folder: Path, root: Path, test: str, device: str | None) -> Pins:
+        target = files.slug(devices.describe(device))
+        path = folder / "topk" / f"{folder_name(test, target)}.json"
+        return cls(path, files.shown(path, root) if path.is_relative_to(root) else str(path), test, target)
+
+    def needs_writing(self, case: str, found: str, update: bool, accept: bool) -> bool:
+        """Raise a Problem if the answer is not the pinned one, and this run may not pin it."""
+        pinned = self._read().get(case)
+        if pinned == found:
+            return False
+        details = [("pins", self.shown)]
+        if pinned and pinned.split()[0] == found.split()[0]:
+            if not accept:
+                raise Problem(
+                    f"the answer to {case} is valid, but it is not the pinned one: the kernel breaks ties another way",
+                    Step("If that is meant, pin it:", "--trt-update --trt-accept"),
+                    verdict="changed",
+                    details=details,
+                )
+        elif not update:
+            missing = f"{case} has no pinned answer for {self.target}"
+            stale = f"the answer to {case} was pinned for other inputs: the options, the seed or a library changed"
+            headline, verdict = (stale, "stale") if pinned else (missing, "no-pin")
+            raise Problem(headline, Step("Pin it:", "--trt-update"), verdict=verdict, details=details)
+        return True
+
+    def write(self, entries: dict[str, str]) -> None:
+        try:
+            with files.machine_lock(str(self.path.resolve())):
+                content = {"format": FORMAT, "test": self.test, "target": self.target, "cases": self._read() | entries}
+                with files.atomic(self.path) as file:
+                    file.write(json.dumps(content, indent=2, sort_keys=True).encode() + b"\n")
+        except OSError as error:
+            raise Problem(
+                f"{self.shown} could not be written: {error.strerror}", "Choose another folder with --trt-pins."
+            ) from None
+
+    def _read(self) -> dict[str, str]:
+        try:
+            content = json.loads(files.text_of(self.path))
+            if content["format"] != FORMAT:
+                headline = f"{self.shown} has format {content['format']!r}, and this pytest-gpt reads {FORMAT}"
+                raise Problem(headline, "Upgrade pytest-gpt.", verdict="broken-pin")
+            cases: dict[str, str] = content["cases"]
+            if any(len(digests.split()) != 2 for digests in cases.values()):
+                raise ValueError("an entry is not two digests")
+            return cases
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise Problem(
+                f"{self.shown} cannot be read as pinned answers: {error}",
+                Step("Restore it from version control. Or delete it, and pin again:", "--trt-update"),
+                verdict="broken-pin",
+            ) from None
