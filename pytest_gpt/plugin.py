@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from types import FunctionType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from pytest_gpt.hooks.fixtures import Engine, Result
+    from pytest_gpt.hooks.topk_case import TopkCase
 
 _MARKER = "trt_tune"
+_TOPK_MARKER = "trt_topk"
 _BACKENDS = ("tensorrt", "onnxruntime")
 _STALE_ON = "model data holdout tolerance latency routes search groups shapes runtime"
 
@@ -54,6 +56,11 @@ def pytest_configure(config: pytest.Config) -> None:
         f"{_MARKER}(model=, data=, tolerance=, holdout=, latency=, routes=, search=, groups=, shapes=, backend=, "
         "plugins=): guard the accuracy and speed of a pinned inference engine",
     )
+    config.addinivalue_line(
+        "markers",
+        f"{_TOPK_MARKER}(k=, pin=False, ...): one test for each hard input of a top-k kernel, as the fixture "
+        "topk_case; takes the options of check_topk",
+    )
     flagged = any(value and value != "auto" for name, value in vars(config.option).items() if name.startswith("trt_"))
     # An xdist controller collects nothing, so it cannot wait to see a marker.
     if flagged or getattr(config.option, "dist", "no") != "no":
@@ -71,6 +78,13 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> Gener
         return (yield)
 
 
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if metafunc.definition.get_closest_marker(_TOPK_MARKER):
+        from pytest_gpt.hooks import topk
+
+        topk.parametrise(metafunc)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
     if any(item.get_closest_marker(_MARKER) for item in session.items):
@@ -81,6 +95,18 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker(_MARKER):  # A fixture can add it this late.
         _wake(item.config)
+    if item.get_closest_marker(_TOPK_MARKER) and not item.config.pluginmanager.has_plugin("gpt-topk"):
+        from pytest_gpt.hooks.topk import Cases
+
+        item.config.pluginmanager.register(Cases(), "gpt-topk")
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    reports = [report for group in terminalreporter.stats.values() for report in group if hasattr(report, "trt_topk")]
+    if reports:
+        from pytest_gpt.hooks.topk_summary import summarise
+
+        summarise(terminalreporter, reports)
 
 
 def _wake(config: pytest.Config) -> None:
@@ -128,6 +154,22 @@ def trt_tolerance() -> object:
 def trt_latency() -> object:
     """Override this to give guards without `latency=` their limits on speed."""
     return None
+
+
+@pytest.fixture(scope="session")
+def tie_aware_check() -> Callable[..., None]:
+    """`assert_topk`: an exact check of a top-k answer, whichever tied scores it chose."""
+    from pytest_gpt.topk.oracle import assert_topk
+
+    return assert_topk
+
+
+@pytest.fixture
+def topk_case(request: pytest.FixtureRequest) -> TopkCase:
+    """One case of the trt_topk marker. Call `topk_case.check(kernel)`."""
+    from pytest_gpt.hooks import topk
+
+    return topk.case_of(request)
 
 
 def _marked(request: pytest.FixtureRequest) -> pytest.Item:

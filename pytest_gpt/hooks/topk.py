@@ -1,0 +1,168 @@
+"""The `trt_topk` marker: one test for each case, none of which passes without having checked it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.hooks import options
+from pytest_gpt.hooks.topk_case import TopkCase
+from pytest_gpt.report import failure
+from pytest_gpt.topk import devices, plan
+from pytest_gpt.topk.pins import Pins
+from pytest_gpt.topk.rules import one_of
+from pytest_gpt.topk.suite import Suite, declare
+
+NAME, FIXTURE = "trt_topk", "topk_case"
+
+_CASE = pytest.StashKey[TopkCase]()
+
+
+@dataclass(frozen=True)
+class _Parameter:
+    case: plan.Case
+    suite: Suite
+    pin: bool
+    left_out: dict[str, str]
+
+    def __repr__(self) -> str:
+        return self.case.name
+
+
+def parametrise(metafunc: pytest.Metafunc) -> None:
+    """A bad marker makes one failing test, and does not stop the collection of the others."""
+    if FIXTURE not in metafunc.fixturenames:
+        return
+    try:
+        parameters = _parameters(metafunc.definition)
+    except (TypeError, ValueError) as error:
+        metafunc.parametrize(FIXTURE, [f"{NAME}: {error}"], ids=["invalid"], indirect=True)
+    else:
+        metafunc.parametrize(FIXTURE, parameters, ids=repr, indirect=True)
+
+
+def _parameters(node: pytest.Item) -> list[_Parameter]:
+    """Keyword by keyword, the nearest marker wins."""
+    marks = [mark for part in node.listchain() for mark in part.own_markers if mark.name == NAME]
+    if any(mark.args for mark in marks):
+        raise TypeError(f"it takes keywords only, as in {NAME}(k=64).")
+    given = {keyword: value for mark in marks for keyword, value in mark.kwargs.items()}
+    pin = given.pop("pin", False)
+    one_of("pin", pin, (False, True))
+    suite = declare(given)
+    if pin and suite.compared not in ("set", "order"):
+        raise ValueError('pin=True needs answers that repeat. Use determinism="set" or stricter.')
+    planned = plan.plan(suite)
+    return [_Parameter(case, suite, pin, planned.left_out) for case in planned.cases]
+
+
+def _parameter(item: pytest.Item) -> Any:
+    return item.callspec.params.get(FIXTURE) if hasattr(item, "callspec") else None
+
+
+def case_of(request: pytest.FixtureRequest) -> TopkCase:
+    given = getattr(request, "param", None)
+    if not isinstance(given, _Parameter):
+        unmarked = f"{FIXTURE} needs @pytest.mark.{NAME}(k=...) on the test, its class or its module."
+        pytest.fail(given if isinstance(given, str) else unmarked, pytrace=False)
+    try:
+        devices.using(given.suite.device)
+    except devices.Unavailable as error:
+        pytest.skip(str(error))
+    if why := plan.cannot_run(given.case, given.suite):
+        pytest.skip(f"the {given.case.family} probe did not run: {why}")
+    case: TopkCase = request.node.stash.setdefault(_CASE, TopkCase(given.case, given.suite, _command(request.node, "")))
+    return case
+
+
+class Cases:
+    def __init__(self) -> None:
+        self._pinned: set[str] = set()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        case = item.stash.get(_CASE, None)
+        if case is None:
+            if any(mark.name == NAME for mark in item.own_markers):
+                pytest.fail(f"{NAME} checks nothing here: the test must take the fixture {FIXTURE}.", pytrace=False)
+            return (yield)
+        result = yield
+        pin = _parameter(item).pin
+        case.require_use(pin)
+        if pin:
+            with _reported(item):
+                self._hold_to_pins(item, case)
+        return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """What the summary needs rides on the report, so that it arrives from xdist's workers too."""
+        report = yield
+        given = _parameter(item)
+        if report.when == "teardown":
+            if _CASE in item.stash:
+                item.stash[_CASE].release()
+                del item.stash[_CASE]
+        elif isinstance(given, _Parameter) and (report.when == "call" or not report.passed):
+            facts = {"test": _test_id(item), "family": given.case.family, "left_out": given.left_out}
+            vars(report)[NAME] = facts | {"pinned": item.nodeid in self._pinned}
+            if report.skipped and isinstance(report.longrepr, tuple):  # Point at the test, not at this file.
+                report.longrepr = str(item.path), (item.reportinfo()[1] or 0) + 1, report.longrepr[2]
+        return report
+
+    def _hold_to_pins(self, item: pytest.Item, case: TopkCase) -> None:
+        settings = options.settings(item.config)
+        pins = Pins.of(settings.pins, settings.root, _test_id(item), _parameter(item).suite.device)
+        entries = {
+            name: found
+            for name, found in case.entries().items()
+            if pins.needs_writing(name, found, settings.update, settings.accept)
+        }
+        if entries:
+            pins.write(entries)
+            self._pinned.add(item.nodeid)
+
+
+@contextmanager
+def _reported(item: pytest.Item) -> Iterator[None]:
+    try:
+        yield
+    except Problem as problem:
+        steps = failure.steps(problem, lambda flags: _command(item, flags))
+        raise pytest.fail.Exception("\n".join([failure.describe(problem), "", *steps]), pytrace=False) from None
+
+
+def _names(item: pytest.Item) -> list[str]:
+    return [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
+
+
+def _test_id(item: pytest.Item) -> str:
+    """The node id without the case, and without the checkout's path in a parameter."""
+    root, case = item.config.rootpath, repr(_parameter(item))
+    whole = "::".join([Path(os.path.relpath(item.path, root)).as_posix(), *_names(item)])
+    for with_separator in (f"[{case}]", f"{case}-", f"-{case}"):
+        if with_separator in whole:
+            return whole.replace(with_separator, "", 1).replace(f"{root}{os.sep}", "")
+    return whole
+
+
+def _command(item: pytest.Item, flags: str) -> str:
+    """The command for this one case. With flags it is for all the test's cases."""
+    given, names = item.config.option, _names(item)
+    names[-1] = names[-1].partition("[")[0] if flags else names[-1]
+    path = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
+    words = ["pytest", "::".join([path, *names]), *flags.split()]
+    words += ["--trt-update-in-ci"] if flags and given.trt_update_in_ci else []
+    words += ["-c", given.inifilename] if given.inifilename else []
+    words += [f"--rootdir={given.rootdir}"] if given.rootdir else []
+    words += [f"--trt-pins={given.trt_pins}"] if given.trt_pins else []
+    return shlex.join(words)

@@ -1,0 +1,29 @@
+"""The terminal's section on `trt_topk` tests: what ran, what failed and what was left out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from pytest_gpt.core.problem import counted
+from pytest_gpt.core.text import printable
+from pytest_gpt.topk.check import left_out_lines
+
+
+def summarise(terminal: Any, reports: Sequence[Any]) -> None:
+    tests: dict[str, list[Any]] = {}
+    for report in reports:
+        tests.setdefault(report.trt_topk["test"], []).append(report)
+    terminal.section("pytest-gpt: top-k")
+    for test, members in sorted(tests.items()):
+        outcomes = Counter(report.outcome for report in members)
+        counts = [f"{outcomes[outcome]} {outcome}" for outcome in ("failed", "passed", "skipped") if outcomes[outcome]]
+        pinned = sum(report.trt_topk["pinned"] for report in members)
+        counts += [f"{counted(pinned, 'answer')} pinned"] if pinned else []
+        colour = "red" if outcomes["failed"] else "green" if outcomes["passed"] else "yellow"
+        terminal.line(printable(f"{test}: {', '.join(counts)}"), **{colour: True})
+        if failing := sorted({report.trt_topk["family"] for report in members if report.failed}):
+            terminal.line(f"  Failed in: {', '.join(failing)}")
+        for line in left_out_lines(members[0].trt_topk["left_out"]):
+            terminal.line(f"  {line}")
