@@ -39,3 +39,16 @@ def queue_wait_ms() -> float:
             return int(file.read().split()[1]) / 1e6
     except OSError:
         return 0.0
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    try:
+        # Linux's getrusage also counts the parent's memory from before the exec.
+        return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+    except (OSError, IndexError):
+        if sys.platform == "win32":
+            raise RuntimeError("max_memory_mb cannot be measured on the CPU under Windows") from None
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -71,6 +71,9 @@ class Runner(Protocol):
     def timer(self, inputs: Arrays) -> Callable[[], Call]:
         """A function that times one call on these inputs."""
 
+    def memory_bytes(self) -> int:
+        """The most memory taken by the load and the timed calls so far. It must be the first engine of its process."""
+
     def close(self) -> None: ...
 
 

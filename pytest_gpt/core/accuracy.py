@@ -14,6 +14,8 @@ from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, reason, user_code
 from pytest_gpt.core.rules import Rule
 
+_RANKED = 10
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -53,15 +55,17 @@ class Tally:
     failed: int = 0
     losses: dict[str, float] = field(default_factory=dict)
     """The worst loss of each output or view, under the first rule that judges it."""
+    ranking: list[tuple[str, Finding]] = field(default_factory=list)
+    """The worst few samples, each with its worst finding."""
 
     def add(self, sample: str, findings: Sequence[Finding]) -> None:
         self.seen += 1
         self.failed += not all(finding.passed for finding in findings)
         for name, loss in {finding.name: finding.loss for finding in reversed(findings)}.items():
             self.losses[name] = max(loss, self.losses.get(name, 0.0))
-        for finding in findings:
-            if self.worst is None or (finding.share, finding.loss) > (self.worst.share, self.worst.loss):
-                self.worst, self.sample = finding, sample
+        self.ranking.append((sample, max(findings, key=_badness)))
+        self.ranking = sorted(self.ranking, key=lambda entry: _badness(entry[1]), reverse=True)[:_RANKED]
+        self.sample, self.worst = self.ranking[0]
 
     @property
     def passed(self) -> bool:
@@ -71,6 +75,10 @@ class Tally:
         verb = "is" if self.failed == 1 else "are"
         lines = [("worst", f"{self.sample}; {self.failed} of {self.seen} samples {verb} over the limit")]
         return [*lines, ("element", self.worst.element)] if self.worst and self.worst.element else lines
+
+
+def _badness(finding: Finding) -> tuple[float, float]:
+    return finding.share, finding.loss
 
 
 def judge(rules: Sequence[Rule], outputs: Arrays, references: Arrays, inputs: Arrays) -> list[Finding]:

@@ -10,7 +10,6 @@ from pytest_gpt.core import timing
 from pytest_gpt.core.race import MOST_LOADS, WARM_UP, Loader
 from pytest_gpt.core.timing import Call
 
-_CONTENDED = 1.1
 _CALLS = 32
 
 
@@ -71,7 +70,7 @@ def _judge(calls: list[Call], loads: int, shape: str, limit: float, percentile: 
     times = [call.ms for call in calls]
     low, high = timing.bounds(times, percentile / 100)
     contention = timing.contention(calls)
-    contended = contention > _CONTENDED
+    contended = contention > timing.CONTENDED
     if contended:
         # A busy machine excuses a miss, unless the calls are far over the limit even without their waits.
         unhindered = timing.bounds([call.ms - call.waited for call in calls], percentile / 100)[0]

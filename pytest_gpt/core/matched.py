@@ -61,8 +61,27 @@ class LatencySpec:
     percentile: float
 
     def __str__(self) -> str:
-        budget = f", p{self.percentile:g} within {self.budget_ms:g} ms" if self.budget_ms else ""
-        return f"max_regression {self.max_regression:g}{budget}"
+        budget = f" within {self.budget_ms:g} ms" if self.budget_ms else ""
+        tail = f", p{self.percentile:g}" if budget or self.percentile != 50 else ""
+        return f"max_regression {self.max_regression:g}{tail}{budget}"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Megabytes, of 10**6 bytes: the limits that a guard declares, or what an engine takes."""
+
+    engine_mb: float | None = None
+    memory_mb: float | None = None
+
+    def over(self, limits: Footprint) -> list[str]:
+        pairs = {"the engine has": (self.engine_mb, limits.engine_mb), "it runs in": (self.memory_mb, limits.memory_mb)}
+        return [
+            f"{what} {mb:.4g} MB, limit {most:g} MB" for what, (mb, most) in pairs.items() if most and (mb or 0) > most
+        ]
+
+    def __str__(self) -> str:
+        parts = {"engine": self.engine_mb, "memory": self.memory_mb}
+        return ", ".join(f"{what} {mb:.4g} MB" for what, mb in parts.items() if mb is not None) or "none"
 
 
 @dataclass(frozen=True)
@@ -99,6 +118,8 @@ class MatchedSet:
     platform: Platform
     plugins: list[Source] = field(default_factory=list)
     """TensorRT's plugin libraries, which count as part of the model."""
+    footprint: Footprint = Footprint()
+    """The budgets for size and memory. `trt_stale_on` counts them with that for latency."""
 
 
 def changes(old: MatchedSet, new: MatchedSet) -> dict[str, str]:
@@ -113,6 +134,9 @@ def changes(old: MatchedSet, new: MatchedSet) -> dict[str, str]:
     for part in ("latency", "routes", "search"):
         if getattr(old, part) != getattr(new, part):
             found[part] = f"{part} {getattr(old, part) or 'none'} -> {getattr(new, part) or 'none'}"
+    if old.footprint != new.footprint:
+        budgets = f"budgets {old.footprint} -> {new.footprint}"
+        found["latency"] = "; ".join(filter(None, [found.get("latency"), budgets]))
     for part in ("groups", "shapes"):
         before, after = getattr(old, part), getattr(new, part)
         names = [name for name in {**before, **after} if before.get(name) != after.get(name)]
@@ -142,8 +166,12 @@ def weakenings(old: MatchedSet, new: MatchedSet, gone: dict[str, int]) -> list[s
             found.append(f"the budget of {before.budget_ms:g} ms is gone")
         elif after.budget_ms > before.budget_ms:
             found.append(f"budget_ms grew from {before.budget_ms:g} to {after.budget_ms:g}")
-        if after.percentile < before.percentile:
-            found.append(f"the budget's percentile fell from {before.percentile:g} to {after.percentile:g}")
+    if after.percentile < before.percentile and (before.budget_ms is not None or before.percentile > 50):
+        found.append(f"the percentile fell from {before.percentile:g} to {after.percentile:g}")
+    for name in ("engine_mb", "memory_mb"):
+        was, now = getattr(old.footprint, name), getattr(new.footprint, name)
+        if was is not None and (now is None or now > was):
+            found.append(f"max_{name} was {was:g}, and is now {'gone' if now is None else format(now, 'g')}")
     for part, count in gone.items():
         if count and getattr(new, part) is None:
             found.append(f"the {part} is gone")

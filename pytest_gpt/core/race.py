@@ -15,7 +15,17 @@ from pytest_gpt.core.timing import Call
 
 WARM_UP = 3
 MOST_LOADS = 6
+GAIN = 1.02
+"""A route must be this many times as fast to count as faster. Less is within the noise of a load."""
+
 _SHORT_MS = 2.5
+_EFFORT = (1, 1, 1, 3, 6, 12)
+"""The batches of pairs in each load. Only a race that is still open pays for the later ones."""
+_LOAD_MS = 5000
+"""No load has more batches than fit in this time."""
+_BEATING_LOADS = 4
+_PLAIN_GAIN = 1.1
+_VERDICTS = ("pass", "inconclusive", "regression")
 
 
 class Stopwatch(Protocol):
@@ -57,23 +67,29 @@ class Race:
     pairs: int
     loads: int
     clock: str
+    percentile: float = 50
 
     def __str__(self) -> str:
         r = self.ratio
-        return f"{r.value:.2f} ({r.low:.2f}-{r.high:.2f}), limit {self.limit:.2f}"
+        at = f" at p{self.percentile:g}" if self.percentile != 50 else ""
+        return f"{r.value:.2f} ({r.low:.2f}-{r.high:.2f}){at}, limit {self.limit:.2f}"
 
 
 @dataclass
 class _Lane:
     """The calls at one shape: per load, the candidate's and the reference's."""
 
-    pairs: int
-    block: int
+    call_ms: float
     loads: list[tuple[list[Call], list[Call]]] = field(default_factory=list)
 
+    def pairs_for(self, load: int) -> int:
+        batch = 32 if self.call_ms < _SHORT_MS else 16
+        return batch * max(1, min(_EFFORT[load], int(_LOAD_MS / (2 * batch * self.call_ms))))
+
     def values(self, clock: str = "ms") -> list[list[float]]:
+        block = min(4, max(1, int(_SHORT_MS / self.call_ms)))
         return [
-            timing.log_ratios([getattr(c, clock) for c in ours], [getattr(c, clock) for c in theirs], self.block)
+            timing.log_ratios([getattr(c, clock) for c in ours], [getattr(c, clock) for c in theirs], block)
             for ours, theirs in self.loads
         ]
 
@@ -81,8 +97,11 @@ class _Lane:
         pooled = [value for load in self.values(clock) for value in load]
         return Ratio(*(math.exp(value) for value in (statistics.median(pooled), *timing.bounds(pooled))))
 
+    def calls(self, side: int) -> list[Call]:
+        return [call for load in self.loads for call in load[side]]
+
     def median_ms(self, side: int) -> float:
-        return statistics.median(call.ms for load in self.loads for call in load[side])
+        return statistics.median(call.ms for call in self.calls(side))
 
 
 class Heats:
@@ -97,18 +116,17 @@ class Heats:
         self._single_threaded = False
         self.loads = 0
 
-    def run(self) -> None:
-        """Load both sides afresh and time one batch of pairs at each shape."""
+    def run(self, pairs: int | None = None, at_least: int = 0) -> None:
+        """Load both sides afresh and time pairs at each shape. `pairs` is for a glance, and at least 8."""
         with self._loader(self._pair()) as stopwatch:
             self._clock, self._single_threaded = stopwatch.clock, stopwatch.single_threaded
             for shape in range(len(self._shapes)):
                 warm = stopwatch.time(shape, self._pair() * WARM_UP)
                 if not self.loads:
-                    call_ms = max(min(call.ms for call in warm[side::2]) for side in (0, 1))
-                    block = min(4, max(1, int(_SHORT_MS / max(call_ms, 1e-6))))
-                    self._lanes.append(_Lane(32 if call_ms < _SHORT_MS else 16, block))
+                    self._lanes.append(_Lane(max(1e-6, *(min(call.ms for call in warm[side::2]) for side in (0, 1)))))
                 lane = self._lanes[shape]
-                order = [side for _ in range(lane.pairs) for side in self._pair()]
+                usual = lane.pairs_for(self.loads)
+                order = self._order(max(at_least, pairs if pairs and lane.call_ms >= _SHORT_MS / 2 else usual))
                 calls = list(zip(order, stopwatch.time(shape, order), strict=True))
                 lane.loads.append(([c for side, c in calls if side == 0], [c for side, c in calls if side == 1]))
         self.loads += 1
@@ -123,28 +141,47 @@ class Heats:
 
         return Ratio(mean("value"), mean("low"), mean("high"))
 
+    def by_shape(self) -> dict[str, float]:
+        return {shape: lane.ratio().value for shape, lane in zip(self._shapes, self._lanes, strict=True)}
+
     def latency_ms(self, side: int) -> float:
         """The median call, averaged over the shapes."""
         return statistics.fmean(lane.median_ms(side) for lane in self._lanes)
 
-    def gate(self, limit: float) -> Race:
-        """Run until every shape is under the limit, or one is over it, or the loads are used up."""
+    def gate(self, limit: float, percentile: float = 50) -> Race:
+        """Run until every shape is under the limit, or one is over it, or the loads are used up.
+
+        A percentile above 50 must hold too. The result is then the tail's, if only the tail does not pass.
+        """
+        share = percentile / 100
+        # Over three loads, this puts some 20 calls of each side beyond the percentile.
+        at_least = math.ceil(1.5 * timing.calls_needed(share)) if percentile > 50 else 0
+        race = tail = None
         while self.loads < MOST_LOADS:
-            self.run()
-            race = self._judge(limit, "ms")
-            if race.verdict != "inconclusive":
-                return race
-        # CPU time ignores a busy machine, but also waits and other threads, so it is the last resort.
-        by_cpu = self._judge(limit, "cpu_ms") if self._single_threaded else race
-        return race if by_cpu.verdict == "inconclusive" else by_cpu
+            self.run(at_least=at_least)
+            if race is None or race.verdict == "inconclusive":
+                race = self._judge(limit, "ms")
+            tail = self._judge_tail(limit, percentile) if at_least else race
+            if "regression" in (race.verdict, tail.verdict) or race.verdict == tail.verdict == "pass":
+                break
+        assert race is not None
+        assert tail is not None
+        if race.verdict == "inconclusive" and self._single_threaded and self.loads == MOST_LOADS:
+            # CPU time ignores a busy machine, but also waits and other threads, so it is the last resort.
+            by_cpu = self._judge(limit, "cpu_ms")
+            race = race if by_cpu.verdict == "inconclusive" else by_cpu
+        return max([race, tail], key=lambda r: _VERDICTS.index(r.verdict)) if at_least else race
 
     def beats(self, limit: float) -> bool:
         """Run until the total ratio is known to be under the limit, or not to be."""
-        while self.loads < MOST_LOADS:
+        while self.loads < _BEATING_LOADS:
             self.run()
             if side := timing.side_of(self._totals("ms"), math.log(limit)):
                 return side < 0
-        return self._single_threaded and timing.side_of(self._totals("cpu_ms"), math.log(limit)) < 0
+        if self._single_threaded and (side := timing.side_of(self._totals("cpu_ms"), math.log(limit))):
+            return side < 0
+        # On a machine too busy to be sure, a large gain is still the better bet.
+        return self.total().value * _PLAIN_GAIN < limit
 
     def _totals(self, clock: str) -> list[list[float]]:
         """Per load, log ratios of all shapes together: the n-th block of each, weighted by the shape's time."""
@@ -160,11 +197,22 @@ class Heats:
     def _judge(self, limit: float, clock: str) -> Race:
         sides = [timing.side_of(lane.values(clock), math.log(limit)) for lane in self._lanes]
         ratios = [lane.ratio(clock) for lane in self._lanes]
+        return self._worst(sides, ratios, limit, "thread CPU" if clock == "cpu_ms" else self._clock, 50)
+
+    def _judge_tail(self, limit: float, percentile: float) -> Race:
+        found = [timing.tails(lane.loads, percentile / 100, limit, self._single_threaded) for lane in self._lanes]
+        clock = "thread CPU" if self._single_threaded else self._clock
+        return self._worst([side for side, _ in found], [Ratio(*ratio) for _, ratio in found], limit, clock, percentile)
+
+    def _worst(self, sides: list[int], ratios: list[Ratio], limit: float, clock: str, percentile: float) -> Race:
         worst = max(range(len(sides)), key=lambda shape: (sides[shape], ratios[shape].value))
-        verdict = {-1: "pass", 0: "inconclusive", 1: "regression"}[sides[worst]]
-        pairs = self._lanes[worst].pairs * self.loads
-        name = "thread CPU" if clock == "cpu_ms" else self._clock
-        return Race(verdict, ratios[worst], limit, self._shapes[worst], pairs, self.loads, name)
+        pairs = len(self._lanes[worst].calls(0))
+        verdict = _VERDICTS[sides[worst] + 1]
+        return Race(verdict, ratios[worst], limit, self._shapes[worst], pairs, self.loads, clock, percentile)
+
+    def _order(self, pairs: int) -> list[int]:
+        """Of every two pairs each side leads one, so that going first favours neither."""
+        return [side for _ in range(math.ceil(pairs / 2)) for first in self._pair() for side in (first, 1 - first)]
 
     def _pair(self) -> list[int]:
         return self._rng.sample([0, 1], 2)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from pytest_gpt.core.budget import Budget
-from pytest_gpt.core.matched import Platform
+from pytest_gpt.core.creep import Creep
+from pytest_gpt.core.matched import Footprint, Platform
 from pytest_gpt.core.race import Race
 
 
@@ -21,6 +22,18 @@ class Trial:
     message: str = ""
     log: str = ""
     """What the runtime printed. A pin does not keep it."""
+
+
+@dataclass(frozen=True)
+class SampleLoss:
+    """A sample's worst output. `loss` is None for a fault that no number describes."""
+
+    sample: str
+    subject: str
+    metric: str
+    loss: float | None
+    limit: float
+    element: str
 
 
 @dataclass
@@ -44,6 +57,16 @@ class Record:
     speedup: float | None = None
     race: Race | None = None
     budget: Budget | None = None
+    creep: Creep | None = None
+    footprint: Footprint | None = None
+    """What the engine takes. Memory is measured only where it has a budget."""
+    footprint_limits: Footprint | None = None
+    times_ms: dict[str, list[float]] = field(default_factory=dict)
+    """The engine's single calls, by shape."""
+    worst_samples: list[SampleLoss] = field(default_factory=list)
+    """Of the engine under test, worst first."""
+    pinned: Trial | None = None
+    """The pin that the run started with, with its recorded figures."""
     trials: list[Trial] = field(default_factory=list)
     from_pin: bool = False
     """Whether `speedup` and `trials` are the pin's and not this run's."""

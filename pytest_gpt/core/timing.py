@@ -9,6 +9,10 @@ from dataclasses import dataclass
 
 RISK = 0.01
 """The chance, on each side, that an interval misses the true value."""
+CONTENDED = 1.1
+"""A machine is busy if its `contention` is over this."""
+
+_FLOOR_MS = 1e-6  # A coarse clock can read zero.
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,8 @@ def quantile(values: Sequence[float], share: float) -> float:
 
 def log_ratios(candidate: Sequence[float], reference: Sequence[float], block: int) -> list[float]:
     """One value per block of pairs: the log of the candidate's least time over the reference's."""
-    floor = 1e-6  # A coarse clock can read zero.
-    return [
-        math.log(max(min(candidate[start : start + block]), floor) / max(min(reference[start : start + block]), floor))
-        for start in range(0, len(candidate) - block + 1, block)
-    ]
+    blocks = [slice(start, start + block) for start in range(0, len(candidate) - block + 1, block)]
+    return [math.log(max(min(candidate[b]), _FLOOR_MS) / max(min(reference[b]), _FLOOR_MS)) for b in blocks]
 
 
 def side_of(loads: Sequence[Sequence[float]], margin: float) -> int:
@@ -70,6 +71,26 @@ def side_of(loads: Sequence[Sequence[float]], margin: float) -> int:
     if low > margin and sum(median > margin for median in medians) >= needed:
         return 1
     return 0
+
+
+def tails(
+    loads: Sequence[tuple[Sequence[Call], Sequence[Call]]], share: float, limit: float, by_cpu: bool
+) -> tuple[int, tuple[float, float, float]]:
+    """As `side_of`, for the ratio of the two sides' quantiles; and that ratio, with its interval.
+
+    No sane number of calls can show that two noisy tails are within 5%. So it is under the limit if the candidate's
+    quantile is within the limit of the top of the reference's interval, on a machine that is not too busy to tell.
+    """
+    times = [[[max(c.cpu_ms if by_cpu else c.ms, _FLOOR_MS) for c in load[side]] for load in loads] for side in (0, 1)]
+    ours, theirs = ([ms for load in side for ms in load] for side in times)
+    (our_low, our_high), (their_low, their_high) = bounds(ours, share), bounds(theirs, share)
+    ratio = quantile(ours, share) / quantile(theirs, share), our_low / their_high, our_high / their_low
+    slow_loads = sum(quantile(a, share) > limit * quantile(b, share) for a, b in zip(*times, strict=True))
+    if ratio[1] > limit:
+        return int(slow_loads >= max(3, len(loads) // 2 + 1)), ratio
+    masked = not by_cpu and contention([call for load in loads for call in load[1]]) > CONTENDED
+    under = ratio[2] <= limit or (quantile(ours, share) <= limit * their_high and not masked)
+    return -(under and len(loads) >= 3), ratio
 
 
 def contention(calls: Sequence[Call]) -> float:

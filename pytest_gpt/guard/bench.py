@@ -7,13 +7,14 @@ import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 from pytest_gpt.backends.protocol import Device, Engine
 from pytest_gpt.core import accuracy, budget
 from pytest_gpt.core.accuracy import Tally
 from pytest_gpt.core.blind_spots import FlatColumns
+from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.race import Heats, Loader
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.timing import Call
@@ -40,6 +41,7 @@ class Bench:
         self.case = case
         self.worker = worker
         self.device = worker.describe()[0]
+        self._footprints: dict[str, Footprint] = {}
 
     def build(self, route: Route, shelf: Path) -> Engine:
         """Build in a folder of its own, then move the engine's files to `shelf`."""
@@ -76,11 +78,25 @@ class Bench:
     def alone(self, engine: Engine, shapes: Sequence[str] | None = None, worker: Worker | None = None) -> Loader:
         return self._loader([(worker or self.worker, engine)], shapes or list(self.case.timed))
 
-    def latency_ms(self, engine: Engine, loads: int = 1, calls: int = 16) -> dict[str, float]:
-        """The median call at each timed shape."""
-        runs = [budget.time_alone(self.alone(engine), len(self.case.timed), calls) for _ in range(loads)]
+    def calls(self, engine: Engine, loads: int = 1, count: int = 16) -> dict[str, list[Call]]:
+        """Timed calls at each shape."""
+        runs = [budget.time_alone(self.alone(engine), len(self.case.timed), count) for _ in range(loads)]
         pooled = [list(itertools.chain(*parts)) for parts in zip(*runs, strict=True)]
-        return dict(zip(self.case.timed, map(budget.median_ms, pooled), strict=True))
+        return dict(zip(self.case.timed, pooled, strict=True))
+
+    def footprint(self, engine: Engine) -> Footprint:
+        """Memory takes a process of its own to measure, so that is done only where it has a budget."""
+        if engine.name not in self._footprints:
+            memory = self._memory_bytes(engine) / 1e6 if self.case.matched.footprint.memory_mb else None
+            self._footprints[engine.name] = Footprint(sum(path.stat().st_size for path in engine.files) / 1e6, memory)
+        return self._footprints[engine.name]
+
+    def _memory_bytes(self, engine: Engine) -> int:
+        worker = self.worker.twin()
+        with closing(worker), untimed_use(self.device), worker.load(engine.files, self.case.plugins) as loaded:
+            for index, sample in enumerate(self.case.timed.values()):
+                worker.ask("prepare", loaded.handle, index, self.case.data.inputs(sample))
+            return int(worker.ask("memory", loaded.handle))
 
     def _loader(self, sides: Sequence[tuple[Worker, Engine]], shapes: Sequence[str]) -> Loader:
         @contextmanager

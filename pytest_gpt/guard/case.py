@@ -8,12 +8,13 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 
 from pytest_gpt.backends.protocol import Job
 from pytest_gpt.core import routes
 from pytest_gpt.core.limits import Latency
-from pytest_gpt.core.matched import LatencySpec, MatchedSet, Platform, Source
+from pytest_gpt.core.matched import Footprint, LatencySpec, MatchedSet, Platform, Source
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.core.routes import Knob, Route
 from pytest_gpt.core.rules import Rule, rules_for
@@ -98,6 +99,9 @@ def prepare(
     search = "mixed" if declared.search is None else str(declared.search)
     if search not in SEARCHES:
         raise Problem(f"search: there is no search {search!r}", nearest(search, SEARCHES))
+    footprint = Footprint(
+        _megabytes("max_engine_mb", declared.max_engine_mb), _megabytes("max_memory_mb", declared.max_memory_mb)
+    )
     groups = grouping.declared_groups(declared.groups)
     terms = _terms(declared.routes, platform.backend, places)
     variants = load_variants(declared.model, places)
@@ -140,6 +144,7 @@ def prepare(
         shapes=shapes.spans_for([*data.items, *(holdout.items if holdout else ())], spans),
         platform=platform,
         plugins=[Source(places.shown(path), files.sha256(path)) for path in plugins],
+        footprint=footprint,
     )
     case = Case(
         places,
@@ -181,6 +186,14 @@ def check_terms(terms: list[routes.Term], knobs: Mapping[str, Knob], platform: P
                 nearest(term.knob, knobs),
             )
     routes.check(terms, knobs, platform.backend)
+
+
+def _megabytes(keyword: str, declared: object) -> float | None:
+    if declared is None:
+        return None
+    if isinstance(declared, bool) or not isinstance(declared, Real) or not 0 < float(declared) < math.inf:
+        raise Problem(f"{keyword}: {declared!r} is not a number above 0", f"Give megabytes, as in {keyword}=200.")
+    return float(declared)
 
 
 def _plugins(declared: object, places: Places) -> list[Path]:

@@ -12,7 +12,8 @@ from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core.blind_spots import FlatColumns
 from pytest_gpt.core.matched import PLATFORM_PARTS
 from pytest_gpt.core.problem import Problem, Step
-from pytest_gpt.core.record import Record, Trial, route_label
+from pytest_gpt.core.race import GAIN
+from pytest_gpt.core.record import Record, SampleLoss, Trial, route_label
 from pytest_gpt.core.routes import parse_route, text_of
 from pytest_gpt.guard import candidates, exchange, references
 from pytest_gpt.guard.bench import Bench
@@ -53,7 +54,10 @@ class Guard:
     def run(self) -> Engine:
         """The engine under test, once it has passed."""
         try:
-            engine = self._dispatch()
+            try:
+                engine = self._dispatch()
+            finally:
+                self._report_creep()
             if self.undecided and self._settings.strict:
                 raise self.undecided
         except Fault as fault:
@@ -81,6 +85,8 @@ class Guard:
 
         old = self._old = Standing.of(pin, self._case, self._store, settings, self._stack)
         record.changed = list(old.changes.values())
+        record.pinned = Trial(pin.route, "ok", pin.loss, statistics.fmean(pin.latency_ms.values() or [0]), pin.speedup)
+        record.creep = pin.creep.after({}, pin.speedup)
         record.warnings += old.warnings()
         for damage in old.damage:
             self._concede(damage)
@@ -180,6 +186,9 @@ class Guard:
         assert worst is not None
         record.metric, record.loss, record.threshold = worst.metric, worst.loss, worst.limit
         record.warnings += flat.warnings()
+        record.worst_samples = [
+            SampleLoss(sample, f.subject, f.metric, f.loss, f.limit, f.element) for sample, f in tally.ranking
+        ]
         if not tally.passed:
             details = [*tally.details(), ("engine", f"{origin} {route_label(choice.route)}")]
             if self._old:
@@ -193,11 +202,22 @@ class Guard:
             )
 
     def _pass_budget(self, gates: SpeedGates, loads: int) -> dict[str, float]:
+        if too_large := gates.footprint():
+            raise too_large
         latency_ms, problem = gates.budget(loads)
         self._record.latency_ms = statistics.fmean(latency_ms.values())
         if problem:
             self._object(problem, pinning=self._settings.update and not self._record.from_pin)
         return latency_ms
+
+    def _report_creep(self) -> None:
+        record = self._record
+        # One step that is not pinned is the race's own figure.
+        if record.creep and record.creep.worst > GAIN and (record.creep.updates > 1 or not record.race or self._new):
+            best = record.creep.best_speedup
+            gain = f"; the speed-up over the default route was {best:.2f}x at best" if best and best > GAIN else ""
+            over = record.creep.worst > 1 + self._case.matched.latency.max_regression
+            (record.warnings if over else record.notes).append(f"creep: this engine is {record.creep}{gain}")
 
     def _object(self, problem: Problem, pinning: bool) -> None:
         """What becomes of a speed gate's objection."""

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_gpt.backends.protocol import Engine
+from pytest_gpt.core.creep import Creep
 from pytest_gpt.core.record import Record, Trial
 from pytest_gpt.guard.case import Case
 from pytest_gpt.store.pin import Pin
@@ -45,6 +46,7 @@ def make_pin(record: Record, case: Case, engine: Engine, references: Path, laten
         speedup=record.speedup and _rounded(record.speedup),
         trials=trials,
         accepted=[_without_paths(text, places) for text in record.accepted],
+        creep=record.creep or Creep(),
     )
 
 

@@ -7,16 +7,16 @@ import math
 from dataclasses import dataclass
 
 from pytest_gpt.backends.protocol import Engine
+from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.problem import Problem, Step, counted
+from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.record import route_label
 from pytest_gpt.guard.sweep import Sweep, judged
 from pytest_gpt.guard.worker.client import Fault
 from pytest_gpt.store.journal import Row
 
-GAIN = 1.02
-"""A route must be this many times as fast to displace a more accurate one. Less is within the noise of a load."""
-
 _FINALISTS = 4
+_TOO_LARGE = "over budget: "
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,16 @@ def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
         return _default(sweep, "no other route is both accurate and faster" if len(sweep.rows) > 1 else "")
 
     # The more accurate route holds its place until another is faster beyond doubt.
-    order = list(sweep.rows)
+    order, margin = list(sweep.rows), sweep.bench.case.matched.latency.max_regression
     best, *challengers = sorted(finalists, key=lambda row: (row != holder, row.share or 0, order.index(row.route)))
     engine = sweep.engine(sweep.rows[best.route])
     for row in challengers:
         other = sweep.engine(sweep.rows[row.route])
         more_accurate = (row.share or 0) < (best.share or 0)
-        if sweep.bench.heats(other, engine).beats(GAIN if more_accurate else 1 / GAIN):
+        heats = sweep.bench.heats(other, engine)
+        wins = heats.beats(GAIN if more_accurate else 1 / GAIN)
+        # A gain overall is of no use if it fails the pin's gate at one shape.
+        if wins and (best != holder or max(heats.by_shape().values()) <= 1 + margin):
             best, engine = row, other
     if sweep.default.ratio is None:
         return Choice(best.route, engine, None, "the default route does not run, so there is no speed-up to report")
@@ -67,7 +70,9 @@ def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
     speedup = 1 / heats.total().value
     if default_passes and not (faster or (best == holder and speedup > 1)):
         return _default(sweep, f"{best.route} was not clearly faster in a fresh race ({speedup:.2f}x)")
-    return Choice(best.route, engine, speedup, "" if default_passes else "the default route is not accurate enough")
+    return Choice(
+        best.route, engine, speedup, "" if default_passes else f"the default route fails: {sweep.default.message}"
+    )
 
 
 def _default(sweep: Sweep, why: str) -> Choice:
@@ -75,12 +80,15 @@ def _default(sweep: Sweep, why: str) -> Choice:
 
 
 def _admit(sweep: Sweep, row: Row) -> bool:
-    """Check the holdout. If that fails, so does every row with this engine."""
-    holdout = sweep.bench.case.holdout
-    if holdout is None:
-        return True
+    """Check the budgets for size and memory, and the holdout. If one fails, so does every row with this engine."""
+    holdout, limits = sweep.bench.case.holdout, sweep.bench.case.matched.footprint
     twins = [other for other in sweep.rows.values() if other.engine == row.engine]
     try:
+        if limits != Footprint() and (over := sweep.bench.footprint(sweep.engine(row)).over(limits)):
+            sweep.rows.update({t.route: dataclasses.replace(t, message=_TOO_LARGE + "; ".join(over)) for t in twins})
+            return False
+        if holdout is None:
+            return True
         tally = sweep.bench.accuracy(sweep.engine(row), sweep.references, [holdout])
     except Fault as fault:
         sweep.rows.update({t.route: dataclasses.replace(t, status=fault.status, message=str(fault)) for t in twins})
@@ -96,6 +104,14 @@ def _no_route(sweep: Sweep) -> Problem:
     statuses = [row.status for row in rows]
     tried = ("tried", ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)))
     table = Step("See every trial:", "--trt-tune -v")
+    if large := [row for row in rows if row.status == "ok"]:
+        return Problem(
+            f"every accurate route is {large[-1].message}",
+            "Add routes of a lower precision, or raise the budget.",
+            table,
+            verdict="over-budget",
+            details=[("route", route_label(large[-1].route)), tried],
+        )
     if not misses:
         return Problem(
             f"no route runs; the default route: {sweep.default.message}",

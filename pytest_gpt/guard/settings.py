@@ -64,6 +64,8 @@ class Declaration:
     shapes: object = None
     backend: object = None
     plugins: object = None
+    max_engine_mb: object = None
+    max_memory_mb: object = None
 
     @classmethod
     def of(cls, keywords: dict[str, object]) -> Declaration:

@@ -9,6 +9,7 @@ from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core import budget
 from pytest_gpt.core.problem import Problem, Step
 from pytest_gpt.core.record import Record
+from pytest_gpt.core.timing import Call
 from pytest_gpt.guard.bench import Bench
 from pytest_gpt.guard.worker.client import Fault, Worker
 from pytest_gpt.store.pin import Pin
@@ -19,6 +20,7 @@ _DOUBT = {"onnxruntime": 2.0, "tensorrt": 1.2}
 A shared CPU's speed drifts by half with no sign of it inside the machine. A GPU's is steadier.
 """
 
+_KEPT = 1000
 _QUIETER = "Run it again on a quieter machine."
 
 
@@ -40,11 +42,11 @@ class SpeedGates:
         """The median call by shape, and the budget's objection if there is one."""
         latency = self.bench.case.matched.latency
         if latency.budget_ms is None:
-            return self.bench.latency_ms(self.engine, loads, 16 if loads > 1 else 5), None
+            return self._noted(self.bench.calls(self.engine, loads, 16 if loads > 1 else 5)), None
         limits = dict.fromkeys(self.bench.case.timed, latency.budget_ms)
         result, calls = budget.gate(self.bench.alone(self.engine), limits, latency.percentile)
         self.record.budget = result
-        medians = dict(zip(limits, map(budget.median_ms, calls), strict=True))
+        medians = self._noted(dict(zip(limits, calls, strict=True)))
         details = [("timed", f"{result.calls} calls at shape {result.shape}")]
         if result.verdict == "over":
             steps = Step("Look for a faster route:", "--trt-tune"), "Or raise budget_ms."
@@ -54,6 +56,13 @@ class SpeedGates:
             headline = f"the budget is undecided, since {why}: {result}"
             return medians, Problem(headline, _QUIETER, verdict="inconclusive", details=details)
         return medians, None
+
+    def footprint(self) -> Problem | None:
+        limits = self.record.footprint_limits = self.bench.case.matched.footprint
+        self.record.footprint = self.bench.footprint(self.engine)
+        over = self.record.footprint.over(limits)
+        steps = Step("Look for a smaller route:", "--trt-tune"), "Or raise the budget."
+        return Problem("; ".join(over), *steps, verdict="over-budget") if over else None
 
     def against_pin(self, pin: Pin, pinned: Engine, old_runtime: Worker | None) -> Iterator[Problem]:
         before, today = pin.matched.platform, self.bench.case.matched.platform
@@ -68,7 +77,7 @@ class SpeedGates:
                 yield Unraceable(f"{Unraceable.WORDS}: {fault}", verdict="inconclusive")
                 yield from self.against_record(pin)
                 return
-            yield from self._race(pinned, old_runtime)
+            yield from self._race(pin, pinned, old_runtime)
         if before.driver != today.driver or (upgraded and not old_runtime):
             yield from self.against_record(pin)
 
@@ -92,18 +101,31 @@ class SpeedGates:
         if result.verdict == "pass":
             self.record.notes.append(text)
         else:
+            if result.verdict == "over" and self.record.race is None:
+                self.record.creep = pin.creep.after({result.shape: result.ms / recorded}, pin.speedup)
             yield Problem(text, *advice, verdict="slower" if result.verdict == "over" else "inconclusive")
 
-    def _race(self, pinned: Engine, old_runtime: Worker | None) -> Iterator[Problem]:
+    def _noted(self, calls: dict[str, list[Call]]) -> dict[str, float]:
+        self.record.times_ms = {shape: [float(f"{c.ms:.5g}") for c in some[:_KEPT]] for shape, some in calls.items()}
+        return {shape: budget.median_ms(some) for shape, some in calls.items()}
+
+    def _race(self, pin: Pin, pinned: Engine, old_runtime: Worker | None) -> Iterator[Problem]:
+        latency = self.bench.case.matched.latency
         heats = self.bench.heats(self.engine, pinned, old_runtime)
-        race = self.record.race = heats.gate(1 + self.bench.case.matched.latency.max_regression)
+        race = self.record.race = heats.gate(1 + latency.max_regression, latency.percentile)
+        self.record.creep = pin.creep.after(heats.by_shape(), pin.speedup)
         details = [
             ("race", f"{race.pairs} pairs in {race.loads} loads at shape {race.shape}, by {race.clock} time"),
             ("latency", f"{heats.latency_ms(0):.3g} ms, the pinned engine {heats.latency_ms(1):.3g} ms"),
         ]
         if race.verdict == "regression":
             step = Step("Look for a faster route:", "--trt-tune")
-            yield Problem(f"the time over the pinned engine's is {race}", step, verdict="slower", details=details)
+            yield Problem(
+                f"the time over the pinned engine's is {race}, in {race.pairs} pairs",
+                step,
+                verdict="slower",
+                details=details,
+            )
         elif race.verdict == "inconclusive":
             headline = f"the race is undecided after {race.pairs} pairs by {race.clock} time: the ratio is {race}"
             yield Problem(headline, _QUIETER, verdict="inconclusive", details=details)

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core.accuracy import Tally
+from pytest_gpt.core.budget import median_ms
 from pytest_gpt.core.problem import counted
-from pytest_gpt.core.race import Ratio
+from pytest_gpt.core.race import GAIN, Ratio
 from pytest_gpt.core.record import Trial, route_label
 from pytest_gpt.core.routes import Route, parse_route, text_of
 from pytest_gpt.guard.bench import Bench
@@ -23,6 +24,8 @@ from pytest_gpt.store.journal import Journal, Row
 from pytest_gpt.store.kept import KeptEngines
 
 _CHEAP_SECONDS = 0.5
+_ONE_LOAD_GAIN = 0.9
+"""Two loads of the same bytes can differ by 8%, so a ratio above this needs more than one."""
 _SHELVED = 8
 """How many of the fastest accurate engines stay on disk. Any other is built again if it is needed."""
 
@@ -63,7 +66,7 @@ class Sweep:
         case = self.bench.case
         self.visit(case.space.first_phase(case.matched.search))
         if case.matched.search == "mixed" and self.default.status == "ok" and not self.cut:
-            gaining = [parse_route(row.route) for row in self.ranked() if row.ratio and row.ratio.high < 1]
+            gaining = [parse_route(row.route) for row in self.ranked() if _gains(row)]
             if knobs := case.space.gaining_knobs(gaining):
                 refuse_too_many(case.space.size(knobs), self._settings.max_routes, "phase 2 of the mixed search")
                 self.visit(list(case.space.full(knobs)))
@@ -151,7 +154,7 @@ class Sweep:
         row = judged(Row(text, "ok", engine=names, recipe=engine.recipe, notes=engine.notes), tally)
         yardstick = self._yardstick()
         if yardstick is None:
-            latency = statistics.fmean(self.bench.latency_ms(engine).values())
+            latency = statistics.fmean(map(median_ms, self.bench.calls(engine).values()))
             return dataclasses.replace(row, ratio=Ratio(1.0, 1.0, 1.0), latency_ms=latency)
         heats = self.bench.heats(engine, self.engine(yardstick))
         start = time.monotonic()
@@ -159,7 +162,7 @@ class Sweep:
         # More loads where they cost little, and where it is a close call whether an accurate route gains.
         while heats.loads < 3 and (
             time.monotonic() - start < _CHEAP_SECONDS
-            or (tally.passed and heats.total().value < 1 <= heats.total().high)
+            or (tally.passed and heats.total().value < 1 and heats.total().high > _ONE_LOAD_GAIN)
         ):
             heats.run()
         return dataclasses.replace(row, ratio=heats.total(), latency_ms=heats.latency_ms(0))
@@ -195,6 +198,10 @@ def judged(row: Row, tally: Tally) -> Row:
         return row
     details = [list(line) for line in tally.details()]
     return dataclasses.replace(row, status="inaccurate", message=f"{worst} at {tally.sample}", details=details)
+
+
+def _gains(row: Row) -> bool:
+    return _ratio(row).high < 1 and _ratio(row).value < 1 / GAIN
 
 
 def _ratio(row: Row) -> Ratio:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_gpt.hooks import marker, options
+from pytest_gpt.hooks.reports import Reports
 
 if TYPE_CHECKING:
-    from pytest_gpt.core.record import Record
     from pytest_gpt.guard.runtimes import Runtimes
     from pytest_gpt.hooks.guarded import GuardedTest
-
-_COLOURS = {"failed": "red", "skipped": "yellow", "passed": "green"}
 
 
 class Session:
@@ -24,8 +22,7 @@ class Session:
         self._settings = options.settings(config)
         self._runtimes: Runtimes | None = None
         self._running: dict[pytest.Item, GuardedTest] = {}
-        self._plain_records: dict[str, object] = {}
-        self._complaints: list[str] = []
+        config.pluginmanager.register(Reports(config), "gpt-reports")
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
         """The header's last line says what `auto` comes to."""
@@ -66,42 +63,6 @@ class Session:
             self._guarded(item).report(report)
         return report
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Records ride on reports as plain data, so they arrive from xdist's workers too."""
-        if hasattr(report, "trt_record"):
-            self._plain_records[report.nodeid] = report.trt_record
-
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        path = options.path_of(self._config, "trt_json")
-        if path and not hasattr(self._config, "workerinput"):
-            from pytest_gpt.report import json_file
-
-            try:
-                json_file.write(path, self._records())
-            except OSError as error:
-                self._complaints.append(
-                    f"--trt-json: {path} could not be written: {error.strerror}. Choose another path."
-                )
-                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        given = self._config.option
-        if self._plain_records:
-            from pytest_gpt.report import terminal
-
-            records = self._records()
-            terminalreporter.section(terminal.title(records))
-            for line, outcome in terminal.summary(records, self._config.get_verbosity() > 0):
-                terminalreporter.line(line, **({_COLOURS[outcome]: True} if outcome else {}))
-        elif self._running:
-            terminalreporter.line("pytest-gpt: no pin was written; the same command resumes a sweep", yellow=True)
-        elif given.trt_update or given.trt_tune or given.trt_replay or given.trt_dry_run:
-            terminalreporter.line(
-                "pytest-gpt: no test with the trt_tune marker ran, so no engine was checked", yellow=True
-            )
-        for complaint in self._complaints:
-            terminalreporter.line(complaint, red=True)
-
     def pytest_unconfigure(self) -> None:
         if self._runtimes:
             self._runtimes.close()
@@ -119,9 +80,3 @@ class Session:
             self._settings = dataclasses.replace(self._settings, journals=options.journals(self._config))
             self._runtimes = Runtimes(self._settings)
         return self._runtimes
-
-    def _records(self) -> list[Record]:
-        from pytest_gpt.core.record import Record
-        from pytest_gpt.core.schema import from_plain
-
-        return sorted((from_plain(Record, plain) for plain in self._plain_records.values()), key=lambda r: r.test)

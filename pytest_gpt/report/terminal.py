@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record, Trial, route_label
 from pytest_gpt.core.text import printable
@@ -46,10 +47,12 @@ def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, str
 
 
 def _extras(record: Record, verbose: bool) -> Iterator[str]:
+    limits = record.footprint_limits
     labelled = [
         ("why", record.message.partition("\n")[0].removeprefix(f"{record.verdict}: ")),
         ("route", "" if record.route is None else route_label(record.route)),
         ("budget", str(record.budget or "")),
+        ("size", f"{record.footprint}; limits: {limits}" if record.footprint and limits != Footprint() else ""),
         ("pinned", record.pin if record.pin_written else ""),
         *(("accepted", text) for text in record.accepted if record.pin_written),
         *(("warning", text) for text in record.warnings),

@@ -6,6 +6,7 @@ import json
 import re
 from dataclasses import dataclass, field
 
+from pytest_gpt.core.creep import Creep
 from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Trial
@@ -44,6 +45,7 @@ class Pin:
     speedup: float | None
     trials: list[Trial]
     accepted: list[str] = field(default_factory=list)
+    creep: Creep = field(default_factory=Creep)
 
     def __post_init__(self) -> None:
         if not self.engine:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpt.core import budget, timing
+from pytest_gpt.core.creep import Creep
 from pytest_gpt.core.race import Heats
 from pytest_gpt.core.timing import Call
 
@@ -120,3 +121,44 @@ def test_the_budget_sees_the_tail():
     machine = Machine(lambda *_: 30 if rng.random() < 0.2 else 5)
     assert budget.gate(machine, {"1x8": 10}, 50)[0].verdict == "pass"
     assert budget.gate(machine, {"1x8": 10}, 95)[0].verdict == "over"
+
+
+def rarely_slow(seed, share):
+    rng = random.Random(seed)
+    return lambda side, _: (3 if side == 0 and rng.random() < share else 1) * rng.uniform(1, 1.1)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_slowdown_in_few_calls_fails_only_where_a_percentile_is_asked_for(seed):
+    assert Machine(rarely_slow(seed, 0.12)).heats(seed=seed).gate(1.05).verdict == "pass"
+    race = Machine(rarely_slow(seed, 0.12)).heats(seed=seed).gate(1.05, 95)
+    assert (race.verdict, race.percentile) == ("regression", 95)
+    assert race.ratio.low > 2
+    twin = Machine(rarely_slow(seed, 0), drifting_and_spiking(seed), single_threaded=True)
+    assert twin.heats(seed=seed).gate(1.05, 95).verdict == "pass"
+
+
+def test_a_busy_machine_can_mask_a_tail_so_that_is_no_pass():
+    race = Machine(rarely_slow(0, 0.12), drifting_and_spiking(0)).heats().gate(1.05, 95)
+    assert (race.verdict, race.percentile) == ("inconclusive", 95)
+
+
+def test_an_open_race_spends_more_pairs_unless_the_calls_are_long():
+    def pairs(ms):
+        return Machine(lambda side, _: ms * (1.05 if side == 0 else 1)).heats().gate(1.05).pairs
+
+    assert (pairs(1), pairs(1024)) == (32 * 24, 16 * 6)
+
+
+def test_under_load_a_much_faster_route_still_wins():
+    rng = random.Random(2)
+    assert Machine(lambda side, _: 5 * (1 + side), lambda now: math.exp(rng.uniform(0, 3))).heats().beats(0.98)
+
+
+def test_creep_adds_up_and_a_faster_engine_clears_it():
+    creep = Creep()
+    for _ in range(10):
+        creep = creep.after({"a": 1.04, "b": 0.99}, 2.0).after({}, 1.5)
+    assert (creep.updates, creep.best_speedup, list(creep.over_best)) == (10, 2.0, ["a"])
+    assert str(creep).startswith("48% slower than the fastest earlier pin at shape a, in 10 steps")
+    assert creep.after({"a": 0.5}, 1.0) == Creep({}, 0, 2.0)

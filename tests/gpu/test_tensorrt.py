@@ -15,13 +15,13 @@ def on_gpu(project, **keywords):
 
 
 def test_the_same_guard_with_auto_takes_the_gpu_and_never_passes_on_the_cpu(project, gpu, monkeypatch):
-    on_gpu(project, routes='"-precision=[fp32|fp16|bf16|int8] -cuda:graph=[off|on]"', search='"fast"')
+    on_gpu(project, routes='"-precision=[fp32|fp16|bf16|int8] -cuda:graph=[off|on]"', search='"fast"', max_memory_mb=50)
     run = project.run("--trt-update", "-v").passes("backend auto is tensorrt", f"update on {gpu.target}")
     assert set(run.statuses().values()) == {"ok"}
     assert all(trial["log"] for trial in run.guard["trials"])
     assert "compute capability" in project.pin["matched"]["platform"]["device"]
     assert "CUDA" in project.pin["matched"]["platform"]["driver"]
-    project.run().passes()
+    assert 0 < project.run().passes().guard["footprint"]["memory_mb"] < 50
     project.run("--trt-replay").passes()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     project.run().fails("no-pin", f"only on {gpu.target}", "no GPU can be used")
@@ -69,6 +69,19 @@ def test_outputs_can_come_through_the_allocator_that_data_dependent_shapes_need(
     """
     project.model(parsed("g (float[n, 32] x) => (float[n, 32] y) { y = Neg (x) }"))
     on_gpu(project, body=body, arguments="trt_engine, monkeypatch", shapes='{"x": ((1, 32), (8, 32), (16, 32))}')
+    project.run("--trt-tune", subprocess=True).passes()
+
+
+def test_the_graph_that_we_capture_for_the_full_tensorrt_replays(project):
+    body = """
+        x = support.batch(0)
+        expected = trt_engine(x=x)["y"]
+        runner = request.node.stash[PASSED][0]._runner
+        runner._captures = True
+        assert (trt_engine(x=x)["y"] == expected).all()
+        assert runner._graph is not None
+    """
+    on_gpu(project, body=body, prelude="from pytest_gpt.hooks.fixtures import PASSED", arguments="trt_engine, request")
     project.run("--trt-tune", subprocess=True).passes()
 
 

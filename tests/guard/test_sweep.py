@@ -7,6 +7,7 @@ import pytest
 
 from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core.accuracy import Finding, Tally
+from pytest_gpt.core.matched import Footprint, LatencySpec
 from pytest_gpt.core.race import Heats
 from pytest_gpt.core.routes import Knob, parse
 from pytest_gpt.core.search import Space
@@ -23,7 +24,7 @@ class FakeBench:
 
     def __init__(self, search, ms, loss):
         space = Space.of(parse("-fuse=[on|off] -tile=[0|1|2]"), {"-fuse": Knob("on"), "-tile": Knob("1")})
-        matched = SimpleNamespace(search=search)
+        matched = SimpleNamespace(search=search, footprint=Footprint(), latency=LatencySpec(0.05, None, 50))
         self.case = SimpleNamespace(space=space, matched=matched, default_route=space.baseline, data=None, holdout=None)
         self.ms, self.loss, self.built = ms, loss, []
 
@@ -37,8 +38,8 @@ class FakeBench:
         tally.add("sample", [Finding("y", "l1", self.loss.get(engine.name, 0), 1)])
         return tally
 
-    def latency_ms(self, engine):
-        return {"1": self.ms.get(engine.name, 10)}
+    def calls(self, engine):
+        return {"1": [Call(self.ms.get(engine.name, 10))]}
 
     def heats(self, *engines):
         def time(shape, sides):
@@ -65,6 +66,7 @@ PHASE_1 = ["on1", "on0", "on2", "off1"]
         ({"on2": 5, "off1": 5}, {}, ["off0", "off2"]),
         ({"on2": 5, "on0": 5}, {}, []),
         ({"off1": 5}, {}, []),
+        ({"on2": 5, "off1": 9.9}, {}, []),
         ({"on2": 5, "off1": 5}, {"off1": 2}, []),
         ({"on2": 5, "off1": 5}, {"on1": 2}, []),
     ],
@@ -72,6 +74,7 @@ PHASE_1 = ["on1", "on0", "on2", "off1"]
         "two knobs gain",
         "one knob gains twice",
         "one row gains",
+        "a gain within noise",
         "a fast row is inaccurate",
         "the baseline is inaccurate",
     ],

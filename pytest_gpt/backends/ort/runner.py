@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,7 @@ class OrtRunner:
     clock = "wall"
 
     def __init__(self, engine: Path) -> None:
+        self._memory_before = 0 if sys.platform == "win32" else cpu.peak_memory()
         chosen = settings.read(engine)
         options = settings.session_options(chosen)
         self.single_threaded = chosen.get("intra_op_num_threads") == "1" and "execution_mode" not in chosen
@@ -57,6 +59,9 @@ class OrtRunner:
             return Call(ms, waited=min(ms, cpu.queue_wait_ms() - before))
 
         return alone if self.single_threaded else threaded
+
+    def memory_bytes(self) -> int:
+        return cpu.peak_memory() - self._memory_before
 
     def close(self) -> None:
         del self._session

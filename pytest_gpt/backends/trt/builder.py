@@ -27,8 +27,6 @@ def build(library: Library, job: Job) -> Engine:
     builder = library.trt.Builder(library.logger)
     config = builder.create_builder_config()
     knobs.apply(library, config, job.route, knobs.offered(library, config))
-    if knobs.wants_graph(job.route):
-        library.prepare_for_graphs(config)
     network = library.network(builder)
     parser = library.trt.OnnxParser(network, library.logger)
     if not parser.parse_from_file(str(job.folder / "network.onnx")):

@@ -23,6 +23,8 @@ MODULES = ("tensorrt", "tensorrt_rtx")
 
 NOT_INSTALLED = "neither tensorrt nor tensorrt_rtx is installed; pip install tensorrt cuda-bindings nvidia-ml-py"
 
+_MOST_COMPILED = 16
+
 
 def installed() -> str | None:
     return next((name for name in MODULES if importlib.util.find_spec(name)), None)
@@ -49,6 +51,7 @@ class Library:
         self.is_rtx = module.__name__ == "tensorrt_rtx"
         self._errors: list[str] = []
         self._plugins: set[Path] = set()
+        self._compiled: dict[str, bytes] = {}
         errors = self._errors
 
         class Logger(module.ILogger):  # type: ignore[misc]
@@ -103,20 +106,27 @@ class Library:
         with files.atomic(path) as file:
             file.write(memoryview(config.get_timing_cache().serialize()))
 
-    def prepare_for_graphs(self, config: Any) -> None:
-        if self.is_rtx:  # Else the engine allocates as it runs, which a CUDA graph cannot hold.
-            config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
-
-    def context(self, engine: Any, for_graphs: bool) -> tuple[Any, object, int | None]:
-        """An execution context, what must stay alive with it, and the bytes of memory that it must be given, if any."""
+    @contextmanager
+    def context(self, engine: Any, name: str, as_graph: bool) -> Iterator[tuple[Any, bool]]:
+        """An execution context, and whether the caller must capture the CUDA graph. TensorRT-RTX captures its own."""
         if not self.is_rtx:
-            return engine.create_execution_context(), None, None
+            yield engine.create_execution_context(), as_graph
+            return
         # By default TensorRT-RTX compiles a shape's kernels in the background, and gets faster in the middle of a race.
         config = engine.create_runtime_config()
         config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
-        if for_graphs:
-            config.set_execution_context_allocation_strategy(self.trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-        return engine.create_execution_context(config), config, engine.device_memory_size_v2 if for_graphs else None
+        if as_graph:
+            config.cuda_graph_strategy = self.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        # Compiling takes seconds, and a race loads each engine several times. A new engine starts from the last one's.
+        cache = config.create_runtime_cache()
+        if self._compiled:
+            cache.deserialize(self._compiled.get(name) or next(reversed(self._compiled.values())))
+        config.set_runtime_cache(cache)
+        yield engine.create_execution_context(config), False
+        self._compiled.pop(name, None)
+        self._compiled[name] = bytes(memoryview(cache.serialize()))
+        if len(self._compiled) > _MOST_COMPILED:
+            del self._compiled[next(iter(self._compiled))]
 
     def load_plugins(self, paths: Sequence[Path]) -> None:
         """A library either registers its plugins as it is loaded, or lists them through `getCreators`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -54,13 +55,12 @@ class TrtRunner:
         self.engine = self._runtime.deserialize_cuda_engine(engine[0].read_bytes())
         if self.engine is None:
             raise library.failure("TensorRT cannot load the engine")
-        self._uses_graph = run_settings.uses_cuda_graph(engine)
-        self.context, self._context_config, wanted = library.context(self.engine, self._uses_graph)
+        self._plan_bytes = engine[0].stat().st_size
+        self._stack = ExitStack()
+        starting = library.context(self.engine, engine[0].name, run_settings.uses_cuda_graph(engine))
+        self.context, self._captures = self._stack.enter_context(starting)
         if self.context is None:
             raise library.failure("TensorRT cannot start the engine")
-        self._workspace = cuda.Buffer(wanted or 0)
-        if wanted is not None:
-            self.context.set_device_memory(self._workspace.pointer, self._workspace.size)
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
         self._inputs = [name for name in names if self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self._outputs = [name for name in names if name not in self._inputs]
@@ -99,11 +99,19 @@ class TrtRunner:
 
         return timed
 
+    def memory_bytes(self) -> int:
+        """By TensorRT's own account, since other processes share the device: weights, activations and buffers."""
+        buffers = max((sum(buffer.size for buffer in call.buffers) for call in self._timed), default=0)
+        growing = sum(allocator.buffer.size for allocator in self._allocators.values())
+        return int(self._plan_bytes + self.engine.device_memory_size_v2 + buffers + growing)
+
     def close(self) -> None:
         cuda.activate()
         self._drop_graph()
-        del self.context, self._context_config, self.engine, self._runtime
-        for owner in (self._workspace, *self._timed, *self._allocators.values()):
+        del self.context
+        self._stack.close()
+        del self.engine, self._runtime
+        for owner in (*self._timed, *self._allocators.values()):
             owner.free()
         self.stream.close()
 
@@ -156,7 +164,7 @@ class TrtRunner:
             elif name not in call.pointers:
                 self.stream.poison(call.allocate(name, math.prod(shape) * self._dtypes[name].itemsize))
             context.set_tensor_address(name, call.pointers[name])
-        if self._uses_graph:
+        if self._captures:
             if self._allocators:
                 raise ValueError("-cuda:graph=on cannot hold an output whose shape depends on the data")
             self._enqueue()  # The first call at a shape does work that cannot be captured.

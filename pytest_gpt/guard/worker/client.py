@@ -66,6 +66,10 @@ class Worker:
         self._seconds_left: float | None = None
         self._log = ""
 
+    def twin(self) -> Worker:
+        """Another worker of this kind. The caller closes it."""
+        return Worker(self._backend, self._timeout, self._python)
+
     def describe(self) -> tuple[Device, dict[str, Knob]]:
         """The backend's device and knobs. A Fault here means that it cannot run on this machine."""
         if self._description is None:

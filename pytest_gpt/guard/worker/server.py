@@ -55,6 +55,12 @@ class Server:
     def prepare(self, handle: int, shape: int, inputs: Arrays) -> None:
         self._timers[handle][shape] = self._runners[handle].timer(inputs)
 
+    def memory(self, handle: int) -> int:
+        for timer in self._timers[handle].values():
+            for _ in range(3):  # An arena settles after the first calls.
+                timer()
+        return self._runners[handle].memory_bytes()
+
     def time(self, shape: int, handles: Sequence[int]) -> list[Call]:
         timers = [self._timers[handle][shape] for handle in handles]
         gc.disable()
