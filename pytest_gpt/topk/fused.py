@@ -1,16 +1,18 @@
 # mypy: disable-error-code="import-not-found, import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """The scan of `scan.py` as two Triton kernels: one reads the answer, and the other reads the scores once."""
 
+import math
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from pytest_gpt.topk import arrays
 from pytest_gpt.topk.arrays import Array
 from pytest_gpt.topk.rules import Claim
 
 _BITMAP_WORDS = 1 << 24
-_SLOTS, _COLUMNS = 1024, 8192
+_SLOTS, _COLUMNS = 512, 4096
 
 
 @triton.jit
@@ -73,6 +75,11 @@ def _read_answer(
     origin = start if RELATIVE else row * 0
     live_count = tl.minimum(end - start, k)
     scores += row * row_stride
+    bitmap += row * words
+    for first in range(0, words, BLOCK):  # Here, since one more launch costs more than the clearing does.
+        cleared = first + tl.arange(0, BLOCK)
+        tl.store(bitmap + cleared, 0, cleared < words)
+    tl.debug_barrier()
     faults, tied_count, edge, worst = row * 0, row * 0, start, row * 0 + TOP
     if TIES == "highest":
         edge = end
@@ -84,7 +91,7 @@ def _read_answer(
         used = live & (columns >= start) & (columns < end)
         wrong = tl.where(live, used == 0, (given != -1) & (slots < k))
         mark = (1 << (columns & 31)).to(tl.int32)
-        marked = tl.atomic_or(bitmap + row * words + (columns >> 5), mark, mask=used, sem="relaxed")
+        marked = tl.atomic_or(bitmap + (columns >> 5), mark, mask=used, sem="relaxed")
         wrong |= used & ((marked & mark) != 0)
         bits = tl.load(scores + columns * column_stride, used, other=0)
         keys = tl.where(used, _keys(bits, FORM).to(tl.int64), TOP)
@@ -158,23 +165,22 @@ def _lane(offset, BLOCK: tl.constexpr):
 
 def wrong_rows(claim: Claim) -> Array:
     rows, width = claim.bits.shape
-    step = max(1, _BITMAP_WORDS // triton.cdiv(width, 32))
+    step = max(1, _BITMAP_WORDS // math.ceil(width / 32))
+    parts = [claim] if rows <= step else [claim.part(slice(first, first + step)) for first in range(0, rows, step)]
     with torch.cuda.device_of(claim.bits):
-        balances = [_balances(claim, slice(first, first + step)) for first in range(0, rows, step)]
-    return (balances[0] if len(balances) == 1 else torch.cat(balances)).cpu().numpy() != 0
+        return np.concatenate([_balances(part) for part in parts]) != 0
 
 
-def _balances(claim: Claim, block: slice) -> Array:
-    form, rules, bits = claim.form, claim.rules, claim.bits[block]
+def _balances(claim: Claim) -> Array:
+    form, rules, bits = claim.form, claim.rules, claim.bits
     rows, width = bits.shape
-    words, blocks = triton.cdiv(width, 32), triton.cdiv(width, _COLUMNS)
-    bitmap = bits.new_zeros(rows * words, dtype=torch.int32)
+    words, blocks = math.ceil(width / 32), math.ceil(width / _COLUMNS)
+    bitmap = bits.new_empty(rows * words, dtype=torch.int32)
     windows = state = bits.new_empty(3 * rows, dtype=torch.int64)
     if claim.windowed:
-        limits = torch.stack([torch.from_numpy(claim.starts[block]), torch.from_numpy(claim.ends[block])], 1)
-        windows = arrays.to_device(limits, bits.device)
-    indices = claim.indices[block].contiguous()
-    values = bits if claim.value_bits is None else claim.value_bits[block].contiguous()
+        windows = torch.from_numpy(np.stack([claim.starts, claim.ends], 1)).to(bits.device)
+    indices = claim.indices.contiguous()
+    values = bits if claim.value_bits is None else claim.value_bits.contiguous()
     shared = bits, *bits.stride(), width, windows, state, rows
     order = form.top, form.inf, form.unsigned, rules.largest, form.top if rules.nan_wins else -form.top
     fixed = {"FORM": order, "WINDOWED": claim.windowed, "TIES": rules.ties}
@@ -194,4 +200,4 @@ def _balances(claim: Claim, block: slice) -> Array:
         num_warps=8,
     )
     _count_scores[(rows * blocks,)](*shared, blocks, **fixed, BLOCK=_COLUMNS, num_warps=8)
-    return state[:rows]
+    return state.cpu().numpy()[:rows]

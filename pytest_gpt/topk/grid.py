@@ -166,8 +166,7 @@ class _Batch:
             values, indices = unpack(result, arguments.get("out"))
             judge(self._scores, indices, inputs.k, values, arguments.get("lengths"), None, self._rules)
 
-        def timed(keep_alive: object = (call, result)) -> Any:
-            """A graph holds only the addresses of its inputs and outputs."""
+        def timed() -> Any:
             try:
                 return graph.replay() if graph else call()
             except Exception:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -93,3 +93,7 @@ class Claim:
     @property
     def forbids_nan(self) -> bool:
         return self.form.floating and self.rules.nan == "forbid"
+
+    def part(self, rows: slice) -> Claim:
+        per_row = {name: getattr(self, name) for name in ("bits", "indices", "value_bits", "starts", "ends")}
+        return replace(self, **{name: array[rows] for name, array in per_row.items() if array is not None})

@@ -50,7 +50,7 @@ def writes_to_its_input(scores, k):
     [
         (on_the_default_stream, "stream", "on a second stream: row"),
         (reads_on_the_host, "graph", "in the capture of a CUDA graph"),
-        (clears_its_scratch_outside_the_graph, "graph", "in replay 2 of a CUDA graph"),
+        (clears_its_scratch_outside_the_graph, "graph", r"in replay \d of a CUDA graph"),
         (writes_to_its_input, "normal", "the kernel wrote to scores"),
     ],
 )
