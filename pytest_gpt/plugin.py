@@ -44,6 +44,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option("--trt-pins", metavar="DIR", help="the folder of pins (default: trt_pins in the rootdir)")
     option("--trt-pinned-python", metavar="PATH", help="race the pinned engine under this Python's older runtime")
     option("--trt-json", metavar="PATH", help="write every guard's record to this file")
+    option("--trt-junit", metavar="PATH", help="write JUnit XML with a case for each gate and route")
+    option("--trt-html", metavar="PATH", help="write a report as one self-contained page")
+    option("--trt-store", metavar="URL", help="keep engines and references at this fsspec URL, not beside the pins")
+    option("--trt-scheduler", metavar="ADDRESS", help="build and check a sweep's routes on this Dask cluster")
+    parser.addini("trt_store", "an fsspec URL for engines and references", default="")
     parser.addini("trt_stale_on", "the changes that make a pin stale", type="args", default=_STALE_ON.split())
     parser.addini("trt_pins", "the folder of pins, from the rootdir", default="trt_pins")
     parser.addini("trt_timeout", "time limit for one route, in seconds", default="1800")
@@ -54,7 +59,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"{_MARKER}(model=, data=, tolerance=, holdout=, latency=, routes=, search=, groups=, shapes=, backend=, "
-        "plugins=): guard the accuracy and speed of a pinned inference engine",
+        "plugins=, max_engine_mb=, max_memory_mb=): guard the accuracy and speed of a pinned inference engine",
     )
     config.addinivalue_line(
         "markers",

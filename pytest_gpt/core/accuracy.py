@@ -4,81 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from pytest_gpt.core import metrics
+from pytest_gpt.core import metrics, task_metrics
+from pytest_gpt.core.findings import Finding
 from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.limits import POOLED_METRICS
 from pytest_gpt.core.metrics import Array, Arrays
-from pytest_gpt.core.problem import Problem, reason, user_code
+from pytest_gpt.core.problem import Problem, listing, nearest, reason, user_code
 from pytest_gpt.core.rules import Rule
-
-_RANKED = 10
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One rule's loss on one output of one sample. A `fault` is a difference that no threshold forgives."""
-
-    subject: str
-    metric: str
-    loss: float
-    limit: float
-    fault: str = ""
-    element: str = ""
-
-    @property
-    def name(self) -> str:
-        return self.subject.removeprefix('output "').removesuffix('"')
-
-    @property
-    def passed(self) -> bool:
-        return self.loss == 0 or self.loss < self.limit
-
-    @property
-    def share(self) -> float:
-        """The loss as a share of the limit, which makes different rules comparable."""
-        return self.loss / self.limit if self.limit else math.inf if self.loss else 0.0
-
-    def __str__(self) -> str:
-        return f"{self.subject} {self.fault or f'has {self.metric} loss {self.loss:.3g}, limit {self.limit:g}'}"
-
-
-@dataclass
-class Tally:
-    """The worst finding over the samples seen so far."""
-
-    worst: Finding | None = None
-    sample: str = ""
-    seen: int = 0
-    failed: int = 0
-    losses: dict[str, float] = field(default_factory=dict)
-    """The worst loss of each output or view, under the first rule that judges it."""
-    ranking: list[tuple[str, Finding]] = field(default_factory=list)
-    """The worst few samples, each with its worst finding."""
-
-    def add(self, sample: str, findings: Sequence[Finding]) -> None:
-        self.seen += 1
-        self.failed += not all(finding.passed for finding in findings)
-        for name, loss in {finding.name: finding.loss for finding in reversed(findings)}.items():
-            self.losses[name] = max(loss, self.losses.get(name, 0.0))
-        self.ranking.append((sample, max(findings, key=_badness)))
-        self.ranking = sorted(self.ranking, key=lambda entry: _badness(entry[1]), reverse=True)[:_RANKED]
-        self.sample, self.worst = self.ranking[0]
-
-    @property
-    def passed(self) -> bool:
-        return self.seen > 0 and self.failed == 0
-
-    def details(self) -> list[tuple[str, str]]:
-        verb = "is" if self.failed == 1 else "are"
-        lines = [("worst", f"{self.sample}; {self.failed} of {self.seen} samples {verb} over the limit")]
-        return [*lines, ("element", self.worst.element)] if self.worst and self.worst.element else lines
-
-
-def _badness(finding: Finding) -> tuple[float, float]:
-    return finding.share, finding.loss
 
 
 def judge(rules: Sequence[Rule], outputs: Arrays, references: Arrays, inputs: Arrays) -> list[Finding]:
@@ -94,9 +29,10 @@ def judge(rules: Sequence[Rule], outputs: Arrays, references: Arrays, inputs: Ar
 def apply(rule: Rule, outputs: Arrays, references: Arrays, inputs: Arrays) -> Iterator[Finding]:
     """One rule's findings: one per output, or one for its `on` function."""
     view = rule.tolerance.on
+    scores = _scores(rule, references, inputs)
     if view is None:
         for name in rule.outputs:
-            yield _compare(rule, f'output "{name}"', name, outputs[name], references[name])
+            yield _compare(rule, f'output "{name}"', name, outputs[name], references[name], scores)
         return
     ((name, reference),) = subjects(rule, references, inputs).items()
     try:
@@ -110,7 +46,7 @@ def apply(rule: Rule, outputs: Arrays, references: Arrays, inputs: Arrays) -> It
     if fault:
         yield Finding(name, rule.metric, math.inf, rule.tolerance.threshold, *fault)
     else:
-        yield _compare(rule, name, name, output, reference)
+        yield _compare(rule, name, name, output, reference, scores)
 
 
 def subjects(rule: Rule, references: Arrays, inputs: Arrays) -> dict[str, Array]:
@@ -173,8 +109,53 @@ def _family(array: Array) -> str:
     return "text" if array.dtype.kind in "OSU" else "complex" if array.dtype.kind == "c" else "number"
 
 
-def _compare(rule: Rule, subject: str, name: str, output: Array, reference: Array) -> Finding:
+def _scores(rule: Rule, references: Arrays, inputs: Arrays) -> Array | None:
+    scores = rule.tolerance.scores
+    if callable(scores):
+        with user_code(f"tolerance: scores={function_name(scores)}()"):
+            return np.asarray(scores(_copies(references), _copies(inputs)))
+    known = {**inputs, **references}
+    if scores is not None and scores not in known:
+        raise Problem(f'tolerance: scores="{scores}" is no output or input of the model', nearest(scores, known))
+    return None if scores is None else known[scores]
+
+
+def _by_task(rule: Rule, subject: str, output: Array, reference: Array, scores: Array | None) -> Finding:
     t = rule.tolerance
+    if scores is not None:
+        fits = reference.ndim and scores.shape[:-1] == reference.shape[:-1] and scores.ndim == reference.ndim
+        if reference.dtype.kind not in "iu" or not fits or (reference.size and reference.max() >= scores.shape[-1]):
+            raise Problem(
+                f"tolerance: {subject} is {reference.dtype.name} of shape {reference.shape}, which are not indices "
+                f"into the last axis of scores of shape {scores.shape}",
+                'Give "indices" to the output of indices alone, in a dict of tolerances by output name.',
+            )
+    elif t.k and metrics.is_exact(reference):
+        raise Problem(f'tolerance: "overlap" ranks scores, and {subject} holds none', 'Use "labels" for it.')
+    if not reference.size:
+        rows = np.zeros(0)
+    elif scores is not None:
+        rows = task_metrics.indices(output, reference, scores)
+    else:
+        rows = task_metrics.overlap(output, reference, t.k) if t.k else task_metrics.labels(output, reference)
+    element = ""
+    if rows.any():
+        row = int(rows.argmax())
+        ours, theirs = (side.reshape(len(rows), -1)[row] for side in (output, reference))
+        if scores is None and (t.k or "float" in reference.dtype.name):
+            ours, theirs = (np.argsort(-metrics.widen(side), kind="stable")[: t.k or 1] for side in (ours, theirs))
+        element = (
+            f"row {row} chose {listing(list(map(str, ours)), 8)}, the reference {listing(list(map(str, theirs)), 8)}"
+        )
+    metric = f"top-{t.k} overlap" if t.k else rule.metric
+    loss = float(rows.mean()) if rows.size else 0.0
+    return Finding(subject, metric, loss, t.threshold, element=element, rows=None if scores is not None else len(rows))
+
+
+def _compare(rule: Rule, subject: str, name: str, output: Array, reference: Array, scores: Array | None) -> Finding:
+    t = rule.tolerance
+    if t.metric in POOLED_METRICS or scores is not None:
+        return _by_task(rule, subject, output, reference, scores)
     exact = metrics.is_exact(output) or metrics.is_exact(reference)
     gap = (output != reference).reshape(-1) if exact else metrics.distance(output, reference)
     if not gap.any():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from pytest_gpt.core import accuracy, metrics
+from pytest_gpt.core.findings import Tally
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.rules import Rule
@@ -57,22 +58,23 @@ def _is_one_number(array: Array) -> bool:
 
 def _catches_zeros(rule: Rule, samples: Iterable[tuple[Arrays, Arrays]]) -> bool | None:
     """None if zeros are the right answer throughout, which is no fault of the rule."""
-    result = None
+    tally = Tally()
     for inputs, references in samples:
         zeros = {name: np.full_like(a, "" if a.dtype.kind in "OSU" else 0) for name, a in references.items()}
         if all(np.array_equal(zeros[name], references[name]) for name in rule.outputs):
             continue
         try:
-            if not all(finding.passed for finding in accuracy.apply(rule, zeros, references, inputs)):
-                return True
+            tally.add("", list(accuracy.apply(rule, zeros, references, inputs)))
         except Problem:
             # A user's function that cannot digest zeros does not pass them, but it must digest the references.
+            list(accuracy.apply(rule, references, references, inputs))
             for reference in accuracy.subjects(rule, references, inputs).values():
                 if callable(rule.tolerance.metric):
                     accuracy.custom_loss(rule, reference, reference)
             return True
-        result = False
-    return result
+        if tally.failed:
+            return True
+    return not tally.passed if tally.seen else None
 
 
 class FlatColumns:

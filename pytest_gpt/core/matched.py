@@ -41,16 +41,19 @@ class RuleSpec:
     atol: float | None = None
     rtol: float | None = None
     on: str | None = None
+    k: int | None = None
+    scores: str | None = None
 
     def __str__(self) -> str:
         closeness = f" (atol {self.atol:g}, rtol {self.rtol or 0:g})" if self.atol is not None else ""
+        closeness += f" (k {self.k})" if self.k else f" (into {self.scores})" if self.scores else ""
         return f"{self.metric} < {self.threshold:g}{closeness} on {self.on or listing(self.outputs)}"
 
     def is_as_strict_as(self, other: RuleSpec) -> bool:
         """Whether passing this rule implies passing `other`, on the outputs that they share."""
         mine = (self.threshold, self.atol or 0, self.rtol or 0)
         theirs = (other.threshold, other.atol or 0, other.rtol or 0)
-        same_kind = (self.metric, self.on) == (other.metric, other.on)
+        same_kind = (self.metric, self.on, self.k, self.scores) == (other.metric, other.on, other.k, other.scores)
         return same_kind and all(a <= b for a, b in zip(mine, theirs, strict=True))
 
 

@@ -117,7 +117,7 @@ class Heats:
         self.loads = 0
 
     def run(self, pairs: int | None = None, at_least: int = 0) -> None:
-        """Load both sides afresh and time pairs at each shape. `pairs` is for a glance, and at least 8."""
+        """Load both sides afresh and time pairs at each shape. `pairs`, 8 or more, is for a glance at long calls."""
         with self._loader(self._pair()) as stopwatch:
             self._clock, self._single_threaded = stopwatch.clock, stopwatch.single_threaded
             for shape in range(len(self._shapes)):
@@ -126,7 +126,7 @@ class Heats:
                     self._lanes.append(_Lane(max(1e-6, *(min(call.ms for call in warm[side::2]) for side in (0, 1)))))
                 lane = self._lanes[shape]
                 usual = lane.pairs_for(self.loads)
-                order = self._order(max(at_least, pairs if pairs and lane.call_ms >= _SHORT_MS / 2 else usual))
+                order = self._order(max(at_least, pairs if pairs and lane.call_ms > _SHORT_MS / 2 else usual))
                 calls = list(zip(order, stopwatch.time(shape, order), strict=True))
                 lane.loads.append(([c for side, c in calls if side == 0], [c for side, c in calls if side == 1]))
         self.loads += 1

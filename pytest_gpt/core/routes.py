@@ -39,14 +39,17 @@ class Knob:
     is_switch: bool = False
     native: bool = False
     """Whether it is from TensorRT's own database of build routes."""
+    promising: tuple[str, ...] = ()
+    """The values that `routes="auto"` tries."""
 
     @classmethod
-    def switch(cls, default: bool, help: str) -> Knob:
-        return cls("on" if default else "off", tuple(_SWITCH), help, is_switch=True)
+    def switch(cls, default: bool, help: str, promising: bool = False) -> Knob:
+        usual, other = ("on", "off") if default else ("off", "on")
+        return cls(usual, tuple(_SWITCH), help, is_switch=True, promising=(other,) * promising)
 
     @classmethod
-    def count(cls, default: int, help: str, digits: int = 3) -> Knob:
-        return cls(str(default), (), help, pattern=f"0|[1-9][0-9]{{0,{digits - 1}}}")
+    def count(cls, default: int, help: str, digits: int = 3, promising: tuple[str, ...] = ()) -> Knob:
+        return cls(str(default), (), help, pattern=f"0|[1-9][0-9]{{0,{digits - 1}}}", promising=promising)
 
     def meaning(self, value: str) -> str:
         """The value in its one spelling: a switch takes `on`, `true` and `1` alike."""

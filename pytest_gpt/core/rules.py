@@ -26,7 +26,8 @@ class Rule:
     def spec(self) -> RuleSpec:
         t = self.tolerance
         metric = t.metric if isinstance(t.metric, str) else function_id(t.metric)
-        return RuleSpec(metric, t.threshold, sorted(self.outputs), t.atol, t.rtol, t.on and function_id(t.on))
+        on, scores = t.on and function_id(t.on), function_id(t.scores) if callable(t.scores) else t.scores
+        return RuleSpec(metric, t.threshold, sorted(self.outputs), t.atol, t.rtol, on, t.k, scores)
 
 
 def rules_for(declared: object, outputs: Sequence[str]) -> list[Rule]:

@@ -18,9 +18,11 @@ class Space:
 
     terms: tuple[Term, ...]
     baseline: Route
+    auto: bool = False
+    """Whether the search may set any knob that is not fixed."""
 
     @classmethod
-    def of(cls, terms: list[Term], knobs: Mapping[str, Knob]) -> Space:
+    def of(cls, terms: list[Term], knobs: Mapping[str, Knob], auto: bool = False) -> Space:
         fixed = {term.knob: term.values[0] for term in terms if not term.variable}
 
         def default(term: Term) -> str:
@@ -29,7 +31,7 @@ class Space:
             value = fixed.get("-precision", knob.default) if term.knob.startswith("-precision:") else knob.default
             return next((listed for listed in term.values if knob.meaning(listed) == value), value or term.values[0])
 
-        return cls(tuple(terms), {term.knob: fixed.get(term.knob) or default(term) for term in terms})
+        return cls(tuple(terms), {term.knob: fixed.get(term.knob) or default(term) for term in terms}, auto)
 
     @property
     def fixed(self) -> Route:
@@ -38,12 +40,13 @@ class Space:
     def default(self, search: str) -> Route:
         """The default route, spelled as the baseline where the search visits that."""
         listed = search != "full" or all(self.baseline[term.knob] in term.values for term in self.terms)
-        return self.baseline if listed else self.fixed
+        return self.baseline if listed and not self.auto else self.fixed
 
     def allows(self, route: Route) -> bool:
         """Whether a search of this space could have chosen an engine with these settings."""
         values = {term.knob: {*term.values, self.baseline[term.knob]} for term in self.terms}
-        return self.fixed.items() <= route.items() and all(v in values.get(k, ()) for k, v in route.items())
+        listed = self.auto or all(value in values.get(knob, ()) for knob, value in route.items())
+        return self.fixed.items() <= route.items() and listed
 
     def fast(self) -> Iterator[Route]:
         """The baseline, then one change at a time, last knob first."""

@@ -6,14 +6,15 @@ import dataclasses
 import itertools
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 from pytest_gpt.backends.protocol import Device, Engine
 from pytest_gpt.core import accuracy, budget
-from pytest_gpt.core.accuracy import Tally
 from pytest_gpt.core.blind_spots import FlatColumns
+from pytest_gpt.core.findings import Tally
 from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.race import Heats, Loader
 from pytest_gpt.core.routes import Route
@@ -23,6 +24,9 @@ from pytest_gpt.guard.references import References
 from pytest_gpt.guard.worker.client import Fault, Loaded, Worker
 from pytest_gpt.inputs.samples import Samples
 from pytest_gpt.store import files
+
+_WORTH_SAVING = 0.1
+"""In seconds."""
 
 
 def untimed_use(device: Device) -> AbstractContextManager[object]:
@@ -42,6 +46,7 @@ class Bench:
         self.worker = worker
         self.device = worker.describe()[0]
         self._footprints: dict[str, Footprint] = {}
+        self._hard: set[str] = set()
 
     def build(self, route: Route, shelf: Path) -> Engine:
         """Build in a folder of its own, then move the engine's files to `shelf`."""
@@ -54,20 +59,34 @@ class Bench:
             )
 
     def accuracy(
-        self, engine: Engine, references: References, sets: Sequence[Samples], flat: FlatColumns | None = None
+        self,
+        engine: Engine,
+        references: References,
+        sets: Sequence[Samples],
+        flat: FlatColumns | None = None,
+        hasty: bool = False,
     ) -> Tally:
+        """`hasty` starts with samples that failed before, and stops at a failure if the rest would take a while."""
         tally = Tally()
+        samples = [(part, sample) for part in sets for sample in part.items]
+        if hasty:
+            samples.sort(key=lambda entry: entry[1].key not in self._hard)
         with untimed_use(self.device), self.worker.load(engine.files, self.case.plugins) as loaded:
-            for part in sets:
-                for sample in part.items:
-                    inputs, reference = part.inputs(sample), references[sample]
-                    try:
-                        outputs = self.worker.ask("run", loaded.handle, inputs)
-                    except Fault as fault:
-                        raise Fault(f"at {sample.label}: {fault}", fault.status) from None
-                    tally.add(sample.label, accuracy.judge(self.case.rules, outputs, reference, inputs))
-                    if flat:
-                        flat.add(outputs, reference)
+            start = time.monotonic()
+            for part, sample in samples:
+                inputs, reference = part.inputs(sample), references[sample]
+                try:
+                    outputs = self.worker.ask("run", loaded.handle, inputs)
+                except Fault as fault:
+                    raise Fault(f"at {sample.label}: {fault}", fault.status) from None
+                failed = tally.failed
+                tally.add(sample.label, accuracy.judge(self.case.rules, outputs, reference, inputs), sample.part)
+                if flat:
+                    flat.add(outputs, reference)
+                if tally.failed > failed:
+                    self._hard.add(sample.key)
+                    if hasty and (time.monotonic() - start) * (len(samples) / tally.seen - 1) > _WORTH_SAVING:
+                        break
         return tally
 
     def heats(self, candidate: Engine, reference: Engine, elsewhere: Worker | None = None) -> Heats:

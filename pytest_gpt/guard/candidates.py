@@ -16,8 +16,10 @@ from pytest_gpt.core.problem import Problem, Step, counted
 from pytest_gpt.core.record import Record, Trial, route_label
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.guard import exchange
+from pytest_gpt.guard.auto import AutoSearch
 from pytest_gpt.guard.bench import Bench
 from pytest_gpt.guard.case import check_terms
+from pytest_gpt.guard.cluster import connect
 from pytest_gpt.guard.progress import Progress
 from pytest_gpt.guard.references import References
 from pytest_gpt.guard.selection import Choice, select
@@ -48,19 +50,29 @@ def search(
         except Timeout:  # Another run is sweeping this very test.
             folder = case.places.scratch / name
         journal = Journal(folder, digest([__version__, depends_on]))
-        sweep = Sweep(bench, references, journal, settings, progress, kept)
-        sweep.search()
+        pinned_route = pin.route if pin else None
+        with ExitStack() as connected:
+            cluster = None
+            if settings.scheduler:
+                cluster = connected.enter_context(
+                    connect(settings.scheduler, bench, references, settings.timeout, record)
+                )
+            sweep = Sweep(bench, references, journal, settings, progress, kept, cluster)
+            auto = AutoSearch(sweep) if case.space.auto else None
+            (auto.run if auto else sweep.search)(pinned_route)
         if sweep.resumed:
             record.notes.append(f"resumed an earlier sweep; {counted(sweep.resumed, 'route')} came from its journal")
         if sweep.cut:
+            planned = f"{len(sweep.planned)}{' or more' * bool(auto)}"
             record.warnings.append(
-                f"--trt-budget cut the search after {len(sweep.rows)} of {len(sweep.planned)} routes; "
+                f"--trt-budget cut the search after {len(sweep.rows)} of {planned} routes; "
                 f"the next search goes on from there (--trt-tune{' --trt-update' * settings.update})"
             )
         if len(sweep.rows) > 1:
             progress.say("confirming the winner")
         try:
-            choice = select(sweep, pin.route if pin else None)
+            choice = select(sweep, pinned_route)
+            record.notes += auto.explain(choice.route) if auto else []
             copies = [shutil.copyfile(path, case.places.scratch / path.name) for path in choice.engine.files]
         except (Problem, Fault):
             if not sweep.cut:

@@ -22,7 +22,7 @@ from pytest_gpt.core.search import SEARCHES, Space
 from pytest_gpt.guard.runtimes import CHOICES
 from pytest_gpt.guard.settings import Declaration
 from pytest_gpt.inputs import groups as grouping
-from pytest_gpt.inputs import samples, shapes
+from pytest_gpt.inputs import layers, samples, shapes
 from pytest_gpt.inputs.model import Graph, Model, Places
 from pytest_gpt.inputs.samples import Sample, Samples
 from pytest_gpt.inputs.signature import Signature
@@ -83,6 +83,12 @@ class Case:
         )
 
     def check_groups(self) -> None:
+        for term in self.space.terms:
+            if term.knob.startswith(layers.PREFIX):
+                known = [layer for name in self.variants for layer in self.graph(name).layers]
+                if not any(layers.covers(term.knob, layer) for layer in known):
+                    advice = nearest(term.knob, map(layers.knob, known)) if known else "No node multiplies by weights."
+                    raise Problem(f"routes: {term.knob} matches no layer", advice)
         if self.matched.groups:
             grouping.check_groups(self.matched.groups, [self.graph(name).node_names for name in self.variants])
 
@@ -103,16 +109,17 @@ def prepare(
         _megabytes("max_engine_mb", declared.max_engine_mb), _megabytes("max_memory_mb", declared.max_memory_mb)
     )
     groups = grouping.declared_groups(declared.groups)
-    terms = _terms(declared.routes, platform.backend, places)
+    auto, terms = _terms(declared.routes, platform.backend, places)
     variants = load_variants(declared.model, places)
 
     first = next(iter(variants))
     knobs = {**offered, **{f"-precision:{name}": offered["-precision"] for name in groups}}
     knobs["-model"] = Knob(first, tuple(variants))
+    knobs = _with_layers(terms, knobs)
     check_terms(terms, knobs, platform)
     plugins = _plugins(declared.plugins, places) if platform.backend == "tensorrt" else []
-    space = Space.of(terms, knobs)
-    if search == "full":
+    space = Space.of(terms, knobs, auto)
+    if search == "full" and not auto:
         refuse_too_many(space.size(), most, "a full search")
 
     if declared.data is None:
@@ -138,7 +145,7 @@ def prepare(
         holdout=holdout.source if holdout else None,
         tolerance=[rule.spec() for rule in rules],
         latency=LatencySpec(latency.max_regression, latency.budget_ms, latency.percentile),
-        routes=" ".join(map(str, terms)),
+        routes=" ".join(["auto"] * auto + list(map(str, terms))),
         search=search,
         groups=groups,
         shapes=shapes.spans_for([*data.items, *(holdout.items if holdout else ())], spans),
@@ -166,6 +173,7 @@ def prepare(
 
 def check_terms(terms: list[routes.Term], knobs: Mapping[str, Knob], platform: Platform) -> None:
     """Refuse a knob that would be ignored, with the most telling cause."""
+    knobs = _with_layers(terms, knobs)
     for term in terms:
         family, _, name = term.knob.partition(":")
         if term.knob in knobs:
@@ -186,6 +194,10 @@ def check_terms(terms: list[routes.Term], knobs: Mapping[str, Knob], platform: P
                 nearest(term.knob, knobs),
             )
     routes.check(terms, knobs, platform.backend)
+
+
+def _with_layers(terms: list[routes.Term], knobs: Mapping[str, Knob]) -> dict[str, Knob]:
+    return {**knobs, **{term.knob: knobs["-precision"] for term in terms if term.knob.startswith(layers.PREFIX)}}
 
 
 def _megabytes(keyword: str, declared: object) -> float | None:
@@ -214,7 +226,8 @@ def refuse_too_many(count: int, most: int, what: str) -> None:
         )
 
 
-def _terms(declared: object, backend: str, places: Places) -> list[routes.Term]:
+def _terms(declared: object, backend: str, places: Places) -> tuple[bool, list[routes.Term]]:
+    """Whether the expression starts with `auto`, and its terms."""
     if isinstance(declared, Mapping):
         for name in declared:
             if name not in CHOICES[1:]:
@@ -228,17 +241,30 @@ def _terms(declared: object, backend: str, places: Places) -> list[routes.Term]:
             )
         declared = declared[backend]
     if declared is None:
-        return []
-    names_a_file = isinstance(declared, str) and "=" not in declared and os.path.isfile(places.resolve(declared))
+        return False, []
+    names_a_file = (
+        isinstance(declared, str)
+        and "=" not in declared
+        and declared != "auto"
+        and os.path.isfile(places.resolve(declared))
+    )
     if isinstance(declared, os.PathLike) or names_a_file:
         path = places.resolve(str(declared))
         files.require_file(path, places.shown(path), "routes")
         declared = files.text_of(path)
     if not isinstance(declared, str):
         raise Problem(f"routes: {declared!r} is not an expression", 'Write routes="-precision=[fp32|int8]".')
-    if declared == "auto":
-        raise Problem(
-            'routes: this version of pytest-gpt cannot search by itself ("auto")',
-            'Name the routes, as in routes="-precision=[fp32|int8]".',
-        )
-    return routes.parse(declared)
+    first, *rest = declared.split(maxsplit=1) or [""]
+    if first != "auto":
+        return False, routes.parse(declared)
+    terms = routes.parse(rest[0]) if rest else []
+    for term in terms:
+        if term.knob.startswith("-precision:") or (term.knob, term.variable) in (
+            ("-precision", False),
+            ("-model", True),
+        ):
+            raise Problem(
+                f"routes: auto cannot be combined with {term}",
+                "Remove it. To limit the precisions that auto tries, list them, as in auto -precision=[fp32|fp16].",
+            )
+    return True, terms

@@ -15,7 +15,7 @@ from pytest_gpt.core.problem import Problem, Step
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.record import Record, SampleLoss, Trial, route_label
 from pytest_gpt.core.routes import parse_route, text_of
-from pytest_gpt.guard import candidates, exchange, references
+from pytest_gpt.guard import auto, candidates, exchange, references, thin_data
 from pytest_gpt.guard.bench import Bench
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.pinning import make_pin
@@ -45,7 +45,7 @@ class Guard:
         self._progress = progress
         self._stack = stack
         self._bench = Bench(case, runtimes.worker(case.matched.platform.backend))
-        self._store = PinStore(settings.pins, settings.root)
+        self._store = PinStore(settings.pins, settings.root, settings.store)
         self._old: Standing | None = None
         self._new: tuple[Pin, Engine] | None = None
         self.undecided: Problem | None = None
@@ -141,7 +141,7 @@ class Guard:
         if old:
             self._check_drift(old)
         judge = self._pinned_references(old) if old and not updating else References([self._today])
-        record.warnings += judge.check_teeth(case)
+        record.warnings += [*judge.check_teeth(case), *thin_data.warnings(case)]
         cached: list[Trial] = []
         if self._settings.imported:
             choice, cached = exchange.imported(self._bench, self._settings.imported)
@@ -199,6 +199,10 @@ class Guard:
                 "Add --trt-update to pin it.",
                 verdict="inaccurate",
                 details=[*details, ("speed", "not raced: the engine is inaccurate")],
+            )
+        if worst.share > auto.MARGIN:
+            record.warnings.append(
+                f"this engine takes {worst.share:.0%} of its tolerance, so other inputs or another device may miss it"
             )
 
     def _pass_budget(self, gates: SpeedGates, loads: int) -> dict[str, float]:
@@ -347,6 +351,10 @@ class Guard:
 def plan(case: Case, record: Record) -> None:
     """A dry run: list the routes that a search starts with."""
     case.check_groups()
+    if case.space.auto:
+        record.planned = [text_of(route) for route in (case.default_route, *auto.recipes(case))]
+        record.notes.append("the automatic search starts with these; the rest depends on what it measures")
+        return
     record.planned = [text_of(route) for route in case.space.first_phase(case.matched.search)]
     if case.matched.search == "mixed" and len(record.planned) > 2:
         record.notes.append("this is phase 1 of the mixed search; phase 2 depends on what it measures")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_gpt.core import accuracy, blind_spots
-from pytest_gpt.core.accuracy import Tally
+from pytest_gpt.core.findings import Tally
 from pytest_gpt.core.identity import arrays_digest
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, listing
@@ -66,7 +66,7 @@ def drift(case: Case, today: Archive, pinned: Archive) -> Tally:
     for part, sample in case.each_sample():
         if sample.key in pinned.entries:
             findings = accuracy.judge(case.rules, today[sample.key], pinned[sample.key], part.inputs(sample))
-            tally.add(sample.label, findings)
+            tally.add(sample.label, findings, sample.part)
     return tally
 
 
@@ -80,13 +80,13 @@ def eager_moved(case: Case, pinned: Archive) -> bool:
     """A module can change through code that its digest does not cover, so the samples are run through it."""
     if case.reference.eager is None:
         return False
+    tally = Tally()
     for part, sample in case.each_sample():
         if sample.key in pinned.entries:
             inputs, reference = part.inputs(sample), pinned[sample.key]
             outputs = {**case.reference.eager(inputs), **{name: reference[name] for name in part.supplied(sample)}}
-            if not all(finding.passed for finding in accuracy.judge(case.rules, outputs, reference, inputs)):
-                return True
-    return False
+            tally.add(sample.label, accuracy.judge(case.rules, outputs, reference, inputs), sample.part)
+    return tally.seen > 0 and not tally.passed
 
 
 def _entries(case: Case, cpu: Worker, stack: ExitStack) -> Iterator[tuple[str, Arrays]]:

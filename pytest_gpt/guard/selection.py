@@ -31,7 +31,7 @@ class Choice:
 
 def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
     """The pinned route keeps its place in a doubt, or noise could choose a winner that then loses to the pin."""
-    default_passes = sweep.default.status == "ok" and _admit(sweep, sweep.default)
+    default_passes = sweep.default.status == "ok" and admit(sweep, sweep.default)
     rivals = list(
         {tuple(row.engine): row for row in reversed(sweep.ranked()) if row.engine != sweep.default.engine}.values()
     )[::-1]
@@ -40,12 +40,12 @@ def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
         assert row.ratio is not None
         lead = finalists[0].ratio if finalists else None
         hopeless = (default_passes and row.ratio.low >= 1) or (lead and row.ratio.low > lead.high * GAIN)
-        if len(finalists) < _FINALISTS and not hopeless and _admit(sweep, row):
+        if len(finalists) < _FINALISTS and not hopeless and admit(sweep, row):
             finalists.append(row)
     pinned = sweep.rows.get(pinned_route) if pinned_route is not None else None
     holder = next((row for row in rivals if pinned and row.engine == pinned.engine), None)
     if holder and holder not in finalists:
-        finalists += [holder] if _admit(sweep, holder) else []
+        finalists += [holder] if admit(sweep, holder) else []
     if not finalists:
         if not default_passes:
             raise _no_route(sweep)
@@ -79,23 +79,29 @@ def _default(sweep: Sweep, why: str) -> Choice:
     return Choice(sweep.default.route, sweep.engine(sweep.default), 1.0, why and f"the default route wins: {why}")
 
 
-def _admit(sweep: Sweep, row: Row) -> bool:
+def admit(sweep: Sweep, row: Row) -> bool:
     """Check the budgets for size and memory, and the holdout. If one fails, so does every row with this engine."""
     holdout, limits = sweep.bench.case.holdout, sweep.bench.case.matched.footprint
+    if row.route in sweep.admitted:
+        return True
+    # Another machine's CPU can give other int8 results.
+    sets = [*([sweep.bench.case.data] if row.elsewhere else []), *([holdout] if holdout else [])]
     twins = [other for other in sweep.rows.values() if other.engine == row.engine]
     try:
         if limits != Footprint() and (over := sweep.bench.footprint(sweep.engine(row)).over(limits)):
             sweep.rows.update({t.route: dataclasses.replace(t, message=_TOO_LARGE + "; ".join(over)) for t in twins})
             return False
-        if holdout is None:
+        if not sets:
             return True
-        tally = sweep.bench.accuracy(sweep.engine(row), sweep.references, [holdout])
+        tally = sweep.bench.accuracy(sweep.engine(row), sweep.references, sets)
     except Fault as fault:
         sweep.rows.update({t.route: dataclasses.replace(t, status=fault.status, message=str(fault)) for t in twins})
         return False
     if not tally.passed:
         sweep.rows.update({twin.route: judged(twin, tally) for twin in twins})
-    return tally.passed
+        return False
+    sweep.admitted.add(row.route)
+    return True
 
 
 def _no_route(sweep: Sweep) -> Problem:
@@ -104,7 +110,7 @@ def _no_route(sweep: Sweep) -> Problem:
     statuses = [row.status for row in rows]
     tried = ("tried", ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)))
     table = Step("See every trial:", "--trt-tune -v")
-    if large := [row for row in rows if row.status == "ok"]:
+    if large := [row for row in rows if row.message.startswith(_TOO_LARGE)]:
         return Problem(
             f"every accurate route is {large[-1].message}",
             "Add routes of a lower precision, or raise the budget.",

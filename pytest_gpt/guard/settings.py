@@ -20,6 +20,8 @@ class Import:
 class Settings:
     root: Path
     pins: Path
+    store: str | None
+    """The URL at which engines and references are kept, if not beside the pins."""
     journals: Path | None
     replay: bool
     tune: bool
@@ -35,6 +37,7 @@ class Settings:
     max_routes: int
     keep_engines: Path | None
     tuning_cache: Path | None
+    scheduler: str | None
     pinned_python: str | None
     imported: Import | None
 

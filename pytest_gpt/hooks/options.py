@@ -15,6 +15,11 @@ from pytest_gpt.guard.settings import Import, Settings
 IMPORT = pytest.StashKey[Import]()
 
 _CLASHES = (("replay", "tune"), ("dry_run", "update"), ("dry_run", "replay"))
+_PATHS = {
+    **dict.fromkeys(("trt_json", "trt_junit", "trt_html"), False),
+    **dict.fromkeys(("trt_pins", "trt_keep_engines", "trt_tuning_cache"), True),
+}
+"""Whether each flag takes a folder."""
 
 
 def _check(config: pytest.Config) -> None:
@@ -34,12 +39,7 @@ def _check(config: pytest.Config) -> None:
     for part in _stale_on(config):
         if part not in KEYWORDS + PLATFORM_PARTS:
             raise pytest.UsageError(f"trt_stale_on: {part!r} is none of: {' '.join(KEYWORDS + PLATFORM_PARTS)}.")
-    for name, is_folder in (
-        ("trt_json", False),
-        ("trt_pins", True),
-        ("trt_keep_engines", True),
-        ("trt_tuning_cache", True),
-    ):
+    for name, is_folder in _PATHS.items():
         path = path_of(config, name)
         if path and path.exists() and path.is_dir() != is_folder:
             kinds = ("a folder", "a file") if is_folder else ("a file", "a folder")
@@ -63,6 +63,7 @@ def settings(config: pytest.Config) -> Settings:
     return Settings(
         root=config.rootpath,
         pins=path_of(config, "trt_pins") or Path(os.path.abspath(config.rootpath / config.getini("trt_pins"))),
+        store=given.trt_store or config.getini("trt_store") or None,
         journals=None,
         replay=given.trt_replay,
         tune=given.trt_tune,
@@ -78,6 +79,7 @@ def settings(config: pytest.Config) -> Settings:
         max_routes=int(_flag_or_ini(config, "trt_max_routes")),
         keep_engines=path_of(config, "trt_keep_engines"),
         tuning_cache=path_of(config, "trt_tuning_cache"),
+        scheduler=given.trt_scheduler,
         imported=config.stash.get(IMPORT, None),
         pinned_python=str(path_of(config, "trt_pinned_python")) if python and os.path.dirname(python) else python,
     )

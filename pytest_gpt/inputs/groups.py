@@ -21,9 +21,9 @@ def declared_groups(declared: object) -> Groups:
         raise Problem("groups: not a dict by group name", form)
     groups = {}
     for name, globs in declared.items():
-        if not isinstance(name, str) or not re.fullmatch(r"[^\s\[\]|=]+", name):
+        if not isinstance(name, str) or not re.fullmatch(r"[^\s\[\]|=@]+", name):
             raise Problem(
-                f"groups: {name!r} cannot name a group in a route", 'Use text without spaces or any of "[]|=".'
+                f"groups: {name!r} cannot name a group in a route", 'Use text without spaces or any of "[]|=@".'
             )
         globs = [globs] if isinstance(globs, str) else globs
         if not isinstance(globs, list | tuple | set) or not globs or not all(isinstance(glob, str) for glob in globs):

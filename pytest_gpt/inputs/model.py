@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import onnx
+
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.matched import Source, Span
 from pytest_gpt.core.metrics import Arrays
-from pytest_gpt.inputs import onnx_files
+from pytest_gpt.inputs import layers, onnx_files
 from pytest_gpt.inputs.signature import Signature
 from pytest_gpt.store import files
 
@@ -37,6 +39,11 @@ class Graph:
 
     path: Path
     node_names: list[str]
+    layers: list[str]
+
+    @classmethod
+    def of(cls, path: Path, graph: onnx.GraphProto) -> Graph:
+        return cls(path, [node.name for node in graph.node], layers.names(graph))
 
 
 class Model(Protocol):
@@ -62,7 +69,7 @@ class OnnxModel:
         hashes = [files.sha256(part) for part in (path, *weights)]
         self.source = Source(name, digest(hashes) if weights else hashes[0])
         self._signature = onnx_files.signature(model, name)
-        self._graph = Graph(path, [node.name for node in model.graph.node])
+        self._graph = Graph.of(path, model.graph)
 
     def signature(self, first: Callable[[], Mapping[str, object]]) -> Signature:
         return self._signature

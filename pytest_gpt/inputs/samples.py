@@ -32,6 +32,15 @@ class Sample:
     label: str
     shapes: dict[str, tuple[int, ...]]
 
+    @property
+    def part(self) -> str:
+        return self.key.partition("/")[0]
+
+    @property
+    def identity(self) -> str:
+        """The same for samples with the same inputs, in either set."""
+        return self.key.partition("/")[2].partition("-")[0]
+
 
 @dataclass(frozen=True)
 class Samples:

@@ -70,7 +70,7 @@ def export(
         log.setLevel(level)
     _name_nodes(model.graph)
     onnx_files.save(model, folder / "model.onnx")
-    return Graph(folder / "model.onnx", [node.name for node in model.graph.node])
+    return Graph.of(folder / "model.onnx", model.graph)
 
 
 def _name_nodes(graph: onnx.GraphProto) -> None:

@@ -35,6 +35,8 @@ class Row:
     log: str = ""
     timeout: float | None = None
     """The limit that a `timeout` ran into."""
+    elsewhere: bool = False
+    """Whether its accuracy was measured on another machine."""
 
 
 class Journal:

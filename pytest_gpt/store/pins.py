@@ -29,6 +29,7 @@ class PinStore:
     folder: Path
     root: Path
     """Where the paths in messages start."""
+    url: str | None = None
 
     def path(self, test: str, target: str) -> Path:
         return self.folder / f"{_stem(test)}.{target}.json"

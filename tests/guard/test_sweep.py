@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_gpt.backends.protocol import Engine
-from pytest_gpt.core.accuracy import Finding, Tally
+from pytest_gpt.core.findings import Finding, Tally
 from pytest_gpt.core.matched import Footprint, LatencySpec
 from pytest_gpt.core.race import Heats
 from pytest_gpt.core.routes import Knob, parse
@@ -25,7 +25,9 @@ class FakeBench:
     def __init__(self, search, ms, loss):
         space = Space.of(parse("-fuse=[on|off] -tile=[0|1|2]"), {"-fuse": Knob("on"), "-tile": Knob("1")})
         matched = SimpleNamespace(search=search, footprint=Footprint(), latency=LatencySpec(0.05, None, 50))
-        self.case = SimpleNamespace(space=space, matched=matched, default_route=space.baseline, data=None, holdout=None)
+        self.case = SimpleNamespace(
+            space=space, matched=matched, default_route=space.baseline, data=SimpleNamespace(items=[0]), holdout=None
+        )
         self.ms, self.loss, self.built = ms, loss, []
 
     def build(self, route, shelf):
@@ -33,7 +35,7 @@ class FakeBench:
         (shelf / self.built[-1]).touch()
         return Engine([shelf / self.built[-1]])
 
-    def accuracy(self, engine, *_):
+    def accuracy(self, engine, *_, hasty=False):
         tally = Tally()
         tally.add("sample", [Finding("y", "l1", self.loss.get(engine.name, 0), 1)])
         return tally

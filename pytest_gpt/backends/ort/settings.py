@@ -20,15 +20,18 @@ _ENUMS = {
     "execution_order": ort.ExecutionOrder,
 }
 _ATTRIBUTES = {
-    "intra_op_num_threads": Knob.count(0, "Threads within one operator; 0 is one for each core."),
+    "intra_op_num_threads": Knob.count(0, "Threads within one operator; 0 is one for each core.", promising=("1",)),
     "inter_op_num_threads": Knob.count(0, "Threads across operators under ORT_PARALLEL; 0 is one for each core."),
     "graph_optimization_level": Knob(
-        "ORT_ENABLE_ALL", tuple(ort.GraphOptimizationLevel.__members__), "The rewrites made when the engine loads."
+        "ORT_ENABLE_ALL",
+        tuple(ort.GraphOptimizationLevel.__members__),
+        "The rewrites made when the engine loads.",
+        promising=("ORT_ENABLE_EXTENDED",),
     ),
     "execution_mode": Knob("ORT_SEQUENTIAL", ("ORT_SEQUENTIAL", "ORT_PARALLEL"), "Whether branches run at once."),
     "execution_order": Knob("DEFAULT", ("DEFAULT", "PRIORITY_BASED"), "The order of the operators."),
     "enable_cpu_mem_arena": Knob.switch(True, "Allocate from an arena."),
-    "enable_mem_pattern": Knob.switch(True, "Plan allocations from the first call."),
+    "enable_mem_pattern": Knob.switch(True, "Plan allocations from the first call.", promising=True),
     "enable_mem_reuse": Knob.switch(True, "Reuse buffers between operators."),
     "use_deterministic_compute": Knob.switch(False, "Prefer deterministic kernels."),
 }
@@ -36,9 +39,11 @@ _CONFIG_ENTRIES = {
     "session.disable_prepacking": Knob.switch(False, "Leave weights in their stored layout."),
     "session.disable_quant_qdq": Knob.switch(False, "Do not fuse Q/DQ pairs into integer operators."),
     "session.disable_double_qdq_remover": Knob.switch(False, "Keep back-to-back Q/DQ pairs."),
-    "session.enable_quant_qdq_cleanup": Knob.switch(False, "Remove Q/DQ pairs that are left after fusion."),
+    "session.enable_quant_qdq_cleanup": Knob.switch(
+        False, "Remove Q/DQ pairs that are left after fusion.", promising=True
+    ),
     "session.x64quantprecision": Knob.switch(False, "Use slower int8 kernels that cannot saturate on x86-64."),
-    "optimization.enable_gelu_approximation": Knob.switch(False, "Approximate GELU."),
+    "optimization.enable_gelu_approximation": Knob.switch(False, "Approximate GELU.", promising=True),
 }
 
 KNOBS = {f"-ort:{name}": knob for name, knob in {**_ATTRIBUTES, **_CONFIG_ENTRIES}.items()}

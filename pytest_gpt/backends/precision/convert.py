@@ -11,7 +11,7 @@ from pytest_gpt.backends.precision import graph as edit
 from pytest_gpt.backends.precision import half, int8
 from pytest_gpt.backends.protocol import Job
 from pytest_gpt.core.routes import Knob
-from pytest_gpt.inputs import onnx_files
+from pytest_gpt.inputs import layers, onnx_files
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,15 @@ def _prepare(job: Job, asked: Mapping[str, str]) -> tuple[onnx.ModelProto, dict[
     grouped = {name: f"-precision:{group}" for group, names in job.groups.items() for name in names}
     taken = {node.name for node in model.graph.node}
     knob_of: dict[str, str] = {}
+    owners = layers.owners(model.graph)
+    by_layer = {}
+    for knob in filter(lambda knob: knob.startswith(layers.PREFIX), asked):  # Of two for one layer, the later wins.
+        covered = {layer for layer in set(owners) if layer and layers.covers(knob, layer)}
+        if not covered:
+            raise ValueError(f"{knob} matches no layer of the model")
+        by_layer.update(dict.fromkeys(covered, knob))
     for index, node in enumerate(model.graph.node):
-        knob = grouped.get(node.name, "")
+        knob = by_layer.get(owners[index] or "") or grouped.get(node.name, "")
         if not node.name or node.name in knob_of:
             node.name = f"{node.name or node.op_type}_{index}"
             while node.name in taken:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Collection, Mapping
 
 import onnx
@@ -9,6 +10,7 @@ from onnxruntime import quantization
 
 from pytest_gpt.backends.precision import graph as edit
 from pytest_gpt.backends.protocol import Job
+from pytest_gpt.core.identity import digest
 from pytest_gpt.inputs import onnx_files
 from pytest_gpt.store.arrays import Archive
 
@@ -62,6 +64,11 @@ def quantise(
         chosen = heavy if for_tensorrt else [*heavy, *_after_convolutions(model.graph, names)]
         old = per_channel and edit.opset(model) < 13  # Where Q/DQ gained an axis.
         onnx_files.save(onnx.version_converter.convert_version(model, 13) if old else model, source)
+        # The ranges are those of every tensor, so one calibration serves all the routes of a model.
+        key = digest([str(job.model), recipe["-int8:calibration"], old])[:16]
+        ranges, kept = job.folder / "ranges.json", job.shared / f"ranges-{key}.json"
+        if "calibration_cache_path" in inspect.signature(quantization.quantize_static).parameters:
+            settings["calibration_cache_path"] = kept if kept.exists() else ranges
         with Archive(job.samples[0]) as data:
             quantization.quantize_static(
                 source,
@@ -74,6 +81,8 @@ def quantise(
                 extra_options=_TENSORRT_FORM if for_tensorrt else None,
                 **settings,
             )
+        if ranges.exists():
+            ranges.replace(kept)
     result = onnx_files.load(target)
     edit.drop_unused(result.graph)
     changed = set(heavy) - _still_float(result.graph, mode)

@@ -19,6 +19,7 @@ _NUMBERS = {
     "max_num_tactics": ("-1|[1-9][0-9]{0,8}", "The most tactics timed for a layer; -1 lets TensorRT choose."),
     "l2_limit_for_tiling": ("-1|0|[1-9][0-9]{0,11}", "The bytes of L2 cache that tiling aims at."),
 }
+_PROMISING = {"builder_optimization_level": ("5",), "max_aux_streams": ("0",)}
 _FLAGS = {
     "TF32": "Let fp32 products round their inputs to TF32.",
     "SPARSE_WEIGHTS": "Use sparse kernels where the weights allow it.",
@@ -30,13 +31,15 @@ def offered(library: Library, config: Any) -> dict[str, Knob]:
     """The knobs that this TensorRT has, with the defaults of a fresh builder config."""
     trt = library.trt
     builder = {
-        name: Knob(str(getattr(config, name)), (), text, pattern)
+        name: Knob(str(getattr(config, name)), (), text, pattern, promising=_PROMISING.get(name, ()))
         for name, (pattern, text) in _NUMBERS.items()
         if hasattr(config, name)
     }
     if hasattr(config, "tiling_optimization_level"):
         levels = tuple(trt.TilingOptimizationLevel.__members__)
-        builder["tiling_optimization_level"] = Knob(config.tiling_optimization_level.name, levels, "How hard to tile.")
+        builder["tiling_optimization_level"] = Knob(
+            config.tiling_optimization_level.name, levels, "How hard to tile.", promising=("MODERATE",)
+        )
     for name, text in _FLAGS.items():
         if hasattr(trt.BuilderFlag, name):
             builder[name] = Knob.switch(config.get_flag(getattr(trt.BuilderFlag, name)), text)
@@ -46,7 +49,7 @@ def offered(library: Library, config: Any) -> dict[str, Knob]:
         "-precision": precision.PRECISION,
         **precision.INT8_ON_TENSORRT,
         **{f"-builder:{name}": knob for name, knob in builder.items()},
-        CUDA_GRAPH: Knob.switch(False, "Run the engine as a captured CUDA graph."),
+        CUDA_GRAPH: Knob.switch(False, "Run the engine as a captured CUDA graph.", promising=True),
     }
 
 
@@ -58,7 +61,9 @@ def parse_database(text: str) -> dict[str, Knob]:
             listed, bracket, _ = entry.get("allowed_values", "").partition("[")[2].partition("]")
             values = [value.strip() for value in listed.split("|")] if bracket and "..." not in listed else []
             allowed = tuple(filter(None, values))
-            knobs[entry["option"]] = Knob(entry.get("default_value", ""), allowed, entry.get("help", ""), native=True)
+            default = entry.get("default_value", "")
+            others = tuple(value for value in allowed if value != default)
+            knobs[entry["option"]] = Knob(default, allowed, entry.get("help", ""), native=True, promising=others)
     return knobs
 
 
