@@ -92,7 +92,11 @@ class AutoSearch:
                     best = row if wins and admit(sweep, row) else best
 
     def _best(self) -> Row | None:
-        return next((row for row in self._sweep.ranked() if admit(self._sweep, row)), None)
+        """The most accurate of the fastest routes that pass the holdout."""
+        sweep = self._sweep
+        lead = next((row for row in sweep.ranked() if admit(sweep, row)), None)
+        level = [row for row in sweep.ranked() if lead and _time(lead) <= _time(row) <= _time(lead) * GAIN]
+        return next((row for row in sorted(level, key=lambda row: row.share or 0) if admit(sweep, row)), None)
 
 
 def _time(row: Row) -> float:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from pytest_gpt import Latency, Tolerance
 from pytest_gpt.core import accuracy, blind_spots, metrics
+from pytest_gpt.core.findings import Tally
 from pytest_gpt.core.limits import METRICS
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.rules import rules_for
@@ -92,13 +93,13 @@ def test_a_function_that_returns_nan_fails_and_a_negative_loss_is_refused():
 
 def test_the_worst_is_the_nearest_to_its_own_limit():
     rules = rules_for({"a": Tolerance("l1", 100), "b": Tolerance("l1", 0.1)}, ["a", "b"])
-    tally = accuracy.Tally()
+    tally = Tally()
     tally.add(
         "first",
         accuracy.judge(rules, {"a": np.ones(1) * 50, "b": np.ones(1) * 0.09}, dict.fromkeys("ab", np.zeros(1)), {}),
     )
     assert (tally.worst.subject, tally.passed) == ('output "b"', True)
-    assert not accuracy.Tally().passed
+    assert not Tally().passed
 
 
 def test_zeros_that_pass_one_output_warn_and_zeros_that_pass_all_are_refused():

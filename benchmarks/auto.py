@@ -1,0 +1,39 @@
+"""routes="auto" on a pretrained model, on one thread. For MiniLM, also against the best route of its own groups."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import workloads
+from duel import pinned_engine, time_ratio
+
+
+def tune(folder: str, label: str, keywords: str) -> None:
+    seconds, guard = workloads.run_guard(Path(folder), keywords, "--trt-update")
+    print(guard["platform"])
+    print(
+        f"{label}: {guard['speedup']:.2f}x at loss {guard['loss']:.3g}, in {len(guard['trials'])} builds, {seconds:.0f} s"
+    )
+    for trial in guard["trials"]:
+        print(f"    {trial['status']:<10} {trial['loss'] or 0:<9.3g} {trial['speedup'] or 0:.2f}x  {trial['route']}")
+    print(*(f"  {line}" for line in (guard["route"], *guard["notes"], *guard["warnings"])), sep="\n", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=("minilm", "distilbert", "resnet50"))
+    name = parser.parse_args().workload
+    keywords = getattr(workloads, name)()  # This downloads the model, before any clock runs.
+    with tempfile.TemporaryDirectory() as auto, tempfile.TemporaryDirectory() as grouped:
+        tune(auto, "auto", f"dict(workloads.{name}(), groups=None, routes='auto {workloads.ONE_THREAD}')")
+        if "groups" in keywords:
+            tune(grouped, "groups", f"workloads.{name}()")
+            engines = pinned_engine(Path(grouped)), pinned_engine(Path(auto))
+            ratio = time_ratio("onnxruntime", *engines, keywords["data"][::8])
+            print(f"auto's winner is {ratio:.2f}x as fast as that of the groups")
+
+
+if __name__ == "__main__":
+    main()

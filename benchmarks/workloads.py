@@ -1,0 +1,130 @@
+"""The guards that the benchmarks of tuning run. Each function returns a marker's keywords.
+
+The pretrained ones download their models from huggingface.co, and need requirements.txt.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from pytest_gpt import Tolerance
+
+HERE = Path(__file__).parent
+ONE_THREAD = "-ort:intra_op_num_threads=1"
+
+
+def run_guard(folder: Path, keywords: str, *flags: str) -> tuple[float, dict]:
+    """One whole pytest process on a guard with these keywords, as source. Returns its seconds and its record."""
+    source = f"import pytest, workloads\n\n@pytest.mark.trt_tune(**{keywords})\ndef test_it():\n    pass\n"
+    (folder / "test_it.py").write_text(source)
+    (folder / "pytest.ini").write_text(f"[pytest]\npythonpath = '{HERE}'\n")
+    command = [sys.executable, "-m", "pytest", "--trt-json=record.json", *flags]
+    start = time.perf_counter()
+    done = subprocess.run(
+        command, cwd=folder, env={**os.environ, "CI": ""}, capture_output=True, text=True, check=False
+    )
+    seconds = time.perf_counter() - start
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    return seconds, json.loads((folder / "record.json").read_text())["guards"][0]
+
+
+def blocks(backend: str = "onnxruntime") -> dict:
+    """Four seeded blocks, each in full or low precision: 16 routes."""
+    from models import seeded_blocks
+
+    gpu = backend == "tensorrt"
+    rows, width, low = (4096, 1024, "fp16") if gpu else (64, 512, "int8")
+    return {
+        "model": seeded_blocks(4, width),
+        "data": [{"x": np.random.default_rng(n).standard_normal((rows, width), np.float32)} for n in range(4)],
+        "groups": {f"b{n}": f"/{n}/*" for n in range(4)},
+        "routes": " ".join([*[ONE_THREAD] * (not gpu), *(f"-precision:b{n}=[fp32|{low}]" for n in range(4))]),
+        "search": "full",
+        "tolerance": Tolerance("cos", 0.01),
+        "backend": backend,
+    }
+
+
+def mean_pooled(outputs: dict, inputs: dict) -> np.ndarray:
+    return outputs["last_hidden_state"].mean(axis=1)
+
+
+def minilm(backend: str = "onnxruntime") -> dict:
+    """As in example_project/pretrained: 16 routes."""
+    from huggingface_hub import hf_hub_download
+
+    name, precision = "Xenova/all-MiniLM-L6-v2", "-precision:{}=[fp32|int8]"
+    groups = {"attention": "*/attention/*", "ffn_up": "*/intermediate/*", "ffn_down": "/encoder/layer.?/output/dense/*"}
+    return {
+        "model": hf_hub_download(name, "onnx/model.onnx"),
+        **_sentences(name, ("input_ids", "attention_mask", "token_type_ids")),
+        "groups": groups,
+        "routes": " ".join([ONE_THREAD, "-int8:reduce_range=[off|on]", *map(precision.format, groups)]),
+        "search": "full",
+        "tolerance": Tolerance("cos", 0.01, on=mean_pooled),
+        "backend": backend,
+    }
+
+
+def probabilities(outputs: dict, inputs: dict) -> np.ndarray:
+    odds = np.exp(outputs["logits"] - outputs["logits"].max(axis=-1, keepdims=True))
+    return odds / odds.sum(axis=-1, keepdims=True)
+
+
+def distilbert() -> dict:
+    from transformers import AutoModelForSequenceClassification
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    return {
+        "model": AutoModelForSequenceClassification.from_pretrained(name, attn_implementation="eager"),
+        **_sentences(name, ("input_ids", "attention_mask")),
+        "tolerance": Tolerance("lInf", 0.1, on=probabilities),
+        "backend": "onnxruntime",
+    }
+
+
+def resnet50() -> dict:
+    """On seeded crops of the two photographs that ship with scikit-learn."""
+    from sklearn.datasets import load_sample_images
+    from transformers import AutoModelForImageClassification
+
+    rng, photos, crops = np.random.default_rng(0), load_sample_images().images, []
+    for index in range(24):
+        top, left = rng.integers(0, (427 - 224, 640 - 224))
+        crop = photos[index % 2][top : top + 224, left : left + 224] / 255
+        scaled = (crop - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+        crops.append({"pixel_values": scaled.transpose(2, 0, 1)[None]})
+    return {
+        "model": AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"),
+        "data": crops[:16],
+        "holdout": crops[16:],
+        "tolerance": Tolerance("cos", 0.01),
+        "backend": "onnxruntime",
+    }
+
+
+def _sentences(model: str, inputs: tuple[str, ...]) -> dict:
+    from huggingface_hub import hf_hub_download
+
+    lines = (HERE.parent / "example_project/pretrained/sentences.txt").read_text().splitlines()
+    if model.startswith("Xenova"):
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+        tokenizer.no_padding()
+        tokens = [tokenizer.encode(line).ids for line in lines]
+    else:
+        from transformers import AutoTokenizer
+
+        tokens = AutoTokenizer.from_pretrained(model)(lines)["input_ids"]
+    arrays = [np.array([ids], np.int64) for ids in tokens]
+    samples = [dict(zip(inputs, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=False)) for ids in arrays]
+    return {"data": samples[:32], "holdout": samples[32:]}

@@ -1,0 +1,188 @@
+"""routes="auto": its search on engines of known cost and loss, and whole runs on ONNX Runtime."""
+
+import contextlib
+import hashlib
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from onnx import TensorProto, helper
+
+from pytest_gpt.backends.precision import knobs as precision
+from pytest_gpt.backends.protocol import Engine
+from pytest_gpt.core.findings import Finding, Tally
+from pytest_gpt.core.matched import Footprint, LatencySpec
+from pytest_gpt.core.race import Heats
+from pytest_gpt.core.routes import Knob, parse, parse_route
+from pytest_gpt.core.search import Space
+from pytest_gpt.core.timing import Call
+from pytest_gpt.guard.auto import AutoSearch
+from pytest_gpt.guard.selection import select
+from pytest_gpt.guard.sweep import Sweep
+from pytest_gpt.inputs import layers
+from pytest_gpt.store.journal import Journal
+
+from support import ONE_THREAD, model_of, parsed
+
+
+class FakeBench:
+    """Blocks of an up and a down layer. A layer takes 1 ms; in int8 half that, with a loss of 0.001 unless listed."""
+
+    worker = SimpleNamespace(one_timeout=contextlib.nullcontext, take_log=str)
+
+    def __init__(self, blocks, loss, slow=(), holdout_factor=1):
+        self.layers = [f"/{block}/{kind}" for block in range(blocks) for kind in ("up", "down")]
+        knobs = {"-precision": precision.PRECISION, **precision.INT8_ON_CPU}
+        knobs |= {name: Knob("0", ("0", "1"), native=True, promising=("1",)) for name in ("-fast", "-idle")}
+        self.case = SimpleNamespace(
+            space=Space.of([], knobs, auto=True),
+            knobs=knobs,
+            matched=SimpleNamespace(
+                search="mixed", reference="", footprint=Footprint(), latency=LatencySpec(0.05, None, 50)
+            ),
+            default_route={},
+            data=SimpleNamespace(items=[0], factor=1),
+            holdout=SimpleNamespace(factor=holdout_factor),
+            graph=lambda variant: SimpleNamespace(layers=self.layers),
+        )
+        self.loss, self.slow, self.routes = loss, slow, {}
+
+    def low(self, route):
+        def precision_of(layer):
+            own = [value for knob, value in route.items() if "@" in knob and layers.covers(knob, layer)]
+            return own[-1] if own else route.get("-precision")
+
+        return {layer for layer in self.layers if precision_of(layer) == "int8"}
+
+    def build(self, route, shelf):
+        name = hashlib.sha256(repr(route).encode()).hexdigest()
+        self.routes[name] = route
+        (shelf / name).touch()
+        return Engine([shelf / name])
+
+    def accuracy(self, engine, references, sets, hasty=False):
+        route = self.routes[engine.name]
+        factor = sets[0].factor * (1 if route.get("-int8:reduce_range") == "on" else 5)
+        tally = Tally()
+        tally.add("s", [Finding("y", "l1", factor * sum(self.loss.get(layer, 0.001) for layer in self.low(route)), 1)])
+        return tally
+
+    def ms(self, engine):
+        route = self.routes[engine.name]
+        ms = len(self.layers) + sum(1 if layer in self.slow else -0.5 for layer in self.low(route))
+        return ms * (3 if route.get("-int8:mode") == "static" else 1) * (0.8 if route.get("-fast") == "1" else 1)
+
+    def calls(self, engine):
+        return {"1": [Call(self.ms(engine))]}
+
+    def heats(self, *engines):
+        ms = list(map(self.ms, engines))
+        watch = SimpleNamespace(clock="wall", single_threaded=False, time=lambda _, sides: [Call(ms[s]) for s in sides])
+        return Heats(lambda order: contextlib.nullcontext(watch), ["1"])
+
+
+def tuned(folder, bench):
+    """The layers that stay in fp32, the route, and the reasons."""
+    settings = SimpleNamespace(budget=None, timeout=9)
+    progress = SimpleNamespace(route=lambda position: None, say=lambda text: None)
+    sweep = Sweep(bench, None, Journal(folder / "journal", "key"), settings, progress)
+    search = AutoSearch(sweep)
+    search.run(None)
+    route = select(sweep).route
+    return set(bench.layers) - bench.low(parse_route(route)), route, search.explain(route)
+
+
+@pytest.mark.parametrize(
+    ("loss", "kept"),
+    [
+        ({}, set()),
+        ({"/2/down": 3}, {"/2/down"}),
+        ({"/2/down": math.inf, "/4/up": math.inf}, {"/2/down", "/4/up"}),
+        ({"/1/down": 0.7, "/3/down": 0.5, "/5/up": 0.3}, {"/1/down"}),
+        ({"/1/down": 0.95}, {"/1/down"}),
+    ],
+    ids=["all fit", "one is too dear", "two overflow", "the sum is too much", "the margin"],
+)
+def test_only_what_must_stay_stays(tmp_path, loss, kept):
+    found, route, reasons = tuned(tmp_path, FakeBench(6, loss))
+    assert found == kept
+    assert {reason.partition(" stays in fp32: alone in int8")[0] for reason in reasons} == kept
+    assert ("-fast=1" in route, "-idle" in route) == (True, False)
+    assert "-int8:reduce_range=on" in route or math.inf in loss.values()
+
+
+def test_a_family_that_is_slower_in_int8_stays_as_one_knob(tmp_path):
+    _, route, reasons = tuned(tmp_path, FakeBench(6, {}, slow={f"/{block}/up" for block in range(4)}))
+    assert "-precision:@/#/up=fp32" in route
+    assert reasons == ["/#/up (6 layers) stays in fp32: it is slower in int8"]
+
+
+def test_a_holdout_that_fails_makes_more_layers_stay(tmp_path):
+    assert tuned(tmp_path, FakeBench(6, {"/0/up": 2, "/1/up": 0.6}, holdout_factor=2))[0] == {"/0/up", "/1/up"}
+
+
+@pytest.mark.parametrize("blocks", [8, 32])
+def test_builds_grow_with_the_layers_and_not_with_their_mixes(tmp_path, blocks):
+    bench = FakeBench(blocks, {"/1/down": 2, "/5/down": 2, "/7/up": 2})
+    assert len(tuned(tmp_path, bench)[0]) == 3
+    assert len(bench.routes) <= 2 * blocks + 20
+
+
+@given(st.lists(st.text(min_size=1).filter(lambda name: "\ud800" not in name), min_size=1, max_size=4, unique=True))
+def test_any_layer_name_fits_in_a_route(names):
+    for family, members in layers.families(names).items():
+        (term,) = parse(f"{family}=int8")
+        assert all(layers.covers(term.knob, name) for name in members)
+    assert [name for name in names if layers.covers(layers.knob(names[0]), name)] == names[:1]
+
+
+def test_a_layer_owns_what_follows_it_and_goes_by_its_output_if_it_has_no_name():
+    model = parsed("""g (float[1, 1] x) => (float[1, 1] y) <float[1, 1] w = {2}> {
+        a = Abs (x)  t = Transpose (w)  b = MatMul (a, t)  c = MatMul (b, b)  d = MatMul (x, w)  y = Add (c, d) }""")
+    assert layers.owners(model.graph) == [None, None, "b", "b", "d", "d"]
+
+
+def stack_with_outliers():
+    """Layer 1 reads a column that is 1000 times the others and ignores it, so int8 loses the rest there."""
+    rng = np.random.default_rng(0)
+    weights = {f"w{index}": rng.normal(0, 512**-0.5, (512, 512)).astype("f") for index in range(6)}
+    weights["w0"][:, 0] *= 1000
+    weights["w1"][0] = 0
+    nodes = [helper.make_node("MatMul", [f"h{i}", f"w{i}"], [f"h{i + 1}"], f"/my block [{i}]/MatMul") for i in range(6)]
+    kind = (TensorProto.FLOAT, ["batch", 512])
+    return model_of(nodes, {"h0": kind}, {"h6": kind}, weights)
+
+
+DATA = "[np.random.default_rng(n).normal(size=(8, 512)) for n in range(3)]"
+
+
+def test_a_real_search_gives_an_ordinary_route_that_replays(project):
+    project.model(stack_with_outliers())
+    # Without int8 the engine is too large, so a mix wins on any CPU.
+    keywords = {"data": DATA, "max_engine_mb": 4}
+    project.declare(routes=repr(f"auto {ONE_THREAD} -int8:mode=dynamic"), **keywords)
+    project.run("--trt-dry-run").skips("dry-run", "-precision=int8 -int8:reduce_range=on")
+    route = project.run("--trt-update").passes("%5B1%5D/MatMul stays in fp32: alone in int8, it takes").guard["route"]
+    assert [knob for knob in parse_route(route) if "@" in knob] == ["-precision:@/my%20block%20%5B1%5D/MatMul"]
+    project.run().passes()
+    project.run("--trt-update", "--trt-replay").passes("byte for byte the pinned one")
+    project.declare(routes=repr(route), **keywords)
+    project.run("--trt-tune").passes("byte for byte the pinned one")
+
+
+def test_a_budget_cuts_the_search_and_says_so(project):
+    project.declare(routes='"auto"')
+    run = project.run("--trt-tune", "--trt-budget=0.001").passes("--trt-budget cut the search after 1 of")
+    assert run.guard["route"] == ""
+
+
+@pytest.mark.parametrize(
+    ("routes", "words"),
+    [("auto -precision=int8", "auto cannot be combined"), ("-precision:@/frist/Gemm=int8", "-precision:@/first/Gemm?")],
+)
+def test_mistakes(project, routes, words):
+    project.declare(routes=repr(routes))
+    project.run("--trt-tune").fails("invalid", words)
