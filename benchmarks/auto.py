@@ -13,9 +13,8 @@ from duel import pinned_engine, time_ratio
 def tune(folder: str, label: str, keywords: str) -> None:
     seconds, guard = workloads.run_guard(Path(folder), keywords, "--trt-update")
     print(guard["platform"])
-    print(
-        f"{label}: {guard['speedup']:.2f}x at loss {guard['loss']:.3g}, in {len(guard['trials'])} builds, {seconds:.0f} s"
-    )
+    builds = len(guard["trials"])
+    print(f"{label}: {guard['speedup']:.2f}x at loss {guard['loss']:.3g}, in {builds} builds and {seconds:.0f} s")
     for trial in guard["trials"]:
         print(f"    {trial['status']:<10} {trial['loss'] or 0:<9.3g} {trial['speedup'] or 0:.2f}x  {trial['route']}")
     print(*(f"  {line}" for line in (guard["route"], *guard["notes"], *guard["warnings"])), sep="\n", flush=True)

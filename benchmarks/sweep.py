@@ -1,4 +1,4 @@
-"""A whole `pytest --trt-update` against trtexec's protocol over the same builds, then the two winners against each other.
+"""A whole `pytest --trt-update` against trtexec's protocol over the same builds, then a race of the two winners.
 
 That protocol starts a process for each route, which builds, checks every sample, warms up for 200 ms, and times the
 last sample for 3 s and at least 10 calls. The least mean wins. It is handed its references; ours computes them.

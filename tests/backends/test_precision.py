@@ -154,3 +154,42 @@ def test_every_session_knob_reaches_the_session(build, name):
         assert getattr(options, key) != getattr(defaults, key)
     assert loss < 1e-6
     assert build(mlp(), f"{name}={knob.default}")[0].name == build(mlp(), "")[0].name
+
+
+def test_one_weight_read_in_two_layouts_and_one_input_read_twice(build):
+    nodes = [
+        helper.make_node("Gemm", ["x", "w"], ["a"], transB=1),
+        helper.make_node("MatMul", ["x", "w"], ["b"]),
+        helper.make_node("Add", ["a", "b"], ["y"]),
+    ]
+    kind = (TensorProto.FLOAT, [8, 32])
+    source = model_of(nodes, {"x": kind}, {"y": kind}, {"w": batch(1, 32)})
+    _, model, loss = build(source, "-precision=int8 -int8:reduce_range=on")
+    assert (operators(model)["MatMulInteger"], operators(model)["DynamicQuantizeLinear"]) == (2, 1)
+    assert 0 < loss < 0.01
+
+
+def test_an_lstm(build):
+    weights = {"w": batch(1, 128)[None] / 8, "r": batch(2, 128)[None] / 8}
+    node = helper.make_node("LSTM", ["x", "w", "r"], ["", "y"], hidden_size=32)
+    source = model_of([node], {"x": (TensorProto.FLOAT, [8, 1, 32])}, {"y": (TensorProto.FLOAT, [1, 1, 32])}, weights)
+    _, model, loss = build(source, "-precision=int8 -int8:reduce_range=on", {"x": batch(0)[:, None]})
+    assert list(operators(model)) == ["DynamicQuantizeLSTM"]
+    assert 0 < loss < 0.01
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "static", "static -int8:calibration=entropy"])
+def test_what_earlier_builds_left_behind_changes_no_byte(tmp_path_factory, mode):
+    def last_of(*groups):
+        shared = tmp_path_factory.mktemp("shared")
+        onnx.save(mlp(), shared / "source.onnx")
+        write_archive(shared / "data.zip", [("0", {"x": batch(0)})])
+        for group in groups:
+            route = parse_route(f"-precision{group}=int8 -int8:mode={mode}")
+            job = Job(
+                shared / "source.onnx", route, GROUPS, {}, [shared / "data.zip"], tmp_path_factory.mktemp("b"), shared
+            )
+            engine = OrtBackend().build(job)
+        return engine.name
+
+    assert last_of(":second", "") == last_of("")

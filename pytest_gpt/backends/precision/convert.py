@@ -38,10 +38,7 @@ def convert(job: Job, int8_knobs: Mapping[str, Knob], for_tensorrt: bool = False
         model, changed = quantised or (_prepare(job, asked)[0], set())
         recipe = settings if quantised else {}
     if narrow := {name: precision for name, precision in wanted.items() if precision in half.TYPES}:
-        # The dynamic quantiser splits every Gemm in two, also those that it leaves in float.
-        origin = {name + part: name for part in ("_MatMul", "_Add", "") for name in wanted}
-        parts = {part: narrow[name] for part, name in origin.items() if name in narrow}
-        changed |= {origin[part] for part in half.narrow(model, parts)}
+        changed |= half.narrow(model, narrow)
     effective = {knob_of[name] for name in changed}
     notes = [
         f"{knob}={value} left the graph unchanged: no node that it covers can be converted to {value}"

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import onnx
 from onnxruntime import quantization
 
 from pytest_gpt.backends.precision import graph as edit
+from pytest_gpt.backends.precision import int8_dynamic
 from pytest_gpt.backends.protocol import Job
 from pytest_gpt.core.identity import digest
 from pytest_gpt.inputs import onnx_files
 from pytest_gpt.store.arrays import Archive
 
 _HEAVY = {
-    "dynamic": ("MatMul", "Gemm", "Conv", "LSTM", "Attention"),
+    "dynamic": int8_dynamic.OPERATORS,
     "static": ("MatMul", "Gemm", "Conv", "ConvTranspose"),
 }
 # Between static int8 convolutions these stay in int8 too, or each would cost a conversion in and out.
@@ -46,47 +48,50 @@ def quantise(
     heavy = [node.name for node in model.graph.node if node.name in names and node.op_type in _HEAVY[mode]]
     if not heavy:
         return None
-    source, target = job.folder / "float.onnx", job.folder / "int8.onnx"
-    per_channel = recipe["-int8:per_channel"] == "on"
     settings = {
-        "per_channel": per_channel,
+        "per_channel": recipe["-int8:per_channel"] == "on",
         "reduce_range": recipe["-int8:reduce_range"] == "on",
         "weight_type": _TYPES[recipe["-int8:weights"]],
-        "use_external_data_format": onnx_files.is_large(model),
     }
     if mode == "dynamic":
-        onnx_files.save(model, source)
-        # The quantiser first rewrites each Gemm as a MatMul with a longer name.
-        chosen = [*heavy, *(f"{name}_MatMul" for name in heavy)]
-        quantization.quantize_dynamic(source, target, list(_HEAVY[mode]), nodes_to_quantize=chosen, **settings)
+        result, changed = int8_dynamic.quantise(model, set(heavy), settings, job)
     else:
-        inputs = [value.name for value in model.graph.input]
         chosen = heavy if for_tensorrt else [*heavy, *_after_convolutions(model.graph, names)]
-        old = per_channel and edit.opset(model) < 13  # Where Q/DQ gained an axis.
-        onnx_files.save(onnx.version_converter.convert_version(model, 13) if old else model, source)
-        # The ranges are those of every tensor, so one calibration serves all the routes of a model.
-        key = digest([str(job.model), recipe["-int8:calibration"], old])[:16]
-        ranges, kept = job.folder / "ranges.json", job.shared / f"ranges-{key}.json"
-        if "calibration_cache_path" in inspect.signature(quantization.quantize_static).parameters:
-            settings["calibration_cache_path"] = kept if kept.exists() else ranges
-        with Archive(job.samples[0]) as data:
-            quantization.quantize_static(
-                source,
-                target,
-                _Calibration(data, inputs),
-                op_types_to_quantize=[*_HEAVY[mode], *_AFTER_CONV],
-                nodes_to_quantize=chosen,
-                activation_type=_TYPES[recipe["-int8:activations"]],
-                calibrate_method=_METHODS[recipe["-int8:calibration"]],
-                extra_options=_TENSORRT_FORM if for_tensorrt else None,
-                **settings,
-            )
-        if ranges.exists():
-            ranges.replace(kept)
+        result = _static(
+            model, chosen, recipe, {**settings, "extra_options": _TENSORRT_FORM if for_tensorrt else None}, job
+        )
+        changed = set(heavy) - _still_float(result.graph)
+    return (result, changed) if changed else None
+
+
+def _static(
+    model: onnx.ModelProto, names: list[str], recipe: Mapping[str, str], settings: dict[str, Any], job: Job
+) -> onnx.ModelProto:
+    source, target, ranges = (job.folder / name for name in ("float.onnx", "int8.onnx", "ranges.json"))
+    inputs, large = [value.name for value in model.graph.input], onnx_files.is_large(model)
+    old = settings["per_channel"] and edit.opset(model) < 13  # Where Q/DQ gained an axis.
+    onnx_files.save(onnx.version_converter.convert_version(model, 13) if old else model, source)
+    # The ranges are those of every tensor, so one calibration serves all the routes of a model.
+    kept = job.shared / f"ranges-{digest([str(job.model), recipe['-int8:calibration'], old])[:16]}.json"
+    if "calibration_cache_path" in inspect.signature(quantization.quantize_static).parameters:
+        settings["calibration_cache_path"] = kept if kept.exists() else ranges
+    with Archive(job.samples[0]) as data:
+        quantization.quantize_static(
+            source,
+            target,
+            _Calibration(data, inputs),
+            op_types_to_quantize=[*_HEAVY["static"], *_AFTER_CONV],
+            nodes_to_quantize=names,
+            activation_type=_TYPES[recipe["-int8:activations"]],
+            calibrate_method=_METHODS[recipe["-int8:calibration"]],
+            use_external_data_format=large,
+            **settings,
+        )
+    if ranges.exists():
+        ranges.replace(kept)
     result = onnx_files.load(target)
     edit.drop_unused(result.graph)
-    changed = set(heavy) - _still_float(result.graph, mode)
-    return (result, changed) if changed else None
+    return result
 
 
 def _after_convolutions(graph: onnx.GraphProto, names: Collection[str]) -> list[str]:
@@ -100,10 +105,9 @@ def _after_convolutions(graph: onnx.GraphProto, names: Collection[str]) -> list[
     return chosen
 
 
-def _still_float(graph: onnx.GraphProto, mode: str) -> set[str]:
+def _still_float(graph: onnx.GraphProto) -> set[str]:
     dequantised = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
-    plain = [n.name for n in graph.node if n.op_type in _HEAVY[mode] and not dequantised.issuperset(n.input[:2])]
-    return {*plain, *(name.removesuffix("_MatMul") for name in plain)}
+    return {n.name for n in graph.node if n.op_type in _HEAVY["static"] and not dequantised.issuperset(n.input[:2])}
 
 
 class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
