@@ -1,0 +1,20 @@
+"""The same answer from `torch.topk`, for the calls that the kernel does not take."""
+
+from __future__ import annotations
+
+import torch
+
+_INF = 0x7F800000
+
+
+def topk(scores: torch.Tensor, k: int, lengths: torch.Tensor | None) -> torch.Tensor:
+    """`torch.topk` promises nothing about ties, so it gets keys that hold the column too, as the kernel's do."""
+    columns = torch.arange(scores.shape[1], device=scores.device)
+    bits = scores.view(torch.int32)
+    sizes = bits & 0x7FFFFFFF
+    ranks = torch.where(bits < 0, -sizes, sizes).masked_fill_(sizes > _INF, _INF + 1)
+    if lengths is not None:
+        ranks.masked_fill_(columns >= lengths[:, None], -_INF - 1)
+    keys = ranks.long().mul_(1 << 32).sub_(columns)
+    indices = torch.topk(keys, k, sorted=lengths is not None).indices  # Sorting puts the padding last.
+    return indices if lengths is None else indices.masked_fill_(indices >= lengths[:, None], -1)
