@@ -2,71 +2,128 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_gpt.hooks import benchmark_table, options
+from pytest_gpt.core.problem import counted
+from pytest_gpt.hooks import benchmark_table
+from pytest_gpt.hooks.outputs import Outputs
 
 if TYPE_CHECKING:
     from pytest_gpt.core.record import Record
+    from pytest_gpt.hooks.topk_grids import Grids
+    from pytest_gpt.report.run import Run
 
 _COLOURS = {"failed": "red", "skipped": "yellow", "passed": "green"}
+_CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
 
 
 class Reports:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._plain_records: dict[str, object] = {}
+        self._outputs = Outputs(config)
+        self._is_worker = hasattr(config, "workerinput")
+        self._guards: dict[str, pytest.TestReport] = {}
+        """By node id, the last report that had a record."""
+        self._grids: Grids | None = None
+        self._failed: list[str] = []
+        """The node id of each failed report."""
         self._complaints: list[str] = []
+        if config.option.trt_html:
+            from pytest_gpt.hooks import topk_grids
+
+            self._grids = topk_grids.Grids()
+            config.pluginmanager.register(self._grids, "gpt-grids")
+        if getattr(config.option, "xmlpath", None) and not self._is_worker:
+            from pytest_gpt.hooks.junit_properties import JunitProperties
+
+            config.pluginmanager.register(JunitProperties(config), "gpt-junit")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Records ride on reports as plain data, so they arrive from xdist's workers too."""
         if hasattr(report, "trt_record"):
-            self._plain_records[report.nodeid] = report.trt_record
+            self._guards[report.nodeid] = report
+        if report.failed:
+            self._failed.append(report.nodeid)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         """A wrapper, to come before pytest-benchmark's."""
-        if not hasattr(self._config, "workerinput"):
-            if self._plain_records:
-                benchmark_table.add_rows(self._config, self._records())
-            self._write_files(session)
+        about_guards = bool(self._guards) or self._has_mode
+        if not self._is_worker and (about_guards or self._outputs.files):
+            run = self._run(session)
+            if run.records:
+                benchmark_table.add_rows(self._config, run.records)
+            self._complaints += self._outputs.write_files(run)
+            if self._complaints:
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+            if about_guards:  # Nobody asked for this file, so its loss fails no run.
+                self._complaints += self._outputs.write_summary(run)
         return (yield)
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         given = self._config.option
-        if self._plain_records:
+        if self._guards:
             from pytest_gpt.report import terminal
 
             records = self._records()
             terminalreporter.section(terminal.title(records))
             for line, outcome in terminal.summary(records, self._config.get_verbosity() > 0):
                 terminalreporter.line(line, **({_COLOURS[outcome]: True} if outcome else {}))
+            if self._outputs.on_github:
+                for command in self._annotations(records):
+                    terminalreporter.line(command)
         if exitstatus == pytest.ExitCode.INTERRUPTED and (given.trt_update or given.trt_tune):
             terminalreporter.line("pytest-gpt: interrupted; the same command resumes any sweep", yellow=True)
-        elif not self._plain_records and (given.trt_update or given.trt_tune or given.trt_replay or given.trt_dry_run):
+        elif not self._guards and self._has_mode:
             terminalreporter.line(
                 "pytest-gpt: no test with the trt_tune marker ran, so no engine was checked", yellow=True
             )
         for complaint in self._complaints:
             terminalreporter.line(complaint, red=True)
 
-    def _write_files(self, session: pytest.Session) -> None:
-        if path := options.path_of(self._config, "trt_json"):
-            from pytest_gpt.report import json_file
+    @property
+    def _has_mode(self) -> bool:
+        given = self._config.option
+        return bool(given.trt_update or given.trt_tune or given.trt_replay or given.trt_dry_run)
 
-            try:
-                json_file.write(path, self._records())
-            except OSError as error:
-                self._complaints.append(
-                    f"--trt-json: {path} could not be written: {error.strerror}. Choose another path."
-                )
-                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+    def _annotations(self, records: list[Record]) -> Iterator[str]:
+        from pytest_gpt.report import annotations
+        from pytest_gpt.report.run import Place
+
+        places = {
+            _test(report): Place(self._outputs.in_checkout(report.location[0]), (report.location[1] or 0) + 1)
+            for report in self._guards.values()
+        }
+        return annotations.commands(records, places)
+
+    def _run(self, session: pytest.Session) -> Run:
+        from pytest_gpt.report.run import Run
+
+        grids = self._grids.gathered() if self._grids else []
+        seconds = {_test(report): report.duration for report in self._guards.values()}
+        return Run(self._records(), grids, seconds, list(self._caveats(session)))
+
+    def _caveats(self, session: pytest.Session) -> Iterator[str]:
+        """A guard has no record if its file could not be imported, its xdist worker died, or it was never reached."""
+        others = set(self._failed) - self._guards.keys()
+        if others:
+            yield f"Beside the guards listed here, {counted(len(others), 'test')} failed: see pytest's output."
+        # A marker wakes this plugin after collection, so only pytest's count tells of a failure there.
+        if session.testsfailed > len(self._failed):
+            yield "A test file could not be collected, so guards may be missing."
+        if session.shouldfail or session.shouldstop or session.exitstatus in _CUT_SHORT:
+            yield "pytest stopped early, so guards may be missing."
 
     def _records(self) -> list[Record]:
         from pytest_gpt.core.record import Record
         from pytest_gpt.core.schema import from_plain
 
-        return sorted((from_plain(Record, plain) for plain in self._plain_records.values()), key=lambda r: r.test)
+        records = (from_plain(Record, report.trt_record) for report in self._guards.values())
+        return sorted(records, key=lambda record: record.test)
+
+
+def _test(report: pytest.TestReport) -> str:
+    return str(report.trt_record["test"])

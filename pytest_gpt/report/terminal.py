@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record, Trial, route_label
 from pytest_gpt.core.text import printable
 from pytest_gpt.report import figures
-
-_ORDER = ("failed", "skipped", "passed")
+from pytest_gpt.report.run import headline, remarks, tally, worst_first
 
 
 def title(records: Sequence[Record]) -> str:
@@ -20,7 +18,7 @@ def title(records: Sequence[Record]) -> str:
 
 def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, str | None]]:
     """Lines, each with the outcome that may colour it. The worst guards come first."""
-    ordered = sorted(records, key=lambda record: (_ORDER.index(record.outcome), record.test))
+    ordered = worst_first(records)
     names = [record.test.partition("::")[2] for record in ordered]
     rows = [
         [
@@ -47,18 +45,7 @@ def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, str
 
 
 def _extras(record: Record, verbose: bool) -> Iterator[str]:
-    limits = record.footprint_limits
-    labelled = [
-        ("why", record.message.partition("\n")[0].removeprefix(f"{record.verdict}: ")),
-        ("route", "" if record.route is None else route_label(record.route)),
-        ("budget", str(record.budget or "")),
-        ("size", f"{record.footprint}; limits: {limits}" if record.footprint and limits != Footprint() else ""),
-        ("pinned", record.pin if record.pin_written else ""),
-        *(("accepted", text) for text in record.accepted if record.pin_written),
-        *(("warning", text) for text in record.warnings),
-        *(("note", text) for text in record.notes),
-        *((str(index), route_label(route)) for index, route in enumerate(record.planned)),
-    ]
+    labelled = [("why", headline(record)), *remarks(record)]
     yield from (f"{label:<8} {text}" for label, text in labelled if text)
     if verbose and record.trials:
         yield from trial_table(record.trials, record.route, f"trials{' as pinned' * record.from_pin}")
@@ -88,12 +75,9 @@ def trial_table(trials: Sequence[Trial], winner: str | None, caption: str) -> It
 
 
 def _footer(records: Sequence[Record]) -> Iterator[str]:
-    outcomes = ["undecided" if r.outcome == "skipped" and r.verdict == "inconclusive" else r.outcome for r in records]
-    words = {"failed": "failed", "passed": "passed", "undecided": "undecided", "skipped": "not checked"}
-    counts = ", ".join(f"{outcomes.count(outcome)} {word}" for outcome, word in words.items() if outcome in outcomes)
     written = sum(record.pin_written for record in records)
     pins = f"{counted(written, 'pin')} written: commit the pins' folder." if written else "No pin was written."
-    yield f"Guards: {counts}. {pins}"
+    yield f"Guards: {tally(records)}. {pins}"
     yield from dict.fromkeys(step for record in records if record.outcome == "skipped" for step in record.next_steps)
 
 

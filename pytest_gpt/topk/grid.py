@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpt.topk import arrays, devices, hints, workloads
+from pytest_gpt.topk import arrays, devices, hints, recording, workloads
 from pytest_gpt.topk.arrays import Array
 from pytest_gpt.topk.build import generator
 from pytest_gpt.topk.comparison import SLOWER, Cell, Comparison
@@ -93,7 +93,11 @@ def compare_kernels(
         launched = ", as CUDA graphs" if cuda_graph else ""
         method = f"{pairs} cold-cache pairs each, on {devices.describe(device)}{launched}"
     comparison = Comparison(cells, method)
-    _hold(comparison, limits, max_slower)
+    missed = _missed(comparison, limits, max_slower)
+    limited = bool(limits) or max_slower is not None
+    recording.note(recording.Grid(_name(candidate), _name(baseline), method, cells, limited, missed))
+    if missed:
+        raise AssertionError(f"the candidate is too slow: {'; '.join(missed)}\n\n{comparison}")
     return comparison
 
 
@@ -120,8 +124,11 @@ def _timed(stopwatch: Stopwatch, calls: list[Callable[[], Any]], pairs: int, sus
     return [float(np.median(times[:, 1] / times[:, 0])), *np.median(times, axis=0).tolist()]
 
 
-def _hold(comparison: Comparison, limits: dict[str, float], max_slower: int | None) -> None:
-    __tracebackhide__ = True
+def _name(kernel: Callable[..., Any]) -> str:
+    return str(getattr(kernel, "__name__", type(kernel).__name__))
+
+
+def _missed(comparison: Comparison, limits: dict[str, float], max_slower: int | None) -> list[str]:
     missed = [
         f"{name} {getattr(comparison, name):.3f}, limit {limit:g}"
         for name, limit in limits.items()
@@ -129,8 +136,7 @@ def _hold(comparison: Comparison, limits: dict[str, float], max_slower: int | No
     ]
     if max_slower is not None and comparison.slower > max_slower:
         missed.append(f"{comparison.slower} cells over 10% slower, limit {max_slower}")
-    if missed:
-        raise AssertionError(f"the candidate is too slow: {'; '.join(missed)}\n\n{comparison}")
+    return missed
 
 
 class _Batch:

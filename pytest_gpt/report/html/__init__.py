@@ -1,0 +1,1 @@
+"""--trt-html: one page with inline styles and drawings, and no script."""

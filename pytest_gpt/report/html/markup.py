@@ -1,0 +1,58 @@
+"""Elements of HTML and SVG. The page is built as a tree, so no text can turn into markup."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from xml.etree.ElementTree import Element
+
+from pytest_gpt.core.text import printable
+
+Child = Element | str | None
+
+_SIGNS = {"passed": "✓", "failed": "✗", "undecided": "?", "not checked": "○", "waived": "!"}
+
+
+def tag(name: str, /, *children: Child, **attributes: str | float) -> Element:
+    """`class_` is written as class and `text_anchor` as text-anchor. A child that is None is left out."""
+    element = Element(name)
+    for key, value in attributes.items():
+        text = printable(value) if isinstance(value, str) else f"{round(value, 1):g}"
+        element.set(key.rstrip("_").replace("_", "-"), text)
+    for child in children:
+        if isinstance(child, Element):
+            element.append(child)
+        elif child and len(element):
+            element[-1].tail = (element[-1].tail or "") + printable(child)
+        elif child:
+            element.text = (element.text or "") + printable(child)
+    return element
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[Child]], numeric: tuple[int, ...] = ()) -> Element:
+    def row(cell: str, cells: Sequence[Child]) -> Element:
+        kinds = [{"class_": "number"} if index in numeric else {} for index in range(len(cells))]
+        return tag("tr", *(tag(cell, child, **kind) for child, kind in zip(cells, kinds, strict=True)))
+
+    body = tag("tbody", *(row("td", cells) for cells in rows))
+    return scrolling(tag("table", tag("thead", row("th", head)) if head else None, body))
+
+
+def scrolling(wide: Element) -> Element:
+    return tag("div", wide, class_="scroll")
+
+
+def badge(standing: str, text: str = "") -> Element:
+    """A sign and a word, so that colour adds nothing that they lack."""
+    return tag("span", f"{_SIGNS[standing]} {text or standing}", class_=f"badge {standing.replace(' ', '-')}")
+
+
+def drawing(width: int, height: int, description: str, *children: Child) -> Element:
+    return tag("svg", *children, viewBox=f"0 0 {width} {height}", role="img", aria_label=description)
+
+
+def label(x: float, y: float, text: str, anchor: str = "middle", kind: str = "tick") -> Element:
+    return tag("text", text, x=x, y=y, text_anchor=anchor, class_=kind)
+
+
+def line(x1: float, y1: float, x2: float, y2: float, kind: str) -> Element:
+    return tag("line", x1=x1, y1=y1, x2=x2, y2=y2, class_=kind)

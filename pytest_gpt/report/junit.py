@@ -1,0 +1,101 @@
+"""JUnit XML: a guard's figures as properties, and --trt-junit's suite for each guard."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from xml.etree import ElementTree
+
+from junit_xml import TestCase, TestSuite  # type: ignore[import-untyped]
+
+from pytest_gpt.core.record import Record, Trial, route_label
+from pytest_gpt.core.text import printable
+from pytest_gpt.report import figures, gates
+from pytest_gpt.report.run import NOTHING_RAN, Run, explanation, headline, standing
+
+
+def properties(record: Record) -> dict[str, str]:
+    """A figure that was not measured is left out."""
+    race, budget, size = record.race, record.budget, record.footprint
+    found = {
+        "verdict": record.verdict,
+        "outcome": record.outcome,
+        "mode": record.mode,
+        "backend": record.backend,
+        "target": record.platform and record.platform.target,
+        "runtime": record.platform and record.platform.runtime,
+        "route": None if record.route is None else route_label(record.route),
+        "metric": record.metric,
+        "loss": "inf" if record.loss is None and record.threshold is not None else record.loss,
+        "threshold": record.threshold,
+        "latency_ms": record.latency_ms,
+        "speedup": record.speedup,
+        "ratio": record.ratio,
+        "ratio_low": race and race.ratio.low,
+        "ratio_high": race and race.ratio.high,
+        "ratio_limit": race and race.limit,
+        "budget_measured_ms": budget and budget.ms,
+        "budget_ms": budget and budget.limit_ms,
+        "engine_mb": size and size.engine_mb,
+        "memory_mb": size and size.memory_mb,
+    }
+    return {f"trt_{name}": printable(str(value)) for name, value in found.items() if value is not None}
+
+
+def document(run: Run) -> str:
+    suites = [_suite(record, run.seconds.get(record.test, 0.0)) for record in run.records]
+    if caveats := [*([] if run.records else [NOTHING_RAN]), *run.caveats]:
+        suites.append(_element(TestSuite("pytest-gpt", [_case("pytest-gpt", "run", "skipped", " ".join(caveats))]), 0))
+    totals = {name: str(sum(int(suite.attrib[name]) for suite in suites)) for name in ("tests", "failures", "errors")}
+    root = ElementTree.Element("testsuites", {"name": "pytest-gpt", **totals})
+    root.extend(suites)
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+
+
+def _suite(record: Record, seconds: float) -> ElementTree.Element:
+    return _element(TestSuite(printable(record.test), list(_cases(record)), properties=properties(record)), seconds)
+
+
+def _element(suite: TestSuite, seconds: float) -> ElementTree.Element:
+    """The library's own document has a `disabled` count and long fractions, which the Jenkins schema refuses."""
+    element: ElementTree.Element = suite.build_xml_doc()
+    del element.attrib["disabled"]
+    element.set("time", f"{seconds:.3f}")
+    return element
+
+
+def _cases(record: Record) -> Iterator[TestCase]:
+    verdict = f"{record.verdict}: {headline(record)}" if record.message else record.verdict
+    yield _case(record.test, "guard", standing(record), verdict, explanation(record))
+    for gate in gates.of(record):
+        text = gate.text if gate.standing in ("passed", "failed") else f"{gate.standing}: {gate.text}"
+        yield _case(record.test, f"gate {gate.name}", gate.standing, text)
+    if not record.from_pin:  # A pin's trials did not run today.
+        yield from (_route(record, trial) for trial in record.trials)
+    for route in record.planned:
+        yield _case(record.test, f"route {route_label(route)}", "not checked", "not checked: a dry run builds nothing")
+
+
+def _route(record: Record, trial: Trial) -> TestCase:
+    """Dropping routes is a search's job, so one fails only where the search was left with none."""
+    measured = f"loss {figures.number(trial.loss)}, {figures.number(trial.latency_ms)} ms"
+    text = "; ".join(filter(None, [f"{trial.status}: {measured}", trial.message]))
+    if trial.status == "ok":
+        outcome = "passed"
+        text += "; the engine under test" * (trial.route == record.route)
+    else:
+        outcome = "failed" if record.outcome == "failed" and record.route is None else "dropped"
+    return _case(record.test, f"route {route_label(trial.route)}", outcome, text, trial.log)
+
+
+def _case(test: str, name: str, standing: str, message: str, details: str = "") -> TestCase:
+    """Whatever neither passed nor failed is skipped."""
+    case = TestCase(printable(name), printable(test))
+    message, details = printable(message), printable(details)
+    if standing == "passed":
+        case.stdout = "\n".join(filter(None, [message, details]))
+    elif standing == "failed":
+        case.add_failure_info(message, details)
+    else:
+        case.add_skipped_info(message, details)
+    return case

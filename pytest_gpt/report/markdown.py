@@ -1,0 +1,81 @@
+"""The job summary, in GitHub's Markdown. Text from users and runtimes appears only as code, where it stays text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from pytest_gpt.core.problem import counted
+from pytest_gpt.core.record import Record
+from pytest_gpt.core.text import printable
+from pytest_gpt.report import figures, terminal
+from pytest_gpt.report.run import NOTHING_RAN, Run, explanation, remarks, standing, tally, worst_first
+
+_MOST_BYTES = 400_000
+"""For the rows, and again for the details. GitHub drops a step's whole summary past 1 MiB."""
+_MOST_CHARACTERS = 8000
+_SIGNS = {"failed": "❌", "passed": "✅", "undecided": "❔", "not checked": "⚠️"}
+_HEAD = (
+    "| result | verdict | test | loss / limit | ms | speed-up | time over pin (98% interval) |\n"
+    "|---|---|---|---|--:|--:|---|"
+)
+
+
+def summary(run: Run) -> str:
+    records = worst_first(run.records)
+    parts = [f"## pytest-gpt: {tally(records) or 'nothing was checked'}"]
+    parts += [f"**{caveat}**" for caveat in run.caveats]
+    if records:
+        rows = list(_fitting([_row(record) for record in records]))
+        details = [_details(record) for record in records if record.message or remarks(record)]
+        shown = list(_fitting(details))
+        parts += [f"Mode: {_code(terminal.title(records).removeprefix('pytest-gpt: '))}", "\n".join([_HEAD, *rows])]
+        parts += shown
+        if len(rows) < len(records) or len(shown) < len(details):
+            left = f"{counted(len(records) - len(rows), 'row')} and the details of {len(details) - len(shown):,}"
+            parts.append(f"Left out for size: {left}. `--trt-html` has every guard.")
+    else:
+        parts.append(NOTHING_RAN)
+    return "\n" + "\n\n".join(parts) + "\n"
+
+
+def _fitting(parts: list[str]) -> Iterator[str]:
+    room = _MOST_BYTES
+    for part in parts:
+        room -= len(part.encode()) + 2
+        if room < 0:
+            return
+        yield part
+
+
+def _row(record: Record) -> str:
+    cells = [
+        f"{_SIGNS[standing(record)]} {standing(record)}",
+        record.verdict,
+        _code(record.test),
+        "-" if record.threshold is None else _code(figures.loss(record)),
+        figures.number(record.latency_ms),
+        figures.speedup(record.speedup),
+        str(record.race or "-"),
+    ]
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def _details(record: Record) -> str:
+    labelled = "\n".join(f"{label:<8} {text}" for label, text in remarks(record))
+    text = printable("\n\n".join(filter(None, [explanation(record), labelled])))
+    if len(text) > _MOST_CHARACTERS:
+        text = text[:_MOST_CHARACTERS] + " [...]"
+    fence = _ticks(text, 3)
+    return f"### {standing(record)}: {_code(record.test)}\n\n{fence}text\n{text}\n{fence}"
+
+
+def _code(text: str) -> str:
+    text = " ".join(printable(text).splitlines())
+    ticks = _ticks(text, 1)
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def _ticks(text: str, least: int) -> str:
+    """More backticks than the text has in a row."""
+    return "`" * max([least, *(len(ticks) + 1 for ticks in re.findall("`+", text))])

@@ -1,0 +1,78 @@
+"""What the reports of one pytest run are made from, and the words that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from pytest_gpt.core.matched import Footprint
+from pytest_gpt.core.record import Record, route_label
+
+if TYPE_CHECKING:
+    from pytest_gpt.topk.recording import Grid
+
+NOTHING_RAN = "No guard ran, so no engine was checked."
+STANDINGS = ("failed", "passed", "undecided", "not checked")
+_ORDER = ("failed", "skipped", "passed")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a test is written. `line` counts from 1."""
+
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Run:
+    records: Sequence[Record]
+    grids: Sequence[tuple[str, Grid]] = ()
+    """The top-k timing grids, each with its test."""
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """How long each guard's test took."""
+    caveats: Sequence[str] = ()
+    """Why the records may not be the whole story, as sentences."""
+
+
+def worst_first(records: Sequence[Record]) -> list[Record]:
+    return sorted(records, key=lambda record: (_ORDER.index(record.outcome), record.test))
+
+
+def standing(record: Record) -> str:
+    """One of STANDINGS."""
+    if record.outcome != "skipped":
+        return record.outcome
+    return "undecided" if record.verdict == "inconclusive" else "not checked"
+
+
+def tally(records: Sequence[Record]) -> str:
+    standings = [standing(record) for record in records]
+    return ", ".join(f"{standings.count(word)} {word}" for word in STANDINGS if word in standings)
+
+
+def headline(record: Record) -> str:
+    """Why a guard did not pass, in a line."""
+    return record.message.partition("\n")[0].removeprefix(f"{record.verdict}: ")
+
+
+def explanation(record: Record) -> str:
+    """Why a guard did not pass, in full, and what to run next."""
+    return "\n".join([record.message, "", *record.next_steps]).strip()
+
+
+def remarks(record: Record) -> list[tuple[str, str]]:
+    """Labelled lines for what a row of figures leaves out."""
+    limits = record.footprint_limits
+    labelled = [
+        ("route", "" if record.route is None else route_label(record.route)),
+        ("budget", str(record.budget or "")),
+        ("size", f"{record.footprint}; limits: {limits}" if record.footprint and limits != Footprint() else ""),
+        ("pinned", record.pin if record.pin_written else ""),
+        *(("accepted", text) for text in record.accepted if record.pin_written),
+        *(("warning", text) for text in record.warnings),
+        *(("note", text) for text in record.notes),
+        *((str(index), route_label(route)) for index, route in enumerate(record.planned)),
+    ]
+    return [(label, text) for label, text in labelled if text]
