@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 
+from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.record import route_label
 from pytest_gpt.core.routes import Knob
 from pytest_gpt.report import figures
 from pytest_gpt.report.terminal import table, trial_table
+from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.tuning_cache import TuningCache
 
@@ -67,6 +70,9 @@ def pin(stored: Pin) -> Iterator[str]:
             ["loss", f"{stored.loss:.3g}, under {' and '.join(map(str, matched.tolerance))}"],
             ["latency", ", ".join(f"{figures.number(ms)} ms at {shape}" for shape, ms in stored.latency_ms.items())],
             ["speed-up", figures.speedup(stored.speedup)],
+            *([["creep", str(stored.creep)]] if stored.creep.over_best else []),
+            ["limits", f"{matched.latency}" + (f"; {matched.footprint}" if matched.footprint != Footprint() else "")],
+            ["files", "in a store" if stored.in_store else "beside the pin"],
             *(["engine", f"{blob.file}, {blob.bytes:,} bytes"] for blob in stored.engine),
             *(["accepted", text] for text in stored.accepted),
         ]
@@ -74,3 +80,24 @@ def pin(stored: Pin) -> Iterator[str]:
     if stored.trials:
         yield ""
         yield from trial_table(stored.trials, stored.route, "trials")
+
+
+def pins(stored: Sequence[Pin]) -> list[str]:
+    rows = [
+        [
+            one.test,
+            one.target,
+            figures.number(one.loss),
+            figures.number(statistics.fmean(one.latency_ms.values()) if one.latency_ms else None),
+            figures.speedup(one.speedup),
+            figures.number(sum(blob.bytes for blob in one.engine) / 1e6),
+            route_label(one.route),
+        ]
+        for one in stored
+    ]
+    return table([["test", "target", "loss", "ms", "speed-up", "MB", "route"], *rows], (2, 3, 4, 5))
+
+
+def answers(pinned: Answers) -> list[str]:
+    rows = [[case, *digests.split()] for case, digests in pinned.cases.items()]
+    return [f"{pinned.test} on {pinned.target}", "", *table([["case", "inputs", "answer"], *rows])]

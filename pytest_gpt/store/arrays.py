@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
 
 import numpy as np
 
 from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.problem import Problem, reason
 
 FORMAT = 1
 _INDEX = "index.json"
@@ -55,16 +57,45 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._zip = zipfile.ZipFile(path)
-        self.entries: dict[str, list[list[str]]] = json.loads(self._zip.read(_INDEX))["entries"]
+        with self._reading(), ExitStack() as stack:
+            self._zip = stack.enter_context(zipfile.ZipFile(path))
+            self.entries = self._index()
+            stack.pop_all()
 
     def __getitem__(self, key: str) -> dict[str, Array]:
-        arrays = {}
-        for position, (name, kind) in enumerate(self.entries[key]):
-            with self._zip.open(f"{key}/{position}.npy") as file:
-                array = np.lib.format.read_array(file, allow_pickle=False)
-            arrays[name] = array.astype(object) if kind == "string" else array.view(dtype_named(kind))
+        arrays, entry = {}, self.entries[key]
+        with self._reading():
+            for position, (name, kind) in enumerate(entry):
+                with self._zip.open(f"{key}/{position}.npy") as file:
+                    array = np.lib.format.read_array(file, allow_pickle=False)
+                arrays[name] = array.astype(object) if kind == "string" else array.view(dtype_named(kind))
         return arrays
+
+    def _index(self) -> dict[str, list[list[str]]]:
+        # Nothing is compressed, so no entry can unpack to more than the file's own size.
+        if any(member.compress_type != zipfile.ZIP_STORED for member in self._zip.infolist()):
+            raise ValueError("it has a compressed entry")
+        index = json.loads(self._zip.read(_INDEX))
+        if index["format"] > FORMAT:
+            headline = f"{self.path.name} has format {index['format']}, from a newer pytest-gpt"
+            raise Problem(headline, "Upgrade pytest-gpt.", verdict="broken-pin")
+        entries: dict[str, list[list[str]]] = index["entries"]
+        if not all(type(name) is type(kind) is str for entry in entries.values() for name, kind in entry):
+            raise ValueError("its index has an entry that is not a name and a type")
+        return entries
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (Problem, FileNotFoundError, PermissionError):
+            raise
+        except Exception as error:  # zipfile and NumPy have a dozen kinds between them.
+            raise Problem(
+                f"{self.path.name} cannot be read as an archive of arrays: {reason(error, 200)}",
+                "If a pin names it, restore the pin from version control, or delete it and pin again.",
+                verdict="broken-pin",
+            ) from None
 
     def __enter__(self) -> Archive:
         return self

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 import unicodedata
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +20,9 @@ from filelock import FileLock
 from pytest_gpt.core.problem import Problem
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
+"""What `atomic` leaves behind if its process is killed."""
 
 
 def sha256(path: Path) -> str:
@@ -48,8 +53,12 @@ def text_of(path: Path) -> str:
 
 def refuse_lfs_pointer(path: Path, name: str) -> None:
     with path.open("rb") as file:
-        if _LFS_POINTER in file.read(len(_LFS_POINTER) + 3):
-            raise Problem(f"{name} is a Git LFS pointer, not the file itself", "Fetch it with: git lfs pull")
+        refuse_lfs_content(file.read(100), name)
+
+
+def refuse_lfs_content(content: bytes, name: str) -> None:
+    if content[:100].removeprefix(codecs.BOM_UTF8).startswith(_LFS_POINTER):
+        raise Problem(f"{name} is a Git LFS pointer, not the file itself", "Fetch it with: git lfs pull")
 
 
 def require_file(path: Path, name: str, what: str) -> None:
@@ -79,6 +88,22 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """So that after a power cut a pin is not there without the engine that was written before it."""
+    with suppress(OSError):  # Windows and some network file systems cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def copy(source: Path, path: Path) -> None:
+    with source.open("rb") as reader, atomic(path) as writer:
+        shutil.copyfileobj(reader, writer, 1 << 20)
 
 
 def name_by_content(path: Path, folder: Path) -> Path:

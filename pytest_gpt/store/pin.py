@@ -5,16 +5,20 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pytest_gpt.core.creep import Creep
 from pytest_gpt.core.matched import MatchedSet
-from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Trial
-from pytest_gpt.core.schema import from_plain, to_plain
+from pytest_gpt.core.schema import to_plain
+from pytest_gpt.store import documents
 
 FORMAT = 1
+ENGINES, REFERENCES = "engines", "references"
+MOST_BLOB_BYTES = 10**12
+MOST_ENGINE_FILES = 1000
 
-_BLOB_NAME = re.compile(r"[0-9a-f]{64}\.[a-z]+")
+BLOB_NAME = re.compile(r"[0-9a-f]{64}\.[a-z]{1,16}")
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,14 @@ class Blob:
     bytes: int
 
     def __post_init__(self) -> None:
-        if not _BLOB_NAME.fullmatch(self.file):
+        if not BLOB_NAME.fullmatch(self.file):
             raise ValueError(f"{self.file[:80]!r} is not a SHA-256 and a suffix")
+        if not 0 <= self.bytes <= MOST_BLOB_BYTES:
+            raise ValueError(f"the size of {self.file} is not between 0 and the limit of 1 TB")
+
+    @property
+    def sha256(self) -> str:
+        return self.file[:64]
 
 
 @dataclass(frozen=True)
@@ -46,10 +56,30 @@ class Pin:
     trials: list[Trial]
     accepted: list[str] = field(default_factory=list)
     creep: Creep = field(default_factory=Creep)
+    in_store: bool = False
+    """Whether the engine and the references are in a store. Which one is not said, so that it can move."""
 
     def __post_init__(self) -> None:
         if not self.engine:
             raise ValueError('"engine" is empty')
+        if len(self.engine) > MOST_ENGINE_FILES:
+            raise ValueError(f'"engine" is over the limit of {MOST_ENGINE_FILES:,} files')
+        if self.matched.reference not in self.matched.model:
+            raise ValueError('"matched.reference" is none of the models')
+        if not self.matched.tolerance:
+            raise ValueError('"matched.tolerance" is empty')
+        if any(ms <= 0 for ms in self.latency_ms.values()):
+            raise ValueError('"latency_ms" has a time that is not above 0')
+        check_target(self.target)
+
+    @property
+    def target(self) -> str:
+        return self.matched.platform.target
+
+    @property
+    def blobs(self) -> list[tuple[str, Blob]]:
+        """Each file with the name of its folder: the engine's, then the references."""
+        return [*((ENGINES, blob) for blob in self.engine), (REFERENCES, self.references)]
 
 
 def encode(pin: Pin) -> bytes:
@@ -61,27 +91,14 @@ def encode(pin: Pin) -> bytes:
 
 def decode(content: bytes, name: str) -> Pin:
     """Read a pin, or raise a Problem that says what is wrong with it."""
-    if re.search(rb"^<{7} ", content, re.MULTILINE):
-        raise Problem(
-            f"{name} has an unresolved merge conflict",
-            "Take one side whole (git checkout --ours or --theirs), then run the test again.",
-            verdict="broken-pin",
-        )
-    try:
-        data = json.loads(content)
-        version = data.get("format") if isinstance(data, dict) else None
-        if type(version) is not int or version < 1:
-            raise ValueError('it has no "format" number')
-        if version > FORMAT:
-            raise Problem(
-                f"{name} has format {version}, from a newer pytest-gpt; this one reads up to format {FORMAT}",
-                "Upgrade pytest-gpt. The pin was left as it is.",
-                verdict="broken-pin",
-            )
-        return from_plain(Pin, data)
-    except (ValueError, RecursionError) as error:
-        raise Problem(
-            f"{name} is not a valid pin: {error}",
-            "Restore it from version control, or delete it and pin again with --trt-update.",
-            verdict="broken-pin",
-        ) from None
+    return documents.decode(Pin, FORMAT, content, name)
+
+
+def load(path: Path, name: str) -> Pin:
+    return decode(documents.content_of(path, name), name)
+
+
+def check_target(target: str) -> None:
+    """A target becomes a part of a file's name."""
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,120}", target):
+        raise ValueError(f"{target[:80]!r} is not the name of a target")

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
-import shutil
+import re
+import shlex
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from filelock import BaseFileLock
+
+from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.problem import Problem, Step
-from pytest_gpt.store import files
-from pytest_gpt.store.pin import Blob, Pin, decode, encode
+from pytest_gpt.store import files, git
+from pytest_gpt.store.arrays import Archive
+from pytest_gpt.store.pin import ENGINES, REFERENCES, Blob, Pin, decode, encode, load
+from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure
 
 LARGE_BYTES = 50_000_000
+PIN_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{10}\.[\w-]+\.json")
+
+_NOUNS = {ENGINES: "engine", REFERENCES: "reference file"}
 
 
 class DamagedBlob(Problem):
-    """A pinned file is missing, or is not what the pin says."""
+    """A pinned file that belongs beside the pins is missing, or is not what the pin says."""
 
 
 def blob_of(path: Path) -> Blob:
@@ -31,11 +43,19 @@ class PinStore:
     """Where the paths in messages start."""
     url: str | None = None
 
+    @cached_property
+    def remote(self) -> Remote | None:
+        return Remote(self.url, self.root) if self.url else None
+
     def path(self, test: str, target: str) -> Path:
-        return self.folder / f"{_stem(test)}.{target}.json"
+        return self.folder / f"{folder_name(test, target)}.json"
 
     def name(self, path: Path) -> str:
         return files.shown(path, self.root) if path.is_relative_to(self.root) else str(path)
+
+    def paths(self) -> list[Path]:
+        """Every file that may be a pin. Names that start with a dot belong to editors and to macOS."""
+        return sorted(self.folder.glob("[!.]*.json"))
 
     def targets(self, test: str) -> list[str]:
         """The targets for which this test has a pin."""
@@ -44,65 +64,154 @@ class PinStore:
     def read(self, test: str, target: str) -> Pin | None:
         path = self.path(test, target)
         try:
-            files.refuse_lfs_pointer(path, self.name(path))
-            return decode(path.read_bytes(), self.name(path))
+            path.lstat()
         except FileNotFoundError:
             return None
+        return self.load(path)
+
+    def load(self, path: Path) -> Pin:
+        """The pin in one of `paths`, which must be the file of its own test and target."""
+        pin = load(path, self.name(path))
+        if path.name != (own := self.path(pin.test, pin.target)).name:
+            raise Problem(
+                f"{self.name(path)} holds the pin of {pin.test} on {pin.target}, which belongs in {own.name}",
+                "Undo the copy or the edit. A renamed test takes its pin along with:  pytest-gpt rename OLD NEW",
+                verdict="broken-pin",
+            )
+        return pin
+
+    def lookalikes(self, test: str, matched: MatchedSet) -> list[tuple[str, Path]]:
+        """The ids and files of other tests' pins on this target with the same model and data."""
+        found = []
+        for path in self.folder.glob(f"*.{matched.platform.target}.json"):
+            with suppress(Problem):  # That is its own test's failure.
+                pin = self.load(path)
+                if _stem(pin.test) != _stem(test) and same_subject(pin.matched, matched):
+                    found.append((pin.test, path))
+        return sorted(found)
 
     def engine(self, pin: Pin) -> list[Path]:
-        """The pinned engine's files, with their hashes checked."""
-        return [self._checked("engine", "engines", blob) for blob in pin.engine]
+        """The pinned engine's files, in one folder, with their hashes checked."""
+        return self._located(pin, ENGINES, pin.engine)
 
     def references(self, pin: Pin) -> Path:
-        return self._checked("reference file", "references", pin.references)
+        (path,) = self._located(pin, REFERENCES, [pin.references])
+        with Archive(path) as archive:
+            if not archive.entries:
+                raise self._damaged(REFERENCES, path, "has no samples")
+        return path
+
+    def beside_pins(self, blob: Blob, kind: str) -> Path:
+        """The file in this folder, with its hash checked."""
+        path = self.folder / kind / blob.file
+        if not path.is_file():
+            raise self._damaged(kind, path, "is missing")
+        files.refuse_lfs_pointer(path, f"the pinned {_NOUNS[kind]} {self.name(path)}")
+        size = path.stat().st_size
+        if size < blob.bytes:
+            raise self._damaged(kind, path, f"is truncated: {size:,} of {blob.bytes:,} bytes")
+        if size > blob.bytes or files.sha256(path) != blob.sha256:
+            raise self._damaged(kind, path, "has changed: its SHA-256 is not the pinned one")
+        return path
+
+    def require_remote(self) -> Remote:
+        if self.remote is None:
+            raise StoreFailure(
+                "the pin's engine and references are in a store, and this run was given none",
+                "Set trt_store in pytest's ini file, or add --trt-store=URL.",
+            )
+        return self.remote
+
+    def require_writable(self) -> None:
+        """Fail before a search, and not after it, if the store would not take the winner."""
+        if self.remote:
+            self.remote.require_writable()
+
+    def lock(self) -> BaseFileLock:
+        return files.machine_lock(str(self.folder.resolve()))
 
     def write(self, pin: Pin, engine: Sequence[Path], references: Path, replaces: Pin | None) -> None:
         """Store the files, then the pin. `replaces` is the pin that the guard judged against."""
-        target = pin.matched.platform.target
-        path = self.path(pin.test, target)
-        with files.machine_lock(str(self.folder.resolve())):
-            if self.read(pin.test, target) != replaces:
+        pin = dataclasses.replace(pin, in_store=self.remote is not None)
+        path, content = self.path(pin.test, pin.target), encode(pin)
+        decode(content, f"the new {self.name(path)}")
+        if replaces and replaces.in_store:
+            self.require_remote()
+        parts = list(zip(pin.blobs, [*engine, references], strict=True))
+        if self.remote:
+            for (kind, blob), source in parts:
+                self.remote.put(blob, kind, source)
+        with self.lock():
+            if self.read(pin.test, pin.target) != replaces:
                 raise Problem(
                     f"{self.name(path)} was changed by something else during this update, and was left as it is",
                     Step("Judge against the new pin:", "--trt-update"),
                 )
-            for kind, source in [*(("engines", part) for part in engine), ("references", references)]:
-                stored = self.folder / kind / source.name
-                if not (stored.is_file() and files.sha256(stored) == stored.stem):
-                    with source.open("rb") as reader, files.atomic(stored) as writer:
-                        shutil.copyfileobj(reader, writer)
+            for (kind, blob), source in [] if self.remote else parts:
+                stored = self.folder / kind / blob.file
+                if not (stored.is_file() and files.sha256(stored) == blob.sha256):
+                    files.copy(source, stored)
+                    self.beside_pins(blob, kind)
             with files.atomic(path) as writer:
-                writer.write(encode(pin))
+                writer.write(content)
 
     def size_warnings(self, pin: Pin) -> list[str]:
-        sizes = {"engines": sum(blob.bytes for blob in pin.engine), "references": pin.references.bytes}
-        return [
-            f"this pin has {size / 1e6:.0f} MB in {self.name(self.folder / kind)}/; keep that under Git LFS with: "
-            f'git lfs track "{self.name(self.folder / kind)}/**"'
-            for kind, size in sizes.items()
-            if size > LARGE_BYTES
-        ]
+        """For large files that are about to be committed as they are."""
+        found = []
+        for kind in () if self.remote else _NOUNS:
+            blobs = [blob for its_kind, blob in pin.blobs if its_kind == kind]
+            size, folder = sum(blob.bytes for blob in blobs), self.folder / kind
+            if size > LARGE_BYTES and not git.having(self.root, [folder / blobs[0].file], "filter", "lfs"):
+                found.append(
+                    f"this pin has {size / 1e6:.0f} MB in {self.name(folder)}/; set trt_store, or keep that under "
+                    f"Git LFS with: git lfs track {shlex.quote(self.name(folder) + '/**')}"
+                )
+        return found
 
-    def _checked(self, what: str, kind: str, blob: Blob) -> Path:
-        path = self.folder / kind / blob.file
-        if not path.is_file():
-            fault = "is missing"
-        else:
-            files.refuse_lfs_pointer(path, f"the pinned {what} {self.name(path)}")
-            size = path.stat().st_size
-            if size < blob.bytes:
-                fault = f"is truncated: {size:,} of {blob.bytes:,} bytes"
-            elif files.sha256(path) != path.stem:
-                fault = "has changed: its SHA-256 is not the pinned one"
-            else:
-                return path
-        raise DamagedBlob(
-            f"the pinned {what} {fault}",
+    def git_warnings(self, pin: Pin) -> list[str]:
+        """For files that a commit would leave out or rewrite, so that only a fresh clone would fail."""
+        blobs = [] if self.remote else [self.folder / kind / blob.file for kind, blob in pin.blobs]
+        folder = self.name(self.folder)
+        found = []
+        if left_out := git.ignored(self.root, [self.path(pin.test, pin.target), *blobs]):
+            found.append(
+                f"git ignores {self.name(left_out[0])}, so a fresh clone will fail; "
+                f"end .gitignore with the lines !/{folder}/ and !/{folder}/**"
+            )
+        if rewritten := git.having(self.root, blobs, "text", "set"):
+            found.append(
+                f"git takes {self.name(rewritten[0])} for text and may change its line ends; "
+                f"end .gitattributes with the line {folder}/*/** -text"
+            )
+        return found
+
+    def _located(self, pin: Pin, kind: str, blobs: Sequence[Blob]) -> list[Path]:
+        try:
+            return [self.beside_pins(blob, kind) for blob in blobs]
+        except Problem:
+            if pin.in_store:
+                return [self.require_remote().fetch(blob, kind) for blob in blobs]
+            if self.remote:  # They may have been moved there by hand.
+                with suppress(BadCopy):
+                    return [self.remote.fetch(blob, kind) for blob in blobs]
+            raise
+
+    def _damaged(self, kind: str, path: Path, fault: str) -> DamagedBlob:
+        return DamagedBlob(
+            f"the pinned {_NOUNS[kind]} {fault}",
             f"Restore it from version control. All of {self.name(self.folder)}/ must be committed.",
             Step("Or pin again without it:", "--trt-update --trt-accept"),
             verdict="broken-pin",
             details=[("file", self.name(path))],
         )
+
+
+def same_subject(one: MatchedSet, other: MatchedSet) -> bool:
+    """Whether both guard the same model on the same data and target, whatever their files are called."""
+    first, second = (
+        (part.model[part.reference].sha256, part.data.sha256, part.platform.target) for part in (one, other)
+    )
+    return first == second
 
 
 def _stem(test: str) -> str:

@@ -16,6 +16,8 @@ from pytest_gpt.store import files
 FORMAT = 1
 """Of what we export, in the extra field `pytest_gpt_format`. The format itself is NVIDIA's, and has no number."""
 
+MOST_BYTES = 256_000_000
+
 _ALGORITHMS = {"l0": "L0", "l1": "L1", "l2": "L2", "lInf": "LInf", "cos": "Cosine"}
 
 
@@ -55,6 +57,11 @@ class TuningCache:
 
 def read(path: Path, name: str) -> TuningCache:
     files.require_file(path, name, "tuning cache")
+    if path.stat().st_size > MOST_BYTES:
+        raise Problem(
+            f"{name} is over the limit of {MOST_BYTES // 1_000_000} MB for a tuning cache",
+            "Give the file from --tuningCacheFile, not the engine or the timing cache.",
+        )
     return parse(files.text_of(path), name)
 
 

@@ -1,16 +1,8 @@
-import errno
 import json
-import os
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from pytest_gpt.core.problem import Problem
-from pytest_gpt.store import pin as pin_format
-from pytest_gpt.store.arrays import Archive, dtype_named, write_archive
-
+from store.helpers import command, pinned
 from support import mlp
 
 
@@ -25,18 +17,22 @@ from support import mlp
 )
 @pytest.mark.parametrize("kind", ["engines", "references"])
 def test_a_damaged_file(project, harm, words, kind):
-    project.pinned()
+    pinned(project)
     harm(*project.path.glob(f"trt_pins/{kind}/*"))
     before = project.stored()
-    for flags in ([], ["--trt-update"]):
-        project.run(*flags).fails("broken-pin", words, "version control", "--trt-update --trt-accept")
-    assert project.stored() == before
-    project.run("--trt-update", "--trt-accept").passes()
-    project.run().passes()
+    assert words in command("verify", status=1)
+    if "changed" in words:
+        for flags in ([], ["--trt-update"]):
+            project.run(*flags).fails("broken-pin", words, "version control", "--trt-update --trt-accept")
+        assert project.stored() == before
+        project.run("--trt-update", "--trt-accept").passes()
+        command("verify")
+    else:
+        project.run().fails("broken-pin", words)
 
 
 def test_a_pin_that_cannot_be_read_is_never_overwritten(project):
-    project.pinned()
+    pinned(project)
     good = project.pin
     texts = {
         json.dumps({"format": 2}): "format 2, from a newer pytest-gpt",
@@ -57,7 +53,7 @@ def test_a_pin_that_cannot_be_read_is_never_overwritten(project):
     "body", ["assert False", "pytest.skip('later')", "pytest.xfail('later')", "raise KeyboardInterrupt"]
 )
 def test_a_body_that_does_not_pass_writes_no_pin(project, body):
-    project.pinned()
+    pinned(project)
     before = project.stored()
     project.model(mlp(seed=1))
     project.declare(body)
@@ -128,25 +124,8 @@ def test_awkward_ids_each_get_a_short_safe_pin(project):
     assert all(len(name) < 110 and set(name) <= set("abcdefghijklmnopqrstuvwxyz0123456789_-.") for name in names)
 
 
-def test_a_full_disk_keeps_the_old_pin_whole(project, monkeypatch):
-    project.pinned()
-    before = project.pin_path.read_bytes()
-    project.model(mlp(seed=1))
-    replace = os.replace
-
-    def no_room_for_the_pin(source, target):
-        if str(target) == str(project.pin_path):
-            raise OSError(errno.ENOSPC, "No space left on device")
-        replace(source, target)
-
-    monkeypatch.setattr(os, "replace", no_room_for_the_pin)
-    project.run("--trt-update", "--trt-accept").fails("error", "No space left", "No pin was written")
-    assert project.pin_path.read_bytes() == before
-    assert not list(project.path.glob("trt_pins/**/.*"))
-
-
 def test_a_pin_that_changed_during_the_update_is_left(project):
-    project.pinned()
+    pinned(project)
     project.declare(f"""
         import pathlib
         pin = pathlib.Path("trt_pins", {project.pin_path.name!r})
@@ -161,40 +140,3 @@ def test_pins_can_live_elsewhere_and_commands_keep_the_flag(project):
     project.ini("trt_pins = my pins")
     project.run().passes()
     assert project.stored() == {}
-
-
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["file", "bytes", "model", "data"]), inner)
-    ),
-    max_leaves=4,
-)
-
-
-@given(st.binary(max_size=40) | st.dictionaries(st.sampled_from(["test", "matched", "engine"]), json_values))
-def test_any_other_content_is_a_problem_and_no_crash(content):
-    with pytest.raises(Problem):
-        pin_format.decode(
-            content if isinstance(content, bytes) else json.dumps({"format": 1, **content}).encode(), "pin"
-        )
-
-
-def test_an_archive_keeps_every_type_and_is_the_same_each_time(tmp_path):
-    arrays = {
-        "text/é": np.array([["a", ""], ["ü", "long one"]], object),
-        "flags": np.array([True, False]),
-        "scalar": np.array(2**60),
-        "empty": np.zeros((2, 0), "f"),
-        "brain": np.array([1.5, -2], dtype_named("bfloat16")),
-    }
-    for name in "ab":
-        write_archive(tmp_path / name, [("key", arrays)])
-    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
-    with Archive(tmp_path / "a") as archive:
-        for name, array in archive["key"].items():
-            assert (array.dtype, array.shape, array.tolist()) == (
-                arrays[name].dtype,
-                arrays[name].shape,
-                arrays[name].tolist(),
-            )

@@ -1,0 +1,124 @@
+"""`pytest-gpt diff`: two pin files, or the work tree's pins against those of a git revision."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_gpt.cli import comparison, output
+from pytest_gpt.cli.comparison import STATUSES, Difference
+from pytest_gpt.cli.project import Project
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.store import answers, documents, files
+from pytest_gpt.store import pin as pin_format
+from pytest_gpt.store.answers import Answers
+from pytest_gpt.store.arrays import Archive
+from pytest_gpt.store.git import Revision
+from pytest_gpt.store.pin import REFERENCES, Pin
+from pytest_gpt.store.pins import PIN_NAME, PinStore
+
+_MOST_MARKDOWN = 60_000
+"""Characters. GitHub refuses a pull request's text of more than 65,536."""
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.json and arguments.markdown:
+        raise Problem("--json and --markdown cannot be combined", "Choose one.")
+    found = _of_files(arguments) if arguments.new else _since_revision(arguments)
+    found.sort(key=lambda one: (STATUSES.index(one.status), one.test, one.target))
+    counts = Counter(one.status for one in found)
+    failing = {"broken", "deleted", "weaker", *(["accepted"] if arguments.strict else [])} & counts.keys()
+    verdict = ", ".join(f"{count} {status}" for status, count in counts.items()) + ". "
+    verdict += "This needs a review." if failing else "No guard got weaker, and no pin was deleted."
+    details = [output.one_line(line) for one in found if one.status != "same" for line in _lines(one)]
+    lines = _markdown(verdict, details) if arguments.markdown else [*details, f"Pins: {verdict}"]
+    return output.result(arguments, {"ok": not failing, "pins": found}, lines, int(bool(failing)))
+
+
+def _of_files(arguments: Namespace) -> list[Difference]:
+    paths = [Path(arguments.old), arguments.new]
+    for path in paths:
+        if not os.path.isfile(path):
+            raise Problem(f"{path} is not a file", "Give two pin files, or one git revision.")
+    old, new = (_decode(documents.content_of(path, str(path)), str(path)) for path in paths)
+    if type(old) is not type(new):
+        raise Problem("one file pins an engine and the other top-k answers", "Give two of a kind.")
+    store = Project.of(arguments).store
+    stores = [*(PinStore(path.absolute().parent, store.root, store.url) for path in paths), store]
+    return [comparison.of_pair(old, new, lambda pin: _sample_keys(pin, stores, None))]
+
+
+def _since_revision(arguments: Namespace) -> list[Difference]:
+    if arguments.old.endswith(".json") and os.path.isfile(arguments.old):
+        raise Problem(f"{arguments.old} is a file, and there is none to compare it with", "Add the new pin's file.")
+    project = Project.of(arguments)
+    store, contents = project.store, project.contents()
+    revision = Revision.of(store.root, arguments.old)
+    found = [
+        Difference("broken", store.name(path), "", changes=[problem.headline])
+        for path, problem in contents.broken.items()
+    ]
+    old = []
+    for path in revision.objects:
+        if _was_a_pin(path, store) and path not in contents.broken:
+            try:
+                old.append(_decode(revision.read(path), f"{store.name(path)} at {arguments.old}"))
+            except Problem as problem:
+                found.append(Difference("broken", store.name(path), "", changes=[problem.headline]))
+    if not (old or found or contents):
+        raise project.no_pins()
+    new: list[Pin | Answers] = [*contents.pins.values(), *contents.answers.values()]
+    return found + comparison.between(old, new, lambda pin: _sample_keys(pin, [store], revision))
+
+
+def _was_a_pin(path: Path, store: PinStore) -> bool:
+    """The folder of pins may have moved since, so a pin's file that has vanished from anywhere else counts too."""
+    if path.parent in (store.folder, store.folder / answers.FOLDER):
+        return path.suffix == ".json" and not path.name.startswith(".")
+    return bool(PIN_NAME.fullmatch(path.name)) and path.is_relative_to(store.root) and not path.exists()
+
+
+def _decode(content: bytes, name: str) -> Pin | Answers:
+    return answers.decode(content, name) if answers.looks_like(content) else pin_format.decode(content, name)
+
+
+def _sample_keys(pin: Pin, stores: list[PinStore], revision: Revision | None) -> set[str] | None:
+    for store in stores:
+        with suppress(Problem), Archive(store.references(pin)) as archive:
+            return set(archive.entries)
+    for path in revision.objects if revision else ():
+        if revision and path.parts[-2:] == (REFERENCES, pin.references.file):
+            with suppress(Problem), tempfile.TemporaryDirectory() as folder:
+                copy = Path(folder, path.name)
+                copy.write_bytes(revision.read(path))
+                if files.sha256(copy) == pin.references.sha256:
+                    with Archive(copy) as archive:
+                        return set(archive.entries)
+    return None
+
+
+def _lines(one: Difference) -> Iterator[str]:
+    yield f"{one.status}: {one.test}" + (f" on {one.target}" if one.target else "")
+    if one.renamed_from:
+        yield f"  renamed   from {one.renamed_from}"
+    changed = "changed" if one.status in ("weaker", "accepted", "changed") else "pin"
+    for label, texts in (("weaker", one.weaker), ("accepted", one.accepted), (changed, one.changes)):
+        yield from (f"  {label:<8}  {text}" for text in texts)
+    yield ""
+
+
+def _markdown(verdict: str, details: list[str]) -> list[str]:
+    """Whatever comes from a pin stands in a code block, where no markup, mention or link is live."""
+    text = "\n".join(details).rstrip()
+    cut = len(text) > _MOST_MARKDOWN
+    text = text[:_MOST_MARKDOWN].rpartition("\n")[0] if cut else text
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    block = ["", f"{fence}text", *text.split("\n"), fence] if text else []
+    rest = ["", "The list is cut short here; `pytest-gpt diff` prints all of it."] if cut else []
+    return ["### Pins", "", f"**{verdict}**", *block, *rest]

@@ -1,0 +1,102 @@
+"""`pytest-gpt init`: a first test, written from a model's inputs and outputs."""
+
+from __future__ import annotations
+
+import glob
+import math
+import os
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+from pytest_gpt.cli import made_up, output
+from pytest_gpt.cli.made_up import literal
+from pytest_gpt.cli.project import Project
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.inputs import onnx_files
+from pytest_gpt.inputs.signature import Signature, Tensor, kind_of
+from pytest_gpt.store import files
+
+_ROUTES = 'routes={"onnxruntime": "-precision=[fp32|int8]", "tensorrt": "-precision=[fp32|fp16]"},'
+
+
+def run(arguments: Namespace) -> int:
+    path: Path = arguments.model
+    if not os.path.isfile(path):
+        raise Problem(f"{path} is not a file", "Give the path of an .onnx file.")
+    if path.suffix in (".pt", ".pth", ".safetensors", ".engine", ".plan"):
+        raise Problem(f"{path} is not an ONNX model", "Export it to ONNX. A marker takes a torch.nn.Module too.")
+    name = files.slug(path.stem, 40).replace("-", "_") or "model"
+    test: Path = arguments.output or Path("tests" if os.path.isdir("tests") else "", f"test_{name}.py")
+    _check(arguments, test)
+    project = Project.of(arguments)
+    model = onnx_files.read_graph(path, str(path))
+    onnx_files.weight_files(model, path.parent, str(path))
+    signature = onnx_files.signature(model, str(path))
+
+    keywords = [f"model={_from_test(path, test)},"]
+    if arguments.data:
+        head = ["import pytest", "", "from pytest_gpt import Latency, Tolerance"]
+        keywords += [f"data={_from_test(Path(arguments.data), test)},", _ROUTES]
+    else:
+        head = ["import numpy as np", "import pytest", "", "from pytest_gpt import Latency, Tolerance", "", ""]
+        head.append(made_up.function(model, path, signature, arguments.shape))
+        keywords += [
+            'data=made_up_samples,  # or "samples/*.npz", with one call\'s inputs in each file',
+            "# Only real samples can admit a lower precision. Once you have them, search with:",
+            f"# {_ROUTES}",
+        ]
+    keywords += [*_tolerance(signature), "latency=Latency(max_regression=0.05),"]
+    marker = ["@pytest.mark.trt_tune(", *(f"    {line}" for line in keywords), ")"]
+    body = [f"def test_{name}():", '    """The marker is the test. For checks of your own, take trt_engine."""']
+    with files.atomic(test) as file:
+        file.write("\n".join([*head, "", "", *marker, *body, ""]).encode())
+    written = [str(test)]
+    if project.ini is None and not arguments.rootdir:
+        with open("pytest.ini", "x", encoding="utf-8") as ini:
+            ini.write("# This file makes its folder pytest's rootdir, where trt_pins/ lives.\n[pytest]\n")
+        written.append("pytest.ini")
+
+    notes = [] if arguments.data else ["Its samples are made up, so it tries no lower precision. Give it real ones."]
+    if not Path(os.path.abspath(path)).is_relative_to(project.store.root):
+        notes.append("The model lies outside this project. Move it in, or a fresh clone will not find it.")
+    steps = [
+        f"Tune and pin it:  {shlex.join(['pytest', test.as_posix(), '--trt-update'])}",
+        f"Then commit the test, the model and {project.store.name(project.store.folder)}/.",
+    ]
+    document = {"written": written, "notes": notes}
+    return output.result(arguments, document, [f"Wrote {' and '.join(written)}.", *notes, *steps])
+
+
+def _check(arguments: Namespace, test: Path) -> None:
+    if os.path.lexists(test):
+        raise Problem(f"{test} exists, and was left as it is", "Name another file with --output.")
+    if test.suffix != ".py":
+        raise Problem(f"--output: {test} is not a Python file", "Give a name such as tests/test_encoder.py.")
+    if arguments.data and arguments.shape:
+        raise Problem("--shape is for made-up samples, and --data gives real ones", "Leave one of them out.")
+    if arguments.data and not (os.path.exists(arguments.data) or glob.glob(arguments.data, recursive=True)):
+        raise Problem(f"--data: nothing is at {arguments.data}", "Give a file, a folder or a glob of samples.")
+
+
+def _from_test(path: Path, test: Path) -> str:
+    try:
+        return literal(Path(os.path.relpath(path, test.parent)).as_posix())
+    except ValueError:  # On another drive.
+        return literal(path.absolute().as_posix())
+
+
+def _tolerance(signature: Signature) -> list[str]:
+    by_output = {name: _for_output(tensor) for name, tensor in signature.outputs.items()}
+    if len(kinds := set(by_output.values())) == 1:
+        return [f"tolerance={kinds.pop()},"]
+    return ["tolerance={", *(f"    {literal(name)}: {text}," for name, text in by_output.items()), "},"]
+
+
+def _for_output(tensor: Tensor) -> str:
+    if kind_of(tensor.dtype) != "float":
+        return 'Tolerance("lInf", 0.5)'
+    # Of a single score, a cosine sees only the sign.
+    if tensor.shape is not None and math.prod(size or 2 for size in tensor.shape[1:]) == 1:
+        return 'Tolerance("l0", 0.01, atol=0.001, rtol=0.01)'
+    return 'Tolerance("cos", 0.01)'

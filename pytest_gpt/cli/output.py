@@ -1,0 +1,43 @@
+"""What a command prints: lines of text, or one versioned JSON document."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.schema import to_plain
+from pytest_gpt.core.text import printable
+
+JSON_FORMAT = 1
+
+
+def result(arguments: Namespace, document: Mapping[str, object], lines: Iterable[str], status: int = 0) -> int:
+    if arguments.json:
+        _json(document)
+    else:
+        print("\n".join(map(one_line, lines)))
+    return status
+
+
+def failure(problem: Problem, as_json: bool) -> None:
+    headline, *rest = map(one_line, explained(problem))
+    print("\n".join([f"pytest-gpt: {headline}", *rest]), file=sys.stderr)
+    if as_json:
+        _json({"error": "\n".join([headline, *rest])})
+
+
+def explained(problem: Problem) -> list[str]:
+    steps = [step.text if step.flags is None else f"{step.text}  pytest {step.flags}" for step in problem.steps]
+    return [problem.headline, *(f"  {label}  {text}" for label, text in problem.details), *steps]
+
+
+def one_line(text: str) -> str:
+    """A line break in a pin's text must not start a line that reads as ours."""
+    return " ".join(printable(text).splitlines())
+
+
+def _json(document: Mapping[str, object]) -> None:
+    print(json.dumps({"format": JSON_FORMAT, **to_plain(dict(document))}, indent=2))

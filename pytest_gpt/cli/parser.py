@@ -1,0 +1,85 @@
+"""The command line. Each command is a module of this package with a function `run`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_gpt import __version__, backends
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and arguments.command != "import":
+        # Only the names, since a value may be a URL with a password.
+        parser.error(f"unrecognized arguments: {' '.join(w.partition('=')[0].partition('://')[0] for w in rest)}")
+    arguments.for_pytest = rest
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="pytest-gpt", description="Start a guard, and look after its pins.")
+    parser.add_argument("--version", action="version", version=f"pytest-gpt {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, module: str = "", finds_pins: bool = True) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text[0].upper() + text[1:] + ".", allow_abbrev=False)
+        sub.set_defaults(module=module or name)
+        if name != "import":
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        if finds_pins:
+            group = sub.add_argument_group("as for pytest")
+            group.add_argument("-c", dest="ini", metavar="FILE", help="the ini file")
+            group.add_argument("--rootdir", metavar="DIR")
+            group.add_argument("--trt-pins", metavar="DIR", help="the folder of pins")
+            group.add_argument("--trt-store", metavar="URL", help="the store of engines and references")
+        return sub
+
+    init = command("init", "write a first test for an ONNX model")
+    init.add_argument("model", type=Path)
+    init.add_argument("--data", metavar="PATH", help="real samples: a file, folder or glob (default: made-up ones)")
+    init.add_argument("--shape", metavar="NAME=2x128", action="append", default=[], help="of a made-up input")
+    init.add_argument("--output", metavar="FILE", type=Path, help="default: test_MODEL.py, in tests/ if that exists")
+
+    command("list", "list the pins", "listing")
+
+    show = command("show", "describe a pin, or a tuning cache of trtexec or Torch-TensorRT")
+    show.add_argument("pin", metavar="FILE_OR_TEST")
+
+    diff = command("diff", "say how the pins changed, and exit with 1 if a guard got weaker or a pin was deleted")
+    diff.add_argument("old", metavar="REV_OR_OLD.json", help="a git revision to compare the work tree with, or a pin")
+    diff.add_argument("new", metavar="NEW.json", nargs="?", type=Path)
+    diff.add_argument("--markdown", action="store_true", help="print text for a pull request")
+    diff.add_argument("--strict", action="store_true", help="exit with 1 for whatever took --trt-accept, too")
+
+    command("verify", "check that every pin can be read, and that its files are there and unchanged")
+    command("push", "upload every pin's engine and references to the store")
+
+    export = command("export", "copy a pin's engine and matched set to a new folder, for deployment")
+    export.add_argument("pin", metavar="FILE_OR_TEST")
+    export.add_argument("folder", type=Path)
+    for sub in (show, export):
+        sub.add_argument("--target", help="for a test with pins on several targets")
+
+    prune = command("prune", "list the files that no pin names")
+    prune.add_argument("--delete", action="store_true", help="remove what is listed")
+    prune.add_argument("--tests", action="store_true", help="also list the pins whose test is gone")
+
+    rename = command("rename", "move the pins of a renamed test, class, file or folder")
+    rename.add_argument("old", help="an id from the rootdir, as in tests/test_models.py::test_encoder")
+    rename.add_argument("new")
+
+    command("doctor", "check the installation, the backends, git and the store")
+
+    knobs = command("knobs", "list the knobs that the installed backend offers", finds_pins=False)
+    knobs.add_argument("text", nargs="?", default="", help="list only the knobs whose name has this text")
+    knobs.add_argument("--backend", choices=("auto", *backends.NAMES), default="auto")
+
+    pinning = command("import", "pin the engine that trtexec tuned, once it has passed a guard", "importing", False)
+    pinning.epilog = "Any other option goes to pytest, such as --trt-accept."
+    pinning.add_argument("cache", type=Path, help="the file from trtexec --tuningCacheFile")
+    pinning.add_argument("test", help="the id of one test, as in tests/test_models.py::test_encoder")
+    pinning.add_argument("--engine", type=Path, help="the file from --saveEngine (default: the one in the cache)")
+    return parser

@@ -1,0 +1,138 @@
+"""The user's project as pytest sees it: its rootdir, its pins and its store."""
+
+from __future__ import annotations
+
+import io
+import os
+import unicodedata
+from argparse import Namespace
+from collections.abc import Generator, Sequence
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from pytest_gpt.core.problem import Problem, listing, nearest, reason
+from pytest_gpt.store import answers
+from pytest_gpt.store import pin as pin_format
+from pytest_gpt.store.answers import Answers
+from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.pins import PinStore
+from pytest_gpt.store.remote import without_secrets
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Every file of a folder of pins is in one of these."""
+
+    pins: dict[Path, Pin]
+    answers: dict[Path, Answers]
+    broken: dict[Path, Problem]
+
+    def __len__(self) -> int:
+        return len(self.pins) + len(self.answers) + len(self.broken)
+
+
+@dataclass(frozen=True)
+class Project:
+    store: PinStore
+    ini: Path | None
+    options: list[str]
+    """Those that make pytest find this project again."""
+
+    @classmethod
+    def of(cls, arguments: Namespace) -> Project:
+        options = ["-c", os.path.abspath(arguments.ini)] if arguments.ini else []
+        options += [f"--rootdir={os.path.abspath(arguments.rootdir)}"] if arguments.rootdir else []
+        try:
+            said = quiet_pytest(options, _Settings())
+        except _Found as found:
+            config = found.config
+        else:
+            raise Problem(f"pytest cannot read its settings: {said}", "Correct them, and run it again.")
+        given = config.known_args_namespace
+        chosen = arguments.trt_pins or given.trt_pins
+        folder = os.path.expanduser(chosen) if chosen else config.rootpath / config.getini("trt_pins")
+        url = arguments.trt_store or given.trt_store or config.getini("trt_store") or None
+        return cls(PinStore(Path(os.path.abspath(folder)), config.rootpath, url), config.inipath, options)
+
+    def contents(self) -> Contents:
+        found = Contents({}, {}, {})
+        for path in [*self.store.paths(), *answers.paths(self.store.folder)]:
+            try:
+                if path.parent == self.store.folder:
+                    found.pins[path] = self.store.load(path)
+                else:
+                    found.answers[path] = answers.load(path, self.store.name(path))
+            except Problem as problem:
+                found.broken[path] = problem
+        return found
+
+    def no_pins(self) -> Problem:
+        return Problem(
+            f"there are no pins in {self.store.folder}",
+            "Run this in your project, or add --trt-pins=DIR. The first pins come from:  pytest --trt-update",
+        )
+
+    def choose(self, wanted: str, target: str | None) -> Pin:
+        """The one pin that a file, a test's id or the end of an id stands for."""
+        if wanted.endswith(".json") and "::" not in wanted:
+            if not os.path.isfile(wanted):
+                raise Problem(f"{wanted} is not a file", "See the pins with:  pytest-gpt list")
+            pins = [pin_format.load(Path(wanted), wanted)]
+        else:
+            pins = self._of_test(wanted)
+        chosen = [pin for pin in pins if target in (None, pin.target)]
+        if len(chosen) != 1:
+            raise Problem(
+                f"{wanted} has {'several pins' if chosen else f'no pin on {target}'}: "
+                + listing([f"{pin.test} on {pin.target}" for pin in chosen or pins]),
+                "Give the whole id and --target, or the pin's file.",
+            )
+        return chosen[0]
+
+    def _of_test(self, wanted: str) -> list[Pin]:
+        if exact := [self.store.read(wanted, target) for target in self.store.targets(wanted)]:
+            return [pin for pin in exact if pin]
+        contents = self.contents()
+        if not contents:
+            raise self.no_pins()
+        pins = list(contents.pins.values())
+        if found := [pin for pin in pins if composed(pin.test).endswith(composed(f"::{wanted}"))]:
+            return found
+        advice = [nearest(wanted, sorted({pin.test for pin in pins}))] if pins else []
+        raise Problem(f"{wanted} is not a file, nor a test with a pinned engine", *advice, "See:  pytest-gpt list")
+
+
+def composed(test: str) -> str:
+    """macOS may spell an accent as two characters."""
+    return unicodedata.normalize("NFC", test)
+
+
+def quiet_pytest(options: Sequence[str], plugin: object) -> str:
+    """Run pytest for what `plugin` sees. Returns the last line that it printed."""
+    text = io.StringIO()
+    with redirect_stdout(text), redirect_stderr(text):
+        try:
+            pytest.main([*options, "--assert=plain"], plugins=[plugin])
+        except Exception as error:  # A missing ini file, or another plugin that cannot be imported.
+            print(reason(error))
+    return without_secrets(text.getvalue().strip().rpartition("\n")[2])
+
+
+class _Found(BaseException):
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+
+
+class _Settings:
+    """Stops pytest once it has read its ini file, and before it imports any of the user's code."""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
+        with suppress(ValueError):
+            early_config.getini("trt_pins")
+            raise _Found(early_config)
+        raise pytest.UsageError("pytest does not load this plugin; add -p gpt to addopts")
+        yield

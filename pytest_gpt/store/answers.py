@@ -1,0 +1,49 @@
+"""The files of pinned top-k answers, as the `pytest-gpt` command lists, compares and renames them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_gpt.core.schema import to_plain
+from pytest_gpt.store import documents
+from pytest_gpt.store.pin import check_target
+
+FORMAT = 1
+FOLDER = "topk"
+
+
+@dataclass(frozen=True)
+class Answers:
+    test: str
+    target: str
+    cases: dict[str, str]
+    """By case: the digest of the inputs, a space, and that of the answer."""
+
+    def __post_init__(self) -> None:
+        check_target(self.target)
+        if any(len(digests.split()) != 2 for digests in self.cases.values()):
+            raise ValueError("an entry is not two digests")
+
+
+def paths(pins: Path) -> list[Path]:
+    return sorted((pins / FOLDER).glob("[!.]*.json"))
+
+
+def encode(answers: Answers) -> bytes:
+    return json.dumps({"format": FORMAT, **to_plain(answers)}, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def decode(content: bytes, name: str) -> Answers:
+    return documents.decode(Answers, FORMAT, content, name)
+
+
+def load(path: Path, name: str) -> Answers:
+    return decode(documents.content_of(path, name), name)
+
+
+def looks_like(content: bytes) -> bool:
+    """As opposed to an engine's pin. Without its zero bytes, UTF-16 shows its ASCII keys too."""
+    letters = content.replace(b"\0", b"")
+    return b'"cases"' in letters and b'"matched"' not in letters

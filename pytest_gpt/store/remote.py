@@ -1,0 +1,211 @@
+"""Engines and references at an fsspec URL, and this machine's cache of them."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import re
+import uuid
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pytest_gpt.core.problem import Problem, reason
+from pytest_gpt.store import files
+from pytest_gpt.store.pin import Blob
+
+_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "http", "https"}
+"""These show a file only once all of it has arrived, and have no folders to make."""
+
+_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "az": "adlfs", "sftp": "paramiko"}
+_PACKAGES |= {"ssh": "paramiko", "http": "aiohttp requests", "https": "aiohttp requests"}
+_SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASS|CREDENTIAL|CONNECTION_STRING", re.IGNORECASE)
+
+
+class StoreFailure(Problem):
+    """The store did not give or take a file. That says nothing against the pin, so no flag accepts it."""
+
+    def __init__(self, headline: str, *steps: str, **details: str) -> None:
+        super().__init__(headline, *steps, verdict="error", details=details.items())
+
+
+class BadCopy(StoreFailure):
+    """The store answers, and lacks the file or has other bytes under its name."""
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("PYTEST_GPT_CACHE"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
+    return Path(os.path.abspath(base), "pytest-gpt")
+
+
+def cached(blob: Blob, kind: str) -> Path | None:
+    path = cache_folder() / kind / blob.file
+    return path if path.is_file() and files.sha256(path) == blob.sha256 else None
+
+
+class Remote:
+    """Files lie at `URL/engines/NAME` and `URL/references/NAME`. Nothing is ever deleted there."""
+
+    def __init__(self, url: str, root: Path) -> None:
+        if re.search(r"://[^/@:]*:.*@|://.*\?", url):
+            raise Problem(
+                "the store's URL has a password or a query, which would show in logs and in version control",
+                "Give the bare URL, and the credentials in the environment, as in AWS_ACCESS_KEY_ID or "
+                "FSSPEC_SFTP_PASSWORD.",
+            )
+        self.name = re.sub(r"://[^/@]*@", "://***@", url)
+        place = url.removeprefix("file://")
+        self._folder = None if "://" in place else root / os.path.expanduser(place)
+        self._url = place if self._folder is None else str(self._folder)
+        self._protocol = "file" if self._folder else place.rpartition("::")[2].partition("://")[0]
+        if self._protocol == "memory":
+            raise Problem("a store in memory ends with the run", "Give the URL of a bucket, a server or a folder.")
+
+    def fetch(self, blob: Blob, kind: str) -> Path:
+        """The file in the cache, with its hash checked."""
+        path = cache_folder() / kind / blob.file
+        if not cached(blob, kind):
+            with _cache_errors(), files.atomic(path) as file:
+                self._download(blob, kind, file.write)
+        return path
+
+    def check(self, blob: Blob, kind: str) -> None:
+        """Read the store's own copy, whatever the cache has."""
+        self._download(blob, kind, len)
+
+    def put(self, blob: Blob, kind: str, source: Path) -> bool:
+        """Return once the store has given the right bytes back. False if it had them already."""
+        try:
+            self.check(blob, kind)
+            uploaded = False
+        except BadCopy:
+            self._upload(f"{kind}/{blob.file}", lambda system, path: system.put_file(str(source), path))
+            self.check(blob, kind)
+            uploaded = True
+        if not cached(blob, kind):
+            with _cache_errors():
+                files.copy(source, cache_folder() / kind / blob.file)
+        return uploaded
+
+    def require_writable(self) -> None:
+        self._upload("write-test", lambda system, path: system.pipe_file(path, b"pytest-gpt\n"))
+
+    def exists(self) -> bool:
+        """Whether there is anything at the URL. An outage raises."""
+        system, base = self._opened
+        with self._errors("be reached"):
+            try:
+                system.info(base)
+            except FileNotFoundError:
+                return False
+        return True
+
+    def _upload(self, name: str, send: Callable[[Any, str], object]) -> None:
+        system, base = self._opened
+        path = f"{base}/{name}"
+        with self._errors("be written to"):
+            if self._protocol in _OBJECT_STORES:
+                send(system, path)
+                return
+            folder = path.rpartition("/")[0]
+            partial = f"{folder}/.{uuid.uuid4().hex}.partial"
+            system.makedirs(folder, exist_ok=True)
+            send(system, partial)
+            system.mv(partial, path)
+
+    def _download(self, blob: Blob, kind: str, take: Callable[[bytes], object]) -> None:
+        total, size = hashlib.sha256(), 0
+        with closing(self._chunks(f"{kind}/{blob.file}")) as chunks:
+            for chunk in chunks:
+                total.update(chunk)
+                if (size := size + len(chunk)) > blob.bytes:
+                    break
+                take(chunk)
+        if (size, total.hexdigest()) != (blob.bytes, blob.sha256):
+            raise self._bad_copy("has other bytes than the pinned ones", f"{kind}/{blob.file}")
+
+    def _chunks(self, name: str) -> Generator[bytes, None, None]:
+        system, base = self._opened
+        with self._errors("be read"):
+            try:
+                with system.open(f"{base}/{name}", "rb") as file:
+                    while chunk := file.read(1 << 23):
+                        yield chunk
+            except FileNotFoundError as error:
+                # fsspec's HTTP client calls every failure a missing file, and keeps the real one as the cause.
+                cause = error.__cause__
+                if cause and self._protocol.startswith("http") and getattr(cause, "status", None) != 404:
+                    raise cause from None
+                raise self._bad_copy("lacks a file that the pin names", name) from None
+
+    def _bad_copy(self, fault: str, name: str) -> BadCopy:
+        return BadCopy(
+            f"the store {self.name} {fault}",
+            "Check the URL. Or upload the file from a machine that has it:  pytest-gpt push",
+            "If every copy is lost, delete the pin and pin again. That shows in pytest-gpt diff.",
+            file=name,
+        )
+
+    @cached_property
+    def _opened(self) -> tuple[Any, str]:
+        if self._folder and not self._folder.is_dir():
+            # Making it would put the engines on the local disk, under the mount point of an absent share.
+            raise StoreFailure(f"the store {self.name} is not a folder", "Mount or create it, or correct trt_store.")
+        with self._errors("be opened"):
+            try:
+                import fsspec
+
+                system, base = fsspec.core.url_to_fs(self._url, use_listings_cache=False)
+            except ImportError as error:
+                needed = _PACKAGES.get(self._protocol) or (error.name and error.name.partition(".")[0])
+                advice = f"Install it with:  pip install {needed}" if needed else str(error)
+                raise StoreFailure(f"the store {self.name} needs a package that is not installed", advice) from None
+        return system, base.rstrip("/")
+
+    @contextmanager
+    def _errors(self, action: str) -> Iterator[None]:
+        """Clients log their signed headers at debug level, and pytest would put that log in its reports."""
+        level = logging.root.manager.disable
+        logging.disable()
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield
+        except Problem:
+            raise
+        except Exception as error:  # Each file system has exceptions of its own.
+            raise StoreFailure(
+                f"the store {self.name} could not {action}",
+                "Check the URL, the network and the credentials, then run it again. The pin was left as it is.",
+                reason=without_secrets(reason(error, 100_000))[:500],
+            ) from None
+        finally:
+            logging.disable(level)
+
+
+def without_secrets(text: str) -> str:
+    """A client's message, less the users and queries of its URLs and the values of secret variables."""
+    secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) >= 6]
+    for name, value in os.environ.items():
+        if name.startswith("FSSPEC_") and value.startswith("{"):  # All of one file system's options, as JSON.
+            secrets += re.findall(r':\s*"([^"]{6,})"', value)
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return re.sub(r"\?[\w.-]+=[^\s'\"]*", "?***", re.sub(r"://[^/\s]*@", "://***@", text))
+
+
+@contextmanager
+def _cache_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreFailure(
+            f"the cache {cache_folder()} could not be written: {error.strerror}",
+            "Free some space, or name another folder in the variable PYTEST_GPT_CACHE.",
+        ) from None
