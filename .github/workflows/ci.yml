@@ -8,20 +8,90 @@ on:
 permissions:
   contents: read
 
+concurrency:
+  group: ci-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+# The suite and the demo make guards fail on purpose. Without GITHUB_ACTIONS, those leave no annotation or summary.
 jobs:
   test:
+    name: Python ${{ matrix.python }}, ${{ matrix.pytest }}
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.10", "3.13"]
+        include:
+          - { python: "3.10", pytest: pytest }
+          - { python: "3.11", pytest: pytest }
+          - { python: "3.12", pytest: pytest<9 }
+          - { python: "3.13", pytest: pytest }
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - run: .ci/run
-      - run: make demo
+      - name: Choose pytest
+        env:
+          WANTED: ${{ matrix.pytest }}
+        run: |
+          echo "$WANTED" > "$RUNNER_TEMP/constraints.txt"
+          echo "PIP_CONSTRAINT=$RUNNER_TEMP/constraints.txt" >> "$GITHUB_ENV"
+      - name: Install actionlint
+        run: |
+          go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
+          echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"
+      - run: env -u GITHUB_ACTIONS make test
+
+  oldest:
+    name: Python 3.10, the oldest dependencies, no extras
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.10"
+      - run: python -m pip install -c .github/oldest.txt -e . cmarkgfm hypothesis pytest-xdist safetensors
+      - run: env -u GITHUB_ACTIONS python -m pytest -n auto tests/core tests/guard tests/hooks tests/report
+
+  lint:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make lint
+
+  example:
+    name: The action and the demo
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: python -m pip install -r example_project/requirements.txt
+      - uses: ./
+        with:
+          mode: update
+          working-directory: example_project
+          args: tests/test_classifier.py
+          artifact: update
+      - uses: ./
+        with:
+          install: "false"
+          working-directory: example_project
+          artifact: check
+      - run: env -u GITHUB_ACTIONS make demo
