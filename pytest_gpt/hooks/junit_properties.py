@@ -25,7 +25,7 @@ class JunitProperties:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "trt_record"):
             self._records[report.nodeid] = from_plain(Record, report.trt_record)
-            if isinstance(report.longrepr, tuple):  # pytest 8.0 writes a skip's reason as it is, NUL and all.
+            if isinstance(report.longrepr, tuple):  # pytest would spell out the colour codes in a skip's reason.
                 report.longrepr = (*report.longrepr[:2], printable(report.longrepr[2]))
         if not self._on_suite and report.nodeid in self._records:
             report.user_properties += junit.properties(self._records[report.nodeid]).items()

@@ -80,4 +80,6 @@ def _speed(record: Record) -> tuple[str, str]:
         return "undecided", headline(record)
     if record.race:
         return _TIMED[record.race.verdict], f"the time over the pinned engine's is {record.race}"
+    if compared := [note for note in record.notes if "a recorded time is weaker" in note]:
+        return "passed", compared[0]
     return "not checked", next((note for note in record.notes if note.startswith("no race")), "no race was run")

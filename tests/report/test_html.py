@@ -17,7 +17,7 @@ from pytest_gpt import compare_kernels
 def once(scores, k): return np.argsort(-scores, axis=1)[:, :k]
 def often(scores, k): return [once(scores, k) for _ in range(30)][0]
 
-GRID = dict(k=4, widths=[2048, 4096], batches=2, families=["normal", "tails"], lengths="uniform", pairs=3)
+GRID = dict(k=4, widths=[2048, 4096], batches=2, families=["normal", "tails"], lengths="uniform", pairs=9)
 
 def test_unlimited(): compare_kernels(once, often, **GRID)
 def test_too_slow(): compare_kernels(often, once, min_floor=1, **GRID)

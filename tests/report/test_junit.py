@@ -122,6 +122,12 @@ def test_each_way_to_fail_lands_on_its_gate(project):
     assert set(gates(project, "--trt-replay").values()) == {"skipped"}
 
 
+def test_a_recorded_time_decides_the_speed_gate_where_no_race_can(project):
+    project.pinned()
+    project.edit_pin(platform={"driver": "older"}, latency_ms={"8x32": 5000})
+    assert gates(project)["gate speed"] is None
+
+
 def test_routes_fail_when_none_is_left(project):
     project.declare(routes=repr(f"{ONE_THREAD} -precision=fp16"), tolerance='Tolerance("lInf", 1e-9)')
     found = gates(project, "--trt-tune")
