@@ -20,7 +20,7 @@ from pytest_gpt.core.problem import Problem, Step
 from pytest_gpt.store import files, git
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import ENGINES, REFERENCES, Blob, Pin, decode, encode, load
-from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure
+from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure, check_url
 
 LARGE_BYTES = 50_000_000
 PIN_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{10}\.[\w-]+\.json")
@@ -42,6 +42,10 @@ class PinStore:
     root: Path
     """Where the paths in messages start."""
     url: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.url:
+            check_url(self.url)
 
     @cached_property
     def remote(self) -> Remote | None:

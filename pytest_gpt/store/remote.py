@@ -49,23 +49,32 @@ def cached(blob: Blob, kind: str) -> Path | None:
     return path if path.is_file() and files.sha256(path) == blob.sha256 else None
 
 
+def check_url(url: str) -> None:
+    """The messages do not repeat the URL."""
+    if re.search(r"://[^/@:]*:.*@|://.*\?|https?://[^/]*@", url):
+        raise Problem(
+            "the store's URL has a password or a query, which would show in logs and in version control",
+            "Give the bare URL, and the credentials in the environment, as in AWS_ACCESS_KEY_ID or "
+            "FSSPEC_SFTP_PASSWORD.",
+        )
+    if "memory://" in url:
+        raise Problem("a store in memory ends with the run", "Give the URL of a bucket, a server or a folder.")
+    if "::" in url.partition("://")[0]:
+        raise Problem(
+            "the store's URL is a chain, whose first link could answer for a file that was never stored",
+            "Give only the part after the last ::. Files are cached anyway.",
+        )
+
+
 class Remote:
     """Files lie at `URL/engines/NAME` and `URL/references/NAME`. Nothing is ever deleted there."""
 
     def __init__(self, url: str, root: Path) -> None:
-        if re.search(r"://[^/@:]*:.*@|://.*\?", url):
-            raise Problem(
-                "the store's URL has a password or a query, which would show in logs and in version control",
-                "Give the bare URL, and the credentials in the environment, as in AWS_ACCESS_KEY_ID or "
-                "FSSPEC_SFTP_PASSWORD.",
-            )
         self.name = re.sub(r"://[^/@]*@", "://***@", url)
         place = url.removeprefix("file://")
         self._folder = None if "://" in place else root / os.path.expanduser(place)
         self._url = place if self._folder is None else str(self._folder)
-        self._protocol = "file" if self._folder else place.rpartition("::")[2].partition("://")[0]
-        if self._protocol == "memory":
-            raise Problem("a store in memory ends with the run", "Give the URL of a bucket, a server or a folder.")
+        self._protocol = "file" if self._folder else place.partition("://")[0]
 
     def fetch(self, blob: Blob, kind: str) -> Path:
         """The file in the cache, with its hash checked."""

@@ -87,6 +87,14 @@ def test_no_pin_is_written_unless_the_store_gives_the_engine_back(project, shelf
     assert project.stored() == before
 
 
+def test_a_store_can_be_tried_before_a_search(project):
+    (project.path / "shelf").mkdir()
+    store_of(project, "shelf").require_writable()
+    assert [path.name for path in project.path.glob("shelf/*")] == ["write-test"]
+    with pytest.raises(Problem, match="is not a folder"):
+        store_of(project, "absent").require_writable()
+
+
 def test_prune_keeps_a_local_copy_that_the_store_has_lost(project):
     pinned(project)
     (project.path / "shelf").mkdir()
@@ -131,7 +139,7 @@ def test_over_http_an_outage_is_not_a_missing_file(project, shelf, monkeypatch):
 @pytest.mark.parametrize("url", ["none://me:hunter22@place", "none://me:hun/ter22@place", "none://place?sig=hunter22"])
 def test_a_url_with_a_credential_is_refused_and_not_repeated(project, url):
     with pytest.raises(Problem, match="has a password or a query") as raised:
-        store_of(project, url).require_writable()
+        store_of(project, url)
     assert "ter22" not in str(vars(raised.value))
 
 
@@ -145,6 +153,7 @@ def test_a_clients_message_loses_its_secrets(monkeypatch):
 def test_a_missing_package_or_an_unfit_protocol_is_named(project, monkeypatch):
     pinned(project)
     assert "ends with the run" in command("push", "--trt-store=memory://pins", status=2)
+    assert "is a chain" in command("push", "--trt-store=simplecache::file://shelf", status=2)
     assert "Protocol not known" in command("push", "--trt-store=none://pins", status=1)
     monkeypatch.setitem(sys.modules, "fsspec", None)
     assert "pip install fsspec" in command("push", "--trt-store=.", status=1)
