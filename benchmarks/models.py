@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 
-def chain(layers: int, width: int) -> onnx.ModelProto:
+def chain(layers: int, width: int, gain: float = 1.0) -> onnx.ModelProto:
     """Products with one identity matrix, each followed by a ReLU. So depth changes the work and not the output."""
     nodes = []
     for index in range(layers):
@@ -15,7 +15,9 @@ def chain(layers: int, width: int) -> onnx.ModelProto:
         nodes.append(helper.make_node("MatMul", [source, "w"], [f"p{index}"], f"/{index}/MatMul"))
         nodes.append(helper.make_node("Relu", [f"p{index}"], [result], f"/{index}/Relu"))
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", width]) for name in "xy")
-    graph = helper.make_graph(nodes, "chain", [x], [y], [numpy_helper.from_array(np.eye(width, dtype=np.float32), "w")])
+    graph = helper.make_graph(
+        nodes, "chain", [x], [y], [numpy_helper.from_array(gain * np.eye(width, dtype=np.float32), "w")]
+    )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 

@@ -20,18 +20,20 @@ HERE = Path(__file__).parent
 ONE_THREAD = "-ort:intra_op_num_threads=1"
 
 
-def run_guard(folder: Path, keywords: str, *flags: str) -> tuple[float, dict]:
+def run_guard(
+    folder: Path, keywords: str, *flags: str, python: Path | None = None, may_fail: bool = False
+) -> tuple[float, dict]:
     """One whole pytest process on a guard with these keywords, as source. Returns its seconds and its record."""
     source = f"import pytest, workloads\n\n@pytest.mark.trt_tune(**{keywords})\ndef test_it():\n    pass\n"
     (folder / "test_it.py").write_text(source)
     (folder / "pytest.ini").write_text(f"[pytest]\npythonpath = '{HERE}'\n")
-    command = [sys.executable, "-m", "pytest", "--trt-json=record.json", *flags]
+    command = [python or sys.executable, "-m", "pytest", "test_it.py", "--trt-json=record.json", *flags]
     start = time.perf_counter()
     done = subprocess.run(
         command, cwd=folder, env={**os.environ, "CI": ""}, capture_output=True, text=True, check=False
     )
     seconds = time.perf_counter() - start
-    if done.returncode:
+    if done.returncode and not may_fail:
         sys.exit(done.stdout + done.stderr)
     return seconds, json.loads((folder / "record.json").read_text())["guards"][0]
 

@@ -71,7 +71,7 @@ class Bench:
         samples = [(part, sample) for part in sets for sample in part.items]
         if hasty:
             samples.sort(key=lambda entry: entry[1].key not in self._hard)
-        with untimed_use(self.device), self.worker.load(engine.files, self.case.plugins) as loaded:
+        with untimed_use(self.device), self.worker.load(engine.files, self.case.plugins, fresh=False) as loaded:
             start = time.monotonic()
             for part, sample in samples:
                 inputs, reference = part.inputs(sample), references[sample]
@@ -89,17 +89,18 @@ class Bench:
                         break
         return tally
 
-    def heats(self, candidate: Engine, reference: Engine, elsewhere: Worker | None = None) -> Heats:
+    def heats(self, candidate: Engine, reference: Engine, elsewhere: Worker | None = None, warm: bool = False) -> Heats:
         """A race that has not started. With `elsewhere`, the reference runs in that worker."""
         sides = [(self.worker, candidate), (elsewhere or self.worker, reference)]
-        return Heats(self._loader(sides, list(self.case.timed)), list(self.case.timed))
+        return Heats(self._loader(sides, list(self.case.timed), warm), list(self.case.timed))
 
     def alone(self, engine: Engine, shapes: Sequence[str] | None = None, worker: Worker | None = None) -> Loader:
         return self._loader([(worker or self.worker, engine)], shapes or list(self.case.timed))
 
     def calls(self, engine: Engine, loads: int = 1, count: int = 16) -> dict[str, list[Call]]:
         """Timed calls at each shape."""
-        runs = [budget.time_alone(self.alone(engine), len(self.case.timed), count) for _ in range(loads)]
+        loader = self._loader([(self.worker, engine)], list(self.case.timed), warm=True)
+        runs = [budget.time_alone(loader, len(self.case.timed), count) for _ in range(loads)]
         pooled = [list(itertools.chain(*parts)) for parts in zip(*runs, strict=True)]
         return dict(zip(self.case.timed, pooled, strict=True))
 
@@ -113,30 +114,35 @@ class Bench:
     def _memory_bytes(self, engine: Engine) -> int:
         worker = self.worker.twin()
         with closing(worker), untimed_use(self.device), worker.load(engine.files, self.case.plugins) as loaded:
-            for index, sample in enumerate(self.case.timed.values()):
-                worker.ask("prepare", loaded.handle, index, self.case.data.inputs(sample))
+            for shape, sample in self.case.timed.items():
+                worker.ask("prepare", loaded.handle, shape, self.case.data.inputs(sample))
             return int(worker.ask("memory", loaded.handle))
 
-    def _loader(self, sides: Sequence[tuple[Worker, Engine]], shapes: Sequence[str]) -> Loader:
+    def _loader(self, sides: Sequence[tuple[Worker, Engine]], shapes: Sequence[str], warm: bool = False) -> Loader:
+        """With `warm`, the first load takes an engine that is still loaded. No gate's verdict rests on such a load."""
+        count = itertools.count()
+
         @contextmanager
         def load(order: Sequence[int]) -> Iterator[_Stopwatch]:
+            fresh = next(count) > 0 or not warm
             with ExitStack() as stack:
                 stack.enter_context(_lock(self.device))
                 loaded = {
-                    side: stack.enter_context(sides[side][0].load(sides[side][1].files, self.case.plugins))
+                    side: stack.enter_context(sides[side][0].load(sides[side][1].files, self.case.plugins, fresh))
                     for side in order
                 }
-                for index, shape in enumerate(shapes):
+                for shape in shapes:
                     inputs = self.case.data.inputs(self.case.timed[shape])
                     for one in loaded.values():
-                        one.worker.ask("prepare", one.handle, index, inputs)
-                yield _Stopwatch(loaded)
+                        one.worker.ask("prepare", one.handle, shape, inputs)
+                yield _Stopwatch(loaded, shapes)
 
         return load
 
 
 class _Stopwatch:
-    def __init__(self, loaded: dict[int, Loaded]) -> None:
+    def __init__(self, loaded: dict[int, Loaded], shapes: Sequence[str]) -> None:
+        self._shapes = shapes
         self._loaded = loaded
         self.clock = loaded[0].clock
         self.single_threaded = all(one.single_threaded for one in loaded.values())
@@ -144,6 +150,6 @@ class _Stopwatch:
     def time(self, shape: int, sides: Sequence[int]) -> list[Call]:
         order = [self._loaded[side] for side in sides]
         if len({one.worker for one in self._loaded.values()}) == 1:
-            return list(order[0].worker.ask("time", shape, [one.handle for one in order]))
+            return list(order[0].worker.ask("time", self._shapes[shape], [one.handle for one in order]))
         # A process that has just woken is cold, so across two workers each timed call follows an untimed one.
-        return [one.worker.ask("time", shape, [one.handle] * 2)[1] for one in order]
+        return [one.worker.ask("time", self._shapes[shape], [one.handle] * 2)[1] for one in order]

@@ -58,6 +58,7 @@ class Guard:
                 engine = self._dispatch()
             finally:
                 self._report_creep()
+                self._bench.worker.release()
             if self.undecided and self._settings.strict:
                 raise self.undecided
         except Fault as fault:

@@ -191,7 +191,7 @@ class Sweep:
             latency = statistics.fmean(map(median_ms, self.bench.calls(engine).values()))
             return dataclasses.replace(row, ratio=Ratio(1.0, 1.0, 1.0), latency_ms=latency)
         best = min((_ratio(other).value for other in self.ranked()), default=math.inf)
-        heats = self.bench.heats(engine, self.engine(yardstick))
+        heats = self.bench.heats(engine, self.engine(yardstick), warm=True)
         start = time.monotonic()
         heats.run(_GLANCE)
         while heats.loads < 3:

@@ -78,7 +78,7 @@ class FakeBench:
     def calls(self, engine):
         return {"1": [Call(self.ms(engine))]}
 
-    def heats(self, *engines):
+    def heats(self, *engines, warm=False):
         ms = list(map(self.ms, engines))
         watch = SimpleNamespace(clock="wall", single_threaded=False, time=lambda _, sides: [Call(ms[s]) for s in sides])
         return Heats(lambda order: contextlib.nullcontext(watch), ["1"])

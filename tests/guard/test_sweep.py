@@ -43,7 +43,7 @@ class FakeBench:
     def calls(self, engine):
         return {"1": [Call(self.ms.get(engine.name, 10))]}
 
-    def heats(self, *engines):
+    def heats(self, *engines, warm=False):
         def time(shape, sides):
             return [Call(self.ms.get(engines[side].name, 10)) for side in sides]
 

@@ -158,3 +158,13 @@ def test_tolerances_by_function_list_and_output(project):
     project.run().passes()
     project.declare(prelude=prelude.replace("max", "mean"), tolerance=f'{{"a": {both}, "b": Tolerance(largest, 0.01)}}')
     project.run().fails("weaker", "largest@")
+
+
+def test_a_hopeless_route_stops_at_its_first_failing_sample_once_another_passes(project, monkeypatch):
+    monkeypatch.setattr("pytest_gpt.guard.bench._WORTH_SAVING", 0)
+    project.model(mlp(seed=1), "wrong.onnx")
+    models = '{"model": "model.onnx", "wrong": "wrong.onnx"}'
+    project.declare(model=models, routes=repr(f"{ONE_THREAD} -model=[model|wrong]"))
+    assert "at sample 0 (data/0.npz); stopped there" in project.run("--trt-tune").passes().guard["trials"][1]["message"]
+    project.declare(model=models, routes=repr(f"{ONE_THREAD} -model=wrong"))
+    project.run("--trt-tune").fails("inaccurate", "4 of 4 samples")

@@ -24,6 +24,8 @@ from pytest_gpt.guard.worker import wire
 
 _START_SECONDS = 300
 _LOG_CHARACTERS = 20_000
+_KEPT = 2
+"""A sweep's latest engine, and the one that it is timed against."""
 
 # The package is loaded by its path, so the worker runs this very code even in an environment that lacks it.
 _BOOTSTRAP = """
@@ -65,6 +67,7 @@ class Worker:
         self._description: tuple[Device, dict[str, Knob]] | None = None
         self._seconds_left: float | None = None
         self._log = ""
+        self._kept: dict[tuple[str, ...], Loaded] = {}
 
     def twin(self) -> Worker:
         """Another worker of this kind. The caller closes it."""
@@ -98,7 +101,16 @@ class Worker:
             self._seconds_left = None
 
     @contextlib.contextmanager
-    def load(self, engine: list[Path], plugins: Sequence[Path] = ()) -> Iterator[Loaded]:
+    def load(self, engine: list[Path], plugins: Sequence[Path] = (), fresh: bool = True) -> Iterator[Loaded]:
+        """Unless it must be `fresh`, the load may be an earlier one, and stays for the next use."""
+        if not fresh:
+            key = tuple(path.name for path in engine)
+            known = self._kept.pop(key, None)
+            self.release(_KEPT - 1)
+            self._kept[key] = known if known and self._is_alive() else Loaded(self, *self.ask("load", engine, plugins))
+            yield self._kept[key]
+            return
+        self.release()
         loaded = Loaded(self, *self.ask("load", engine, plugins))
         process = self._process
         try:
@@ -107,18 +119,27 @@ class Worker:
             if self._process is process:
                 self.ask("unload", loaded.handle)
 
+    def release(self, keep: int = 0) -> None:
+        """Unload the engines that stayed, oldest first."""
+        while len(self._kept) > keep and self._is_alive():
+            self.ask("unload", self._kept.pop(next(iter(self._kept))).handle)
+
     def take_log(self) -> str:
         """What the runtime has printed since the last call, also in a process that has since died."""
         text, self._log = self._log + (self._process.new_output() if self._process else ""), ""
         return printable(text[-_LOG_CHARACTERS:]).strip()
 
     def close(self) -> None:
+        self._kept.clear()
         if self._process is not None:
             self._log += self._process.kill()
             self._process = None
 
+    def _is_alive(self) -> bool:
+        return self._process is not None and not self._process.ended()
+
     def _running(self) -> _Process:
-        if self._process is None or self._process.ended():
+        if self._process is None or not self._is_alive():
             self.close()
             try:
                 self._process = _Process(self._python)

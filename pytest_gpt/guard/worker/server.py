@@ -30,7 +30,7 @@ class Server:
 
     def __init__(self) -> None:
         self._runners: dict[int, Runner] = {}
-        self._timers: dict[int, dict[int, Callable[[], Call]]] = {}
+        self._timers: dict[int, dict[str, Callable[[], Call]]] = {}
         self._handles = itertools.count()
 
     def start(self, backend: str) -> tuple[Device, dict[str, Knob]]:
@@ -52,8 +52,9 @@ class Server:
     def run(self, handle: int, inputs: Arrays) -> Arrays:
         return self._runners[handle].run(inputs)
 
-    def prepare(self, handle: int, shape: int, inputs: Arrays) -> None:
-        self._timers[handle][shape] = self._runners[handle].timer(inputs)
+    def prepare(self, handle: int, shape: str, inputs: Arrays) -> None:
+        if shape not in self._timers[handle]:
+            self._timers[handle][shape] = self._runners[handle].timer(inputs)
 
     def memory(self, handle: int) -> int:
         for timer in self._timers[handle].values():
@@ -61,7 +62,7 @@ class Server:
                 timer()
         return self._runners[handle].memory_bytes()
 
-    def time(self, shape: int, handles: Sequence[int]) -> list[Call]:
+    def time(self, shape: str, handles: Sequence[int]) -> list[Call]:
         timers = [self._timers[handle][shape] for handle in handles]
         gc.disable()
         try:
