@@ -139,8 +139,8 @@ __device__ Key guess_from_sample(Shared& shared, Row row, int place) {
 }
 
 // The worst hinted key, which k keys reach if the hinted columns differ. It is 0, for no guess, if a column is outside
-// the row or the sample says that the buffer might overflow.
-__device__ Key guess_from_hint(Shared& shared, Row row, const int* hint, int k) {
+// the row, or if the sample's key at `place` is the tighter guess.
+__device__ Key guess_from_hint(Shared& shared, Row row, const int* hint, int k, int place) {
     Key worst = ~Key(0);
 #pragma unroll
     for (int first = 0; first < MAX_K; first += THREADS) {  // It has no branch, so its loads overlap.
@@ -157,7 +157,7 @@ __device__ Key guess_from_hint(Shared& shared, Row row, const int* hint, int k) 
     int reached = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) reached += __syncthreads_count(buffer[i * THREADS + threadIdx.x] >= worst);
-    return reached * row.length <= CAPACITY * 5 / 8 * SAMPLE ? worst : 0;
+    return reached <= place ? worst : 0;
 }
 
 // ---- Verify ----
@@ -217,18 +217,18 @@ __device__ int gather_candidates(Shared& shared, Row row, const int* hint, int k
         return row.length;
     }
     const auto is_safe = [=](int count) { return k <= count && count <= CAPACITY; };
-    if (const Key cutoff = hint ? guess_from_hint(shared, row, hint, k) : 0) {
+    const float share = float(k) * SAMPLE / row.length;  // the winners that a sample holds, on average
+    int place = min(int(share + 4 * sqrtf(share)) + 4, SAMPLE);  // four standard deviations more
+    if (const Key cutoff = hint ? guess_from_hint(shared, row, hint, k, place) : 0) {
         const int count = collect(shared, row, cutoff);
         if (is_safe(count)) return count;
     }
-    // First try the winners' share of the sample, plus four standard deviations. Then scale that by what it missed by.
-    const float share = float(k) * SAMPLE / row.length;
-    int place = int(share + 4 * sqrtf(share)) + 4;
 #pragma unroll 1
     for (int attempt = 0; attempt < 2; ++attempt) {
-        const int count = collect(shared, row, guess_from_sample(shared, row, min(place, SAMPLE)));
+        const int count = collect(shared, row, guess_from_sample(shared, row, place));
         if (is_safe(count)) return count;
-        place = min(place, SAMPLE) * (k + CAPACITY) / (2 * count) + 1;  // The guess itself was counted: count > 0.
+        // Aim for the middle of the safe counts. The sampled key reached the guess, so the count is not 0.
+        place = min(place * (k + CAPACITY) / (2 * count) + 1, SAMPLE);
     }
     return collect(shared, row, find_cutoff(shared, RowKeys{row}, k, CAPACITY));
 }

@@ -66,30 +66,30 @@ def guess_from_sample(keys: np.ndarray, place: int, tier: Tier) -> int:
     return find_cutoff(take_sample(keys, tier), place, place + place // 8)
 
 
-def guess_from_hint(keys: np.ndarray, hint: np.ndarray, tier: Tier) -> int:
-    """The worst hinted key, or 0 for no guess."""
+def guess_from_hint(keys: np.ndarray, hint: np.ndarray, place: int, tier: Tier) -> int:
+    """The worst hinted key. It is 0, for no guess, if the sample's key at `place` is the tighter one."""
     if hint.min() < 0 or hint.max() >= len(keys):
         return 0
     worst, sample = int(keys[hint].min()), take_sample(keys, tier)
-    return worst if np.mean(sample >= worst) * len(keys) <= tier.capacity * 5 // 8 else 0
+    return worst if np.count_nonzero(sample >= worst) <= place else 0
 
 
 def gather_candidates(keys: np.ndarray, hint: np.ndarray | None, k: int, tier: Tier) -> np.ndarray:
     """The row's best keys: at least k, and no more than the buffer holds."""
     if len(keys) <= tier.capacity:
         return keys
-    if hint is not None and (cutoff := guess_from_hint(keys, hint, tier)):
+    sampled = 4 * tier.threads
+    share = k * sampled / len(keys)
+    place = min(int(share + 4 * math.sqrt(share)) + 4, sampled)
+    if hint is not None and (cutoff := guess_from_hint(keys, hint, place, tier)):
         count, candidates = collect(keys, cutoff, tier)
         if k <= count <= tier.capacity:
             return candidates
-    sampled = 4 * tier.threads
-    share = k * sampled / len(keys)
-    place = int(share + 4 * math.sqrt(share)) + 4
     for _ in range(2):
-        count, candidates = collect(keys, guess_from_sample(keys, min(place, sampled), tier), tier)
+        count, candidates = collect(keys, guess_from_sample(keys, place, tier), tier)
         if k <= count <= tier.capacity:
             return candidates
-        place = min(place, sampled) * (k + tier.capacity) // (2 * count) + 1
+        place = min(place * (k + tier.capacity) // (2 * count) + 1, sampled)
     return collect(keys, find_cutoff(keys, k, tier.capacity), tier)[1]
 
 
