@@ -8,7 +8,10 @@ from pytest_gpt.topk.arrays import Array, format_of, view
 from pytest_gpt.topk.inputs import Inputs
 from pytest_gpt.topk.rules import Rules
 
-KINDS = ("exact", "stale", "half", "random", "worst", "duplicate", "zero", "empty", "outside", "out_of_range")
+KINDS = (
+    *("exact", "stale", "half", "random", "worst", "duplicate"),
+    *("zero", "empty", "outside", "out_of_range", "one_short"),
+)
 
 
 def hints(kind: str, inputs: Inputs, rules: Rules, rng: np.random.Generator) -> Array:
@@ -40,6 +43,8 @@ def _places(kind: str, keys: Array, count: int, rng: np.random.Generator) -> Arr
     places = rng.permutation(_best(~keys if kind == "worst" else keys, count))
     if kind == "half":
         places[::2] = rng.choice(len(keys), len(places[::2]), replace=False)
+    if kind == "one_short":  # A cutoff taken from these passes k - 1 scores.
+        places[keys[places].argmin()] = keys.argmax()
     return places
 
 

@@ -225,6 +225,16 @@ def duplicate_hints_trusted(scores, k, hint):
     return best(keys, k)
 
 
+@fault("hints", "selection")
+def hint_verified_one_short(scores, k, hint):
+    """The count of scores that reach the least hinted one is checked, but against k - 1."""
+    keys = keys_of(scores)
+    if ((hint >= 0) & (hint < scores.shape[1])).all():
+        reached = keys >= np.take_along_axis(keys, hint, 1).min(1, keepdims=True)
+        keys[~reached & (reached.sum(1, keepdims=True) >= k - 1)] = -TOP
+    return best(keys, k)
+
+
 @fault("hints", "raised IndexError")
 def hint_read_unchecked(scores, k, hint):
     np.take_along_axis(scores, hint, 1)
