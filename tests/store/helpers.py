@@ -6,6 +6,7 @@ import io
 import json
 import os
 import subprocess
+import sys
 
 from pytest_gpt import cli
 from pytest_gpt.cli import project as _project  # noqa: F401  pytester would forget it after each test.
@@ -47,13 +48,21 @@ def command(*arguments, status=0):
     """What it printed; with --json, the document."""
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        found = cli.main(list(map(str, arguments)))
+        found = (_in_a_process if arguments[0] == "doctor" else cli.main)(list(map(str, arguments)))
     assert found == status, out.getvalue() + err.getvalue()
     if "--json" not in arguments:
         return out.getvalue() + err.getvalue()
     document = json.loads(out.getvalue())
     assert document["format"] == 1
     return document
+
+
+def _in_a_process(arguments):
+    """For a command that loads native libraries, which cannot be imported again once pytester has forgotten them."""
+    done = subprocess.run([sys.executable, "-m", "pytest_gpt", *arguments], capture_output=True, text=True, check=False)
+    print(done.stdout, end="")
+    print(done.stderr, end="", file=sys.stderr)
+    return done.returncode
 
 
 def git(*arguments, **variables):

@@ -14,7 +14,12 @@ from pytest_gpt.store.remote import without_secrets
 from store.helpers import command, pinned, store_of
 from support import mlp
 
-pytest.importorskip("fsspec")
+# Imported here, since pytester forgets the modules that a test imports, and fsspec remembers their classes.
+local = pytest.importorskip("fsspec.implementations.local")
+try:
+    import fsspec.implementations.http as http_client
+except ImportError:
+    http_client = None
 
 
 @pytest.fixture
@@ -78,11 +83,9 @@ def test_push_repairs_the_store_from_the_cache(project, shelf, cache):
 
 
 def test_no_pin_is_written_unless_the_store_gives_the_engine_back(project, shelf, monkeypatch):
-    from fsspec.implementations.local import LocalFileSystem
-
     before = project.stored()
     project.model(mlp(seed=1))
-    monkeypatch.setattr(LocalFileSystem, "put_file", lambda self, source, path: self.pipe_file(path, b"torn"))
+    monkeypatch.setattr(local.LocalFileSystem, "put_file", lambda self, source, path: self.pipe_file(path, b"torn"))
     project.run("--trt-update", "--trt-accept").fails("error", "has other bytes")
     assert project.stored() == before
 
@@ -112,8 +115,8 @@ def test_files_that_were_moved_to_the_store_by_hand_are_found(project):
     assert store_of(project, f"file://{project.path}/shelf").engine(pin)[0].is_file()
 
 
-def test_over_http_an_outage_is_not_a_missing_file(project, shelf, monkeypatch):
-    pytest.importorskip("aiohttp")
+@pytest.mark.skipif(http_client is None, reason="aiohttp is not installed")
+def test_over_http_an_outage_is_not_a_missing_file(project, shelf):
     answer = []
 
     class Handler(http.server.SimpleHTTPRequestHandler):
