@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import shlex
 import statistics
 from contextlib import ExitStack
 from functools import cached_property
@@ -73,7 +74,7 @@ class Guard:
             pin, engine = self._new
             self._store.write(pin, engine.files, self._today.path, self._old.pin if self._old else None)
             self._record.pin_written = True
-            self._record.warnings += self._store.size_warnings(pin)
+            self._record.warnings += [*self._store.size_warnings(pin), *self._store.git_warnings(pin)]
 
     def _dispatch(self) -> Engine:
         settings, record, target = self._settings, self._record, self._case.matched.platform.target
@@ -139,6 +140,8 @@ class Guard:
         """A new engine, held to the pin if there is one. `brief` leaves out what a verdict does not need."""
         case, record, old, updating = self._case, self._record, self._old, self._settings.update
         case.check_groups()
+        if updating:
+            self._store.require_writable()
         if old:
             self._check_drift(old)
         judge = self._pinned_references(old) if old and not updating else References([self._today])
@@ -303,9 +306,15 @@ class Guard:
         return problem
 
     def _no_pin(self, target: str) -> Problem:
-        others = self._store.targets(self._record.test)
+        test = self._record.test
+        others = self._store.targets(test)
+        renames = [
+            f"If {old} was renamed to this test, keep its pin:  {shlex.join(['pytest-gpt', 'rename', old, test])}"
+            for old, _ in self._store.lookalikes(test, self._case.matched)[:3]
+        ]
         return Problem(
             f"there is no pin for this test on {target}, so nothing was checked",
+            *renames,
             Step("Tune and pin it:", "--trt-update"),
             f"Then commit {self._store.name(self._store.folder)}/.",
             verdict="no-pin",

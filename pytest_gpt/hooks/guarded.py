@@ -27,7 +27,7 @@ from pytest_gpt.hooks.progress import TerminalProgress
 from pytest_gpt.inputs.model import Places
 from pytest_gpt.report import failure
 
-_CARRIED_FLAGS = ("trt_pins", "trt_pinned_python")
+_CARRIED_FLAGS = ("trt_pins", "trt_store", "trt_pinned_python")
 
 
 class GuardedTest:

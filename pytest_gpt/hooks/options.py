@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from pytest_gpt.core.matched import KEYWORDS, PLATFORM_PARTS
+from pytest_gpt.core.problem import Problem
 from pytest_gpt.guard.settings import Import, Settings
+from pytest_gpt.store.remote import check_url
 
 IMPORT = pytest.StashKey[Import]()
 
@@ -44,6 +46,10 @@ def _check(config: pytest.Config) -> None:
         if path and path.exists() and path.is_dir() != is_folder:
             kinds = ("a folder", "a file") if is_folder else ("a file", "a folder")
             raise pytest.UsageError(f"--{name.replace('_', '-')} takes {kinds[0]}, and {path} is {kinds[1]}.")
+    try:
+        check_url(given.trt_store or config.getini("trt_store"))
+    except Problem as problem:
+        raise pytest.UsageError(f"trt_store: {problem.headline}. {problem.steps[0].text}") from None
     if given.trt_pinned_python and not shutil.which(given.trt_pinned_python):
         raise pytest.UsageError(
             f"--trt-pinned-python: {given.trt_pinned_python} is not a program. Give a Python's path."

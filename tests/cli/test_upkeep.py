@@ -123,7 +123,7 @@ def test_prune_takes_a_pin_only_if_its_test_is_surely_gone(project):
 def test_a_renamed_test_takes_its_pins_on_every_target(project):
     save(project, on_gpu(pinned(project)))
     project.source(f"@{project.marker()}\n@pytest.mark.parametrize('_', ['é/b'])\ndef test_new(_): pass")
-    project.run().fails("no-pin")
+    project.run().fails("no-pin", f"pytest-gpt rename {TEST} 'test_guard.py::test_new[")
     assert "Renamed 2 pins" in command("rename", TEST, r"test_guard.py::test_new[\xe9/b]")
     project.run().passes()
 

@@ -98,6 +98,7 @@ def test_an_engine_that_git_would_drop_or_rewrite_is_pointed_out(project):
     ignored, rewritten = store.git_warnings(pin)
     assert ignored.endswith("!/trt_pins/ and !/trt_pins/**")
     assert rewritten.endswith("trt_pins/*/** -text")
+    project.run("--trt-update", "--trt-replay").passes(ignored, rewritten)
     assert ignored in command("doctor", status=1)
     (project.path / ".gitignore").write_text("*.onnx\n!/trt_pins/\n!/trt_pins/**\n")
     (project.path / ".gitattributes").write_text("* text eol=crlf\ntrt_pins/*/** -text\n")

@@ -98,6 +98,12 @@ def test_a_store_can_be_tried_before_a_search(project):
         store_of(project, "absent").require_writable()
 
 
+def test_an_update_tries_the_store_before_it_builds(project):
+    assert project.run("--trt-update", "--trt-store=absent").fails("error", "is not a folder").guard["trials"] == []
+    project.run("--trt-store=absent").fails("no-pin", "--trt-update --trt-store=absent")
+    assert "hunter22" not in project.run("--trt-store=none://me:hunter22@place").says("has a password").text
+
+
 def test_prune_keeps_a_local_copy_that_the_store_has_lost(project):
     pinned(project)
     (project.path / "shelf").mkdir()
