@@ -105,7 +105,7 @@ def theirs(folder: Path, tally: Counter[tuple[str, str, str]], count: int, secon
 
 def prepare(folder: Path, given: argparse.Namespace) -> None:
     gpu = given.backend == "tensorrt"
-    shape = given.shape or ((2048, 1024) if gpu else (64, 256))
+    shape = given.shape or ((8192, 256) if gpu else (64, 256))
     for name, layers in {"baseline": 20, **LAYERS}.items():
         # With the very same weights, the engine would be the pinned one to the byte, and would not be raced.
         onnx.save(chain(layers, shape[1], 1 if name == "baseline" else 1 + 2**-9), folder / f"{name}.onnx")
@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("--backend", choices=("onnxruntime", "tensorrt"), default="onnxruntime")
     parser.add_argument("--trials", type=int, default=100, help="for each condition and engine")
     parser.add_argument("--round", type=int, default=20, help="trials before the next condition takes its turn")
-    parser.add_argument("--shape", type=int, nargs=2, help="rows and width; the default takes 0.5 to 1 ms")
+    parser.add_argument("--shape", type=int, nargs=2, help="rows and width; the default takes up to 1 ms")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=0.5, help="pytest-benchmark's time for one measurement")
     given = parser.parse_args()
@@ -140,6 +140,7 @@ def main() -> None:
                 with added_load(condition, given.backend == "tensorrt"):
                     guards[condition] += ours(folder, tallies[condition])
                     theirs(folder, tallies[condition], given.round, given.seconds)
+                print(condition, dict(tallies[condition]), file=sys.stderr, flush=True)
 
     print(guards["quiet"][0]["platform"])
     print("| condition | gate | false alarms | misses | inconclusive |\n|---|---|---|---|---|")

@@ -25,6 +25,7 @@ from pytest_gpt.core import accuracy
 
 def one_route(folder: Path) -> None:
     backend, job, rules, samples = pickle.loads((folder / "job.pickle").read_bytes())
+    backends.get(backend).device()
     engine = backends.get(backend).build(job)
     runner = backends.get(backend).load(engine.files)
     passed = [all(f.passed for f in accuracy.judge(rules, runner.run(x), y, x)) for x, y in samples]
@@ -57,7 +58,9 @@ def as_trtexec(folder: Path, keywords: dict) -> tuple[float, str, list[Path], li
             job = keywords["backend"], case.job(route, own), case.rules, samples
             (own / "job.pickle").write_bytes(pickle.dumps(job))
             start = time.perf_counter()
-            subprocess.run([sys.executable, __file__, "--one-route", own], check=True, capture_output=True)
+            done = subprocess.run([sys.executable, __file__, "--one-route", own], capture_output=True, check=False)
+            if done.returncode:
+                sys.exit(f"{text_of(route)} failed:\n{done.stderr.decode(errors='replace')[-3000:]}")
             seconds += time.perf_counter() - start
             passed, ms, engine = pickle.loads((own / "result.pickle").read_bytes())
             passing += [(ms, text_of(route), engine)] * passed

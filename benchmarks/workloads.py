@@ -43,7 +43,7 @@ def blocks(backend: str = "onnxruntime") -> dict:
     from models import seeded_blocks
 
     gpu = backend == "tensorrt"
-    rows, width, low = (4096, 1024, "fp16") if gpu else (64, 512, "int8")
+    rows, width, low = (2048, 1024, "fp16") if gpu else (64, 512, "int8")
     return {
         "model": seeded_blocks(4, width),
         "data": [{"x": np.random.default_rng(n).standard_normal((rows, width), np.float32)} for n in range(4)],
