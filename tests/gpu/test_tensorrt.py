@@ -15,7 +15,12 @@ def on_gpu(project, **keywords):
 
 
 def test_the_same_guard_with_auto_takes_the_gpu_and_never_passes_on_the_cpu(project, gpu, monkeypatch):
-    on_gpu(project, routes='"-precision=[fp32|fp16|bf16|int8] -cuda:graph=[off|on]"', search='"fast"', max_memory_mb=50)
+    on_gpu(
+        project,
+        routes=repr({"tensorrt": "-precision=[fp32|fp16|bf16|int8] -cuda:graph=[off|on]", "onnxruntime": None}),
+        search='"fast"',
+        max_memory_mb=50,
+    )
     run = project.run("--trt-update", "-v").passes("backend auto is tensorrt", f"update on {gpu.target}")
     assert set(run.statuses().values()) == {"ok"}
     assert all(trial["log"] for trial in run.guard["trials"])

@@ -9,7 +9,7 @@ from support import ONE_THREAD, mlp, parsed
 
 distributed = pytest.importorskip("distributed")
 
-ROUTES = f"{ONE_THREAD} -precision=[fp32|int8] -model=[model|wrong|broken]"
+ROUTES = f"{ONE_THREAD} -int8:reduce_range=on -precision=[fp32|int8] -model=[model|wrong|broken]"
 
 
 @pytest.fixture
