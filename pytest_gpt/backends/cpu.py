@@ -1,7 +1,8 @@
-"""What the operating system says of the processor."""
+"""What the operating system says of the processor and the memory."""
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import re
 import subprocess
@@ -52,3 +53,15 @@ def peak_memory() -> int:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def free_memory() -> int:
+    """The bytes that more processes could take, within a container's limit too. 0 where the system does not say."""
+    try:
+        free = int(re.findall(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())[0]) * 1024
+    except (OSError, IndexError):
+        return 0
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()))
+    return free

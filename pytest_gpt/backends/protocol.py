@@ -26,6 +26,8 @@ class Device:
     """Whether builds and untimed runs take that lock too. On a CPU they are just load."""
     suffix: str
     """Of this backend's engine files."""
+    parallel_builds: bool = True
+    """False where a build times kernels, which another build would disturb."""
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,8 @@ class Bench:
         self.case = case
         self.worker = worker
         self.device = worker.describe()[0]
+        self.builds: list[tuple[float, int]] = []
+        """The seconds and the engine's bytes, for each build so far."""
         self._footprints: dict[str, Footprint] = {}
         self._hard: set[str] = set()
 
@@ -53,7 +55,9 @@ class Bench:
         with tempfile.TemporaryDirectory(dir=self.case.places.scratch) as folder:
             job = self.case.job(route, Path(folder))
             with untimed_use(self.device):
+                start = time.monotonic()
                 engine: Engine = self.worker.ask("build", job)
+            self.builds.append((time.monotonic() - start, sum(path.stat().st_size for path in engine.files)))
             return dataclasses.replace(
                 engine, files=[Path(shutil.move(path, shelf / path.name)) for path in engine.files]
             )

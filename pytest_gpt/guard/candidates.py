@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import shutil
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 
 from filelock import Timeout
 
@@ -18,6 +18,7 @@ from pytest_gpt.core.schema import to_plain
 from pytest_gpt.guard import exchange
 from pytest_gpt.guard.auto import AutoSearch
 from pytest_gpt.guard.bench import Bench
+from pytest_gpt.guard.builders import Builders, LocalBuilders
 from pytest_gpt.guard.case import check_terms
 from pytest_gpt.guard.cluster import connect
 from pytest_gpt.guard.progress import Progress
@@ -51,13 +52,8 @@ def search(
             folder = case.places.scratch / name
         journal = Journal(folder, digest([__version__, depends_on]))
         pinned_route = pin.route if pin else None
-        with ExitStack() as connected:
-            cluster = None
-            if settings.scheduler:
-                cluster = connected.enter_context(
-                    connect(settings.scheduler, bench, references, settings.timeout, record)
-                )
-            sweep = Sweep(bench, references, journal, settings, progress, kept, cluster)
+        with _builders(bench, references, settings, record) as builders:
+            sweep = Sweep(bench, references, journal, settings, progress, kept, builders)
             auto = AutoSearch(sweep) if case.space.auto else None
             (auto.run if auto else sweep.search)(pinned_route)
         if sweep.resumed:
@@ -89,6 +85,14 @@ def search(
             f"{counted(len(broken), 'route')} did not run; {route_label(broken[0].route)}: {broken[0].message}"
         )
     return dataclasses.replace(choice, engine=dataclasses.replace(choice.engine, files=copies))
+
+
+def _builders(
+    bench: Bench, references: References, settings: Settings, record: Record
+) -> AbstractContextManager[Builders]:
+    if settings.scheduler:
+        return connect(settings.scheduler, bench, references, settings.timeout, record)
+    return closing(LocalBuilders(bench))
 
 
 def rebuild(bench: Bench, pin: Pin) -> Choice:

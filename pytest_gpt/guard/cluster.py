@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import shutil
 import tempfile
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pytest_gpt import __version__
-from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core import accuracy
 from pytest_gpt.core.findings import Tally
 from pytest_gpt.core.problem import Problem, counted, listing, reason
 from pytest_gpt.core.record import Record
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.guard.bench import Bench
+from pytest_gpt.guard.builders import Prebuilt
 from pytest_gpt.guard.references import References
 from pytest_gpt.guard.worker import remote
 from pytest_gpt.guard.worker.client import Fault
@@ -32,24 +30,6 @@ _CONNECT_SECONDS = 10
 _CHUNK_BYTES = 64 << 20
 _ROUTES_A_WORKER = 3
 """In one batch. Nothing is timed until a batch is back, since a worker may share this machine's device."""
-
-
-@dataclass(frozen=True)
-class Prebuilt:
-    """What came back for one route. With neither an engine nor a fault, it is left to this machine."""
-
-    engine: Engine | None = None
-    tally: Tally | None = None
-    fault: Fault | None = None
-    log: str = ""
-
-    def take(self, shelf: Path) -> Engine | None:
-        if self.fault:
-            raise self.fault
-        if self.engine is None:
-            return None
-        moved = [Path(shutil.move(path, shelf / path.name)) for path in self.engine.files]
-        return dataclasses.replace(self.engine, files=moved)
 
 
 @contextmanager

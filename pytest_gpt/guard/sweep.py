@@ -16,8 +16,8 @@ from pytest_gpt.core.race import GAIN, Ratio
 from pytest_gpt.core.record import Trial, route_label
 from pytest_gpt.core.routes import Route, parse_route, text_of
 from pytest_gpt.guard.bench import Bench
+from pytest_gpt.guard.builders import Builders, Prebuilt
 from pytest_gpt.guard.case import refuse_too_many
-from pytest_gpt.guard.cluster import Cluster, Prebuilt
 from pytest_gpt.guard.progress import Position, Progress
 from pytest_gpt.guard.references import References
 from pytest_gpt.guard.settings import Settings
@@ -43,7 +43,7 @@ class Sweep:
         settings: Settings,
         progress: Progress,
         kept: KeptEngines | None = None,
-        cluster: Cluster | None = None,
+        builders: Builders | None = None,
     ) -> None:
         self.bench = bench
         self.references = references
@@ -62,7 +62,7 @@ class Sweep:
         self._settings = settings
         self._progress = progress
         self._kept = kept
-        self._cluster = cluster
+        self._builders = builders
         self._seconds: list[float] = []
 
     @property
@@ -99,8 +99,8 @@ class Sweep:
                 break
             self._progress.route(self._position())
             start = time.monotonic()
-            if self._cluster and text not in prebuilt:
-                prebuilt = self._cluster.prebuild(waiting[index:])
+            if self._builders and text not in prebuilt and text not in self.rows:
+                prebuilt = self._builders.prebuild([later for later in waiting[index:] if later not in self.rows])
             self.bench.worker.take_log()
             ready = prebuilt.get(text)
             row = self._attempt(text, timed or text == default, ready)

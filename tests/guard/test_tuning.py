@@ -3,6 +3,9 @@ import json
 import numpy as np
 import onnxruntime
 
+from pytest_gpt.guard.builders import LocalBuilders
+from pytest_gpt.guard.worker.client import Worker
+
 from support import ONE_THREAD, batch, mlp, parsed
 
 GROUPS = '{"a": "/first/*", "b": ["/second/Gemm"]}'
@@ -168,3 +171,32 @@ def test_a_hopeless_route_stops_at_its_first_failing_sample_once_another_passes(
     assert "at sample 0 (data/0.npz); stopped there" in project.run("--trt-tune").passes().guard["trials"][1]["message"]
     project.declare(model=models, routes=repr(f"{ONE_THREAD} -model=wrong"))
     project.run("--trt-tune").fails("inaccurate", "4 of 4 samples")
+
+
+def test_parallel_builds_give_the_same_trials_and_none_runs_during_a_timing(project, monkeypatch):
+    project.model(parsed("g (float[n, 32] x) => (float[n, 32] y) { y = NoSuchOperator (x) }"), "broken.onnx")
+    project.declare(
+        model='{"model": "model.onnx", "broken": "broken.onnx"}',
+        groups=GROUPS,
+        routes=repr(f"{ONE_THREAD} -model=[model|broken] -precision:a=[fp32|int8] -precision:b=[fp32|int8]"),
+        search='"full"',
+    )
+
+    def trials():
+        return [(t["route"], t["status"], t["loss"]) for t in project.run("--trt-tune").passes().guard["trials"]]
+
+    alone, building, seen, ask = trials(), set(), [], Worker.ask
+
+    def watched(worker, method, *arguments):
+        building.update([worker] * (method == "build"))
+        seen.append((method, len(building)))
+        try:
+            return ask(worker, method, *arguments)
+        finally:
+            building.discard(worker)
+
+    monkeypatch.setattr(Worker, "ask", watched)
+    monkeypatch.setattr(LocalBuilders, "_processes", lambda self: 2)
+    assert trials() == alone
+    assert ("build", 2) in seen
+    assert {count for method, count in seen if method == "time"} == {0}

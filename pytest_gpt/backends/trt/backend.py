@@ -26,7 +26,9 @@ class TrtBackend:
             device=f"{gpu.name} (compute capability {gpu.capability})",
             driver=f"{gpu.driver} (CUDA {gpu.cuda})",
         )
-        return Device(platform, gpu.uuid, exclusive=True, suffix=".engine")
+        return Device(
+            platform, gpu.uuid, exclusive=True, suffix=".engine", parallel_builds=not library.current().times_tactics
+        )
 
     def knobs(self) -> dict[str, Knob]:
         installed = library.current()

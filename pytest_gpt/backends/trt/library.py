@@ -49,6 +49,8 @@ class Library:
     def __init__(self, module: Any) -> None:
         self.trt = module
         self.is_rtx = module.__name__ == "tensorrt_rtx"
+        self.times_tactics = not self.is_rtx
+        """Whether a build runs kernels on the GPU to choose among them."""
         self._errors: list[str] = []
         self._plugins: set[Path] = set()
         self._compiled: dict[str, bytes] = {}

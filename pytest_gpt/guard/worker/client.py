@@ -67,6 +67,8 @@ class Worker:
         self._description: tuple[Device, dict[str, Knob]] | None = None
         self._seconds_left: float | None = None
         self._log = ""
+        self._busy = threading.Lock()
+        self._retired = False
         self._kept: dict[tuple[str, ...], Loaded] = {}
 
     def twin(self) -> Worker:
@@ -81,15 +83,17 @@ class Worker:
         return self._description
 
     def ask(self, method: str, *arguments: object) -> Any:
-        process = self._running()
-        start = time.monotonic()
-        try:
-            return self._exchange(
-                process, method, arguments, self._timeout if self._seconds_left is None else self._seconds_left
-            )
-        finally:
-            if self._seconds_left is not None:
-                self._seconds_left -= time.monotonic() - start
+        with self._busy:
+            process = self._running()
+            if self._retired:
+                raise Fault("the sweep has ended")
+            start = time.monotonic()
+            try:
+                seconds = self._timeout if self._seconds_left is None else self._seconds_left
+                return self._exchange(process, method, arguments, seconds)
+            finally:
+                if self._seconds_left is not None:
+                    self._seconds_left -= time.monotonic() - start
 
     @contextlib.contextmanager
     def one_timeout(self) -> Iterator[None]:
@@ -134,6 +138,15 @@ class Worker:
         if self._process is not None:
             self._log += self._process.kill()
             self._process = None
+
+    def retire(self) -> None:
+        """Close for good, although another thread may be in a request."""
+        self._retired = True
+        process = self._process
+        if process is not None:
+            process.stop()
+        with self._busy:
+            self.close()
 
     def _is_alive(self) -> bool:
         return self._process is not None and not self._process.ended()
@@ -212,6 +225,9 @@ class _Process:
         text = self._log.read().decode(errors="replace")
         self._read_to = self._log.tell()
         return text
+
+    def stop(self) -> None:
+        self._popen.kill()
 
     def kill(self) -> str:
         """Returns the output that had not been read."""
