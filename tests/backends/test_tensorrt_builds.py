@@ -212,9 +212,15 @@ def test_every_tensorrt_name_that_we_use_is_in_the_full_bindings_too(rtx, full_b
     used = theirs & {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     used -= {"ctypes", "itemsize"}  # We use NumPy's.
     assert len(used) > 40
-    assert {name for name in used if name.encode() + b"\0" not in full_bindings} <= {
+    only_for_rtx = {
+        "CudaGraphStrategy",
+        "cuda_graph_strategy",
+        "WHOLE_GRAPH_CAPTURE",
+        "create_runtime_cache",
+        "set_runtime_cache",
+        "deserialize",
         "DynamicShapesKernelSpecializationStrategy",
         "dynamic_shapes_kernel_specialization_strategy",
         "EAGER",
-        "REQUIRE_USER_ALLOCATION",
     }
+    assert {name for name in used if name.encode() + b"\0" not in full_bindings} <= only_for_rtx
