@@ -16,7 +16,9 @@ def tune(folder: str, label: str, keywords: str) -> None:
     builds = len(guard["trials"])
     print(f"{label}: {guard['speedup']:.2f}x at loss {guard['loss']:.3g}, in {builds} builds and {seconds:.0f} s")
     for trial in guard["trials"]:
-        print(f"    {trial['status']:<10} {trial['loss'] or 0:<9.3g} {trial['speedup'] or 0:.2f}x  {trial['route']}")
+        loss = "-" if trial["loss"] is None else f"{trial['loss']:.3g}"
+        speedup = f"{trial['speedup']:.2f}x" if trial["speedup"] else "-"
+        print(f"    {trial['status']:<10} {loss:<9} {speedup:<6} {trial['route']}")
     print(*(f"  {line}" for line in (guard["route"], *guard["notes"], *guard["warnings"])), sep="\n", flush=True)
 
 

@@ -64,12 +64,14 @@ def minilm(backend: str = "onnxruntime") -> dict:
     from huggingface_hub import hf_hub_download
 
     name, precision = "Xenova/all-MiniLM-L6-v2", "-precision:{}=[fp32|int8]"
-    groups = {"attention": "*/attention/*", "ffn_up": "*/intermediate/*", "ffn_down": "/encoder/layer.?/output/dense/*"}
+    groups = {"values": "*/attention/self/value/*", "ffn_down": "/encoder/layer.?/output/dense/*"}
     return {
         "model": hf_hub_download(name, "onnx/model.onnx"),
         **_sentences(name, ("input_ids", "attention_mask", "token_type_ids")),
         "groups": groups,
-        "routes": " ".join([ONE_THREAD, "-int8:reduce_range=[off|on]", *map(precision.format, groups)]),
+        "routes": " ".join(
+            [ONE_THREAD, "-int8:reduce_range=[off|on] -precision=[fp32|int8]", *map(precision.format, groups)]
+        ),
         "search": "full",
         "tolerance": Tolerance("cos", 0.01, on=mean_pooled),
         "backend": backend,

@@ -36,14 +36,11 @@ def mean_pooled(outputs, inputs):
     model=lambda: fetch("onnx/model.onnx"),
     data=lambda: encode(SENTENCES[:32]),
     holdout=lambda: encode(SENTENCES[32:]),
-    groups={
-        "attention": "*/attention/*",
-        "ffn_up": "*/intermediate/*",
-        "ffn_down": "/encoder/layer.?/output/dense/*",
-    },
+    # The two kinds of layer that routes="auto" keeps in fp32. The plain -precision covers all the others.
+    groups={"values": "*/attention/self/value/*", "ffn_down": "/encoder/layer.?/output/dense/*"},
     routes="""
         -ort:intra_op_num_threads=1 -int8:reduce_range=[off|on]
-        -precision:attention=[fp32|int8] -precision:ffn_up=[fp32|int8] -precision:ffn_down=[fp32|int8]
+        -precision=[fp32|int8] -precision:values=[fp32|int8] -precision:ffn_down=[fp32|int8]
     """,
     search="full",
     tolerance=Tolerance("cos", 0.01, on=mean_pooled),
