@@ -16,13 +16,14 @@ from pytest_gpt.core import accuracy, budget
 from pytest_gpt.core.blind_spots import FlatColumns
 from pytest_gpt.core.findings import Tally
 from pytest_gpt.core.matched import Footprint
+from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.race import Heats, Loader
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.timing import Call
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.references import References
 from pytest_gpt.guard.worker.client import Fault, Loaded, Worker
-from pytest_gpt.inputs.samples import Samples
+from pytest_gpt.inputs.samples import Sample, Samples
 from pytest_gpt.store import files
 
 _WORTH_SAVING = 0.1
@@ -75,22 +76,32 @@ class Bench:
         samples = [(part, sample) for part in sets for sample in part.items]
         if hasty:
             samples.sort(key=lambda entry: entry[1].key not in self._hard)
-        with untimed_use(self.device), self.worker.load(engine.files, self.case.plugins, fresh=False) as loaded:
-            start = time.monotonic()
-            for part, sample in samples:
-                inputs, reference = part.inputs(sample), references[sample]
-                try:
-                    outputs = self.worker.ask("run", loaded.handle, inputs)
-                except Fault as fault:
-                    raise Fault(f"at {sample.label}: {fault}", fault.status) from None
-                failed = tally.failed
+        unjudged: list[tuple[Sample, Arrays, Arrays]] = []
+
+        def judge() -> None:
+            while unjudged:
+                sample, inputs, outputs = unjudged.pop()
+                failed, reference = tally.failed, references[sample]
                 tally.add(sample.label, accuracy.judge(self.case.rules, outputs, reference, inputs), sample.part)
                 if flat:
                     flat.add(outputs, reference)
                 if tally.failed > failed:
                     self._hard.add(sample.key)
-                    if hasty and (time.monotonic() - start) * (len(samples) / tally.seen - 1) > _WORTH_SAVING:
+
+        with untimed_use(self.device), self.worker.load(engine.files, self.case.plugins, fresh=False) as loaded:
+            start = time.monotonic()
+            for part, sample in samples:
+                inputs = part.inputs(sample)
+                try:
+                    outputs = self.worker.ask("run", loaded.handle, inputs, meanwhile=judge)
+                except Fault as fault:
+                    raise Fault(f"at {sample.label}: {fault}", fault.status) from None
+                unjudged.append((sample, inputs, outputs))
+                if hasty:
+                    judge()
+                    if tally.failed and (time.monotonic() - start) * (len(samples) / tally.seen - 1) > _WORTH_SAVING:
                         break
+            judge()
         return tally
 
     def heats(self, candidate: Engine, reference: Engine, elsewhere: Worker | None = None, warm: bool = False) -> Heats:

@@ -108,3 +108,32 @@ def test_a_worker_starts_despite_noise_and_a_broken_runtime_is_never_a_skip(proj
     (tmp_path / "broken" / "onnxruntime.py").write_text("raise ImportError('no such DLL')")
     monkeypatch.syspath_prepend(tmp_path / "broken")
     project.run("--trt-tune").fails("unavailable", "no such DLL", "--force-reinstall")
+
+
+def test_a_view_that_raises_between_two_samples_leaves_no_reply_for_the_next_guard(project):
+    marker = project.marker(tolerance='Tolerance("cos", 0.01, on=view)')
+    project.source(f"""
+        import os
+        broken = []
+
+        def view(outputs, inputs):
+            if broken:
+                raise broken.pop()
+            return outputs["y"]
+
+        @pytest.fixture
+        def breaking():
+            broken.extend([KeyError("planted")] * os.path.exists("break"))
+
+        @{marker}
+        def test_first(breaking):
+            pass
+
+        @{marker}
+        def test_second():
+            pass
+    """)
+    project.run("--trt-update").passes(count=2)
+    (project.path / "break").touch()
+    first, second = project.run().says("planted").guards
+    assert (first["outcome"], second["verdict"]) == ("failed", "ok")

@@ -187,11 +187,11 @@ def test_parallel_builds_give_the_same_trials_and_none_runs_during_a_timing(proj
 
     alone, building, seen, ask = trials(), set(), [], Worker.ask
 
-    def watched(worker, method, *arguments):
+    def watched(worker, method, *arguments, **keywords):
         building.update([worker] * (method == "build"))
         seen.append((method, len(building)))
         try:
-            return ask(worker, method, *arguments)
+            return ask(worker, method, *arguments, **keywords)
         finally:
             building.discard(worker)
 

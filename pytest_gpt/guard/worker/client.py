@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -82,15 +82,21 @@ class Worker:
         assert self._description is not None
         return self._description
 
-    def ask(self, method: str, *arguments: object) -> Any:
+    def ask(self, method: str, *arguments: object, meanwhile: Callable[[], None] | None = None) -> Any:
+        """`meanwhile` runs here while the worker is at it. Its time does not count toward the timeout."""
         with self._busy:
             process = self._running()
             if self._retired:
                 raise Fault("the sweep has ended")
+            with self._closed_on_error():
+                process.send((method, arguments))
+                if meanwhile:
+                    meanwhile()
             start = time.monotonic()
             try:
-                seconds = self._timeout if self._seconds_left is None else self._seconds_left
-                return self._exchange(process, method, arguments, seconds)
+                return self._answer(
+                    process, method, self._timeout if self._seconds_left is None else self._seconds_left
+                )
             finally:
                 if self._seconds_left is not None:
                     self._seconds_left -= time.monotonic() - start
@@ -158,25 +164,33 @@ class Worker:
                 self._process = _Process(self._python)
             except OSError as error:
                 raise Fault(f"{self._python} cannot be started: {error.strerror}") from None
-            self._description = self._exchange(self._process, "start", (self._backend,), _START_SECONDS)
+            with self._closed_on_error():
+                self._process.send(("start", (self._backend,)))
+            self._description = self._answer(self._process, "start", _START_SECONDS)
         return self._process
 
-    def _exchange(self, process: _Process, method: str, arguments: tuple[object, ...], seconds: float) -> Any:
-        try:
-            reply = process.exchange((method, arguments), seconds)
+    def _answer(self, process: _Process, method: str, seconds: float) -> Any:
+        with self._closed_on_error():
+            try:
+                reply = process.receive(seconds)
+            except queue.Empty:
+                limit = _START_SECONDS if method == "start" else self._timeout
+                raise Fault(f"timed out after {limit:g} s (--trt-timeout)", "timeout") from None
             if reply is None:
                 raise Fault(process.obituary())
             succeeded, value = reply
             if not succeeded:
                 raise Fault(value)
-        except BaseException as error:
-            # Nothing is trusted after a fault: a CUDA error, for one, lasts as long as its process.
-            self.close()
-            if isinstance(error, queue.Empty):
-                limit = _START_SECONDS if method == "start" else self._timeout
-                raise Fault(f"timed out after {limit:g} s (--trt-timeout)", "timeout") from None
-            raise
         return value
+
+    @contextlib.contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        """A CUDA error lasts as long as its process, and an unread reply would answer the next request."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
 
 
 class _Process:
@@ -194,11 +208,13 @@ class _Process:
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(self._popen.stdout,), daemon=True).start()
 
-    def exchange(self, request: object, seconds: float) -> Any:
-        """The reply, or None if the process died."""
+    def send(self, request: object) -> None:
         assert self._popen.stdin is not None
         with contextlib.suppress(OSError):
             wire.send(self._popen.stdin, request)
+
+    def receive(self, seconds: float) -> Any:
+        """The reply, or None if the process died."""
         return self._replies.get(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
 
     def ended(self) -> bool:
