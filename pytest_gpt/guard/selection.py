@@ -35,13 +35,7 @@ def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
     rivals = list(
         {tuple(row.engine): row for row in reversed(sweep.ranked()) if row.engine != sweep.default.engine}.values()
     )[::-1]
-    finalists: list[Row] = []
-    for row in rivals:
-        assert row.ratio is not None
-        lead = finalists[0].ratio if finalists else None
-        hopeless = (default_passes and row.ratio.low >= 1) or (lead and row.ratio.low > lead.high * GAIN)
-        if len(finalists) < _FINALISTS and not hopeless and admit(sweep, row):
-            finalists.append(row)
+    finalists = _finalists(sweep, rivals, default_passes)
     pinned = sweep.rows.get(pinned_route) if pinned_route is not None else None
     holder = next((row for row in rivals if pinned and row.engine == pinned.engine), None)
     if holder and holder not in finalists:
@@ -52,8 +46,8 @@ def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
         return _default(sweep, "no other route is both accurate and faster" if len(sweep.rows) > 1 else "")
 
     # The more accurate route holds its place until another is faster beyond doubt.
-    order, margin = list(sweep.rows), sweep.bench.case.matched.latency.max_regression
-    best, *challengers = sorted(finalists, key=lambda row: (row != holder, row.share or 0, order.index(row.route)))
+    margin = sweep.bench.case.matched.latency.max_regression
+    best, *challengers = sorted(finalists, key=lambda row: (row != holder, _place_in_a_draw(sweep, row)))
     engine = sweep.engine(sweep.rows[best.route])
     for row in challengers:
         other = sweep.engine(sweep.rows[row.route])
@@ -73,6 +67,30 @@ def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
     return Choice(
         best.route, engine, speedup, "" if default_passes else f"the default route fails: {sweep.default.message}"
     )
+
+
+def _finalists(sweep: Sweep, rivals: list[Row], default_passes: bool) -> list[Row]:
+    """The fastest few, and the route that would win a draw, which noise may have ranked behind them."""
+    finalists: list[Row] = []
+
+    def has_a_chance(row: Row) -> bool:
+        assert row.ratio is not None
+        lead = finalists[0].ratio if finalists else None
+        return not ((default_passes and row.ratio.low >= 1) or (lead and row.ratio.low > lead.high * GAIN))
+
+    for row in rivals:
+        if len(finalists) < _FINALISTS and has_a_chance(row) and admit(sweep, row):
+            finalists.append(row)
+    if len(finalists) == _FINALISTS:
+        rest = filter(has_a_chance, rivals[rivals.index(finalists[-1]) + 1 :])
+        first = min([*finalists, *rest], key=lambda row: _place_in_a_draw(sweep, row))
+        if first not in finalists and admit(sweep, first):
+            finalists.append(first)
+    return finalists
+
+
+def _place_in_a_draw(sweep: Sweep, row: Row) -> tuple[float, int]:
+    return row.share or 0, list(sweep.rows).index(row.route)
 
 
 def _default(sweep: Sweep, why: str) -> Choice:

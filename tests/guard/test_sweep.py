@@ -100,6 +100,13 @@ def test_the_winner(tmp_path, ms, loss, winner):
     assert select(sweep(tmp_path, ms, loss, "full")).route == winner
 
 
+@pytest.mark.parametrize(("loss", "winner"), [(0, "-fuse=on -tile=0"), (0.5, "-fuse=off -tile=2")])
+def test_a_draw_among_more_routes_than_there_are_finalists(tmp_path, loss, winner):
+    ms = {"on0": 5.02, "on2": 5, "off0": 5, "off1": 5, "off2": 5.01 + loss / 20}
+    losses = dict.fromkeys(["on0", "on2", "off0", "off1"], loss)
+    assert select(sweep(tmp_path, ms, losses, "full")).route == winner
+
+
 def test_a_resumed_sweep_keeps_its_baseline_its_best_and_phase_two(tmp_path):
     ms = {"on2": 2, "off1": 5}
     sweep(tmp_path, ms, search="fast")
