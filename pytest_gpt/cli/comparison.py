@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -53,8 +54,7 @@ def of_pair(old: Pin | Answers, new: Pin | Answers, keys: SampleKeys) -> Differe
     if isinstance(old, Pin) and isinstance(new, Pin):
         gone, doubts = _samples_gone(old, new, keys)
         weaker = [*matched.weakenings(old.matched, new.matched, gone), *doubts]
-        # A pin that was only renamed or pushed still lists what its own update accepted.
-        accepted = [] if dataclasses.replace(old, test=new.test, in_store=new.in_store) == new else new.accepted
+        accepted = list((Counter(new.accepted) - Counter(old.accepted)).elements())
         accepted = [text for text in accepted if not (weaker and text.startswith("weaker:"))]
         changes = [*matched.changes(old.matched, new.matched).values(), *_result_changes(old, new)]
     else:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core.blind_spots import FlatColumns
+from pytest_gpt.core.findings import Finding, Tally
 from pytest_gpt.core.matched import PLATFORM_PARTS
 from pytest_gpt.core.problem import Problem, Step
 from pytest_gpt.core.race import GAIN
@@ -49,6 +50,7 @@ class Guard:
         self._store = PinStore(settings.pins, settings.root, settings.store)
         self._old: Standing | None = None
         self._new: tuple[Pin, Engine] | None = None
+        self._searched = False
         self.undecided: Problem | None = None
         """A speed gate that could not tell. It makes the test a skip, once the body has passed."""
 
@@ -162,6 +164,7 @@ class Guard:
             choice = candidates.search(
                 self._bench, judge, self._settings, self._progress, record, old.pin if old else None
             )
+            self._searched = True
         record.speedup = choice.speedup
         record.notes += filter(None, [choice.note])
         record.warnings += choice.engine.notes
@@ -179,20 +182,16 @@ class Guard:
             )
             record.trials = list({trial.route: trial for trial in (*cached, default, ours) if trial}.values())
         if updating:
-            self._new = make_pin(record, case, choice.engine, self._today.path, latency_ms), choice.engine
+            pin = make_pin(record, case, choice.engine, self._today.path, latency_ms, old.pin if old else None)
+            self._new = pin, choice.engine
         return choice.engine
 
     def _pass_accuracy(self, choice: Choice, judge: References, origin: str) -> None:
         record, flat = self._record, FlatColumns()
         record.route = choice.route
         tally = self._bench.accuracy(choice.engine, judge, self._case.sets, flat)
-        worst = tally.worst
-        assert worst is not None
-        record.metric, record.loss, record.threshold = worst.metric, worst.loss, worst.limit
+        worst = self._note_losses(tally)
         record.warnings += flat.warnings()
-        record.worst_samples = [
-            SampleLoss(sample, f.subject, f.metric, f.loss, f.limit, f.element) for sample, f in tally.ranking
-        ]
         if not tally.passed:
             details = [*tally.details(), ("engine", f"{origin} {route_label(choice.route)}")]
             if self._old:
@@ -208,6 +207,15 @@ class Guard:
             record.warnings.append(
                 f"this engine takes {worst.share:.0%} of its tolerance, so other inputs or another device may miss it"
             )
+
+    def _note_losses(self, tally: Tally) -> Finding:
+        record, worst = self._record, tally.worst
+        assert worst is not None
+        record.metric, record.loss, record.threshold = worst.metric, worst.loss, worst.limit
+        record.worst_samples = [
+            SampleLoss(sample, f.subject, f.metric, f.loss, f.limit, f.element) for sample, f in tally.ranking
+        ]
+        return worst
 
     def _pass_budget(self, gates: SpeedGates, loads: int) -> dict[str, float]:
         if too_large := gates.footprint():
@@ -262,9 +270,7 @@ class Guard:
         if tally.worst is None:
             return
         if not tally.passed:
-            record, worst = self._record, tally.worst
-            record.metric, record.loss, record.threshold = worst.metric, worst.loss, worst.limit
-            headline = f"{what}: against the pinned references, {worst}"
+            headline = f"{what}: against the pinned references, {self._note_losses(tally)}"
             self._concede(Problem(headline, verdict="moved", details=tally.details()))
         elif self._settings.update:
             same = references.same(self._today, old.references)
@@ -327,6 +333,9 @@ class Guard:
     def _explained(self, problem: Problem) -> Problem:
         if self._old and self._old.changes:
             problem.details.append(("changed", self._old.summary()))
+        if self._searched and problem.verdict in ("slower", "over-budget"):
+            wider = Step('This is the best route that the search found. Widen routes=, or try routes="auto".')
+            problem.steps = [wider if step.flags == "--trt-tune" else step for step in problem.steps]
         return problem
 
     def _pinned_references(self, old: Standing) -> References:

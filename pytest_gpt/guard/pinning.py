@@ -17,9 +17,12 @@ from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import blob_of
 
 _MOST_TRIALS = 256
+_MOST_ACCEPTED = 32
 
 
-def make_pin(record: Record, case: Case, engine: Engine, references: Path, latency_ms: dict[str, float]) -> Pin:
+def make_pin(
+    record: Record, case: Case, engine: Engine, references: Path, latency_ms: dict[str, float], old: Pin | None
+) -> Pin:
     assert record.route is not None
     assert record.loss is not None
     places = [case.places.scratch, case.places.root, Path(sys.prefix), Path(tempfile.gettempdir()), Path.home()]
@@ -34,6 +37,8 @@ def make_pin(record: Record, case: Case, engine: Engine, references: Path, laten
         )
         for trial in _telling(record.trials, record.route)
     ]
+    # Earlier entries stay, or a second update on a branch would hide the first from its reviewer.
+    accepted = [*(old.accepted if old else []), *(_without_paths(text, places) for text in record.accepted)]
     return Pin(
         test=record.test,
         matched=case.matched,
@@ -45,7 +50,7 @@ def make_pin(record: Record, case: Case, engine: Engine, references: Path, laten
         latency_ms={shape: _rounded(ms) for shape, ms in latency_ms.items()},
         speedup=record.speedup and _rounded(record.speedup),
         trials=trials,
-        accepted=[_without_paths(text, places) for text in record.accepted],
+        accepted=accepted[-_MOST_ACCEPTED:],
         creep=record.creep or Creep(),
     )
 

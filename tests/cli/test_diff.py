@@ -8,7 +8,7 @@ from pytest_gpt.core.matched import LatencySpec
 from pytest_gpt.topk.pins import Pins
 
 from store.helpers import TEST, command, commit, git, pinned, save, with_matched
-from support import batch
+from support import batch, mlp
 
 
 @pytest.fixture
@@ -75,6 +75,18 @@ def test_what_was_accepted_and_the_creep_are_told(project, pin):
     assert "20% slower than the fastest earlier pin at shape 8x32, in 3 steps" in command("show", "test_model")
     commit()
     assert only("--strict", status=0)["status"] == "same"
+
+
+def test_a_second_update_does_not_hide_what_the_first_accepted(project, pin):
+    project.model(mlp(seed=1))
+    project.run("--trt-update", "--trt-accept").passes()
+    project.sample(4, x=batch(4))
+    project.run("--trt-update").passes("1 pin written")
+    assert [text.partition(":")[0] for text in only("--strict", status=1)["accepted"]] == ["moved"]
+    commit()
+    project.sample(5, x=batch(5))
+    project.run("--trt-update").passes("1 pin written")
+    assert only("--strict", status=0)["status"] == "changed"
 
 
 def test_top_k_answers(project):

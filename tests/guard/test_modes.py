@@ -52,7 +52,8 @@ def test_changed_weights(project, external):
     assert (save(mlp(seed=1)) == graph) == external
     project.run().fails("stale", "model (model.onnx) changed", "moved: the model moved, not the route")
     for flag in ("--trt-replay", "--trt-tune", "--trt-update"):
-        project.run(flag).fails("moved", 'output "y" has cos loss', "4 of 4 samples", "element", "--trt-accept")
+        run = project.run(flag).fails("moved", 'output "y" has cos loss', "4 of 4 samples", "element", "--trt-accept")
+        assert [sample["loss"] > 0.01 for sample in run.guard["worst_samples"]] == [True] * 4
     assert project.stored() == before
     project.run("--trt-update", "--trt-accept").passes("accepted")
     assert project.pin["accepted"][0].startswith("moved: ")
@@ -79,7 +80,8 @@ def test_a_slower_model(project):
     project.model(mlp(delay=8))
     project.run().fails("stale", "slower: the time over the pinned engine's is")
     for flag in ("--trt-replay", "--trt-tune", "--trt-update"):
-        assert project.run(flag).fails("slower", "limit 1.05", "pairs in").guard["ratio"] > 2
+        advice = "Look for a faster route" if flag == "--trt-replay" else "Widen routes="
+        assert project.run(flag).fails("slower", "limit 1.05", "pairs in", advice).guard["ratio"] > 2
     assert project.stored() == before
     project.run("--trt-update", "--trt-accept").passes()
     assert project.pin["accepted"][0].startswith("slower: ")
