@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from pytest_gpt import __version__, backends
-from pytest_gpt.cli import output
+from pytest_gpt.backends.trt import library
+from pytest_gpt.cli import models, output
 from pytest_gpt.cli.project import Contents, Project
 from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.problem import Problem, counted, listing, reason
@@ -41,18 +42,20 @@ def run(arguments: Namespace) -> int:
         else:
             checks.append(Check("warn", "rootdir", f"{store.root} depends on where pytest starts; add a pytest.ini"))
         checks += [*_pins(store, contents, platforms)]
-        try:
-            checks += [*_git(store, contents), *_store(store, contents)]
-        except Problem as problem:
-            checks.append(_failed("store", problem))
+        for subject, examine in (("git", _git), ("store", _store)):
+            try:
+                checks += [*examine(store, contents)]
+            except Problem as problem:
+                checks.append(_failed(subject, problem))
     failed = any(check.status == "fail" for check in checks)
     lines = table([[check.status, check.subject, check.message] for check in checks])
     return output.result(arguments, {"ok": not failed, "checks": checks}, lines, int(failed))
 
 
 def _failed(subject: str, problem: Problem) -> Check:
-    headline, *rest = output.explained(problem)
-    return Check("fail", subject, " ".join([f"{headline}.", *map(str.strip, rest)]))
+    details = "".join(f" ({label}: {text})" for label, text in problem.details)
+    steps = output.explained(problem)[1 + len(problem.details) :]
+    return Check("fail", subject, " ".join([f"{problem.headline}{details}.", *steps]))
 
 
 def _installed(*names: str) -> list[str]:
@@ -68,6 +71,9 @@ def _installation() -> Iterator[Check]:
 
 def _backends(platforms: list[Platform]) -> Iterator[Check]:
     for name in backends.NAMES:
+        if name == "tensorrt" and library.installed() is None:
+            yield Check("note", name, library.NOT_INSTALLED)
+            continue
         try:
             found = backends.get(name).device().platform
         except Exception as error:  # A runtime that cannot start raises anything.
@@ -90,6 +96,7 @@ def _pins(store: PinStore, contents: Contents, platforms: list[Platform]) -> Ite
     if elsewhere := sorted({target for target, _ in pinned} - runtimes.keys()):
         yield Check("note", "pins", f"this machine cannot check those for {listing(elsewhere)}")
     for path, pin in contents.pins.items():
+        yield from (Check("warn", "pins", text) for text in models.changed_files(pin, store.root))
         try:
             for kind, blob in [] if pin.in_store else pin.blobs:
                 store.beside_pins(blob, kind)

@@ -7,7 +7,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from pytest_gpt.cli import output
+from pytest_gpt.cli import models, output
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import route_label
@@ -45,4 +45,10 @@ def run(arguments: Namespace) -> int:
     ]
     if "-ort:" in pin.route or "-cuda:" in pin.route:
         lines.append("Apply the route's -ort: or -cuda: settings where you load it; the runtime does not by itself.")
-    return output.result(arguments, {"folder": str(arguments.folder), "files": sums, "pin": pin}, lines)
+    warnings = list(models.changed_files(pin, project.store.root))
+    lines += [
+        *(f"Warning: {text}." for text in warnings),
+        "No test was run. To see that the pin is fresh, run:  pytest",
+    ]
+    document = {"folder": str(arguments.folder), "files": sums, "pin": pin, "warnings": warnings}
+    return output.result(arguments, document, lines)
