@@ -200,3 +200,10 @@ def test_parallel_builds_give_the_same_trials_and_none_runs_during_a_timing(proj
     assert trials() == alone
     assert ("build", 2) in seen
     assert {count for method, count in seen if method == "time"} == {0}
+
+
+def test_the_quantisers_standing_advice_stays_out_of_the_logs(project):
+    project.declare(routes='"-precision=int8 -int8:reduce_range=on -int8:mode=[dynamic|static]"')
+    trials = project.run("--trt-tune").passes().guard["trials"]
+    assert len(trials) > 1
+    assert not any("Please consider" in trial["log"] for trial in trials)

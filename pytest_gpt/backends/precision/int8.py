@@ -11,6 +11,7 @@ from onnxruntime import quantization
 
 from pytest_gpt.backends.precision import graph as edit
 from pytest_gpt.backends.precision import int8_dynamic
+from pytest_gpt.backends.precision.quiet import without_advice
 from pytest_gpt.backends.protocol import Job
 from pytest_gpt.core.identity import digest
 from pytest_gpt.inputs import onnx_files
@@ -75,7 +76,7 @@ def _static(
     kept = job.shared / f"ranges-{digest([str(job.model), recipe['-int8:calibration'], old])[:16]}.json"
     if "calibration_cache_path" in inspect.signature(quantization.quantize_static).parameters:
         settings["calibration_cache_path"] = kept if kept.exists() else ranges
-    with Archive(job.samples[0]) as data:
+    with Archive(job.samples[0]) as data, without_advice():
         quantization.quantize_static(
             source,
             target,

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 from onnxruntime import quantization
 
 from pytest_gpt.backends.precision import graph as edit
+from pytest_gpt.backends.precision.quiet import without_advice
 from pytest_gpt.backends.protocol import Job
 from pytest_gpt.core.identity import digest
 from pytest_gpt.store import files
@@ -78,7 +79,8 @@ def _alone(
 
 def _quantise_alone(part: onnx.ModelProto, settings: Mapping[str, Any], folder: Path, target: Path) -> None:
     (folder / "float.onnx").write_bytes(part.SerializeToString())
-    quantization.quantize_dynamic(folder / "float.onnx", folder / "int8.onnx", list(OPERATORS), **settings)
+    with without_advice():
+        quantization.quantize_dynamic(folder / "float.onnx", folder / "int8.onnx", list(OPERATORS), **settings)
     result = onnx.ModelProto.FromString((folder / "int8.onnx").read_bytes())
     edit.drop_unused(result.graph)
     # Two nodes can read one weight in different layouts, so each result is named by its content.
