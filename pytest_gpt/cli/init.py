@@ -16,6 +16,7 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.inputs import onnx_files
 from pytest_gpt.inputs.signature import Signature, Tensor, kind_of
 from pytest_gpt.store import files
+from pytest_gpt.store.pins import LARGE_BYTES
 
 _ROUTES = 'routes={"onnxruntime": "-precision=[fp32|int8]", "tensorrt": "-precision=[fp32|fp16]"},'
 
@@ -31,7 +32,7 @@ def run(arguments: Namespace) -> int:
     _check(arguments, test)
     project = Project.of(arguments)
     model = onnx_files.read_graph(path, str(path))
-    onnx_files.weight_files(model, path.parent, str(path))
+    size = sum(part.stat().st_size for part in (path, *onnx_files.weight_files(model, path.parent, str(path))))
     signature = onnx_files.signature(model, str(path))
 
     keywords = [f"model={_from_test(path, test)},"]
@@ -60,6 +61,11 @@ def run(arguments: Namespace) -> int:
     notes = [] if arguments.data else ["Its samples are made up, so it tries no lower precision. Give it real ones."]
     if not Path(os.path.abspath(path)).is_relative_to(project.store.root):
         notes.append("The model lies outside this project. Move it in, or a fresh clone will not find it.")
+    if size > LARGE_BYTES:
+        notes.append(
+            f"The model has {size / 1e6:.0f} MB, and git keeps every version. Before the first commit, put it under "
+            "Git LFS; do the same for trt_pins/engines/, or set trt_store."
+        )
     steps = [
         f"Tune and pin it:  {shlex.join(['pytest', test.as_posix(), '--trt-update'])}",
         f"Then commit the test, the model and {project.store.name(project.store.folder)}/.",

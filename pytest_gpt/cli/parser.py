@@ -14,7 +14,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments, rest = parser.parse_known_args(argv)
     if rest and arguments.command != "import":
         # Only the names, since a value may be a URL with a password.
-        parser.error(f"unrecognized arguments: {' '.join(w.partition('=')[0].partition('://')[0] for w in rest)}")
+        names = " ".join(word.partition("=")[0].partition("://")[0] for word in rest)
+        expanded = getattr(arguments, "data", None) and not rest[0].startswith("-")
+        parser.error(
+            f"unrecognized arguments: {names}" + '; quote a glob, as in --data="samples/*.npz"' * bool(expanded)
+        )
     arguments.for_pytest = rest
     return arguments
 

@@ -116,7 +116,7 @@ class SpeedGates:
         self.record.creep = pin.creep.after(heats.by_shape(), pin.speedup)
         details = [
             ("race", f"{race.pairs} pairs in {race.loads} loads at shape {race.shape}, by {race.clock} time"),
-            ("latency", f"{heats.latency_ms(0):.3g} ms, the pinned engine {heats.latency_ms(1):.3g} ms"),
+            ("latency", f"{heats.latency_ms(0):.3g} ms, the pinned engine {heats.latency_ms(1):.3g} ms, unpaired"),
         ]
         if race.verdict == "regression":
             step = Step("Look for a faster route:", "--trt-tune")

@@ -191,7 +191,7 @@ class Remote:
         except Exception as error:  # Each file system has exceptions of its own.
             raise StoreFailure(
                 f"the store {self.name} could not {action}",
-                "Check the URL, the network and the credentials, then run it again. The pin was left as it is.",
+                "Check the URL, the network and the credentials, then run it again. No pin was changed.",
                 reason=without_secrets(reason(error, 100_000))[:500],
             ) from None
         finally:

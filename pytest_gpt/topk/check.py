@@ -88,7 +88,7 @@ def _runnable(kernel: Kernel, suite: Suite) -> tuple[list[Case], dict[str, str]]
         if why := plan.cannot_run(case, suite):
             unable[case.family] = why
         elif lacking := kernel.lacks(case.needs):
-            left_out[f"cases with {lacking}"] = "the kernel does not take it"
+            left_out[f"cases with {lacking}="] = "the kernel does not take it"
         else:
             cases.append(case)
     for name in suite.only or ():

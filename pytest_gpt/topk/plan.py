@@ -122,7 +122,7 @@ def _unfit(family: str, suite: Suite, dtype: str) -> str | None:
 def _omission(case: Case, suite: Suite) -> tuple[str, str] | None:
     for name in (case.family, case.name, *case.needs):
         if name in suite.skip:
-            return (f"cases with {name}" if name in ARGUMENTS else name), "skip="
+            return (f"cases with {name}=" if name in ARGUMENTS else name), "skip="
     if why := _unfit(case.family, suite, case.dtype):
         return case.family, why
     level = _LEVEL_OF.get(case.family)

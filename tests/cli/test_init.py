@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from pytest_gpt import cli
+from pytest_gpt.cli import init
+
 from store.helpers import command
 from support import mlp, model_of, parsed
 
@@ -73,3 +76,12 @@ def test_bad_input_writes_nothing(project, arguments, words):
     before = {path: path.read_bytes() for path in project.path.glob("*.*") if path.is_file()}
     assert words in command("init", *arguments, status=2)
     assert {path: path.read_bytes() for path in project.path.glob("*.*") if path.is_file()} == before
+
+
+def test_advice_on_a_large_model_and_on_a_glob_that_the_shell_expanded(project, monkeypatch, capsys):
+    assert "Git LFS" not in command("init", "model.onnx", "--output=test_small.py")
+    monkeypatch.setattr(init, "LARGE_BYTES", 100)
+    assert "Before the first commit, put it under Git LFS" in command("init", "model.onnx")
+    with pytest.raises(SystemExit):
+        cli.main(["init", "model.onnx", "--data", "data/0.npz", "data/1.npz"])
+    assert "quote a glob" in capsys.readouterr().err

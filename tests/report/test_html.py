@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from pytest_gpt.core.record import Record, Trial
 from pytest_gpt.report.html import scatter
 
+from support import mlp
+
 GRIDS = """
 from pytest_gpt import compare_kernels
 
@@ -160,3 +162,16 @@ def test_every_route_is_drawn_inside_the_chart_whatever_its_figures(trials, limi
     places = [re.findall(r"[-\w.]+", mark.get("transform"))[1:] for mark in chart.findall("path")]
     assert len(places) == len(trials)
     assert all(0 < float(x) < 600 and 0 < float(y) < 350 for x, y in places)
+
+
+def test_a_moved_model_is_drawn_beyond_the_limit_with_its_samples(project):
+    project.pinned()
+    project.model(mlp(seed=1))
+    project.run("--trt-html=report.html").fails("stale")
+    page = (project.path / "report.html").read_text(encoding="utf-8")
+    assert "Worst samples" in page
+    height = {
+        kind: float(y) for y, kind in re.findall(r'translate\([\d.]+ ([\d.]+)\)" class="mark (\w+)"><title', page)
+    }
+    (limit,) = re.findall(r'y2="([\d.]+)" class="limit"', page)
+    assert height["chosen"] < float(limit) < height["pin"]

@@ -55,7 +55,7 @@ def failure(kernel, **options):
 def test_numpy_passes_and_the_result_says_what_was_left_out():
     result = check_topk(partition, k=64)
     assert set(result.families) == {*VALUES, "overflow", "widths", "rows", "layout", "state", "repeat"}
-    assert "cases with lengths, cases with starts, cases with hint, cases with out (the kernel does" in str(result)
+    assert "cases with lengths=, cases with starts=, cases with hint=, cases with out= (the kernel" in str(result)
     assert "widths over 65,536" in result.left_out
     assert not list(Path().iterdir())
 

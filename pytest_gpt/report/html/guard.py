@@ -80,6 +80,11 @@ def _routes(record: Record) -> Element | None:
         "details",
         tag("summary", counted(len(rows), "route") + ", as pinned" * record.from_pin),
         tag("p", "All with ", _knobs(" ".join(shared)), class_="quiet") if shared else None,
+        tag(
+            "p", "Each time is of its own moment in the sweep; compare the speed-ups, which are paired.", class_="quiet"
+        )
+        if len(rows) > 1
+        else None,
         table(["#", "status", "loss", "ms", "speed-up", "route"], rows, (0, 2, 3, 4)),
         class_="routes",
         **({"open": ""} if len(rows) <= _MOST_OPEN else {}),

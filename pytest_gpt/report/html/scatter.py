@@ -70,6 +70,8 @@ def figure(record: Record) -> Element | None:
 
 
 def chosen_word(record: Record) -> str:
+    if record.route is None:
+        return "today's references"
     return "winner" if record.mode in ("tune", "update") and not record.from_pin else "under test"
 
 
@@ -80,8 +82,8 @@ def _points(record: Record) -> Iterator[_Point]:
             yield _Point(trial.status, str(number), trial)
     if record.pinned:
         yield _Point("pin", "pin", record.pinned)
-    if record.route is not None and record.threshold is not None:
-        own = Trial(record.route, "ok", record.loss, record.latency_ms)
+    if record.threshold is not None and (record.route is not None or record.worst_samples):
+        own = Trial(record.route or "", "ok", record.loss, record.latency_ms)
         ranked = (t for t in trials if t.route == record.route and not record.from_pin)
         yield _Point("chosen", chosen_word(record), next(ranked, own))
 
