@@ -42,10 +42,11 @@ def figure(record: Record) -> Element | None:
     limit = []
     if record.threshold is not None:
         y = axes.y(record.threshold)
+        x, anchor = (_LEFT + 4, "start") if record.route is None else (_RIGHT - 4, "end")  # Clear of the untimed mark.
         limit = [
             tag("rect", x=_LEFT, y=_TOP, width=_RIGHT - _LEFT, height=y - _TOP, class_="beyond"),
             line(_LEFT, y, _RIGHT, y, "limit"),
-            label(_RIGHT - 4, y - 6, f"limit {record.threshold:g}", "end", "strong"),
+            label(x, y - 6, f"limit {record.threshold:g}", anchor, "strong"),
         ]
     marks = [_mark(point.kind, *axes.place(point.trial), _describe(point)) for point in points]
     loss = f"{record.metric or ''} loss".strip()
@@ -71,7 +72,7 @@ def figure(record: Record) -> Element | None:
 
 def chosen_word(record: Record) -> str:
     if record.route is None:
-        return "today's references"
+        return "moved"
     return "winner" if record.mode in ("tune", "update") and not record.from_pin else "under test"
 
 
