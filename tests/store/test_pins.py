@@ -21,14 +21,12 @@ def test_a_damaged_file(project, harm, words, kind):
     harm(*project.path.glob(f"trt_pins/{kind}/*"))
     before = project.stored()
     assert words in command("verify", status=1)
-    if "changed" in words:
-        for flags in ([], ["--trt-update"]):
-            project.run(*flags).fails("broken-pin", words, "version control", "--trt-update --trt-accept")
-        assert project.stored() == before
-        project.run("--trt-update", "--trt-accept").passes()
-        command("verify")
-    else:
-        project.run().fails("broken-pin", words)
+    for flags in ([], ["--trt-update"]):
+        project.run(*flags).fails("broken-pin", words, "version control", "--trt-update --trt-accept")
+    assert project.stored() == before
+    project.run("--trt-update", "--trt-accept").passes()
+    project.run().passes()
+    command("verify")
 
 
 def test_a_pin_that_cannot_be_read_is_never_overwritten(project):
