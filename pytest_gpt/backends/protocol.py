@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -59,6 +60,9 @@ class Engine:
     @property
     def name(self) -> str:
         return " ".join(path.name for path in self.files)
+
+    def moved_to(self, folder: Path) -> Engine:
+        return replace(self, files=[Path(shutil.move(path, folder / path.name)) for path in self.files])
 
 
 class Runner(Protocol):

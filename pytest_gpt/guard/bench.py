@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -59,9 +57,7 @@ class Bench:
                 start = time.monotonic()
                 engine: Engine = self.worker.ask("build", job)
             self.builds.append((time.monotonic() - start, sum(path.stat().st_size for path in engine.files)))
-            return dataclasses.replace(
-                engine, files=[Path(shutil.move(path, shelf / path.name)) for path in engine.files]
-            )
+            return engine.moved_to(shelf)
 
     def accuracy(
         self,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import os
 import queue
-import shutil
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,10 +40,7 @@ class Prebuilt:
     def take(self, shelf: Path) -> Engine | None:
         if self.fault:
             raise self.fault
-        if self.engine is None:
-            return None
-        moved = [Path(shutil.move(path, shelf / path.name)) for path in self.engine.files]
-        return dataclasses.replace(self.engine, files=moved)
+        return self.engine.moved_to(shelf) if self.engine else None
 
 
 class Builders(Protocol):
@@ -91,7 +87,7 @@ class LocalBuilders:
         try:
             with tempfile.TemporaryDirectory(dir=job.folder, ignore_cleanup_errors=True) as folder:
                 engine = worker.ask("build", dataclasses.replace(job, folder=Path(folder)))
-                kept = Prebuilt(engine).take(job.folder)
+                kept = engine.moved_to(job.folder)
             return Prebuilt(kept, log=worker.take_log())
         except Fault as fault:  # It may have crashed for lack of memory, so it gets another try alone.
             return Prebuilt(fault=fault if fault.status == "timeout" else None, log=worker.take_log())
