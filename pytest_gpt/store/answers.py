@@ -1,4 +1,4 @@
-"""The files of pinned top-k answers, as the `pytest-gpt` command lists, compares and renames them."""
+"""The files of pinned top-k answers."""
 
 from __future__ import annotations
 

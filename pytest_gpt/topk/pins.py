@@ -11,13 +11,12 @@ import numpy as np
 
 from pytest_gpt.core.problem import Problem, Step
 from pytest_gpt.store import files
-from pytest_gpt.store.pins import folder_name
+from pytest_gpt.store.answers import FOLDER, FORMAT, Answers, encode
+from pytest_gpt.store.pins import PinStore, folder_name
 from pytest_gpt.topk import devices
 from pytest_gpt.topk.arrays import Array
 from pytest_gpt.topk.inputs import Inputs
 from pytest_gpt.topk.suite import Suite
-
-FORMAT = 1
 
 
 def entry(inputs: Inputs, answer: Array, suite: Suite) -> str:
@@ -41,8 +40,8 @@ class Pins:
     @classmethod
     def of(cls, folder: Path, root: Path, test: str, device: str | None) -> Pins:
         target = files.slug(devices.describe(device))
-        path = folder / "topk" / f"{folder_name(test, target)}.json"
-        return cls(path, files.shown(path, root) if path.is_relative_to(root) else str(path), test, target)
+        path = folder / FOLDER / f"{folder_name(test, target)}.json"
+        return cls(path, PinStore(folder, root).name(path), test, target)
 
     def needs_writing(self, case: str, found: str, update: bool, accept: bool) -> bool:
         """Raise a Problem if the answer is not the pinned one, and this run may not pin it."""
@@ -68,9 +67,9 @@ class Pins:
     def write(self, entries: dict[str, str]) -> None:
         try:
             with files.machine_lock(str(self.path.resolve())):
-                content = {"format": FORMAT, "test": self.test, "target": self.target, "cases": self._read() | entries}
+                content = encode(Answers(self.test, self.target, self._read() | entries))
                 with files.atomic(self.path) as file:
-                    file.write(json.dumps(content, indent=2, sort_keys=True).encode() + b"\n")
+                    file.write(content)
         except OSError as error:
             raise Problem(
                 f"{self.shown} could not be written: {error.strerror}", "Choose another folder with --trt-pins."
