@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import tempfile
 from argparse import Namespace
 from collections import Counter
@@ -15,6 +14,8 @@ from pytest_gpt.cli import comparison, output
 from pytest_gpt.cli.comparison import STATUSES, Difference
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.text import one_line
+from pytest_gpt.report.markdown import code_block
 from pytest_gpt.store import answers, documents, files
 from pytest_gpt.store import pin as pin_format
 from pytest_gpt.store.answers import Answers
@@ -36,7 +37,7 @@ def run(arguments: Namespace) -> int:
     failing = {"broken", "deleted", "weaker", *(["accepted"] if arguments.strict else [])} & counts.keys()
     verdict = ", ".join(f"{count} {status}" for status, count in counts.items()) + ". "
     verdict += "This needs a review." if failing else "No guard got weaker, and no pin was deleted."
-    details = [output.one_line(line) for one in found if one.status != "same" for line in _lines(one)]
+    details = [one_line(line) for one in found if one.status != "same" for line in _lines(one)]
     lines = _markdown(verdict, details) if arguments.markdown else [*details, f"Pins: {verdict}"]
     return output.result(arguments, {"ok": not failing, "pins": found}, lines, int(bool(failing)))
 
@@ -118,7 +119,6 @@ def _markdown(verdict: str, details: list[str]) -> list[str]:
     text = "\n".join(details).rstrip()
     cut = len(text) > _MOST_MARKDOWN
     text = text[:_MOST_MARKDOWN].rpartition("\n")[0] if cut else text
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    block = ["", f"{fence}text", *text.split("\n"), fence] if text else []
+    block = ["", *code_block(text).split("\n")] if text else []
     rest = ["", "The list is cut short here; `pytest-gpt diff` prints all of it."] if cut else []
     return ["### Pins", "", f"**{verdict}**", *block, *rest]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.schema import to_plain
-from pytest_gpt.core.text import printable
+from pytest_gpt.core.text import one_line
 
 JSON_FORMAT = 1
 
@@ -30,13 +30,11 @@ def failure(problem: Problem, as_json: bool) -> None:
 
 
 def explained(problem: Problem) -> list[str]:
-    steps = [step.text if step.flags is None else f"{step.text}  pytest {step.flags}" for step in problem.steps]
-    return [problem.headline, *(f"  {label}  {text}" for label, text in problem.details), *steps]
+    return [problem.headline, *(f"  {label}  {text}" for label, text in problem.details), *steps(problem)]
 
 
-def one_line(text: str) -> str:
-    """A line break in a pin's text must not start a line that reads as ours."""
-    return " ".join(printable(text).splitlines())
+def steps(problem: Problem) -> list[str]:
+    return [step.text if step.flags is None else f"{step.text}  pytest {step.flags}" for step in problem.steps]
 
 
 def _json(document: Mapping[str, object]) -> None:

@@ -11,3 +11,8 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 def printable(text: str) -> str:
     """Without colour codes, and without the characters that a terminal acts on or XML forbids."""
     return _UNPRINTABLE.sub(" ", _ESCAPES.sub("", text))
+
+
+def one_line(text: str) -> str:
+    """Printable, and with no line break that could start a line that reads as ours."""
+    return " ".join(printable(text).splitlines())

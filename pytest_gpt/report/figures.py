@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pytest_gpt.core.record import Record
 
+COLUMNS = ("loss / limit", "ms", "speed-up", "time over pin (98% interval)")
+
 
 def number(value: float | None) -> str:
     if value is None:
@@ -15,11 +17,20 @@ def speedup(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
 
 
+def measured_loss(value: float | None) -> str:
+    """A record has no infinity, so a loss that was measured and is absent is one that no number describes."""
+    return "inf" if value is None else number(value)
+
+
 def loss(record: Record) -> str:
     if record.threshold is None:
         return "-"
-    # A record has no infinity, so a limit without a loss is one that no number describes.
-    return f"{'inf' if record.loss is None else number(record.loss)} / {record.threshold:g} {record.metric}"
+    return f"{measured_loss(record.loss)} / {record.threshold:g} {record.metric}"
+
+
+def columns(record: Record) -> list[str]:
+    """A guard's cells under COLUMNS."""
+    return [loss(record), number(record.latency_ms), speedup(record.speedup), str(record.race or "-")]
 
 
 def duration(seconds: float) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record
-from pytest_gpt.core.text import printable
+from pytest_gpt.core.text import one_line, printable
 from pytest_gpt.report import figures, terminal
 from pytest_gpt.report.run import NOTHING_RAN, Run, explanation, remarks, standing, tally, worst_first
 
@@ -15,10 +15,7 @@ _MOST_BYTES = 400_000
 """For the rows, and again for the details. GitHub drops a step's whole summary past 1 MiB."""
 _MOST_CHARACTERS = 8000
 _SIGNS = {"failed": "❌", "passed": "✅", "undecided": "❔", "not checked": "⚠️"}
-_HEAD = (
-    "| result | verdict | test | loss / limit | ms | speed-up | time over pin (98% interval) |\n"
-    "|---|---|---|---|--:|--:|---|"
-)
+_HEAD = f"| result | verdict | test | {' | '.join(figures.COLUMNS)} |\n|---|---|---|---|--:|--:|---|"
 
 
 def summary(run: Run) -> str:
@@ -49,14 +46,13 @@ def _fitting(parts: list[str]) -> Iterator[str]:
 
 
 def _row(record: Record) -> str:
+    loss, *speed = figures.columns(record)
     cells = [
         f"{_SIGNS[standing(record)]} {standing(record)}",
         record.verdict,
         _code(record.test),
-        "-" if record.threshold is None else _code(figures.loss(record)),
-        figures.number(record.latency_ms),
-        figures.speedup(record.speedup),
-        str(record.race or "-"),
+        "-" if record.threshold is None else _code(loss),
+        *speed,
     ]
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
@@ -66,12 +62,16 @@ def _details(record: Record) -> str:
     text = printable("\n\n".join(filter(None, [explanation(record), labelled])))
     if len(text) > _MOST_CHARACTERS:
         text = text[:_MOST_CHARACTERS] + " [...]"
+    return f"### {standing(record)}: {_code(record.test)}\n\n{code_block(text)}"
+
+
+def code_block(text: str) -> str:
     fence = _ticks(text, 3)
-    return f"### {standing(record)}: {_code(record.test)}\n\n{fence}text\n{text}\n{fence}"
+    return f"{fence}text\n{text}\n{fence}"
 
 
 def _code(text: str) -> str:
-    text = " ".join(printable(text).splitlines())
+    text = one_line(text)
     ticks = _ticks(text, 1)
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 

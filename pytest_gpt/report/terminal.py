@@ -24,16 +24,11 @@ def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, str
         [
             record.verdict,
             name if names.count(name) == 1 else record.test,
-            figures.loss(record),
-            figures.number(record.latency_ms),
-            figures.speedup(record.speedup),
-            str(record.race or "-"),
+            *figures.columns(record),
         ]
         for record, name in zip(ordered, names, strict=True)
     ]
-    head, *lines = table(
-        [["verdict", "test", "loss / limit", "ms", "speed-up", "time over pin (98% interval)"], *rows], (3, 4)
-    )
+    head, *lines = table([["verdict", "test", *figures.COLUMNS], *rows], (3, 4))
     yield head, None
     for record, line in zip(ordered, lines, strict=True):
         yield printable(line), record.outcome

@@ -53,14 +53,10 @@ def _samples(record: Record) -> Element | None:
         return None
     head = ["sample", "output", "loss", "limit", "share of the limit", "worst element"]
     rows: list[list[Child]] = [
-        [s.sample, s.subject, _loss(s.loss), f"{s.limit:g} {s.metric}", _share(s), s.element]
+        [s.sample, s.subject, figures.measured_loss(s.loss), f"{s.limit:g} {s.metric}", _share(s), s.element]
         for s in record.worst_samples
     ]
     return tag("details", tag("summary", "Worst samples"), table(head, rows, (2,)), open="", class_="samples")
-
-
-def _loss(loss: float | None) -> str:
-    return "inf" if loss is None else figures.number(loss)
 
 
 def _share(sample: SampleLoss) -> Element:
@@ -96,7 +92,7 @@ def _route(record: Record, trial: Trial, shared: list[str]) -> Iterator[Child]:
     roles += ["pin"] * bool(record.pinned and trial.route == record.pinned.route)
     yield badge("passed" if trial.status == "ok" else "failed", trial.status)
     ran = trial.status in ("ok", "inaccurate")
-    yield _loss(trial.loss) if ran else "-"
+    yield figures.measured_loss(trial.loss) if ran else "-"
     yield figures.number(trial.latency_ms)
     yield figures.speedup(trial.speedup)
     own = " ".join(token for token in trial.route.split() if token not in shared)

@@ -45,16 +45,13 @@ def document(run: Run) -> str:
 
 
 def _overview(records: Sequence[Record]) -> ElementTree.Element:
-    head = ["result", "verdict", "test", "loss / limit", "ms", "speed-up", "time over pin (98% interval)"]
+    head = ["result", "verdict", "test", *figures.COLUMNS]
     rows: list[list[Child]] = [
         [
             badge(standing(record)),
             record.verdict,
             tag("a", record.test, href=f"#guard-{number}"),
-            figures.loss(record),
-            figures.number(record.latency_ms),
-            figures.speedup(record.speedup),
-            str(record.race or "-"),
+            *figures.columns(record),
         ]
         for number, record in enumerate(records, 1)
     ]

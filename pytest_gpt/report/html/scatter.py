@@ -151,7 +151,7 @@ def _mark(kind: str, x: float, y: float, title: str = "") -> Element:
 
 def _describe(point: _Point) -> str:
     trial = point.trial
-    loss = "inf" if trial.loss is None else figures.number(trial.loss)
+    loss = figures.measured_loss(trial.loss)
     return f"{point.name}: {route_label(trial.route)}; loss {loss}, {figures.number(trial.latency_ms)} ms"
 
 
