@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from pytest_gpt import __version__, backends
-from pytest_gpt.backends.trt import library
-from pytest_gpt.cli import models, output
+from pytest_gpt.cli import output
+from pytest_gpt.cli.models import ModelFiles
 from pytest_gpt.cli.project import Contents, Project
 from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.problem import Problem, counted, listing, reason
@@ -54,8 +54,7 @@ def run(arguments: Namespace) -> int:
 
 def _failed(subject: str, problem: Problem) -> Check:
     details = "".join(f" ({label}: {text})" for label, text in problem.details)
-    steps = output.explained(problem)[1 + len(problem.details) :]
-    return Check("fail", subject, " ".join([f"{problem.headline}{details}.", *steps]))
+    return Check("fail", subject, " ".join([f"{problem.headline}{details}.", *output.steps(problem)]))
 
 
 def _installed(*names: str) -> list[str]:
@@ -71,9 +70,6 @@ def _installation() -> Iterator[Check]:
 
 def _backends(platforms: list[Platform]) -> Iterator[Check]:
     for name in backends.NAMES:
-        if name == "tensorrt" and library.installed() is None:
-            yield Check("note", name, library.NOT_INSTALLED)
-            continue
         try:
             found = backends.get(name).device().platform
         except Exception as error:  # A runtime that cannot start raises anything.
@@ -95,8 +91,9 @@ def _pins(store: PinStore, contents: Contents, platforms: list[Platform]) -> Ite
             yield Check("warn", "pins", f"some are for {runtime}, and {runtimes[target]} is installed: they are stale")
     if elsewhere := sorted({target for target, _ in pinned} - runtimes.keys()):
         yield Check("note", "pins", f"this machine cannot check those for {listing(elsewhere)}")
+    models = ModelFiles(store.root)
     for path, pin in contents.pins.items():
-        yield from (Check("warn", "pins", text) for text in models.changed_files(pin, store.root))
+        yield from (Check("warn", "pins", text) for text in models.changed(pin))
         try:
             for kind, blob in [] if pin.in_store else pin.blobs:
                 store.beside_pins(blob, kind)
@@ -119,14 +116,14 @@ def _git(store: PinStore, contents: Contents) -> Iterator[Check]:
 
 
 def _store(store: PinStore, contents: Contents) -> Iterator[Check]:
-    if not (store.url or any(pin.in_store for pin in contents.pins.values())):
+    needed = any(pin.in_store for pin in contents.pins.values())
+    if not (store.url or needed):
         yield Check("ok", "store", "none: engines lie beside the pins")
         return
     remote = store.require_remote()
     if remote.exists():
         yield Check("ok", "store", f"{remote.name} answers; the cache is {cache_folder()}")
     else:
-        needed = any(pin.in_store for pin in contents.pins.values())
         yield Check("fail" if needed else "note", "store", f"{remote.name} is empty, or does not exist")
     if local := sum(not pin.in_store for pin in contents.pins.values()):
         yield Check("warn", "store", f"it is not used by {counted(local, 'pin')} yet; run pytest-gpt push")

@@ -7,7 +7,8 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from pytest_gpt.cli import models, output
+from pytest_gpt.cli import output
+from pytest_gpt.cli.models import ModelFiles
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import route_label
@@ -45,7 +46,7 @@ def run(arguments: Namespace) -> int:
     ]
     if "-ort:" in pin.route or "-cuda:" in pin.route:
         lines.append("Apply the route's -ort: or -cuda: settings where you load it; the runtime does not by itself.")
-    warnings = list(models.changed_files(pin, project.store.root))
+    warnings = list(ModelFiles(project.store.root).changed(pin))
     lines += [
         *(f"Warning: {text}." for text in warnings),
         "No test was run. To see that the pin is fresh, run:  pytest",

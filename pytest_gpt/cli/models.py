@@ -12,12 +12,25 @@ from pytest_gpt.inputs.model import OnnxModel
 from pytest_gpt.store.pin import Pin
 
 
-def changed_files(pin: Pin, root: Path) -> Iterator[str]:
-    """A sentence for each ONNX file of the project that is no longer the one in the pin."""
-    for source in pin.matched.model.values():
+class ModelFiles:
+    """The project's ONNX files. Each is read once, however many pins name it."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._digests: dict[str, str | None] = {}
+
+    def changed(self, pin: Pin) -> Iterator[str]:
+        """A sentence for each file that is no longer the one in the pin."""
+        for source in pin.matched.model.values():
+            if source.name not in self._digests:
+                self._digests[source.name] = self._digest(source.name)
+            if self._digests[source.name] not in (None, source.sha256):
+                yield f"{source.name} has changed since {pin.test} was pinned, and the engine is of the earlier model"
+
+    def _digest(self, name: str) -> str | None:
         # A pin's text names the file, so it may be no path at all, or lead out of the project.
         with suppress(Problem, OSError, ValueError):
-            path = root / source.name
-            inside = Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root))
-            if inside and path.is_file() and OnnxModel(path, source.name).source.sha256 != source.sha256:
-                yield f"{source.name} has changed since {pin.test} was pinned, and the engine is of the earlier model"
+            path = self._root / name
+            if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self._root)) and path.is_file():
+                return OnnxModel(path, name).source.sha256
+        return None

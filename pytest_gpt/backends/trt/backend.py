@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_gpt.backends.protocol import Device, Engine, Job, Runner
+from pytest_gpt.backends.protocol import Device, Engine, Job, Runner, Unavailable
 from pytest_gpt.backends.trt import knobs, library
 from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.routes import Knob
@@ -16,6 +16,8 @@ class TrtBackend:
     """CUDA is imported only where it is used, since TensorRT-RTX builds without a GPU."""
 
     def device(self) -> Device:
+        if library.installed() is None:  # Before CUDA's packages, whose absence would hide this one.
+            raise Unavailable(library.NOT_INSTALLED)
         from pytest_gpt.backends.trt import cuda
 
         gpu = cuda.gpu()
