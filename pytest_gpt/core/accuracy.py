@@ -169,7 +169,7 @@ def _compare(rule: Rule, subject: str, name: str, output: Array, reference: Arra
     if exact:
         fault = f"must match exactly, and differs in {int(gap.sum())} of {gap.size} elements"
         return Finding(subject, rule.metric, math.inf, t.threshold, fault, element)
-    loss = metrics.loss(t.metric, output, reference, t.atol or 0, t.rtol or 0)
+    loss = metrics.loss(t.metric, output, reference, t.atol or 0, t.rtol or 0, gap)
     return Finding(subject, rule.metric, loss, t.threshold, element=element)
 
 

@@ -91,8 +91,8 @@ class FlatColumns:
             if any(metrics.is_exact(side) or side.dtype.kind == "c" for side in (output, reference)):
                 continue
             key = (name, reference.shape[-1])
-            both = np.stack([metrics.widen(side).reshape(-1, key[1]) for side in (output, reference)])
-            low, high = both.min(axis=1), both.max(axis=1)
+            both = [metrics.widen(side).reshape(-1, key[1]) for side in (output, reference)]
+            low, high = np.stack([side.min(axis=0) for side in both]), np.stack([side.max(axis=0) for side in both])
             seen_low, seen_high = self._ranges.get(key, (low, high))
             self._ranges[key] = np.minimum(low, seen_low), np.maximum(high, seen_high)
 
