@@ -25,7 +25,7 @@ def released(project):
 @pytest.mark.parametrize("flags", [[], ["--trt-update"]])
 def test_its_pins_are_fresh_and_pass_unchanged(released, flags):
     before = released.stored()
-    run = released.run(*flags)
+    run = released.run(*flags, subprocess=True)
     run.result.assert_outcomes(passed=5, skipped=1)
     assert (run.guard["verdict"], run.guard["from_pin"]) == ("ok", True)
     assert released.stored() == before
