@@ -29,6 +29,8 @@ class Device:
     """Of this backend's engine files."""
     parallel_builds: bool = True
     """False where a build times kernels, which another build would disturb."""
+    compiles_on_load: bool = False
+    """Whether an engine's first load compiles its kernels, which can take longer than its build."""
 
 
 @dataclass(frozen=True)
@@ -93,3 +95,6 @@ class Backend(Protocol):
     def build(self, job: Job) -> Engine: ...
 
     def load(self, engine: Sequence[Path], plugins: Sequence[Path] = ()) -> Runner: ...
+
+    def kernels(self) -> dict[str, bytes]:
+        """What the latest loads compiled, by the engine's file name. A load starts from its entry here."""

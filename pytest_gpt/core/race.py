@@ -25,6 +25,7 @@ _LOAD_MS = 5000
 """No load has more batches than fit in this time."""
 _BEATING_LOADS = 4
 _PLAIN_GAIN = 1.1
+_GLIMPSED_PAIRS = 3
 _VERDICTS = ("pass", "inconclusive", "regression")
 
 
@@ -102,6 +103,24 @@ class _Lane:
 
     def median_ms(self, side: int) -> float:
         return statistics.median(call.ms for call in self.calls(side))
+
+
+def glimpse(loader: Loader, shapes: int) -> tuple[Ratio, float] | None:
+    """From a few pairs: the total ratio, with the least and the greatest as its bounds, and the candidate's time.
+
+    None on a busy machine, where so few say nothing, and for calls so short that more cost little.
+    """
+    lanes = []
+    with loader([0, 1]) as stopwatch:
+        for shape in range(shapes):
+            if min(call.ms for call in stopwatch.time(shape, [0, 1])) < _SHORT_MS / 2:
+                return None
+            lanes.append(stopwatch.time(shape, [0, 1] * _GLIMPSED_PAIRS))
+    if timing.contention([call for lane in lanes for call in lane]) > timing.CONTENDED:
+        return None
+    totals = [sum(call.ms for call in calls) for calls in zip(*lanes, strict=True)]
+    ratios = [ours / theirs for ours, theirs in zip(totals[::2], totals[1::2], strict=True)]
+    return Ratio(statistics.median(ratios), min(ratios), max(ratios)), statistics.median(totals[::2]) / shapes
 
 
 class Heats:

@@ -15,7 +15,7 @@ from pytest_gpt.core.blind_spots import FlatColumns
 from pytest_gpt.core.findings import Tally
 from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.metrics import Arrays
-from pytest_gpt.core.race import Heats, Loader
+from pytest_gpt.core.race import Heats, Loader, Ratio, glimpse
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.timing import Call
 from pytest_gpt.guard.case import Case
@@ -104,6 +104,10 @@ class Bench:
         """A race that has not started. With `elsewhere`, the reference runs in that worker."""
         sides = [(self.worker, candidate), (elsewhere or self.worker, reference)]
         return Heats(self._loader(sides, list(self.case.timed), warm), list(self.case.timed))
+
+    def glimpse(self, candidate: Engine, reference: Engine) -> tuple[Ratio, float] | None:
+        sides = [(self.worker, candidate), (self.worker, reference)]
+        return glimpse(self._loader(sides, list(self.case.timed), warm=True), len(self.case.timed))
 
     def alone(self, engine: Engine, shapes: Sequence[str] | None = None, worker: Worker | None = None) -> Loader:
         return self._loader([(worker or self.worker, engine)], shapes or list(self.case.timed))

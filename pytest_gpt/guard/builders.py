@@ -15,6 +15,7 @@ from typing import Protocol
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.protocol import Engine, Job
 from pytest_gpt.core.findings import Tally
+from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.guard.bench import Bench, untimed_use
 from pytest_gpt.guard.worker.client import Fault, Worker
@@ -22,7 +23,10 @@ from pytest_gpt.guard.worker.client import Fault, Worker
 _MOST_PROCESSES = 8
 _SLOW_SECONDS = 0.3
 """Quicker builds do not pay for starting more processes."""
+_LARGE_BYTES = 20_000_000
+"""No engine of this size builds that quickly."""
 _FEWEST_ROUTES = 4
+_ROUTES_A_PROCESS = 4
 _PROCESS_BYTES = 1 << 30
 _COPIES = 8
 """Of the model, that a build may hold in memory at once."""
@@ -36,10 +40,14 @@ class Prebuilt:
     tally: Tally | None = None
     fault: Fault | None = None
     log: str = ""
+    kernels: bytes = b""
+    """What the engine's first load would compile."""
 
-    def take(self, shelf: Path) -> Engine | None:
+    def take(self, worker: Worker, shelf: Path) -> Engine | None:
         if self.fault:
             raise self.fault
+        if self.engine and self.kernels:
+            worker.ask("adopt", self.engine.files, self.kernels)
         return self.engine.moved_to(shelf) if self.engine else None
 
 
@@ -49,24 +57,28 @@ class Builders(Protocol):
 
 
 class LocalBuilders:
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Bench, hurried: bool) -> None:
+        """A `hurried` sweep has a budget, which it checks only between batches."""
         self._bench = bench
+        self._routes_a_process = 1 if hurried else _ROUTES_A_PROCESS
         self._workers: list[Worker] = []
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         # A worker ends with the thread that started it, so the threads last as long as the sweep.
         self._threads = ThreadPoolExecutor(_MOST_PROCESSES)
 
     def prebuild(self, routes: Sequence[str]) -> dict[str, Prebuilt]:
-        count = min(self._processes(), len(routes))
-        if count < 2 or len(routes) < _FEWEST_ROUTES:
+        if len(routes) >= _FEWEST_ROUTES and (count := min(self._processes(), len(routes))) > 1:
+            while len(self._workers) < count:
+                self._workers.append(self._bench.worker.twin(untimed=True))
+                self._idle.put(self._workers[-1])
+        case, device = self._bench.case, self._bench.device
+        batch = routes[: self._routes_a_process * len(self._workers)]
+        if not batch:
             return {}
-        while len(self._workers) < count:
-            self._workers.append(self._bench.worker.twin())
-            self._idle.put(self._workers[-1])
-        case, batch = self._bench.case, routes[: 2 * count]
         jobs = [case.job(parse_route(text), Path(tempfile.mkdtemp(dir=case.places.scratch))) for text in batch]
-        with untimed_use(self._bench.device):
-            return dict(zip(batch, self._threads.map(self._build, jobs), strict=True))
+        samples = list(map(case.data.inputs, case.timed.values())) if device.compiles_on_load else []
+        with untimed_use(device):
+            return dict(zip(batch, self._threads.map(lambda job: self._build(job, samples), jobs), strict=True))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -74,22 +86,29 @@ class LocalBuilders:
             worker.retire()
 
     def _processes(self) -> int:
+        builds, device = self._bench.builds, self._bench.device
+        if not builds or not device.parallel_builds:
+            return 1
+        largest = max(size for _, size in builds)
         # The first builds pay for imports and fill the caches.
-        builds = self._bench.builds
-        if not self._bench.device.parallel_builds or len(builds) < 3 or min(s for s, _ in builds[1:]) < _SLOW_SECONDS:
+        slow = len(builds) >= 3 and min(seconds for seconds, _ in builds[1:]) >= _SLOW_SECONDS
+        if not (slow or largest >= _LARGE_BYTES or device.compiles_on_load):
             return 1
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        each = _PROCESS_BYTES + _COPIES * max(size for _, size in builds)
+        each = _PROCESS_BYTES + _COPIES * largest
         return min(_MOST_PROCESSES, cores, cpu.free_memory() // 2 // each)
 
-    def _build(self, job: Job) -> Prebuilt:
-        worker = self._idle.get()
+    def _build(self, job: Job, samples: Sequence[Arrays]) -> Prebuilt:
+        worker, kept = self._idle.get(), None
         try:
-            with tempfile.TemporaryDirectory(dir=job.folder, ignore_cleanup_errors=True) as folder:
-                engine = worker.ask("build", dataclasses.replace(job, folder=Path(folder)))
-                kept = engine.moved_to(job.folder)
-            return Prebuilt(kept, log=worker.take_log())
+            with (
+                worker.one_timeout(),
+                tempfile.TemporaryDirectory(dir=job.folder, ignore_cleanup_errors=True) as folder,
+            ):
+                kept = worker.ask("build", dataclasses.replace(job, folder=Path(folder))).moved_to(job.folder)
+                kernels = worker.ask("precompile", kept.files, job.plugins, samples) if samples else b""
+            return Prebuilt(kept, log=worker.take_log(), kernels=kernels)
         except Fault as fault:  # It may have crashed for lack of memory, so it gets another try alone.
-            return Prebuilt(fault=fault if fault.status == "timeout" else None, log=worker.take_log())
+            return Prebuilt(kept, fault=fault if fault.status == "timeout" else None, log=worker.take_log())
         finally:
             self._idle.put(worker)

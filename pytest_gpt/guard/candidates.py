@@ -92,7 +92,7 @@ def _builders(
 ) -> AbstractContextManager[Builders]:
     if settings.scheduler:
         return connect(settings.scheduler, bench, references, settings.timeout, record)
-    return closing(LocalBuilders(bench))
+    return closing(LocalBuilders(bench, hurried=settings.budget is not None))
 
 
 def rebuild(bench: Bench, pin: Pin) -> Choice:

@@ -161,7 +161,7 @@ class Sweep:
             with self.bench.worker.one_timeout():
                 if text in self.rows:
                     return self._timed(self.rows[text], self.engine(self.rows[text]))
-                engine = ready and ready.take(self._journal.shelf)
+                engine = ready and ready.take(self.bench.worker, self._journal.shelf)
                 engine = engine or self.bench.build(parse_route(text), self._journal.shelf)
                 if self._kept:
                     self._kept.add(self.planned.index(text), text, engine.files)
@@ -191,14 +191,21 @@ class Sweep:
             latency = statistics.fmean(map(median_ms, self.bench.calls(engine).values()))
             return dataclasses.replace(row, ratio=Ratio(1.0, 1.0, 1.0), latency_ms=latency)
         best = min((_ratio(other).value for other in self.ranked()), default=math.inf)
+        # The automatic search steers by the times of routes that cannot win, too.
+        auto, mixed = self.bench.case.space.auto, self.bench.case.matched.search == "mixed"
+        if not auto and (few := self.bench.glimpse(engine, self.engine(yardstick))):
+            ratio, latency = few
+            gain_is_open = mixed and ratio.low < _ROUGH and ratio.high > _ONE_LOAD_GAIN
+            if not self.fits(row) or (ratio.low > best * _ROUGH and not gain_is_open):
+                return dataclasses.replace(row, ratio=ratio, latency_ms=latency)
         heats = self.bench.heats(engine, self.engine(yardstick), warm=True)
         start = time.monotonic()
         heats.run(_GLANCE)
         while heats.loads < 3:
             ratio = heats.total()
             # More loads where they cost little, and where it is open whether an accurate route gains or leads.
-            may_gain = self.bench.case.matched.search == "mixed" and ratio.value < 1 and ratio.high > _ONE_LOAD_GAIN
-            may_lead = ratio.low < best and ratio.high > ratio.low * _ROUGH
+            may_gain = mixed and ratio.value < 1 and ratio.high > _ONE_LOAD_GAIN
+            may_lead = ratio.low < best and (auto or best < ratio.high) and ratio.high > ratio.low * _ROUGH
             if time.monotonic() - start > _CHEAP_SECONDS and not (self.fits(row) and (may_gain or may_lead)):
                 break
             heats.run()

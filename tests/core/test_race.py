@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pytest_gpt.core import budget, timing
 from pytest_gpt.core.creep import Creep
-from pytest_gpt.core.race import Heats
+from pytest_gpt.core.race import Heats, Ratio, glimpse
 from pytest_gpt.core.timing import Call
 
 
@@ -162,3 +162,12 @@ def test_creep_adds_up_and_a_faster_engine_clears_it():
     assert (creep.updates, creep.best_speedup, list(creep.over_best)) == (10, 2.0, ["a"])
     assert str(creep).startswith("48% slower than the fastest earlier pin at shape a, in 10 steps")
     assert creep.after({"a": 0.5}, 1.0) == Creep({}, 0, 2.0)
+
+
+def test_a_glimpse_adds_up_the_shapes_and_declines_short_calls_and_a_busy_machine():
+    def cost(side, shape):
+        return [[2, 10], [4, 20]][side][shape]
+
+    assert glimpse(Machine(cost), 2) == (Ratio(0.5, 0.5, 0.5), 6)
+    assert glimpse(Machine(cost, lambda now: 2), 2) is None
+    assert glimpse(Machine(lambda side, shape: 0.1), 2) is None

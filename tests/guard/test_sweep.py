@@ -1,6 +1,7 @@
 """The order of a sweep and the choice of its winner, with engines whose cost and loss are known."""
 
 import contextlib
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core.findings import Finding, Tally
 from pytest_gpt.core.matched import Footprint, LatencySpec
-from pytest_gpt.core.race import Heats
+from pytest_gpt.core.race import Heats, glimpse
 from pytest_gpt.core.routes import Knob, parse
 from pytest_gpt.core.search import Space
 from pytest_gpt.core.timing import Call
@@ -29,6 +30,7 @@ class FakeBench:
             space=space, matched=matched, default_route=space.baseline, data=SimpleNamespace(items=[0]), holdout=None
         )
         self.ms, self.loss, self.built = ms, loss, []
+        self.timed = Counter()
 
     def build(self, route, shelf):
         self.built.append("".join(route.values()))
@@ -44,11 +46,18 @@ class FakeBench:
         return {"1": [Call(self.ms.get(engine.name, 10))]}
 
     def heats(self, *engines, warm=False):
+        return Heats(self._loader(engines), ["1"])
+
+    def glimpse(self, *engines):
+        return glimpse(self._loader(engines), 1)
+
+    def _loader(self, engines):
         def time(shape, sides):
+            self.timed.update(engines[side].name for side in sides)
             return [Call(self.ms.get(engines[side].name, 10)) for side in sides]
 
         watch = SimpleNamespace(clock="wall", single_threaded=False, time=time)
-        return Heats(lambda order: contextlib.nullcontext(watch), ["1"])
+        return lambda order: contextlib.nullcontext(watch)
 
 
 def sweep(folder, ms, loss=None, search="mixed"):
@@ -105,6 +114,18 @@ def test_a_draw_among_more_routes_than_there_are_finalists(tmp_path, loss, winne
     ms = {"on0": 5.02, "on2": 5, "off0": 5, "off1": 5, "off2": 5.01 + loss / 20}
     losses = dict.fromkeys(["on0", "on2", "off0", "off1"], loss)
     assert select(sweep(tmp_path, ms, losses, "full")).route == winner
+
+
+def test_only_a_route_that_may_win_is_timed_for_more_than_a_few_calls(tmp_path):
+    made = sweep(tmp_path, {"on0": 4, "on2": 8, "off0": 2, "off1": 4.1}, {"off0": 2}, "full")
+    assert {name for name, calls in made.bench.timed.items() if calls <= 4} == {"on2", "off0", "off2"}
+    assert [round(trial.speedup, 2) for trial in made.trials()] == [2.5, 1, 1.25, 5, 2.44, 1]
+
+
+def test_a_mixed_search_goes_on_timing_a_slower_route_whose_gain_is_open(tmp_path):
+    made = sweep(tmp_path, {"on0": 4, "on2": 8, "off1": 9.5})
+    assert made.bench.timed["on2"] <= 4 < made.bench.timed["off1"]
+    assert made.bench.built == [*PHASE_1, "off0", "off2"]
 
 
 def test_a_resumed_sweep_keeps_its_baseline_its_best_and_phase_two(tmp_path):

@@ -1,10 +1,12 @@
+import dataclasses
 import json
 
 import numpy as np
 import onnxruntime
+import pytest
 
 from pytest_gpt.guard.builders import LocalBuilders
-from pytest_gpt.guard.worker.client import Worker
+from pytest_gpt.guard.worker.client import Fault, Worker
 
 from support import ONE_THREAD, batch, mlp, parsed
 
@@ -200,6 +202,36 @@ def test_parallel_builds_give_the_same_trials_and_none_runs_during_a_timing(proj
     assert trials() == alone
     assert ("build", 2) in seen
     assert {count for method, count in seen if method == "time"} == {0}
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_builders_hand_their_compiled_kernels_to_the_worker_that_times(project, monkeypatch, fails):
+    project.declare(
+        groups=GROUPS,
+        routes=repr(f"{ONE_THREAD} -precision:a=[fp32|int8] -precision:b=[fp32|int8|fp16]"),
+        search='"full"',
+    )
+    ask, describe, adopted, builds = Worker.ask, Worker.describe, [], []
+
+    def compiling(worker, method, *arguments, **keywords):
+        answer = ask(worker, method, *arguments, **keywords)
+        builds.extend([method] * (method == "build"))
+        if method == "adopt":
+            adopted.append(arguments[0][0].name.encode() == arguments[1])
+        if method == "precompile" and fails:
+            raise Fault("out of memory")
+        return arguments[0][0].name.encode() if method == "precompile" else answer
+
+    def as_compiling(worker):
+        device, knobs = describe(worker)
+        return dataclasses.replace(device, compiles_on_load=True), knobs
+
+    monkeypatch.setattr(Worker, "ask", compiling)
+    monkeypatch.setattr(Worker, "describe", as_compiling)
+    monkeypatch.setattr(LocalBuilders, "_processes", lambda self: 2 if self._bench.builds else 1)
+    assert set(project.run("--trt-tune").passes().statuses().values()) == {"ok"}
+    assert adopted == [True] * (0 if fails else 5)
+    assert len(builds) == 1 + 6
 
 
 def test_the_quantisers_standing_advice_stays_out_of_the_logs(project):

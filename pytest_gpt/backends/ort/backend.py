@@ -45,3 +45,6 @@ class OrtBackend:
 
     def load(self, engine: Sequence[Path], plugins: Sequence[Path] = ()) -> Runner:
         return OrtRunner(engine[0])
+
+    def kernels(self) -> dict[str, bytes]:
+        return {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import random
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -36,14 +37,17 @@ def quantise(
     nodes: dict[tuple[str, ...], onnx.NodeProto] = {}
     added: dict[str, onnx.TensorProto] = {}
     domains = {entry.domain: entry.version for entry in model.opset_import}
+    chosen = [node for node in graph.node if node.name in names and any(name in weights for name in node.input)]
+    kept = {n.name: job.shared / f"int8-{digest([str(job.model), n.name, repr(settings)])[:32]}.onnx" for n in chosen}
+    # In any order, so that parallel builds share the work and do not all repeat it.
+    for node in random.Random().sample(chosen, len(chosen)):
+        if not kept[node.name].exists():
+            _quantise_alone(_alone(node, model, weights, types), settings, job.folder, kept[node.name])
     changed = set()
     for node in graph.node:
         replacement = [node]
-        if node.name in names and any(name in weights for name in node.input):
-            kept = job.shared / f"int8-{digest([str(job.model), node.name, repr(settings)])[:32]}.onnx"
-            if not kept.exists():
-                _quantise_alone(_alone(node, model, weights, types), settings, job.folder, kept)
-            part = onnx.ModelProto.FromString(kept.read_bytes())
+        if node.name in kept:
+            part = onnx.ModelProto.FromString(kept[node.name].read_bytes())
             if _INTEGER.intersection(inner.op_type for inner in part.graph.node):
                 replacement = list(part.graph.node)
                 added.update({tensor.name: tensor for tensor in part.graph.initializer})

@@ -28,9 +28,8 @@ class TrtBackend:
             device=f"{gpu.name} (compute capability {gpu.capability})",
             driver=f"{gpu.driver} (CUDA {gpu.cuda})",
         )
-        return Device(
-            platform, gpu.uuid, exclusive=True, suffix=".engine", parallel_builds=not library.current().times_tactics
-        )
+        lazy = not library.current().times_tactics
+        return Device(platform, gpu.uuid, exclusive=True, suffix=".engine", parallel_builds=lazy, compiles_on_load=lazy)
 
     def knobs(self) -> dict[str, Knob]:
         installed = library.current()
@@ -47,3 +46,6 @@ class TrtBackend:
 
         library.current().load_plugins(plugins)
         return TrtRunner(library.current(), engine)
+
+    def kernels(self) -> dict[str, bytes]:
+        return library.current().compiled

@@ -50,10 +50,11 @@ class Library:
         self.trt = module
         self.is_rtx = module.__name__ == "tensorrt_rtx"
         self.times_tactics = not self.is_rtx
-        """Whether a build runs kernels on the GPU to choose among them."""
+        """Whether a build runs kernels on the GPU to choose among them. If not, a load compiles them."""
         self._errors: list[str] = []
         self._plugins: set[Path] = set()
-        self._compiled: dict[str, bytes] = {}
+        self.compiled: dict[str, bytes] = {}
+        """TensorRT-RTX's runtime caches, by the engine's file name, oldest first."""
         errors = self._errors
 
         class Logger(module.ILogger):  # type: ignore[misc]
@@ -121,14 +122,14 @@ class Library:
             config.cuda_graph_strategy = self.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         # Compiling takes seconds, and a race loads each engine several times. A new engine starts from the last one's.
         cache = config.create_runtime_cache()
-        if self._compiled:
-            cache.deserialize(self._compiled.get(name) or next(reversed(self._compiled.values())))
+        if self.compiled:
+            cache.deserialize(self.compiled.get(name) or next(reversed(self.compiled.values())))
         config.set_runtime_cache(cache)
         yield engine.create_execution_context(config), False
-        self._compiled.pop(name, None)
-        self._compiled[name] = bytes(memoryview(cache.serialize()))
-        if len(self._compiled) > _MOST_COMPILED:
-            del self._compiled[next(iter(self._compiled))]
+        self.compiled.pop(name, None)
+        self.compiled[name] = bytes(memoryview(cache.serialize()))
+        while len(self.compiled) > _MOST_COMPILED:
+            del self.compiled[next(iter(self.compiled))]
 
     def load_plugins(self, paths: Sequence[Path]) -> None:
         """A library either registers its plugins as it is loaded, or lists them through `getCreators`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import queue
 import signal
@@ -26,6 +27,8 @@ _START_SECONDS = 300
 _LOG_CHARACTERS = 20_000
 _KEPT = 2
 """A sweep's latest engine, and the one that it is timed against."""
+_REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+"""By default glibc maps each copy of a model anew, and the page faults can be half of a build's time."""
 
 # The package is loaded by its path, so the worker runs this very code even in an environment that lacks it.
 _BOOTSTRAP = """
@@ -59,8 +62,10 @@ class Loaded:
 
 
 class Worker:
-    def __init__(self, backend: str, timeout: float, python: str = sys.executable) -> None:
+    def __init__(self, backend: str, timeout: float, python: str = sys.executable, untimed: bool = False) -> None:
+        """An `untimed` worker measures neither time nor memory, so it may allocate as a server would not."""
         self._backend = backend
+        self._variables = _REUSE_MEMORY if untimed else {}
         self._timeout = timeout
         self._python = python
         self._process: _Process | None = None
@@ -71,9 +76,9 @@ class Worker:
         self._retired = False
         self._kept: dict[tuple[str, ...], Loaded] = {}
 
-    def twin(self) -> Worker:
+    def twin(self, untimed: bool = False) -> Worker:
         """Another worker of this kind. The caller closes it."""
-        return Worker(self._backend, self._timeout, self._python)
+        return Worker(self._backend, self._timeout, self._python, untimed)
 
     def describe(self) -> tuple[Device, dict[str, Knob]]:
         """The backend's device and knobs. A Fault here means that it cannot run on this machine."""
@@ -161,7 +166,7 @@ class Worker:
         if self._process is None or not self._is_alive():
             self.close()
             try:
-                self._process = _Process(self._python)
+                self._process = _Process(self._python, self._variables)
             except OSError as error:
                 raise Fault(f"{self._python} cannot be started: {error.strerror}") from None
             with self._closed_on_error():
@@ -194,14 +199,20 @@ class Worker:
 
 
 class _Process:
-    def __init__(self, python: str) -> None:
+    def __init__(self, python: str, variables: dict[str, str]) -> None:
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as the process
         self._read_to = 0
         command = [python, "-c", _BOOTSTRAP, pytest_gpt.__file__]
         if python == sys.executable:  # Build tools and conftest files extend the path in this process only.
             command += map(str, filter(None, sys.path))
         try:
-            self._popen = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
+            self._popen = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env={**variables, **os.environ},
+            )
         except OSError:
             self._log.close()
             raise

@@ -45,6 +45,16 @@ class Server:
         self._runners[handle], self._timers[handle] = runner, {}
         return handle, runner.clock, runner.single_threaded
 
+    def precompile(self, engine: list[Path], plugins: list[Path], samples: list[Arrays]) -> bytes:
+        """The kernels that the runtime compiles for these samples, for another worker to `adopt`."""
+        with contextlib.closing(self._backend.load(engine, plugins)) as runner:
+            for inputs in samples:
+                runner.run(inputs)
+        return self._backend.kernels().get(engine[0].name, b"")
+
+    def adopt(self, engine: list[Path], kernels: bytes) -> None:
+        self._backend.kernels()[engine[0].name] = kernels
+
     def unload(self, handle: int) -> None:
         del self._timers[handle]
         self._runners.pop(handle).close()
