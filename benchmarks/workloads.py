@@ -55,6 +55,45 @@ def blocks(backend: str = "onnxruntime") -> dict:
     }
 
 
+def resnet18(backend: str = "tensorrt") -> dict:
+    """With seeded weights, and each of its four stages in fp32 or fp16: 16 routes."""
+
+    def model() -> object:
+        import torch
+        import torchvision
+
+        torch.manual_seed(0)
+        return torchvision.models.resnet18()
+
+    return _in_parts(model, "x", (32, 3, 224, 224), [f"/layer{n}/*" for n in range(1, 5)], backend)
+
+
+def encoder(backend: str = "tensorrt") -> dict:
+    """Four seeded transformer layers, each in fp32 or fp16: 16 routes."""
+
+    def model() -> object:
+        import torch
+
+        torch.manual_seed(0)
+        return torch.nn.Sequential(
+            *(torch.nn.TransformerEncoderLayer(384, 6, 1536, batch_first=True) for _ in range(4))
+        )
+
+    return _in_parts(model, "input", (32, 128, 384), [f"/{n}/*" for n in range(4)], backend)
+
+
+def _in_parts(model: object, name: str, shape: tuple[int, ...], globs: list[str], backend: str) -> dict:
+    return {
+        "model": model,
+        "data": [{name: np.random.default_rng(n).standard_normal(shape, np.float32)} for n in range(4)],
+        "groups": {f"p{n}": glob for n, glob in enumerate(globs)},
+        "routes": " ".join(f"-precision:p{n}=[fp32|fp16]" for n in range(len(globs))),
+        "search": "full",
+        "tolerance": Tolerance("cos", 1e-4),
+        "backend": backend,
+    }
+
+
 def mean_pooled(outputs: dict, inputs: dict) -> np.ndarray:
     return outputs["last_hidden_state"].mean(axis=1)
 

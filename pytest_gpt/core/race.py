@@ -191,10 +191,16 @@ class Heats:
             race = race if by_cpu.verdict == "inconclusive" else by_cpu
         return max([race, tail], key=lambda r: _VERDICTS.index(r.verdict)) if at_least else race
 
-    def beats(self, limit: float) -> bool:
-        """Run until the total ratio is known to be under the limit, or not to be."""
+    def beats(self, limit: float, hasty: bool = False) -> bool:
+        """Run until the total ratio is known to be under the limit, or not to be.
+
+        `hasty` takes one load's word where the gap is more than loads differ by.
+        """
         while self.loads < _BEATING_LOADS:
             self.run()
+            total = self.total()
+            if hasty and not total.low / _PLAIN_GAIN <= limit <= total.high * _PLAIN_GAIN:
+                return total.value < limit
             if side := timing.side_of(self._totals("ms"), math.log(limit)):
                 return side < 0
         if self._single_threaded and (side := timing.side_of(self._totals("cpu_ms"), math.log(limit))):

@@ -20,7 +20,6 @@ from pytest_gpt.guard.auto import AutoSearch
 from pytest_gpt.guard.bench import Bench
 from pytest_gpt.guard.builders import Builders, LocalBuilders
 from pytest_gpt.guard.case import check_terms
-from pytest_gpt.guard.cluster import connect
 from pytest_gpt.guard.progress import Progress
 from pytest_gpt.guard.references import References
 from pytest_gpt.guard.selection import Choice, select
@@ -91,6 +90,8 @@ def _builders(
     bench: Bench, references: References, settings: Settings, record: Record
 ) -> AbstractContextManager[Builders]:
     if settings.scheduler:
+        from pytest_gpt.guard.cluster import connect
+
         return connect(settings.scheduler, bench, references, settings.timeout, record)
     return closing(LocalBuilders(bench, hurried=settings.budget is not None))
 

@@ -29,6 +29,7 @@ from pytest_gpt.inputs.signature import Signature
 from pytest_gpt.inputs.sources import SampleSource
 from pytest_gpt.inputs.variants import load_variants
 from pytest_gpt.store import files
+from pytest_gpt.store.pin import Pin
 
 _OWNERS = {"-ort": "onnxruntime", "-builder": "tensorrt", "-cuda": "tensorrt"}
 
@@ -94,9 +95,18 @@ class Case:
 
 
 def prepare(
-    declared: Declaration, places: Places, platform: Platform, offered: Mapping[str, Knob], most: int, stack: ExitStack
+    declared: Declaration,
+    places: Places,
+    platform: Platform,
+    offered: Mapping[str, Knob],
+    most: int,
+    stack: ExitStack,
+    pin: Pin | None = None,
 ) -> Case:
-    """`offered` are the backend's knobs, and `most` is the limit on the routes of a full search."""
+    """`offered` are the backend's knobs, and `most` is the limit on the routes of a full search.
+
+    What `pin` says of an unchanged model is not worked out again.
+    """
     latency = Latency() if declared.latency is None else declared.latency
     if not isinstance(latency, Latency):
         raise Problem(
@@ -110,7 +120,7 @@ def prepare(
     )
     groups = grouping.declared_groups(declared.groups)
     auto, terms = _terms(declared.routes, platform.backend, places)
-    variants = load_variants(declared.model, places)
+    variants = load_variants(declared.model, places, pin.outlines if pin else {})
 
     first = next(iter(variants))
     knobs = {**offered, **{f"-precision:{name}": offered["-precision"] for name in groups}}
@@ -166,7 +176,11 @@ def prepare(
         matched,
         plugins,
     )
-    if not any(model.eager for model in variants.values()):  # Else it waits for a build, which needs the export anyway.
+    checked = pin and all(
+        getattr(pin.matched, part) == getattr(matched, part) for part in ("model", "groups", "routes")
+    )
+    # For a module it waits for a build, which needs the export anyway.
+    if not checked and not any(model.eager for model in variants.values()):
         case.check_groups()
     return case
 

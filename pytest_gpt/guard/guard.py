@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import shlex
 import statistics
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -365,6 +365,13 @@ class Guard:
             )
         self._record.notes.append(f"the pinned engine raced under {platform.runtime}")
         return worker
+
+
+def pin_to_check(settings: Settings, test: str, target: str) -> Pin | None:
+    """The pin of a plain check, ahead of its guard. Other modes build from the model, so they read it themselves."""
+    with suppress(Problem):  # The guard reports it.
+        return PinStore(settings.pins, settings.root).read(test, target) if settings.mode == "check" else None
+    return None
 
 
 def plan(case: Case, record: Record) -> None:

@@ -52,6 +52,7 @@ def make_pin(
         trials=trials,
         accepted=accepted[-_MOST_ACCEPTED:],
         creep=record.creep or Creep(),
+        outlines={name: model.outline for name, model in case.variants.items() if model.outline},
     )
 
 

@@ -53,7 +53,7 @@ def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
         other = sweep.engine(sweep.rows[row.route])
         more_accurate = (row.share or 0) < (best.share or 0)
         heats = sweep.bench.heats(other, engine)
-        wins = heats.beats(GAIN if more_accurate else 1 / GAIN)
+        wins = heats.beats(GAIN if more_accurate else 1 / GAIN, hasty=best != holder)
         # A gain overall is of no use if it fails the pin's gate at one shape.
         if wins and (best != holder or max(heats.by_shape().values()) <= 1 + margin):
             best, engine = row, other

@@ -18,7 +18,7 @@ from pytest_gpt.core.schema import to_plain
 from pytest_gpt.core.text import printable
 from pytest_gpt.guard import case as cases
 from pytest_gpt.guard.engine import LocalEngine
-from pytest_gpt.guard.guard import Guard, plan
+from pytest_gpt.guard.guard import Guard, pin_to_check, plan
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Declaration, Settings
 from pytest_gpt.hooks import marker
@@ -104,7 +104,8 @@ class GuardedTest:
             stack.enter_context(tempfile.TemporaryDirectory(prefix="pytest-gpt-", ignore_cleanup_errors=True))
         )
         places = Places(item.path.parent, settings.root, scratch)
-        case = cases.prepare(declared, places, record.platform, knobs, settings.max_routes, stack)
+        pin = pin_to_check(settings, record.test, device.platform.target)
+        case = cases.prepare(declared, places, record.platform, knobs, settings.max_routes, stack, pin)
         if case.plugins:  # A library cannot be unloaded, and the next guard must not pass on it.
             stack.callback(worker.close)
         if settings.dry_run:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
 
 from pytest_gpt.core.problem import Problem, reason
@@ -103,6 +102,8 @@ def _safetensors(path: Path) -> list[Values]:
 
 
 def _tensor_proto(path: Path) -> list[Values]:
+    import onnx
+
     tensor = onnx.TensorProto.FromString(path.read_bytes())
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise ValueError("its values are in another file")

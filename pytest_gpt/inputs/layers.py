@@ -9,9 +9,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
-import onnx
+if TYPE_CHECKING:
+    import onnx
 
 PREFIX = "-precision:@"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -144,9 +144,7 @@ def _external(model: onnx.ModelProto, name: str) -> Iterator[tuple[onnx.TensorPr
             continue
         entry = {pair.key: pair.value for pair in tensor.external_data}
         location = entry.get("location", "")
-        # As a Windows path, both kinds of slash separate and a drive letter is seen.
-        place = PureWindowsPath(location)
-        if not location or "\0" in location or place.anchor or ".." in place.parts:
+        if not files.stays_inside(location):
             raise Problem(
                 f"model: {name} keeps weights at {location!r}, which is outside its folder",
                 "Save the model with its external data beside it.",

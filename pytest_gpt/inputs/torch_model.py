@@ -24,6 +24,8 @@ from pytest_gpt.store.arrays import dtype_named
 
 
 class TorchModel:
+    outline = None
+
     def __init__(self, module: Any, folder: Path) -> None:
         self._module = module
         self._folder = folder

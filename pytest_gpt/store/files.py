@@ -12,7 +12,7 @@ import unicodedata
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from filelock import FileLock
@@ -37,6 +37,13 @@ def shown(path: Path, root: Path) -> str:
     """A path as messages and pins give it: from the root, or the name alone if it lies elsewhere."""
     path = Path(os.path.abspath(path))
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+
+
+def stays_inside(location: str) -> bool:
+    """Whether a relative path that a file gives, joined to a folder, names something in that folder."""
+    # As a Windows path, both kinds of slash separate and a drive letter is seen.
+    place = PureWindowsPath(location)
+    return bool(location) and "\0" not in location and not place.anchor and ".." not in place.parts
 
 
 def slug(text: str, most: int = 60) -> str:

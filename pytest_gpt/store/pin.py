@@ -40,6 +40,17 @@ class Blob:
 
 
 @dataclass(frozen=True)
+class Outline:
+    """What an ONNX file takes and gives, as in `int64[?,128] input_ids`, and its external files."""
+
+    inputs: list[str]
+    outputs: list[str]
+    weights: list[str]
+    seal: str
+    """A digest of the model and of the other fields."""
+
+
+@dataclass(frozen=True)
 class Pin:
     test: str
     matched: MatchedSet
@@ -58,6 +69,8 @@ class Pin:
     creep: Creep = field(default_factory=Creep)
     in_store: bool = False
     """Whether the engine and the references are in a store. Which one is not said, so that it can move."""
+    outlines: dict[str, Outline] = field(default_factory=dict)
+    """By variant."""
 
     def __post_init__(self) -> None:
         if not self.engine:

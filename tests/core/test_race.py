@@ -171,3 +171,9 @@ def test_a_glimpse_adds_up_the_shapes_and_declines_short_calls_and_a_busy_machin
     assert glimpse(Machine(cost), 2) == (Ratio(0.5, 0.5, 0.5), 6)
     assert glimpse(Machine(cost, lambda now: 2), 2) is None
     assert glimpse(Machine(lambda side, shape: 0.1), 2) is None
+
+
+@pytest.mark.parametrize(("ratio", "loads"), [(0.8, 1), (0.95, 3), (1.05, 3), (1.2, 1)])
+def test_a_hasty_race_ends_after_one_load_only_on_a_wide_gap(ratio, loads):
+    heats = Machine(lambda side, _: 5 * (1 if side else ratio)).heats()
+    assert (heats.beats(1, hasty=True), heats.loads) == (ratio < 1, loads)

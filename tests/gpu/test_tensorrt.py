@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from pytest_gpt.guard.worker.client import Worker
+
 from support import parsed
 
 
@@ -157,3 +159,18 @@ def test_a_saved_plan_and_its_tuning_cache_become_a_pin(project):
     assert subprocess.run(command, check=False).returncode == 0
     assert project.engine_path.read_bytes() == plan.read_bytes()
     project.run().passes()
+
+
+def test_kernels_that_a_builder_compiled_serve_the_worker_that_times(project, gpu, monkeypatch):
+    if "rtx" not in gpu.runtime:
+        pytest.skip("only TensorRT-RTX compiles as it loads")
+    ask, adopted = Worker.ask, []
+
+    def watched(worker, method, *arguments, **keywords):
+        adopted.extend(arguments[1:] * (method == "adopt"))
+        return ask(worker, method, *arguments, **keywords)
+
+    monkeypatch.setattr(Worker, "ask", watched)
+    on_gpu(project, routes='"-precision=[fp32|fp16|bf16] -cuda:graph=[off|on]"', search='"full"')
+    assert set(project.run("--trt-tune").passes().statuses().values()) == {"ok"}
+    assert len(adopted) == 5
