@@ -65,7 +65,7 @@ def resnet18(backend: str = "tensorrt") -> dict:
         torch.manual_seed(0)
         return torchvision.models.resnet18()
 
-    return _in_parts(model, "x", (32, 3, 224, 224), [f"/layer{n}/*" for n in range(1, 5)], backend)
+    return _in_parts(model, "x", (32, 3, 224, 224), [f"/layer{n}.*" for n in range(1, 5)], backend)
 
 
 def encoder(backend: str = "tensorrt") -> dict:
