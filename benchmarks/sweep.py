@@ -70,10 +70,13 @@ def as_trtexec(case: Case) -> tuple[float, str, list[Path]]:
         seconds += time.perf_counter() - start
         if done.returncode:
             cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            print(f"crashed  {text_of(route)}: {cause[:200]}", flush=True)
+            print(f"crashed     {text_of(route)}: {cause[:400]}", flush=True)
             continue
         passed, ms, engine = pickle.loads((own / "result.pickle").read_bytes())
-        passing += [(ms, text_of(route), engine)] * passed
+        if passed:
+            passing.append((ms, text_of(route), engine))
+        else:
+            print(f"inaccurate  {text_of(route)}", flush=True)
     return seconds, *min(passing)[1:]
 
 
