@@ -9,6 +9,11 @@ from pytest_gpt.core.creep import Creep
 from pytest_gpt.core.matched import Footprint, Platform
 from pytest_gpt.core.race import Race
 
+NO_RACE = "no race"
+"""Starts the note that says why there was none."""
+BY_RECORDED_TIME = "a recorded time is weaker evidence than a race"
+"""Ends the note of a comparison with the pin's time."""
+
 
 @dataclass(frozen=True)
 class Trial:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import Route, parse_route, text_of
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.layer_search import Cut, LayerSearch, measure
 from pytest_gpt.guard.selection import admit
 from pytest_gpt.guard.sweep import Sweep
+from pytest_gpt.inputs import layers
 from pytest_gpt.store.journal import Row
 
 MARGIN = 0.9
@@ -56,7 +58,15 @@ class AutoSearch:
 
     def explain(self, route: str) -> list[str]:
         """Why each layer that this route keeps in fp32 is there."""
-        return [reason for search in self._searches for reason in search.explain(parse_route(route))]
+        case, knobs = self._case, parse_route(route)
+        reasons = {knob: why for search in self._searches for knob, why in search.reasons(knobs).items()}
+        lines = []
+        for knob in (knob for knob, value in knobs.items() if knob.startswith(layers.PREFIX) and value == "fp32"):
+            known = case.graph(knobs.get("-model", case.matched.reference)).layers
+            size = f" ({counted(sum(layers.covers(knob, name) for name in known), 'layer')})" if "#" in knob else ""
+            why = reasons.get(knob, "the pinned route has it so, and no other was clearly faster")
+            lines.append(f"{knob.removeprefix(layers.PREFIX)}{size} stays in fp32: {why}")
+        return lines
 
     def _refine(self, rows: Sequence[Row]) -> None:
         """Of the recipes that are about the fastest, the most accurate; then the same among the other ones."""

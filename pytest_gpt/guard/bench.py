@@ -26,6 +26,11 @@ from pytest_gpt.store import files
 
 _WORTH_SAVING = 0.1
 """In seconds."""
+_STEADY_CALLS = 100
+"""An engine that is wrong on one call in twenty gets through these less than once in a hundred times."""
+_STEADY_SECONDS = 3
+
+UNSTEADY = "its outputs vary from call to call"
 
 
 def untimed_use(device: Device) -> AbstractContextManager[object]:
@@ -99,6 +104,16 @@ class Bench:
                         break
             judge()
         return tally
+
+    def lapse(self, engine: Engine, references: References) -> Tally | None:
+        """Repeat the whole check, since a race in a kernel spoils only some calls. Returns the first that fails."""
+        deadline = time.monotonic() + _STEADY_SECONDS
+        for _ in range((_STEADY_CALLS - 1) // sum(len(part.items) for part in self.case.sets)):
+            if time.monotonic() > deadline:
+                break
+            if not (tally := self.accuracy(engine, references, self.case.sets)).passed:
+                return tally
+        return None
 
     def heats(self, candidate: Engine, reference: Engine, elsewhere: Worker | None = None, warm: bool = False) -> Heats:
         """A race that has not started. With `elsewhere`, the reference runs in that worker."""

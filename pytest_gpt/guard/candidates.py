@@ -17,7 +17,7 @@ from pytest_gpt.core.record import Record, Trial, route_label
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.guard import exchange
 from pytest_gpt.guard.auto import AutoSearch
-from pytest_gpt.guard.bench import Bench
+from pytest_gpt.guard.bench import UNSTEADY, Bench
 from pytest_gpt.guard.builders import Builders, LocalBuilders
 from pytest_gpt.guard.case import check_terms
 from pytest_gpt.guard.progress import Progress
@@ -79,6 +79,7 @@ def search(
                 exchange.export(sweep, settings.tuning_cache / f"{name}.jsonl", record.test)
         if not sweep.cut:
             journal.discard()
+    record.warnings += [f"{route_label(route)} was the fastest, but {UNSTEADY}" for route in sweep.unsteady]
     if broken := [trial for trial in record.trials if trial.status in ("crashed", "timeout")]:
         record.warnings.append(
             f"{counted(len(broken), 'route')} did not run; {route_label(broken[0].route)}: {broken[0].message}"

@@ -15,10 +15,10 @@ from pytest_gpt.core.findings import Finding, Tally
 from pytest_gpt.core.matched import PLATFORM_PARTS
 from pytest_gpt.core.problem import Problem, Step
 from pytest_gpt.core.race import GAIN
-from pytest_gpt.core.record import Record, SampleLoss, Trial, route_label
+from pytest_gpt.core.record import NO_RACE, Record, SampleLoss, Trial, route_label
 from pytest_gpt.core.routes import parse_route, text_of
 from pytest_gpt.guard import auto, candidates, exchange, references, thin_data
-from pytest_gpt.guard.bench import Bench
+from pytest_gpt.guard.bench import UNSTEADY, Bench
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.pinning import make_pin
 from pytest_gpt.guard.progress import Progress
@@ -135,7 +135,7 @@ class Guard:
             for problem in gates.against_record(pin):
                 self._object(problem, pinning=False)
         else:
-            record.notes.append("no race: the pin is fresh, so there is nothing to race; the speed-up is the pin's")
+            record.notes.append(f"{NO_RACE}: the pin is fresh, so there is nothing to race; the speed-up is the pin's")
         return old.engine
 
     def _renew(self, replay: bool, brief: bool = False) -> Engine:
@@ -168,7 +168,8 @@ class Guard:
         record.speedup = choice.speedup
         record.notes += filter(None, [choice.note])
         record.warnings += choice.engine.notes
-        self._pass_accuracy(choice, judge, "rebuilt from" if replay else "built from")
+        # A search has tried its winner's steadiness.
+        self._pass_accuracy(choice, judge, "rebuilt from" if replay else "built from", updating and not self._searched)
 
         gates = SpeedGates(self._bench, choice.engine, record)
         latency_ms = self._pass_budget(gates, 3 if updating else 1)
@@ -186,10 +187,12 @@ class Guard:
             self._new = pin, choice.engine
         return choice.engine
 
-    def _pass_accuracy(self, choice: Choice, judge: References, origin: str) -> None:
+    def _pass_accuracy(self, choice: Choice, judge: References, origin: str, repeat: bool = False) -> None:
         record, flat = self._record, FlatColumns()
         record.route = choice.route
         tally = self._bench.accuracy(choice.engine, judge, self._case.sets, flat)
+        lapse = self._bench.lapse(choice.engine, judge) if repeat and tally.passed else None
+        tally = lapse or tally
         worst = self._note_losses(tally)
         record.warnings += flat.warnings()
         if not tally.passed:
@@ -197,7 +200,7 @@ class Guard:
             if self._old:
                 details.append(("pinned", f"loss {self._old.pin.loss:.3g} ({record.pin})"))
             raise Problem(
-                str(worst),
+                f"{worst}; it passed before, so {UNSTEADY}" if lapse else str(worst),
                 Step("Look for an accurate route:", "--trt-tune"),
                 "Add --trt-update to pin it.",
                 verdict="inaccurate",

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import Route, parse_route, text_of
 from pytest_gpt.guard.selection import admit
@@ -66,11 +65,9 @@ class LayerSearch:
             if self._passes(units[:count]):
                 return
 
-    def explain(self, route: Route) -> Iterator[str]:
-        if self._recipe.items() <= route.items():
-            for knob in filter(self._reasons.__contains__, route):
-                size = f" ({counted(len(self._families[knob]), 'layer')})" if "#" in knob else ""
-                yield f"{knob.removeprefix(layers.PREFIX)}{size} stays in fp32: {self._reasons[knob]}"
+    def reasons(self, route: Route) -> dict[str, str]:
+        """Why to keep a layer in fp32, by its knob, if the route has this search's recipe."""
+        return self._reasons if self._recipe.items() <= route.items() else {}
 
     def _gains(self) -> dict[str, float]:
         """Time the graph with each family left in fp32. One that is faster so stays there."""
@@ -90,6 +87,7 @@ class LayerSearch:
                 self._reasons[family] = f"it is slower in {self._precision}"
             else:
                 gains[family] = max(ratio.value - whole.ratio.value, least * len(members))
+                self._reasons[family] = f"no route with it in {self._precision} was clearly faster"
         return gains
 
     def _by_cost_for_gain(self, gains: dict[str, float]) -> list[_Unit]:

@@ -7,10 +7,12 @@ import math
 from dataclasses import dataclass
 
 from pytest_gpt.backends.protocol import Engine
+from pytest_gpt.core.findings import Tally
 from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.problem import Problem, Step, counted
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.record import route_label
+from pytest_gpt.guard.bench import UNSTEADY
 from pytest_gpt.guard.sweep import Sweep, judged
 from pytest_gpt.guard.worker.client import Fault
 from pytest_gpt.store.journal import Row
@@ -30,6 +32,32 @@ class Choice:
 
 
 def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
+    """The fastest route that passes its check again and again."""
+    while True:
+        choice = _fastest(sweep, pinned_route)
+        twins = [row for row in sweep.rows.values() if row.engine == sweep.rows[choice.route].engine]
+        try:
+            tally = sweep.bench.lapse(choice.engine, sweep.references)
+        except Fault as fault:
+            _strike(sweep, twins, fault)
+            continue
+        if tally is None:
+            return choice
+        _strike(sweep, twins, tally, f"; it passed before, so {UNSTEADY}")
+        sweep.unsteady.append(choice.route)
+
+
+def _strike(sweep: Sweep, twins: list[Row], cause: Tally | Fault, remark: str = "") -> None:
+    for twin in twins:
+        if isinstance(cause, Fault):
+            failed = dataclasses.replace(twin, status=cause.status, message=str(cause))
+        else:
+            failed = judged(twin, cause)
+        sweep.rows[twin.route] = dataclasses.replace(failed, message=failed.message + remark)
+        sweep.admitted.discard(twin.route)
+
+
+def _fastest(sweep: Sweep, pinned_route: str | None) -> Choice:
     """The pinned route keeps its place in a doubt, or noise could choose a winner that then loses to the pin."""
     default_passes = sweep.default.status == "ok" and admit(sweep, sweep.default)
     rivals = list(
@@ -113,10 +141,10 @@ def admit(sweep: Sweep, row: Row) -> bool:
             return True
         tally = sweep.bench.accuracy(sweep.engine(row), sweep.references, sets)
     except Fault as fault:
-        sweep.rows.update({t.route: dataclasses.replace(t, status=fault.status, message=str(fault)) for t in twins})
+        _strike(sweep, twins, fault)
         return False
     if not tally.passed:
-        sweep.rows.update({twin.route: judged(twin, tally) for twin in twins})
+        _strike(sweep, twins, tally)
         return False
     sweep.admitted.add(row.route)
     return True

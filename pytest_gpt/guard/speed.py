@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core import budget
 from pytest_gpt.core.problem import Problem, Step
-from pytest_gpt.core.record import Record
+from pytest_gpt.core.record import BY_RECORDED_TIME, NO_RACE, Record
 from pytest_gpt.core.timing import Call
 from pytest_gpt.guard.bench import Bench
 from pytest_gpt.guard.worker.client import Fault, Worker
@@ -69,7 +69,7 @@ class SpeedGates:
         upgraded = (before.runtime, before.driver) != (today.runtime, today.driver)
         if pinned.name == self.engine.name and not old_runtime:
             if not upgraded:
-                self.record.notes.append("no race: the engine is byte for byte the pinned one")
+                self.record.notes.append(f"{NO_RACE}: the engine is byte for byte the pinned one")
         else:
             try:
                 budget.time_alone(self.bench.alone(pinned, worker=old_runtime), len(self.bench.case.timed), 1)
@@ -96,7 +96,7 @@ class SpeedGates:
         recorded = pin.latency_ms[result.shape]
         text = (
             f"{result.ms:.3g} ms is {result.ms / recorded:.2f} times the {recorded:.3g} ms recorded with "
-            f"{before.runtime}, limit {margin:.2f}; a recorded time is weaker evidence than a race"
+            f"{before.runtime}, limit {margin:.2f}; {BY_RECORDED_TIME}"
         )
         if result.verdict == "pass":
             self.record.notes.append(text)

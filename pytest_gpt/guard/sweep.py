@@ -58,6 +58,8 @@ class Sweep:
         """The share of its tolerance that a winner may use on `data`."""
         self.admitted: set[str] = set()
         """The routes that have passed the holdout and the budgets."""
+        self.unsteady: list[str] = []
+        """The routes that won, and then failed a check that they had passed."""
         self._journal = journal
         self._settings = settings
         self._progress = progress
@@ -206,7 +208,8 @@ class Sweep:
             # More loads where they cost little, and where it is open whether an accurate route gains or leads.
             may_gain = mixed and ratio.value < 1 and ratio.high > _ONE_LOAD_GAIN
             may_lead = ratio.low < best and (auto or best < ratio.high) and ratio.high > ratio.low * _ROUGH
-            if time.monotonic() - start > _CHEAP_SECONDS and not (self.fits(row) and (may_gain or may_lead)):
+            cheap = time.monotonic() - start + 2 * self.bench.worker.load_seconds <= _CHEAP_SECONDS
+            if not cheap and not (self.fits(row) and (may_gain or may_lead)):
                 break
             heats.run()
         return dataclasses.replace(row, ratio=heats.total(), latency_ms=heats.latency_ms(0))

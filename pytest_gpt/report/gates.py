@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pytest_gpt.core.matched import Footprint
-from pytest_gpt.core.record import Record
+from pytest_gpt.core.record import BY_RECORDED_TIME, NO_RACE, Record
 from pytest_gpt.report import figures
 from pytest_gpt.report.run import headline
 
@@ -80,6 +80,6 @@ def _speed(record: Record) -> tuple[str, str]:
         return "undecided", headline(record)
     if record.race:
         return _TIMED[record.race.verdict], f"the time over the pinned engine's is {record.race}"
-    if compared := [note for note in record.notes if "a recorded time is weaker" in note]:
+    if compared := [note for note in record.notes if note.endswith(BY_RECORDED_TIME)]:
         return "passed", compared[0]
-    return "not checked", next((note for note in record.notes if note.startswith("no race")), "no race was run")
+    return "not checked", next((note for note in record.notes if note.startswith(NO_RACE)), "no race was run")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from pytest_gpt.core.problem import Problem, Step
 from pytest_gpt.store import files
-from pytest_gpt.store.answers import FOLDER, FORMAT, Answers, encode
+from pytest_gpt.store.answers import FOLDER, Answers, encode, load
 from pytest_gpt.store.pins import PinStore, folder_name
 from pytest_gpt.topk import devices
 from pytest_gpt.topk.arrays import Array
@@ -76,20 +76,4 @@ class Pins:
             ) from None
 
     def _read(self) -> dict[str, str]:
-        try:
-            content = json.loads(files.text_of(self.path))
-            if content["format"] != FORMAT:
-                headline = f"{self.shown} has format {content['format']!r}, and this pytest-gpt reads {FORMAT}"
-                raise Problem(headline, "Upgrade pytest-gpt.", verdict="broken-pin")
-            cases: dict[str, str] = content["cases"]
-            if any(len(digests.split()) != 2 for digests in cases.values()):
-                raise ValueError("an entry is not two digests")
-            return cases
-        except FileNotFoundError:
-            return {}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise Problem(
-                f"{self.shown} cannot be read as pinned answers: {error}",
-                Step("Restore it from version control. Or delete it, and pin again:", "--trt-update"),
-                verdict="broken-pin",
-            ) from None
+        return load(self.path, self.shown).cases if os.path.lexists(self.path) else {}

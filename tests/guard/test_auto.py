@@ -31,9 +31,9 @@ from support import ONE_THREAD, model_of, parsed
 class FakeBench:
     """Blocks of an up and a down layer. A layer takes 1 ms; in int8 half that, with a loss of 0.001 unless listed."""
 
-    worker = SimpleNamespace(one_timeout=contextlib.nullcontext, take_log=str)
+    worker = SimpleNamespace(one_timeout=contextlib.nullcontext, take_log=str, load_seconds=0)
 
-    def __init__(self, blocks, loss, slow=(), holdout_factor=1):
+    def __init__(self, blocks, loss, slow=(), holdout_factor=1, slower_by=1):
         self.layers = [f"/{block}/{kind}" for block in range(blocks) for kind in ("up", "down")]
         knobs = {"-precision": precision.PRECISION, **precision.INT8_ON_CPU}
         knobs |= {name: Knob("0", ("0", "1"), native=True, promising=("1",)) for name in ("-fast", "-idle")}
@@ -49,6 +49,7 @@ class FakeBench:
             graph=lambda variant: SimpleNamespace(layers=self.layers),
         )
         self.loss, self.slow, self.routes = loss, slow, {}
+        self.slower_by = slower_by
 
     def low(self, route):
         def precision_of(layer):
@@ -72,8 +73,11 @@ class FakeBench:
 
     def ms(self, engine):
         route = self.routes[engine.name]
-        ms = len(self.layers) + sum(1 if layer in self.slow else -0.5 for layer in self.low(route))
+        ms = len(self.layers) + sum(self.slower_by if layer in self.slow else -0.5 for layer in self.low(route))
         return ms * (3 if route.get("-int8:mode") == "static" else 1) * (0.8 if route.get("-fast") == "1" else 1)
+
+    def lapse(self, engine, references):
+        return None
 
     def calls(self, engine):
         return {"1": [Call(self.ms(engine))]}
@@ -84,14 +88,14 @@ class FakeBench:
         return Heats(lambda order: contextlib.nullcontext(watch), ["1"])
 
 
-def tuned(folder, bench):
+def tuned(folder, bench, pinned=None):
     """The layers that stay in fp32, the route, and the reasons."""
     settings = SimpleNamespace(budget=None, timeout=9)
     progress = SimpleNamespace(route=lambda position: None, say=lambda text: None)
     sweep = Sweep(bench, None, Journal(folder / "journal", "key"), settings, progress)
     search = AutoSearch(sweep)
-    search.run(None)
-    route = select(sweep).route
+    search.run(pinned)
+    route = select(sweep, pinned).route
     return set(bench.layers) - bench.low(parse_route(route)), route, search.explain(route)
 
 
@@ -118,6 +122,20 @@ def test_a_family_that_is_slower_in_int8_stays_as_one_knob(tmp_path):
     _, route, reasons = tuned(tmp_path, FakeBench(6, {}, slow={f"/{block}/up" for block in range(4)}))
     assert "-precision:@/#/up=fp32" in route
     assert reasons == ["/#/up (6 layers) stays in fp32: it is slower in int8"]
+
+
+def test_a_family_that_stays_in_a_draw_has_a_reason_too(tmp_path):
+    _, _, reasons = tuned(tmp_path, FakeBench(6, {}, slow={f"/{block}/up" for block in range(6)}, slower_by=0))
+    assert reasons == ["/#/up (6 layers) stays in fp32: no route with it in int8 was clearly faster"]
+
+
+def test_a_layer_that_stays_as_pinned_has_a_reason_too(tmp_path):
+    pinned = "-precision=int8 -int8:reduce_range=on -precision:@/2/up=fp32 -fast=1"
+    _, route, reasons = tuned(tmp_path, FakeBench(6, {}, slow={"/2/up"}, slower_by=0), pinned)
+    assert (route, reasons) == (
+        pinned,
+        ["/2/up stays in fp32: the pinned route has it so, and no other was clearly faster"],
+    )
 
 
 def test_a_holdout_that_fails_makes_more_layers_stay(tmp_path):

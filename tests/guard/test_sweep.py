@@ -21,7 +21,7 @@ from pytest_gpt.store.journal import Journal
 class FakeBench:
     """Engines are named by their values, as in `on1`. Unlisted ones take 10 ms and lose nothing."""
 
-    worker = SimpleNamespace(one_timeout=contextlib.nullcontext, take_log=str)
+    worker = SimpleNamespace(one_timeout=contextlib.nullcontext, take_log=str, load_seconds=0)
 
     def __init__(self, search, ms, loss):
         space = Space.of(parse("-fuse=[on|off] -tile=[0|1|2]"), {"-fuse": Knob("on"), "-tile": Knob("1")})
@@ -41,6 +41,9 @@ class FakeBench:
         tally = Tally()
         tally.add("sample", [Finding("y", "l1", self.loss.get(engine.name, 0), 1)])
         return tally
+
+    def lapse(self, engine, references):
+        return None
 
     def calls(self, engine):
         return {"1": [Call(self.ms.get(engine.name, 10))]}
@@ -126,6 +129,13 @@ def test_a_mixed_search_goes_on_timing_a_slower_route_whose_gain_is_open(tmp_pat
     made = sweep(tmp_path, {"on0": 4, "on2": 8, "off1": 9.5})
     assert made.bench.timed["on2"] <= 4 < made.bench.timed["off1"]
     assert made.bench.built == [*PHASE_1, "off0", "off2"]
+
+
+@pytest.mark.parametrize(("load_seconds", "calls"), [(0, 4 + 11 + 19 + 19), (1, 4 + 11)])
+def test_a_clear_leader_gets_more_loads_only_if_they_are_cheap(tmp_path, monkeypatch, load_seconds, calls):
+    monkeypatch.setattr("pytest_gpt.guard.sweep.time", SimpleNamespace(monotonic=float))
+    monkeypatch.setattr(FakeBench.worker, "load_seconds", load_seconds)
+    assert sweep(tmp_path, {"on0": 4}, search="full").bench.timed["on0"] == calls
 
 
 def test_a_resumed_sweep_keeps_its_baseline_its_best_and_phase_two(tmp_path):

@@ -114,7 +114,7 @@ def test_pins_show_a_changed_tie_break(project, write, monkeypatch):
     assert outcomes(project.run().says("stale: ")) == {"failed": 4}
 
     (path,) = project.path.glob("trt_pins/topk/*.json")
-    for content, words in {"<<<<<<< HEAD": "cannot be read", '{"format": 2}': "has format 2"}.items():
+    for content, words in {"<<<<<<< HEAD": "merge conflict", '{"format": 2}': "has format 2"}.items():
         path.write_text(content)
         assert outcomes(project.run("--trt-update").says(words)) == {"failed": 4}
 

@@ -75,6 +75,8 @@ class Worker:
         self._busy = threading.Lock()
         self._retired = False
         self._kept: dict[tuple[str, ...], Loaded] = {}
+        self.load_seconds = 0.0
+        """Of the latest load."""
 
     def twin(self, untimed: bool = False) -> Worker:
         """Another worker of this kind. The caller closes it."""
@@ -122,11 +124,11 @@ class Worker:
             key = tuple(path.name for path in engine)
             known = self._kept.pop(key, None)
             self.release(_KEPT - 1)
-            self._kept[key] = known if known and self._is_alive() else Loaded(self, *self.ask("load", engine, plugins))
+            self._kept[key] = known if known and self._is_alive() else self._load(engine, plugins)
             yield self._kept[key]
             return
         self.release()
-        loaded = Loaded(self, *self.ask("load", engine, plugins))
+        loaded = self._load(engine, plugins)
         process = self._process
         try:
             yield loaded
@@ -158,6 +160,13 @@ class Worker:
             process.stop()
         with self._busy:
             self.close()
+
+    def _load(self, engine: list[Path], plugins: Sequence[Path]) -> Loaded:
+        self._running()
+        start = time.monotonic()
+        loaded = Loaded(self, *self.ask("load", engine, plugins))
+        self.load_seconds = time.monotonic() - start
+        return loaded
 
     def _is_alive(self) -> bool:
         return self._process is not None and not self._process.ended()
