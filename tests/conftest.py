@@ -3,6 +3,7 @@ import pytest
 
 # pytester forgets the modules that a run imported, and native ones cannot be imported twice.
 import pytest_gpt.backends.ort.backend
+import pytest_gpt.guard.cluster
 import pytest_gpt.hooks.guarded  # noqa: F401
 
 pytest.register_assert_rewrite("support")

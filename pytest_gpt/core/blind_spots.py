@@ -25,7 +25,7 @@ def check_teeth(rules: Sequence[Rule], samples: Callable[[], Iterable[tuple[Arra
         if blind and not any(caught):
             raise Problem(
                 f"the tolerance {rule.spec()} guards nothing: all-zero outputs would pass it on every sample",
-                "Lower the threshold, or choose another metric.",
+                f"Lower the threshold{' or k' * bool(rule.tolerance.k)}, or choose another metric.",
             )
         if blind:
             warnings.append(f"all zeros in {listing(blind)} would pass {rule.spec()}; give it a tolerance of its own")

@@ -89,14 +89,15 @@ class LocalBuilders:
         builds, device = self._bench.builds, self._bench.device
         if not builds or not device.parallel_builds:
             return 1
-        largest = max(size for _, size in builds)
         # The first builds pay for imports and fill the caches.
         slow = len(builds) >= 3 and min(seconds for seconds, _ in builds[1:]) >= _SLOW_SECONDS
-        if not (slow or largest >= _LARGE_BYTES or device.compiles_on_load):
+        if not (slow or any(size >= _LARGE_BYTES for _, size in builds) or device.compiles_on_load):
             return 1
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        each = _PROCESS_BYTES + _COPIES * largest
-        return min(_MOST_PROCESSES, cores, cpu.free_memory() // 2 // each)
+        return min(_MOST_PROCESSES, cores, cpu.free_memory() // 2 // self._bytes_a_process())
+
+    def _bytes_a_process(self) -> int:
+        return _PROCESS_BYTES + _COPIES * max(size for _, size in self._bench.builds)
 
     def _build(self, job: Job, samples: Sequence[Arrays]) -> Prebuilt:
         worker, kept = self._idle.get(), None
@@ -107,6 +108,8 @@ class LocalBuilders:
             ):
                 kept = worker.ask("build", dataclasses.replace(job, folder=Path(folder))).moved_to(job.folder)
                 kernels = worker.ask("precompile", kept.files, job.plugins, samples) if samples else b""
+            if worker.ask("peak_memory") > self._bytes_a_process():  # It would never give that back.
+                worker.close()
             return Prebuilt(kept, log=worker.take_log(), kernels=kernels)
         except Fault as fault:  # It may have crashed for lack of memory, so it gets another try alone.
             return Prebuilt(kept, fault=fault if fault.status == "timeout" else None, log=worker.take_log())

@@ -67,7 +67,8 @@ def search(
             progress.say("confirming the winner")
         try:
             choice = select(sweep, pinned_route)
-            record.notes += auto.explain(choice.route) if auto else []
+            reasons = auto.explain(choice.route) if auto else []
+            record.notes += reasons
             copies = [shutil.copyfile(path, case.places.scratch / path.name) for path in choice.engine.files]
         except (Problem, Fault):
             if not sweep.cut:
@@ -79,12 +80,15 @@ def search(
                 exchange.export(sweep, settings.tuning_cache / f"{name}.jsonl", record.test)
         if not sweep.cut:
             journal.discard()
+    if sweep.held_back:
+        record.notes.append(f"{counted(sweep.held_back, 'engine')} passed on data and failed the holdout")
     record.warnings += [f"{route_label(route)} was the fastest, but {UNSTEADY}" for route in sweep.unsteady]
     if broken := [trial for trial in record.trials if trial.status in ("crashed", "timeout")]:
         record.warnings.append(
             f"{counted(len(broken), 'route')} did not run; {route_label(broken[0].route)}: {broken[0].message}"
         )
-    return dataclasses.replace(choice, engine=dataclasses.replace(choice.engine, files=copies))
+    engine = dataclasses.replace(choice.engine, files=copies)
+    return dataclasses.replace(choice, engine=engine, reasons=reasons, cut=sweep.cut)
 
 
 def _builders(
@@ -103,7 +107,7 @@ def rebuild(bench: Bench, pin: Pin) -> Choice:
     try:
         route = {**pin.recipe, **routes.parse_route(pin.route)}
         check_terms(routes.fixed_terms(route), case.knobs, case.matched.platform)
-        return Choice(pin.route, bench.build(route, case.places.scratch), None)
+        return Choice(pin.route, bench.build(route, case.places.scratch), None, reasons=pin.reasons, cut=pin.cut)
     except Problem as problem:
         if not problem.headline.startswith("routes: "):
             raise

@@ -65,6 +65,7 @@ class Cluster:
         self._workers: list[str] = []
         self._sent: dict[Path, str] = {}
         self._done: dict[str, int] = {}
+        self._enlisted = 0
         self._left_to_us = 0
 
     def enlist(self) -> list[str]:
@@ -82,10 +83,11 @@ class Cluster:
                 self._workers.append(address)
             else:
                 refused.append(f"{address} has {found}")
+        self._enlisted = len(self._workers)
+        if not refused and not self._workers:
+            return ["the Dask scheduler has no workers, so every route was built here; start some with: dask worker"]
         if not self._workers:
-            return [
-                f"no Dask worker has {wanted}, so every route was built here{'; ' * bool(refused)}{listing(refused)}"
-            ]
+            return [f"no Dask worker has {wanted}, so every route was built here; {listing(refused)}"]
         return [f"{counted(len(refused), 'Dask worker')} left out, for lack of {wanted}: {listing(refused)}"] * bool(
             refused
         )
@@ -115,7 +117,9 @@ class Cluster:
         with suppress(Exception):  # The cluster may be gone.
             self._client.run(remote.forget, self._sweep, workers=self._alive(), on_error="ignore")
         here = f"; {counted(self._left_to_us, 'route')} left to this machine" if self._left_to_us else ""
-        return f"{counted(sum(self._done.values()), 'route')} built on {counted(len(self._done), 'Dask worker')}{here}"
+        lost = self._enlisted - len(self._alive())
+        done = f"{counted(sum(self._done.values()), 'route')} built on {counted(len(self._done), 'Dask worker')}"
+        return done + (f"; {counted(lost, 'worker')} lost on the way" if lost else "") + here
 
     def _alive(self) -> list[str]:
         try:

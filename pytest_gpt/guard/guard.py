@@ -115,6 +115,10 @@ class Guard:
         assert old.engine is not None
         record, pin = self._record, old.pin
         record.speedup, record.trials, record.from_pin = pin.speedup, pin.trials, True
+        if pin.cut:
+            record.warnings.append(
+                "--trt-budget cut the search behind this pin; finish it with --trt-tune --trt-update"
+            )
         try:
             self._pass_accuracy(Choice(pin.route, old.engine, pin.speedup), self._pinned_references(old), "pinned")
         except Fault as fault:
@@ -183,7 +187,7 @@ class Guard:
             )
             record.trials = list({trial.route: trial for trial in (*cached, default, ours) if trial}.values())
         if updating:
-            pin = make_pin(record, case, choice.engine, self._today.path, latency_ms, old.pin if old else None)
+            pin = make_pin(record, case, choice, self._today.path, latency_ms, old.pin if old else None)
             self._new = pin, choice.engine
         return choice.engine
 

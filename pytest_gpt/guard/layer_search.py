@@ -15,6 +15,8 @@ from pytest_gpt.inputs import layers
 from pytest_gpt.store.journal import Row
 
 _MOST_RELEASES = 8
+_MOST_AIMS = 6
+_TIGHTER = 0.8
 
 
 class Cut(Exception):
@@ -48,6 +50,8 @@ class LayerSearch:
         self._recipe = parse_route(whole.route)
         self._precision = self._recipe["-precision"]
         self._families = layers.families(case.graph(self._recipe.get("-model", case.matched.reference)).layers)
+        self._aim = sweep.margin
+        """The share of the tolerance that a mix may use on `data`."""
         self._slower: list[str] = []
         self._reasons: dict[str, str] = {}
 
@@ -55,11 +59,17 @@ class LayerSearch:
         gains = self._gains()
         if self._passes([]) or not gains:
             return
-        units = self._by_cost_for_gain(gains)
-        count = self._fewest(units)
-        if count > len(units) or self._passes(self._released(units[:count])):
-            return
-        # The holdout wants more than the margin gave it.
+        for _ in range(_MOST_AIMS):
+            units = self._by_cost_for_gain(gains)
+            count = self._fewest(units)
+            if count > len(units):
+                return
+            kept = self._released(units[:count])
+            share = self._row(kept).share or 0
+            if self._passes(kept):
+                return
+            # The holdout wants more than the margin gave it. Its loss is not used, or the search would be fitted to it.
+            self._aim = share * _TIGHTER
         while count < len(units):
             count = min(len(units), count + 1 + count // 4)
             if self._passes(units[:count]):
@@ -101,7 +111,7 @@ class LayerSearch:
         for index, family in enumerate(families):
             members = self._families[family.knob]
             rest = sum(unit.cost for unit in families[index:]) * scale
-            if len(members) > 1 and (index == 0 or rest > self._sweep.margin):
+            if len(members) > 1 and (index == 0 or rest > self._aim):
                 split.update({layers.knob(layer): family.gain / len(members) for layer in members})
             else:
                 kept.append(family)
@@ -134,7 +144,11 @@ class LayerSearch:
         return kept
 
     def _fits(self, kept: list[_Unit]) -> bool:
-        return self._sweep.fits(measure(self._sweep, [self._route(kept)], timed=False)[0])
+        row = self._row(kept)
+        return self._sweep.fits(row) and (row.share or 0) <= self._aim
+
+    def _row(self, kept: list[_Unit]) -> Row:
+        return measure(self._sweep, [self._route(kept)], timed=False)[0]
 
     def _passes(self, kept: list[_Unit]) -> bool:
         """Whether it fits and passes the holdout. That makes it a candidate, so it is timed."""

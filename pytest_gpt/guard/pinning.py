@@ -9,10 +9,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core.creep import Creep
 from pytest_gpt.core.record import Record, Trial
 from pytest_gpt.guard.case import Case
+from pytest_gpt.guard.selection import Choice
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import blob_of
 
@@ -21,7 +21,7 @@ _MOST_ACCEPTED = 32
 
 
 def make_pin(
-    record: Record, case: Case, engine: Engine, references: Path, latency_ms: dict[str, float], old: Pin | None
+    record: Record, case: Case, choice: Choice, references: Path, latency_ms: dict[str, float], old: Pin | None
 ) -> Pin:
     assert record.route is not None
     assert record.loss is not None
@@ -43,8 +43,8 @@ def make_pin(
         test=record.test,
         matched=case.matched,
         route=record.route,
-        recipe=engine.recipe,
-        engine=[blob_of(path) for path in engine.files],
+        recipe=choice.engine.recipe,
+        engine=[blob_of(path) for path in choice.engine.files],
         references=blob_of(references),
         loss=_rounded(record.loss),
         latency_ms={shape: _rounded(ms) for shape, ms in latency_ms.items()},
@@ -53,6 +53,8 @@ def make_pin(
         accepted=accepted[-_MOST_ACCEPTED:],
         creep=record.creep or Creep(),
         outlines={name: model.outline for name, model in case.variants.items() if model.outline},
+        reasons=choice.reasons,
+        cut=choice.cut,
     )
 
 

@@ -8,10 +8,10 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class Position:
-    """A sweep that is about to build route `number` of `total`."""
+    """A sweep that is about to build route `number` of `total`. The automatic search knows no total."""
 
     number: int
-    total: int
+    total: int | None
     best: str | None
     """The best route so far, less the knobs that are at their baseline."""
     speedup: float | None

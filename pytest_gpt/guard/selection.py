@@ -29,6 +29,10 @@ class Choice:
     engine: Engine
     speedup: float | None
     note: str = ""
+    reasons: list[str] = dataclasses.field(default_factory=list)
+    """Why the automatic search kept each layer in fp32."""
+    cut: bool = False
+    """Whether --trt-budget ended the search early."""
 
 
 def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
@@ -71,7 +75,8 @@ def _fastest(sweep: Sweep, pinned_route: str | None) -> Choice:
     if not finalists:
         if not default_passes:
             raise _no_route(sweep)
-        return _default(sweep, "no other route is both accurate and faster" if len(sweep.rows) > 1 else "")
+        why = f"no other route {'so far ' * sweep.cut}is both accurate and faster"
+        return _default(sweep, why if len(sweep.rows) > 1 else "")
 
     # The more accurate route holds its place until another is faster beyond doubt.
     margin = sweep.bench.case.matched.latency.max_regression
@@ -145,6 +150,7 @@ def admit(sweep: Sweep, row: Row) -> bool:
         return False
     if not tally.passed:
         _strike(sweep, twins, tally)
+        sweep.held_back += not row.elsewhere
         return False
     sweep.admitted.add(row.route)
     return True

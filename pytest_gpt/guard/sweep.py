@@ -27,6 +27,7 @@ from pytest_gpt.store.kept import KeptEngines
 
 _GLANCE = 8
 _ROUGH = 1.1
+_GLIMPSE_DOUBT = 1.05
 _CHEAP_SECONDS = 0.25
 _ONE_LOAD_GAIN = 0.9
 """Two loads of the same bytes can differ by 8%, so a ratio above this needs more than one."""
@@ -58,6 +59,8 @@ class Sweep:
         """The share of its tolerance that a winner may use on `data`."""
         self.admitted: set[str] = set()
         """The routes that have passed the holdout and the budgets."""
+        self.held_back = 0
+        """How many engines passed on `data` and failed the holdout."""
         self.unsteady: list[str] = []
         """The routes that won, and then failed a check that they had passed."""
         self._journal = journal
@@ -199,7 +202,9 @@ class Sweep:
             ratio, latency = few
             gain_is_open = mixed and ratio.low < _ROUGH and ratio.high > _ONE_LOAD_GAIN
             if not self.fits(row) or (ratio.low > best * _ROUGH and not gain_is_open):
-                return dataclasses.replace(row, ratio=ratio, latency_ms=latency)
+                # It may yet be a finalist, if the leaders fail the holdout or a budget.
+                wide = Ratio(ratio.value, ratio.low / _GLIMPSE_DOUBT, ratio.high * _GLIMPSE_DOUBT)
+                return dataclasses.replace(row, ratio=wide, latency_ms=latency)
         heats = self.bench.heats(engine, self.engine(yardstick), warm=True)
         start = time.monotonic()
         heats.run(_GLANCE)
@@ -230,10 +235,17 @@ class Sweep:
         left = statistics.fmean(self._seconds) * (len(self.planned) - len(self.rows)) if self._seconds else None
         if left is not None and self._settings.budget is not None:
             left = min(left, self._settings.budget - sum(self._seconds))
+        growing = self.bench.case.space.auto
         baseline = self.bench.case.space.baseline
         route = text_of({k: v for k, v in parse_route(best.route).items() if v != baseline.get(k)}) if best else None
         speedup = self.speedup(best) if best else None
-        return Position(min(len(self.rows) + 1, len(self.planned)), len(self.planned), route, speedup, left)
+        return Position(
+            min(len(self.rows) + 1, len(self.planned)),
+            None if growing else len(self.planned),
+            route,
+            speedup,
+            None if growing else left,
+        )
 
 
 def judged(row: Row, tally: Tally) -> Row:

@@ -11,8 +11,11 @@ from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.problem import counted
 from pytest_gpt.guard.case import Case
 from pytest_gpt.inputs import shapes
+from pytest_gpt.inputs.samples import Sample, Samples
 
 _FEW_ROWS = 16
+_MOST_ROWS = 1024
+"""A larger batch is known only as a whole."""
 _ALIKE = 0.01
 """Samples are alike if they differ by less than this share of their size."""
 
@@ -20,12 +23,13 @@ _ALIKE = 0.01
 def warnings(case: Case) -> Iterator[str]:
     items = case.data.items
     distinct = {sample.identity: sample for sample in items}
-    rows = sum(min((shape[0] for shape in sample.shapes.values() if shape), default=1) for sample in distinct.values())
+    seen = {row for sample in distinct.values() for row in _rows(case.data, sample)}
     if len(items) > 1 and _all_alike(case):
         yield f"thin data: all {len(items)} samples are alike, so they count as one; use varied, real inputs"
-    elif rows < _FEW_ROWS:
-        yield f"thin data: {counted(len(distinct), 'distinct sample')} with {counted(rows, 'row')} in all; add samples"
-    if case.holdout and (repeats := sum(sample.identity in distinct for sample in case.holdout.items)):
+    elif len(seen) < _FEW_ROWS:
+        rows = counted(len(seen), "distinct row")
+        yield f"thin data: {counted(len(distinct), 'distinct sample')} with {rows} in all; add samples"
+    if case.holdout and (repeats := sum(seen.issuperset(_rows(case.holdout, one)) for one in case.holdout.items)):
         yield f"thin data: {repeats} of {counted(len(case.holdout.items), 'holdout sample')} also in the tuning data"
     for name, covered in shapes.spans_for([sample for _, sample in case.each_sample()], {}).items():
         declared = case.matched.shapes[name]
@@ -34,6 +38,21 @@ def warnings(case: Case) -> Iterator[str]:
                 f'thin data: shapes= lets "{name}" range from {tuple(declared.min)} to {tuple(declared.max)}, and '
                 f"the samples only from {tuple(covered.min)} to {tuple(covered.max)}; the rest is not checked"
             )
+
+
+def _rows(part: Samples, sample: Sample) -> set[int]:
+    """A hash for each entry of the batch. A lone vector is not known to be a batch, so its entries all differ."""
+    count = min((shape[0] for shape in sample.shapes.values() if shape), default=1)
+    if count < 1 or count > _MOST_ROWS or all(len(shape) < 2 for shape in sample.shapes.values()):
+        return {hash((sample.identity, index)) for index in range(max(1, min(count, _FEW_ROWS)))}
+    arrays = [array for _, array in sorted(part.inputs(sample).items())]
+    batched = [array for array in arrays if array.shape[:1] == (count,)]
+    common = tuple(_hash(array) for array in arrays if array.shape[:1] != (count,))
+    return {hash((common, *(_hash(array[index : index + 1]) for array in batched))) for index in range(count)}
+
+
+def _hash(array: Array) -> int:
+    return hash((array.shape, tuple(array.flat) if array.dtype == object else array.tobytes()))
 
 
 def _all_alike(case: Case) -> bool:

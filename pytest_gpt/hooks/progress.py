@@ -26,9 +26,9 @@ class TerminalProgress:
 
     def route(self, position: Position) -> None:
         recent = self._last is not None and time.monotonic() - self._last < _QUIET_SECONDS
-        if position.total == 1 or (recent and position.total > _SHORT_SWEEP):
+        if position.total == 1 or (recent and (position.total or position.number) > _SHORT_SWEEP):
             return
-        parts = [f"route {position.number} of {position.total}"]
+        parts = [f"route {position.number}" + (f" of {position.total}" if position.total else "")]
         if position.seconds_left is not None:
             parts.append(f"about {figures.duration(position.seconds_left)} left")
         if position.best is not None:

@@ -67,6 +67,8 @@ def pin(stored: Pin) -> Iterator[str]:
             ["platform", "; ".join(filter(None, [platform.runtime, platform.device, platform.driver]))],
             *([label, f"{source.name} ({source.sha256[:12]})"] for label, source in sources.items()),
             ["route", route_label(stored.route)],
+            *(["why", text] for text in stored.reasons),
+            *([["search", "cut by --trt-budget"]] if stored.cut else []),
             ["loss", f"{stored.loss:.3g}, under {' and '.join(map(str, matched.tolerance))}"],
             ["latency", ", ".join(f"{figures.number(ms)} ms at {shape}" for shape, ms in stored.latency_ms.items())],
             ["speed-up", figures.speedup(stored.speedup)],

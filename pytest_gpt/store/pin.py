@@ -71,6 +71,10 @@ class Pin:
     """Whether the engine and the references are in a store. Which one is not said, so that it can move."""
     outlines: dict[str, Outline] = field(default_factory=dict)
     """By variant."""
+    reasons: list[str] = field(default_factory=list)
+    """Why the automatic search kept each layer in fp32."""
+    cut: bool = False
+    """Whether --trt-budget ended the search early."""
 
     def __post_init__(self) -> None:
         if not self.engine:

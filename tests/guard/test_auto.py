@@ -142,6 +142,12 @@ def test_a_holdout_that_fails_makes_more_layers_stay(tmp_path):
     assert tuned(tmp_path, FakeBench(6, {"/0/up": 2, "/1/up": 0.6}, holdout_factor=2))[0] == {"/0/up", "/1/up"}
 
 
+def test_a_holdout_that_fails_splits_more_families_before_it_keeps_them_whole(tmp_path):
+    loss = {f"/{block}/{kind}": 0.1 if block < 2 else 0.01 for block in range(6) for kind in ("up", "down")}
+    found, _, _ = tuned(tmp_path, FakeBench(6, loss, holdout_factor=6))
+    assert found == {"/0/up", "/0/down", "/1/up", "/1/down"}
+
+
 @pytest.mark.parametrize("blocks", [8, 32])
 def test_builds_grow_with_the_layers_and_not_with_their_mixes(tmp_path, blocks):
     bench = FakeBench(blocks, {"/1/down": 2, "/5/down": 2, "/7/up": 2})
@@ -187,6 +193,8 @@ def test_a_real_search_gives_an_ordinary_route_that_replays(project):
     assert [knob for knob in parse_route(route) if "@" in knob] == ["-precision:@/my%20block%20%5B1%5D/MatMul"]
     project.run().passes()
     project.run("--trt-update", "--trt-replay").passes("byte for byte the pinned one")
+    (reason,) = project.pin["reasons"]
+    assert "MatMul stays in fp32" in reason
     project.declare(routes=repr(route), **keywords)
     project.run("--trt-tune").passes("byte for byte the pinned one")
 

@@ -49,11 +49,18 @@ def test_a_worker_with_another_version_is_left_out(project, client):
     run.says("1 Dask worker left out", f"{odd} has pytest-gpt 0.0", "6 routes built on 1 Dask worker")
 
 
-@pytest.mark.parametrize(("lost", "words"), [(1, "6 routes built on 1 Dask worker"), (2, "left to this machine")])
+@pytest.mark.parametrize(
+    ("lost", "words"), [(1, "6 routes built on 1 Dask worker; 1 worker lost"), (2, "left to this machine")]
+)
 def test_the_routes_of_lost_workers_run_again(project, client, lost, words):
     dying = "import os, pytest_gpt.guard.worker.remote as r; r.write_archive = lambda *_, exit=os._exit: exit(1)"
     client.run(exec, dying, workers=list(client.nthreads())[:lost])
     sweep(project, f"--trt-scheduler={client.scheduler.address}").says(words)
+
+
+def test_a_scheduler_without_workers(project):
+    with distributed.LocalCluster(n_workers=0, dashboard_address=None, host="127.0.0.1") as empty:
+        sweep(project, f"--trt-scheduler={empty.scheduler_address}").says("the Dask scheduler has no workers")
 
 
 def test_no_scheduler(project, monkeypatch):

@@ -98,7 +98,9 @@ def test_options_belong_to_their_metric(metric, options):
 @pytest.mark.parametrize(
     ("keywords", "words"),
     [
-        ({"data": "support.batch(0, 2)"}, "1 distinct sample with 2 rows"),
+        ({"data": "support.batch(0, 2)"}, "1 distinct sample with 2 distinct rows"),
+        ({"data": "support.batch(0, 1).repeat(32, 0)"}, "1 distinct sample with 1 distinct row in all"),
+        ({"holdout": "[support.batch(1)[::-1], support.batch(9)]"}, "1 of 2 holdout samples also in the tuning data"),
         ({"data": "[support.batch(0) + n * 1e-4 for n in range(9)]"}, "all 9 samples are alike"),
         ({"holdout": "[support.batch(1), support.batch(9)]"}, "1 of 2 holdout samples also in the tuning data"),
         ({"shapes": '{"x": ((1, 32), (8, 32), (64, 32))}'}, "the samples only from (8, 32) to (8, 32)"),

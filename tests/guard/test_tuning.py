@@ -1,11 +1,15 @@
 import dataclasses
+import inspect
 import json
+import textwrap
 
 import numpy as np
 import onnxruntime
 import pytest
+from onnxruntime import quantization
 
 from pytest_gpt.guard.builders import LocalBuilders
+from pytest_gpt.guard.worker import client
 from pytest_gpt.guard.worker.client import Fault, Worker
 
 from support import ONE_THREAD, batch, mlp, parsed
@@ -198,7 +202,7 @@ def test_parallel_builds_give_the_same_trials_and_none_runs_during_a_timing(proj
             building.discard(worker)
 
     monkeypatch.setattr(Worker, "ask", watched)
-    monkeypatch.setattr(LocalBuilders, "_processes", lambda self: 2)
+    monkeypatch.setattr(LocalBuilders, "_processes", lambda self: 2 if self._bench.builds else 1)
     assert trials() == alone
     assert ("build", 2) in seen
     assert {count for method, count in seen if method == "time"} == {0}
@@ -232,6 +236,42 @@ def test_builders_hand_their_compiled_kernels_to_the_worker_that_times(project, 
     assert set(project.run("--trt-tune").passes().statuses().values()) == {"ok"}
     assert adopted == [True] * (0 if fails else 5)
     assert len(builds) == 1 + 6
+
+
+def test_parallel_builds_calibrate_once_and_a_builder_that_outgrows_its_share_is_replaced(project, monkeypatch):
+    counting = f"""
+        from onnxruntime.quantization import calibrate
+        collect = calibrate.MinMaxCalibrater.collect_data
+        def counted(*arguments):
+            print(file=open({str(project.path / "calibrations")!r}, "a"))
+            return collect(*arguments)
+        calibrate.MinMaxCalibrater.collect_data = counted
+    """
+    monkeypatch.setattr(client, "_BOOTSTRAP", textwrap.dedent(counting) + client._BOOTSTRAP)
+    monkeypatch.setattr(LocalBuilders, "_processes", lambda self: 2 if self._bench.builds else 1)
+    monkeypatch.setattr(LocalBuilders, "_bytes_a_process", lambda self: 1)
+    ask, builders = Worker.ask, []
+
+    def watched(worker, method, *arguments, **keywords):
+        builders.extend([worker._process] * (method == "peak_memory"))
+        return ask(worker, method, *arguments, **keywords)
+
+    monkeypatch.setattr(Worker, "ask", watched)
+    routes = f"{ONE_THREAD} -int8:mode=static -precision:a=[fp32|int8] -precision:b=[fp32|int8|fp16]"
+    project.declare(groups=GROUPS, routes=repr(routes), search='"full"')
+    assert set(project.run("--trt-tune").passes().statuses().values()) == {"ok"}
+    assert len(set(builders)) == 5
+    if "calibration_cache_path" in inspect.signature(quantization.quantize_static).parameters:
+        assert (project.path / "calibrations").read_text() == "\n"
+
+
+def test_a_pin_from_a_cut_search_says_so_until_the_search_is_finished(project):
+    project.declare(routes=repr(f"{ONE_THREAD} -precision=[fp32|int8]"))
+    project.run("--trt-update", "--trt-budget=0.001").passes("1 pin written")
+    project.run("--trt-update", "--trt-replay").passes()
+    project.run().passes("cut the search behind this pin; finish it with --trt-tune --trt-update")
+    project.run("--trt-tune", "--trt-update", "--trt-accept").passes()
+    assert not project.run().passes().guard["warnings"]
 
 
 def test_the_quantisers_standing_advice_stays_out_of_the_logs(project):

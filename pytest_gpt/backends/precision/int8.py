@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import onnx
+from filelock import FileLock
 from onnxruntime import quantization
 
 from pytest_gpt.backends.precision import graph as edit
@@ -74,9 +75,12 @@ def _static(
     onnx_files.save(onnx.version_converter.convert_version(model, 13) if old else model, source)
     # The ranges are those of every tensor, so one calibration serves all the routes of a model.
     kept = job.shared / f"ranges-{digest([str(job.model), recipe['-int8:calibration'], old])[:16]}.json"
-    if "calibration_cache_path" in inspect.signature(quantization.quantize_static).parameters:
-        settings["calibration_cache_path"] = kept if kept.exists() else ranges
-    with Archive(job.samples[0]) as data, without_advice():
+    # Calibrating can take far more memory than the model, so of parallel builds one does it and the others wait.
+    with FileLock(kept.with_suffix(".lock")) as lock, Archive(job.samples[0]) as data, without_advice():
+        if "calibration_cache_path" in inspect.signature(quantization.quantize_static).parameters:
+            settings["calibration_cache_path"] = kept if kept.exists() else ranges
+        if kept.exists():
+            lock.release()
         quantization.quantize_static(
             source,
             target,
@@ -88,8 +92,8 @@ def _static(
             use_external_data_format=large,
             **settings,
         )
-    if ranges.exists():
-        ranges.replace(kept)
+        if ranges.exists():
+            ranges.replace(kept)
     result = onnx_files.load(target)
     edit.drop_unused(result.graph)
     return result

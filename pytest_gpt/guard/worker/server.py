@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pytest_gpt import backends
+from pytest_gpt.backends import cpu
 from pytest_gpt.backends.protocol import Device, Engine, Job, Runner, Unavailable
 from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import reason
@@ -71,6 +72,9 @@ class Server:
             for _ in range(3):  # An arena settles after the first calls.
                 timer()
         return self._runners[handle].memory_bytes()
+
+    def peak_memory(self) -> int:
+        return cpu.peak_memory()
 
     def time(self, shape: str, handles: Sequence[int]) -> list[Call]:
         timers = [self._timers[handle][shape] for handle in handles]
