@@ -55,6 +55,14 @@ def peak_memory() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def mapped_memory() -> int:
+    """The resident bytes that are pages of libraries and other files. 0 where the system does not say."""
+    try:
+        return int(re.findall(r"RssFile:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+    except (OSError, IndexError):
+        return 0
+
+
 def free_memory() -> int:
     """The bytes that more processes could take, within a container's limit too. 0 where the system does not say."""
     try:

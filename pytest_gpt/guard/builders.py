@@ -108,7 +108,7 @@ class LocalBuilders:
             ):
                 kept = worker.ask("build", dataclasses.replace(job, folder=Path(folder))).moved_to(job.folder)
                 kernels = worker.ask("precompile", kept.files, job.plugins, samples) if samples else b""
-            if worker.ask("peak_memory") > self._bytes_a_process():  # It would never give that back.
+            if worker.ask("peak_memory") > self._bytes_a_process():  # It keeps all that it has used.
                 worker.close()
             return Prebuilt(kept, log=worker.take_log(), kernels=kernels)
         except Fault as fault:  # It may have crashed for lack of memory, so it gets another try alone.

@@ -74,7 +74,8 @@ class Server:
         return self._runners[handle].memory_bytes()
 
     def peak_memory(self) -> int:
-        return cpu.peak_memory()
+        """Beyond the files that it has mapped, which other processes share."""
+        return cpu.peak_memory() - cpu.mapped_memory()
 
     def time(self, shape: str, handles: Sequence[int]) -> list[Call]:
         timers = [self._timers[handle][shape] for handle in handles]
