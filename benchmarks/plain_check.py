@@ -36,7 +36,7 @@ def pytest_unconfigure():
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, nargs="+", default=[48, 480])
+    parser.add_argument("--samples", type=int, nargs="+", default=[48, 160, 480])
     parser.add_argument("--tokens", type=int, default=128)
     given = parser.parse_args()
     keywords = (
