@@ -46,7 +46,7 @@ def peak_memory() -> int:
     """The most bytes that this process has had resident."""
     try:
         # Linux's getrusage also counts the parent's memory from before the exec.
-        return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+        return _bytes_in("/proc/self/status", "VmHWM")
     except (OSError, IndexError):
         if sys.platform == "win32":
             raise RuntimeError("max_memory_mb cannot be measured on the CPU under Windows") from None
@@ -58,7 +58,7 @@ def peak_memory() -> int:
 def mapped_memory() -> int:
     """The resident bytes that are pages of libraries and other files. 0 where the system does not say."""
     try:
-        return int(re.findall(r"RssFile:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+        return _bytes_in("/proc/self/status", "RssFile")
     except (OSError, IndexError):
         return 0
 
@@ -66,10 +66,15 @@ def mapped_memory() -> int:
 def free_memory() -> int:
     """The bytes that more processes could take, within a container's limit too. 0 where the system does not say."""
     try:
-        free = int(re.findall(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())[0]) * 1024
+        free = _bytes_in("/proc/meminfo", "MemAvailable")
     except (OSError, IndexError):
         return 0
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             free = min(free, int(Path("/sys/fs/cgroup", name).read_text()))
     return free
+
+
+def _bytes_in(path: str, field: str) -> int:
+    """Raises OSError without the file, and IndexError without the field."""
+    return int(re.findall(rf"{field}:\s*(\d+) kB", Path(path).read_text())[0]) * 1024
