@@ -39,7 +39,7 @@ def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
     """The fastest route that passes its check again and again."""
     while True:
         choice = _fastest(sweep, pinned_route)
-        twins = [row for row in sweep.rows.values() if row.engine == sweep.rows[choice.route].engine]
+        twins = _twins(sweep, sweep.rows[choice.route])
         try:
             tally = sweep.bench.lapse(choice.engine, sweep.references)
         except Fault as fault:
@@ -49,6 +49,11 @@ def select(sweep: Sweep, pinned_route: str | None = None) -> Choice:
             return choice
         _strike(sweep, twins, tally, f"; it passed before, so {UNSTEADY}")
         sweep.unsteady.append(choice.route)
+
+
+def _twins(sweep: Sweep, row: Row) -> list[Row]:
+    """Every row with this row's engine, itself included."""
+    return [other for other in sweep.rows.values() if other.engine == row.engine]
 
 
 def _strike(sweep: Sweep, twins: list[Row], cause: Tally | Fault, remark: str = "") -> None:
@@ -137,7 +142,7 @@ def admit(sweep: Sweep, row: Row) -> bool:
         return True
     # Another machine's CPU can give other int8 results.
     sets = [*([sweep.bench.case.data] if row.elsewhere else []), *([holdout] if holdout else [])]
-    twins = [other for other in sweep.rows.values() if other.engine == row.engine]
+    twins = _twins(sweep, row)
     try:
         if limits != Footprint() and (over := sweep.bench.footprint(sweep.engine(row)).over(limits)):
             sweep.rows.update({t.route: dataclasses.replace(t, message=_TOO_LARGE + "; ".join(over)) for t in twins})
