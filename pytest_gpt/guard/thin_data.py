@@ -23,7 +23,11 @@ _ALIKE = 0.01
 def warnings(case: Case) -> Iterator[str]:
     items = case.data.items
     distinct = {sample.identity: sample for sample in items}
-    seen = {row for sample in distinct.values() for row in _rows(case.data, sample)}
+    seen: set[int] = set()
+    for sample in distinct.values():
+        seen |= _rows(case.data, sample)
+        if len(seen) >= _FEW_ROWS and not case.holdout:  # Only a holdout is compared with all of them.
+            break
     if len(items) > 1 and _all_alike(case):
         yield f"thin data: all {len(items)} samples are alike, so they count as one; use varied, real inputs"
     elif len(seen) < _FEW_ROWS:
