@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.inputs.model import OnnxModel
-from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.pin import Outline, Pin
 
 
 class ModelFiles:
@@ -21,16 +21,16 @@ class ModelFiles:
 
     def changed(self, pin: Pin) -> Iterator[str]:
         """A sentence for each file that is no longer the one in the pin."""
-        for source in pin.matched.model.values():
+        for variant, source in pin.matched.model.items():
             if source.name not in self._digests:
-                self._digests[source.name] = self._digest(source.name)
+                self._digests[source.name] = self._digest(source.name, pin.outlines.get(variant))
             if self._digests[source.name] not in (None, source.sha256):
                 yield f"{source.name} has changed since {pin.test} was pinned, and the engine is of the earlier model"
 
-    def _digest(self, name: str) -> str | None:
+    def _digest(self, name: str, outline: Outline | None) -> str | None:
         # A pin's text names the file, so it may be no path at all, or lead out of the project.
         with suppress(Problem, OSError, ValueError):
             path = self._root / name
             if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self._root)) and path.is_file():
-                return OnnxModel(path, name).source.sha256
+                return OnnxModel(path, name, outline).source.sha256
         return None
