@@ -1,4 +1,6 @@
 PYTHON ?= python3
+export ORT_DISABLE_TELEMETRY ?= 1
+export OPENVINO_TELEMETRY_OPTOUT ?= 1
 
 .PHONY: demo minilm test lint
 
@@ -26,4 +28,6 @@ lint: .venv/installed
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install -q -e . -r requirements-dev.txt
+	# Without its dependencies, since one of them is only there to send telemetry.
+	.venv/bin/python -m pip install -q --no-deps "openvino; python_version >= '3.11'"
 	touch $@

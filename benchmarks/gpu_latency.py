@@ -8,15 +8,16 @@ from __future__ import annotations
 import random
 import statistics
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import onnx
 from cuda.bindings import driver
+from duel import runtime
 from models import chain
 
-from pytest_gpt import backends
-from pytest_gpt.backends.protocol import Job
+from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Span
 
 
@@ -34,16 +35,15 @@ def bare_ms(runner, calls: int) -> list[float]:
 
 
 def main() -> None:
-    backend = backends.get("tensorrt")
+    backend = runtime("tensorrt")
     print(backend.device().platform)
     for rows, width in ((256, 512), (2048, 1024), (4096, 2048)):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             onnx.save(chain(20, width), folder / "model.onnx")
             span = Span(*[[rows, width]] * 3)
-            runner = backend.load(
-                backend.build(Job(folder / "model.onnx", {}, {}, {"x": span}, [], folder, folder)).files
-            )
+            engine = backend.build(Job(folder / "model.onnx", {}, {}, {"x": span}, [], folder, folder))
+            runner = backend.load(engine, [], stack := ExitStack())
         timer = runner.timer({"x": np.random.default_rng(0).standard_normal((rows, width), dtype=np.float32)})
         timer()
         ours, bare = [], []
@@ -52,7 +52,7 @@ def main() -> None:
                 side += [timer().ms for _ in range(20)] if side is ours else bare_ms(runner, 20)
         a, b = statistics.median(ours), statistics.median(bare)
         print(f"20 layers of {rows} x {width}: ours {a:.4f} ms, bare {b:.4f} ms, ratio {a / b:.3f}")
-        runner.close()
+        stack.close()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 
 from pytest_gpt import assert_topk
 from pytest_gpt.topk.devices import capture
-from pytest_gpt.topk.stopwatch import Stopwatch
+from pytest_gpt.topk.speed.stopwatch import Stopwatch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "example_project"))
 from gvr import routes

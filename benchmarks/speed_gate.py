@@ -27,12 +27,15 @@ FIELDS = ("median", "min")
 
 TESTS = """
 import os
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
-from pytest_gpt import Latency, Tolerance, backends
-from pytest_gpt.backends.protocol import Job
+from pytest_gpt import Latency, Tolerance
+from pytest_gpt.backends import registry
+from pytest_gpt.backends.runtime import Runtime
+from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Span
 
 SAMPLE = {{"x": np.random.default_rng(0).random({shape}, dtype=np.float32)}}
@@ -52,16 +55,16 @@ def test_ours(trial, kind):
 
 
 def test_theirs(trial, kind, trt_model, benchmark, tmp_path, pytestconfig):
-    backend = backends.get({backend!r})
+    backend = Runtime(registry.find({backend!r}))
     route = dict([{routes!r}.split("=")])
     spans = {{"x": Span(*[list({shape})] * 3)}}
     job = Job(pytestconfig.rootpath / trt_model, route, {{}}, spans, [], tmp_path, tmp_path)
-    runner = backend.load(backend.build(job).files)
+    runner = backend.load(backend.build(job), [], stack := ExitStack())
     call = runner.timer(SAMPLE)
     for _ in range(3):
         call()
     benchmark(call)
-    runner.close()
+    stack.close()
 """
 
 

@@ -1,28 +1,45 @@
 """Tune an inference engine, pin the winner, and fail CI when its accuracy or speed regresses.
 
-The names in `__all__` are the public API. Every submodule is private.
+The names in `__all__` and `testing.BackendContract` are the public API. Every other submodule is private.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_gpt.api import GuardFailed, load, tune
+    from pytest_gpt.backends.protocol import Backend
     from pytest_gpt.core.limits import Latency, Tolerance
-    from pytest_gpt.topk.check import check_topk, replay_topk
-    from pytest_gpt.topk.grid import compare_kernels
-    from pytest_gpt.topk.oracle import assert_topk
+    from pytest_gpt.topk.harness.check import check_topk, replay_topk
+    from pytest_gpt.topk.oracle.assertion import assert_topk
+    from pytest_gpt.topk.speed.grid import compare_kernels
 
 __version__ = "0.1.0"
-__all__ = ["Latency", "Tolerance", "assert_topk", "check_topk", "compare_kernels", "replay_topk"]
+__all__ = [
+    "Backend",
+    "GuardFailed",
+    "Latency",
+    "Tolerance",
+    "assert_topk",
+    "check_topk",
+    "compare_kernels",
+    "load",
+    "replay_topk",
+    "tune",
+]
 
 # pytest imports this package in every suite, so its exports load on first use.
 _HOMES = {
+    "Backend": "backends.protocol",
+    "GuardFailed": "api",
     "Latency": "core.limits",
     "Tolerance": "core.limits",
-    "assert_topk": "topk.oracle",
-    "check_topk": "topk.check",
-    "compare_kernels": "topk.grid",
-    "replay_topk": "topk.check",
+    "assert_topk": "topk.oracle.assertion",
+    "check_topk": "topk.harness.check",
+    "compare_kernels": "topk.speed.grid",
+    "load": "api",
+    "replay_topk": "topk.harness.check",
+    "tune": "api",
 }
 
 

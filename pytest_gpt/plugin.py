@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_gpt.hooks.fixtures import Engine, Result
+    from pytest_gpt.hooks.fixtures import Engine
     from pytest_gpt.hooks.topk_case import TopkCase
+    from pytest_gpt.report.result import Result
 
 _MARKER = "trt_tune"
 _TOPK_MARKER = "trt_topk"
-_BACKENDS = ("tensorrt", "onnxruntime")
 _STALE_ON = "model data holdout tolerance latency routes search groups shapes runtime"
 
 
@@ -30,12 +30,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "dry-run": "list the routes and build nothing",
     }.items():
         option(f"--trt-{flag}", action="store_true", help=text)
-    option(
-        "--trt-backend", choices=("auto", *_BACKENDS), default="auto", help="for guards that name none (default: auto)"
-    )
-    option(
-        "--trt-require", choices=_BACKENDS, action="append", default=[], help="fail, not skip, if it is not available"
-    )
+    option("--trt-backend", metavar="NAME", default="auto", help="for guards that name none (default: auto)")
+    option("--trt-require", metavar="NAME", action="append", default=[], help="fail, not skip, without this backend")
     option("--trt-timeout", metavar="SECONDS", help="time limit for one route (default: 1800)")
     option("--trt-budget", metavar="SECONDS", help="start no new route after this long in a sweep")
     option("--trt-max-routes", metavar="N", help="most routes in a full search (default: 10000)")
@@ -58,8 +54,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        f"{_MARKER}(model=, data=, tolerance=, holdout=, latency=, routes=, search=, groups=, shapes=, backend=, "
-        "plugins=, max_engine_mb=, max_memory_mb=): guard the accuracy and speed of a pinned inference engine",
+        f"{_MARKER}(model=, data=, tolerance=, holdout=, latency=, routes=, engine=, search=, groups=, shapes=, "
+        "backend=, plugins=, max_engine_mb=, max_memory_mb=): guard the accuracy and speed of a pinned engine",
     )
     config.addinivalue_line(
         "markers",
@@ -131,10 +127,10 @@ def trt_engine(request: pytest.FixtureRequest) -> Engine:
 
 @pytest.fixture
 def trt_result(request: pytest.FixtureRequest) -> Result:
-    """What the guard measured: route, backend, loss, latency_ms, speedup, ratio and trials."""
-    from pytest_gpt.hooks.fixtures import Result
+    """What the guard measured: route, backend, loss, latency_ms, speedup, ratio, trials and warnings."""
+    from pytest_gpt.hooks.fixtures import result_of
 
-    return Result(_marked(request))
+    return result_of(_marked(request))
 
 
 @pytest.fixture(scope="session")
@@ -164,7 +160,7 @@ def trt_latency() -> object:
 @pytest.fixture(scope="session")
 def tie_aware_check() -> Callable[..., None]:
     """`assert_topk`: an exact check of a top-k answer, whichever tied scores it chose."""
-    from pytest_gpt.topk.oracle import assert_topk
+    from pytest_gpt.topk.oracle.assertion import assert_topk
 
     return assert_topk
 

@@ -1,14 +1,23 @@
+import os
+
 import hypothesis
 import pytest
 
+from pytest_gpt.backends import registry
+
+os.environ.update({**registry.NO_TELEMETRY, **os.environ})  # Before any test imports a runtime.
+pytest.register_assert_rewrite("support", "fake")
+
 # pytester forgets the modules that a run imported, and native ones cannot be imported twice.
-import pytest_gpt.backends.ort.backend
-import pytest_gpt.guard.cluster
-import pytest_gpt.hooks.guarded  # noqa: F401
+import pytest_gpt.api  # noqa: E402
+import pytest_gpt.backends.ort.runner  # noqa: E402
+import pytest_gpt.hooks.guarded  # noqa: E402
+import pytest_gpt.measure.cluster  # noqa: E402, F401
 
-pytest.register_assert_rewrite("support")
-
+import fake  # noqa: E402
 from support import Project  # noqa: E402
+
+registry.ours()
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 hypothesis.settings.load_profile("quick")
@@ -21,3 +30,12 @@ def project(pytester, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("COLUMNS", "200")
     return Project(pytester)
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    """A guard on the scripted backend, with no pytest and no process of its own."""
+    monkeypatch.setattr(registry, "entries", lambda: [registry.Entry(*entry) for entry in registry.OURS.items()])
+    monkeypatch.setitem(registry.OURS, "fake", "fake:FakeBackend")
+    monkeypatch.setattr("pytest_gpt.measure.worker.client.Process", fake.InProcess)
+    return fake.Lab(tmp_path)

@@ -8,6 +8,9 @@ import onnx
 import onnx.parser
 from onnx import TensorProto, helper, numpy_helper
 
+from pytest_gpt.backends import registry
+from pytest_gpt.backends.runtime import Runtime
+
 ONE_THREAD = "-ort:intra_op_num_threads=1"
 WIDTH = 32
 
@@ -59,6 +62,11 @@ def endless():
             y = Loop (n, go, x) <body = step (int64 i, bool c, float[batch, {WIDTH}] a)
                 => (bool d, float[batch, {WIDTH}] b) {{ d = Identity (c)  b = Tanh (a) }}>
         }}""")
+
+
+def runtime(name):
+    """A backend in this process."""
+    return Runtime(registry.find(name))
 
 
 def batch(seed, rows=8):
@@ -182,3 +190,12 @@ class Project:
         return {
             path.relative_to(self.path): path.read_bytes() for path in self.path.glob("trt_pins/**/*") if path.is_file()
         }
+
+
+def install(folder, package, source, **backends):
+    """Lay out a package in `folder` as pip would, with these entry points. Put the folder on the path to use it."""
+    (folder / f"{package}-1.0.dist-info").mkdir(parents=True, exist_ok=True)
+    (folder / f"{package}.py").write_text(textwrap.dedent(source))
+    (folder / f"{package}-1.0.dist-info/METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
+    points = "".join(f"{name} = {package}:{kind}\n" for name, kind in backends.items())
+    (folder / f"{package}-1.0.dist-info/entry_points.txt").write_text(f"[pytest_gpt.backends]\n{points}")

@@ -1,38 +1,87 @@
 """The layout and the example, as the docs describe them."""
 
 import ast
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 import pytest_gpt
+from pytest_gpt.backends import registry
 
 ROOT = Path(__file__).parents[1]
-LAYERS = [["plugin"], ["hooks", "cli"], ["report"], ["guard"], ["topk"], ["backends"], ["inputs", "store"], ["core"]]
+PACKAGE = ROOT / "pytest_gpt"
+LAYERS = [
+    ["__init__", "__main__", "plugin", "hooks", "cli", "api", "testing"],
+    ["report"],
+    ["guard"],
+    ["search"],
+    ["gates"],
+    ["measure"],
+    ["topk"],
+    ["backends"],
+    ["models"],
+    ["data", "store"],
+    ["core"],
+]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
+BACKEND_FOLDERS = {"tensorrt": "trt", "onnxruntime": "ort", "openvino": "openvino"}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def depth_of(file):
+    return DEPTH[file.partition("/")[0].removesuffix(".py")]
+
+
+def imports(nodes):
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_run_down_the_layers_and_only_the_top_two_know_pytest():
-    package = ROOT / "pytest_gpt"
-    upward = []
-    for path in package.rglob("*.py"):
-        depth = DEPTH.get(path.relative_to(package).parts[0].removesuffix(".py"), 0)
-        for name in imports(path):
-            top, layer, *_ = [*name.split("."), ""]
-            if (top == "pytest_gpt" and DEPTH.get(layer, depth) < depth) or (
-                top in ("pytest", "_pytest") and depth > 1
-            ):
-                upward.append((path.name, name))
-    assert upward == []
+def ours(file):
+    return [
+        name.split(".")[1:] for name in imports(ast.walk(ast.parse(SOURCES[file]))) if name.startswith("pytest_gpt.")
+    ]
+
+
+def test_imports_run_down_the_layers():
+    assert [(file, name) for file in SOURCES for name in ours(file) if DEPTH.get(name[0], 99) < depth_of(file)] == []
+
+
+def test_top_k_needs_no_backend_and_openvino_only_the_public_class():
+    assert not {name[0] for file in SOURCES if file.startswith("topk/") for name in ours(file)} & {"backends", "models"}
+    assert ours("backends/openvino/backend.py") == [["Backend"]]
+
+
+def test_only_the_ways_in_for_pytest_import_it():
+    knowing = {
+        file.partition("/")[0]
+        for file, source in SOURCES.items()
+        if any(re.match(r"_?pytest\b", name) for name in imports(ast.walk(ast.parse(source))))
+    }
+    assert knowing == {"plugin.py", "hooks", "testing.py"}
+
+
+def test_no_flag_of_pytest_is_spelled_below_the_reports():
+    assert [file for file, source in SOURCES.items() if depth_of(file) > DEPTH["report"] and "--trt-" in source] == []
+
+
+@pytest.mark.parametrize(("backend", "folder"), BACKEND_FOLDERS.items())
+def test_a_backend_is_named_only_in_its_folder_and_the_registry(backend, folder):
+    """The precision rewrites use ONNX Runtime's quantiser as a library, for every backend."""
+    assert BACKEND_FOLDERS.keys() == registry.OURS.keys()
+    naming = {
+        file
+        for file, source in SOURCES.items()
+        if re.search(rf"{backend}|backends\.{folder}\b", source.replace("from onnxruntime import quantization", ""))
+    }
+    assert {file for file in naming if not file.startswith(f"backends/{folder}/")} - {"backends/ort/backend.py"} == {
+        "backends/registry.py"
+    }
 
 
 def test_every_export_resolves():

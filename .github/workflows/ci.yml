@@ -12,6 +12,10 @@ concurrency:
   group: ci-${{ github.ref }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
+env:
+  ORT_DISABLE_TELEMETRY: "1"
+  OPENVINO_TELEMETRY_OPTOUT: "1"
+
 # The suite and the demo make guards fail on purpose. Without GITHUB_ACTIONS, those leave no annotation or summary.
 jobs:
   test:
@@ -57,7 +61,7 @@ jobs:
         with:
           python-version: "3.10"
       - run: python -m pip install -c .github/oldest.txt -e . cmarkgfm hypothesis pytest-xdist safetensors
-      - run: env -u GITHUB_ACTIONS python -m pytest -n auto tests/core tests/guard tests/hooks tests/report
+      - run: env -u GITHUB_ACTIONS python -m pytest -n auto tests/core tests/guard tests/search tests/hooks tests/report
 
   lint:
     runs-on: ubuntu-latest

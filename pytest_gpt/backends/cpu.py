@@ -9,25 +9,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+from pytest_gpt.core.matched import cpu_architecture
+
 # The instructions that change an int8 or fp16 result or its speed. Cloud machines share a name and differ in these.
 _TELLING = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm", "sve")
-
-
-def architecture() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
 def model() -> str:
     if sys.platform == "darwin":
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or architecture()
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or cpu_architecture()
     try:
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     except OSError:
-        return platform.processor() or architecture()
+        return platform.processor() or cpu_architecture()
     facts = dict(re.findall(r"^(.+?)\s*: (.*)$", first, re.MULTILINE))
-    name = facts.get("model name") or f"{architecture()} part {facts.get('CPU part', 'unknown')}"
+    name = facts.get("model name") or f"{cpu_architecture()} part {facts.get('CPU part', 'unknown')}"
     traits = [f"{key.split()[-1]} {facts[key]}" for key in ("cpu family", "model") if key in facts]
     traits += [flag for flag in _TELLING if flag in (facts.get("flags") or facts.get("Features", "")).split()]
     return f"{name} ({', '.join(traits)})" if traits else name

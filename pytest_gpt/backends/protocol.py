@@ -1,17 +1,18 @@
-"""What a guard asks of a runtime. All of it runs in the worker process, except for `trt_engine`'s own runner."""
+"""What a guard asks of a runtime."""
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, ClassVar
 
-from pytest_gpt.core.matched import Platform, Span
-from pytest_gpt.core.metrics import Array, Arrays
-from pytest_gpt.core.routes import Knob, Route
-from pytest_gpt.core.timing import Call
+from pytest_gpt.backends import cpu
+from pytest_gpt.core import routes
+from pytest_gpt.core.job import Job
+from pytest_gpt.core.matched import Platform, cpu_architecture
+from pytest_gpt.store.files import slug
 
 
 class Unavailable(Exception):
@@ -21,80 +22,90 @@ class Unavailable(Exception):
 @dataclass(frozen=True)
 class Device:
     platform: Platform
-    lock: str
+    lock: str = "cpu"
     """Names the physical device, for its lock. It is never stored."""
-    exclusive: bool
+    exclusive: bool = False
     """Whether builds and untimed runs take that lock too. On a CPU they are just load."""
-    suffix: str
-    """Of this backend's engine files."""
     parallel_builds: bool = True
     """False where a build times kernels, which another build would disturb."""
     compiles_on_load: bool = False
     """Whether an engine's first load compiles its kernels, which can take longer than its build."""
+    drift: float = 2.0
+    """How far over its limit a time must be to fail against one that was recorded on another day.
+
+    A shared CPU's speed drifts by half with no sign of it inside the machine.
+    """
 
 
-@dataclass(frozen=True)
-class Job:
-    """One route to build. `route` has no `-model`: that chose `model`."""
+class Backend(ABC):
+    """A runtime that engines are built for. A package offers one in the entry point group `pytest_gpt.backends`.
 
-    model: Path
-    route: Route
-    groups: dict[str, list[str]]
-    """Node names by group."""
-    spans: dict[str, Span]
-    samples: list[Path]
-    """Archives: that of `data`, which alone may be calibrated on, then any holdout's."""
-    folder: Path
-    """New and empty, for this build alone."""
-    shared: Path
-    """For caches that the builds of one guard share."""
-    plugins: list[Path] = field(default_factory=list)
+    Four methods are required. It is made without arguments, in a process of its own, so it may crash.
+    """
 
+    Unavailable: ClassVar = Unavailable
+    Knob: ClassVar = routes.Knob
 
-@dataclass(frozen=True)
-class Engine:
-    """`files` are named by their SHA-256. The first is the engine; any others are its weights or settings."""
+    name = ""
+    """That of its entry point. It is set before any method is called."""
+    formats: Sequence[str] = ("onnx",)
+    """What `job.model` can be, best first: `onnx`, `pt2` or the suffix of the runtime's own model files."""
+    suffixes: Sequence[str] = ()
+    """Of the files that `engine=` takes."""
 
-    files: list[Path]
-    recipe: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    @abstractmethod
+    def version(self) -> str:
+        """The runtime's. Raise `Backend.Unavailable("why")` where it cannot run."""
 
-    @property
-    def name(self) -> str:
-        return " ".join(path.name for path in self.files)
+    @abstractmethod
+    def knobs(self) -> Mapping[str, Sequence[str] | routes.Knob]:
+        """Each knob's values, as in `{"-mine:fuse": ["off", "on"]}`. The first is the default."""
 
-    def moved_to(self, folder: Path) -> Engine:
-        return replace(self, files=[Path(shutil.move(path, folder / path.name)) for path in self.files])
+    @abstractmethod
+    def build(self, job: Job) -> Sequence[Path]:
+        """Write an engine of `job.model` for `job.route` into `job.folder`. Return its files, the main one first."""
 
+    @abstractmethod
+    def load(self, files: list[Path]) -> Callable[[dict[str, Any]], Mapping[str, Any]]:
+        """A function from inputs to outputs, both NumPy arrays by name. Its `close()` is called if it has one."""
 
-class Runner(Protocol):
-    """A loaded engine."""
+    def engine_files(self, path: Path) -> Sequence[Path]:
+        """For `engine=`: this file, then those beside it that belong to it."""
+        return [path]
 
-    clock: str
-    single_threaded: bool
+    def recipes(self) -> Sequence[routes.Route] | None:
+        """The low precisions that `routes="auto"` starts with. By default, each other value of `-precision`."""
+        return None
 
-    def run(self, inputs: Arrays) -> dict[str, Array]:
-        """The outputs, in arrays that the caller owns."""
-
-    def timer(self, inputs: Arrays) -> Callable[[], Call]:
-        """A function that times one call on these inputs."""
-
-    def memory_bytes(self) -> int:
-        """The most memory taken by the load and the timed calls so far. It must be the first engine of its process."""
-
-    def close(self) -> None: ...
+    def _device(self) -> Device:
+        target = f"{slug(self.name)}-{cpu_architecture()}"
+        return Device(Platform(self.name, target, f"{self.name} {self.version()}", cpu.model()))
 
 
-class Backend(Protocol):
-    def device(self) -> Device:
-        """Start the runtime and describe it, or raise Unavailable."""
+class GraphBackend(Backend):
+    """One of ours that builds from our own rewrites of an ONNX graph, and so takes a precision for each layer.
 
-    def knobs(self) -> dict[str, Knob]:
-        """Every knob but `-model` and `-precision:GROUP`, which belong to the declaration."""
+    Its engine's first file may have any name. `backend="auto"` chooses among these.
+    """
 
-    def build(self, job: Job) -> Engine: ...
+    knob_families: Sequence[str] = ()
+    """The parts before the colon that only its knobs have."""
+    starter_routes = ""
+    """For a first test."""
+    distributions: Sequence[str] = ()
+    """Packages that install the runtime under one name, and so overwrite each other."""
+    native_knobs_advice = ""
+    """For a knob of the runtime's own database, where there is none."""
+    takes_plugins = False
 
-    def load(self, engine: Sequence[Path], plugins: Sequence[Path] = ()) -> Runner: ...
+    @classmethod
+    def absence(cls) -> str | None:
+        """Why it cannot run here, if that can be told without starting it."""
+        return None
+
+    def load_plugins(self, paths: Sequence[Path]) -> None:
+        pass
 
     def kernels(self) -> dict[str, bytes]:
         """What the latest loads compiled, by the engine's file name. A load starts from its entry here."""
+        return {}

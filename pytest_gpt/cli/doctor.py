@@ -5,15 +5,20 @@ from __future__ import annotations
 import platform
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from importlib import metadata
 
-from pytest_gpt import __version__, backends
+from pytest_gpt import __version__
+from pytest_gpt.backends import registry
 from pytest_gpt.cli import output
 from pytest_gpt.cli.models import ModelFiles
 from pytest_gpt.cli.project import Contents, Project
 from pytest_gpt.core.matched import Platform
-from pytest_gpt.core.problem import Problem, counted, listing, reason
+from pytest_gpt.core.problem import Problem, counted, listing
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.measure.worker.client import Worker, WorkerError
+from pytest_gpt.report.spelling import UPKEEP
 from pytest_gpt.report.terminal import table
 from pytest_gpt.store import git
 from pytest_gpt.store.pins import PinStore
@@ -54,7 +59,7 @@ def run(arguments: Namespace) -> int:
 
 def _failed(subject: str, problem: Problem) -> Check:
     details = "".join(f" ({label}: {text})" for label, text in problem.details)
-    return Check("fail", subject, " ".join([f"{problem.headline}{details}.", *output.steps(problem)]))
+    return Check("fail", subject, " ".join([f"{problem.headline}{details}.", *UPKEEP.steps(problem)]))
 
 
 def _installed(*names: str) -> list[str]:
@@ -64,17 +69,23 @@ def _installed(*names: str) -> list[str]:
 def _installation() -> Iterator[Check]:
     own = [f"pytest-gpt {__version__}", f"Python {platform.python_version()}"]
     yield Check("ok", "versions", ", ".join([*own, *_installed("pytest", "numpy", "onnx", "torch", "fsspec")]))
-    if len(builds := _installed("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvino")) > 1:
-        yield Check("warn", "versions", f"{' and '.join(builds)} overwrite each other; uninstall them and install one")
+    for kind in registry.automatic().values():
+        if len(builds := _installed(*kind.distributions)) > 1:
+            rivals = " and ".join(builds)
+            yield Check("warn", "versions", f"{rivals} overwrite each other; uninstall them and install one")
 
 
 def _backends(platforms: list[Platform]) -> Iterator[Check]:
-    for name in backends.NAMES:
+    for name in registry.names():
         try:
-            found = backends.get(name).device().platform
-        except Exception as error:  # A runtime that cannot start raises anything.
-            # References come from ONNX Runtime, whichever backend is guarded.
-            yield Check("fail" if name == "onnxruntime" else "note", name, reason(error).removeprefix("Unavailable: "))
+            with closing(Worker(registry.find(name), timeout=60)) as worker:
+                found = worker.describe().device.platform
+        except Problem as problem:
+            yield _failed(name, problem)
+        except WorkerError as fault:
+            # References come from one runtime, whichever backend is guarded.
+            absent = fault.status is Verdict.SKIPPED or name in registry.AUTO
+            yield Check("fail" if name == registry.REFERENCE else "note" if absent else "warn", name, str(fault))
         else:
             platforms.append(found)
             facts = filter(None, [found.runtime, found.device, found.driver, f"target {found.target}"])

@@ -6,11 +6,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-import pytest
-
-from pytest_gpt.cli.project import Project, composed, quiet_pytest
+from pytest_gpt.cli.project import Project, composed
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.hooks.guarded import pin_id
+from pytest_gpt.hooks import asking
 from pytest_gpt.store import files
 
 
@@ -23,14 +21,12 @@ def find(project: Project) -> tuple[dict[str, str], list[str]]:
     present = [file for file in by_file if (root / file).is_file()]
     if by_file and not present and project.ini is None:
         raise Problem(f"no pinned test has its file under {root}", "Run this in pytest's rootdir, or add --rootdir.")
-    collected = _Collected()
-    if present:
-        options = [*project.options, f"--rootdir={root}", "--collect-only", *(str(root / file) for file in present)]
-        quiet_pytest(options, collected)
+    options = [*project.options, f"--rootdir={root}", *(str(root / file) for file in present)]
+    collected = set(map(composed, asking.collected_tests(options))) if present else set()
 
     gone, notes = {}, []
     for file, tests in sorted(by_file.items()):
-        here = {test for test in collected.tests if test.startswith(composed(f"{file}::"))}
+        here = {test for test in collected if test.startswith(composed(f"{file}::"))}
         for test in sorted(test for test in tests if composed(test) not in here):
             if file not in present:
                 gone[test] = f"{file} is gone"
@@ -57,12 +53,3 @@ def _left_the_file(test: str, collected: set[str], path: Path) -> bool:
 def _without_case(test: str) -> str:
     file, _, names = test.partition("::")
     return f"{file}::{names.partition('[')[0]}"
-
-
-class _Collected:
-    def __init__(self) -> None:
-        self.tests: set[str] = set()
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        """This comes before -k and -m deselect anything."""
-        self.tests.add(composed(pin_id(item)))

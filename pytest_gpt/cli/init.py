@@ -9,16 +9,18 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
+from pytest_gpt.backends import registry
 from pytest_gpt.cli import made_up, output
 from pytest_gpt.cli.made_up import literal
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.inputs import onnx_files
-from pytest_gpt.inputs.signature import Signature, Tensor, kind_of
+from pytest_gpt.data.signature import Signature, Tensor, kind_of
+from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.store import files
 from pytest_gpt.store.pins import LARGE_BYTES
 
-_ROUTES = 'routes={"onnxruntime": "-precision=[fp32|int8]", "tensorrt": "-precision=[fp32|fp16]"},'
+_STARTERS = (f'"{name}": "{kind.starter_routes}"' for name, kind in sorted(registry.automatic().items()))
+_ROUTES = f"routes={{{', '.join(_STARTERS)}}},"
 
 
 def run(arguments: Namespace) -> int:

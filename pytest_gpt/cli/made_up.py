@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from pytest_gpt.core.metrics import Array
-from pytest_gpt.core.problem import Problem, nearest, reason
-from pytest_gpt.inputs.signature import Signature, Tensor, kind_of
+from pytest_gpt.backends import registry
+from pytest_gpt.core.accuracy import has_nan
+from pytest_gpt.core.problem import Problem, nearest
+from pytest_gpt.data.signature import Signature, Tensor, as_array, kind_of
+from pytest_gpt.measure.worker.client import Loaded, Worker, WorkerError
+from pytest_gpt.store.engine import Engine
 
 SAMPLES, _BATCH = 8, 2
+_TIMEOUT = 600
 _FREE_SIZES = (32, 224, 1)
 """Tried in turn for the free axes other than the first."""
 
@@ -105,30 +110,32 @@ def literal(text: str) -> str:
     return f'"{text}"' if text.isprintable() and not set(text) & set('"\\') else ascii(text)
 
 
-def _failure(source: str, path: Path) -> str | None:
-    import onnxruntime as ort
+@contextmanager
+def _loaded(path: Path) -> Iterator[Loaded]:
+    with closing(Worker(registry.find(registry.REFERENCE), _TIMEOUT)) as worker, ExitStack() as stack:
+        try:
+            loaded = stack.enter_context(worker.load(Engine([path.absolute()])))
+        except WorkerError as fault:
+            raise Problem(
+                f"{registry.REFERENCE} cannot load {path}, so it cannot compute the references",
+                "Repair the model, or give samples that carry their references with --data=PATH.",
+                details=[("reason", str(fault)[:400])],
+            ) from None
+        yield loaded
 
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
-        session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # The runtime's exceptions have no common base.
-        raise Problem(
-            f"ONNX Runtime cannot load {path}, so it cannot compute the references",
-            "Repair the model, or give samples that carry their references with --data=PATH.",
-            details=[("reason", reason(error, 400))],
-        ) from None
+
+def _failure(source: str, path: Path) -> str | None:
     scope: dict[str, object] = {"np": np}
     # The very text of the test is tried. The model's part in it is only its input names, as literals.
     exec(source, scope)
     samples = scope["made_up_samples"]
     assert callable(samples)
-    try:
-        for sample in samples():
-            outputs: list[Array] = session.run(None, sample)
-            if any(output.dtype.kind == "f" and np.isnan(output).any() for output in outputs):
-                return "an output has NaN"
-    except Exception as error:
-        return reason(error, 400)
+    with _loaded(path) as loaded:
+        try:
+            for sample in samples():
+                inputs = {name: as_array(value, name) for name, value in sample.items()}
+                if any(map(has_nan, loaded.worker.ask("run", loaded.handle, inputs).values())):
+                    return "an output has NaN"
+        except (WorkerError, MemoryError, ValueError) as error:
+            return str(error)[:400]
     return None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.inputs.model import OnnxModel
+from pytest_gpt.models.onnx.model import OnnxModel
 from pytest_gpt.store.pin import Outline, Pin
 
 
@@ -32,5 +32,5 @@ class ModelFiles:
         with suppress(Problem, OSError, ValueError):
             path = self._root / name
             if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self._root)) and path.is_file():
-                return OnnxModel(path, name, outline).source.sha256
+                return OnnxModel(path, name, outline).fingerprint.sha256
         return None

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.core.text import one_line
+from pytest_gpt.report.spelling import UPKEEP, Spelling
 
 JSON_FORMAT = 1
 
@@ -22,19 +23,16 @@ def result(arguments: Namespace, document: Mapping[str, object], lines: Iterable
     return status
 
 
-def failure(problem: Problem, as_json: bool) -> None:
-    headline, *rest = map(one_line, explained(problem))
+def failure(problem: Problem, as_json: bool, spelling: Spelling = UPKEEP) -> None:
+    headline, *rest = map(one_line, explained(problem, spelling))
     print("\n".join([f"pytest-gpt: {headline}", *rest]), file=sys.stderr)
     if as_json:
         _json({"error": "\n".join([headline, *rest])})
 
 
-def explained(problem: Problem) -> list[str]:
-    return [problem.headline, *(f"  {label}  {text}" for label, text in problem.details), *steps(problem)]
-
-
-def steps(problem: Problem) -> list[str]:
-    return [step.text if step.flags is None else f"{step.text}  pytest {step.flags}" for step in problem.steps]
+def explained(problem: Problem, spelling: Spelling = UPKEEP) -> list[str]:
+    lines = [problem.headline, *(f"  {label}  {text}" for label, text in problem.details)]
+    return [*map(spelling.text, lines), *spelling.steps(problem)]
 
 
 def _json(document: Mapping[str, object]) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from pytest_gpt import __version__, backends
+from pytest_gpt import __version__
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -16,15 +18,23 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         # Only the names, since a value may be a URL with a password.
         names = " ".join(word.partition("=")[0].partition("://")[0] for word in rest)
         expanded = getattr(arguments, "data", None) and not rest[0].startswith("-")
-        parser.error(
-            f"unrecognized arguments: {names}" + '; quote a glob, as in --data="samples/*.npz"' * bool(expanded)
-        )
+        advice = '; quote a glob, as in --data="samples/*.npz"' if expanded else ""
+        parser.error(f"unrecognized arguments: {names}{advice}")
     arguments.for_pytest = rest
     return arguments
 
 
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="pytest-gpt", description="Start a guard, and look after its pins.")
+    parser = argparse.ArgumentParser(
+        prog="pytest-gpt", description="Tune a model, start a guard, and look after its pins."
+    )
     parser.add_argument("--version", action="version", version=f"pytest-gpt {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -46,6 +56,19 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("--data", metavar="PATH", help="real samples: a file, folder or glob (default: made-up ones)")
     init.add_argument("--shape", metavar="NAME=2x128", action="append", default=[], help="of a made-up input")
     init.add_argument("--output", metavar="FILE", type=Path, help="default: test_MODEL.py, in tests/ if that exists")
+
+    tune = command("tune", "find the fastest accurate engine of a model, and export it", finds_pins=False)
+    tune.add_argument("model")
+    tune.add_argument("--data", metavar="GLOB", action="append", required=True, help="samples: a file, folder or glob")
+    tune.add_argument("--tolerance", metavar="cos:0.01", action="append", required=True, help="a metric and its limit")
+    tune.add_argument("--output", metavar="FOLDER", required=True, help="a new or empty folder for the export")
+    tune.add_argument("--routes", metavar="EXPRESSION", help="as in --routes='-precision=[fp32|int8]' (default: auto)")
+    tune.add_argument("--engine", metavar="PATH", help="check and export this engine of your own, and search nothing")
+    tune.add_argument("--holdout", metavar="GLOB", action="append", help="samples that the search does not steer by")
+    tune.add_argument("--search", metavar="ORDER", help="fast, mixed or full (default: mixed)")
+    tune.add_argument("--backend", metavar="NAME", help="default: auto")
+    tune.add_argument("--budget", metavar="SECONDS", type=_seconds, help="start no new route after this long")
+    tune.add_argument("--timeout", metavar="SECONDS", type=_seconds, default=1800, help="for one route (default: 1800)")
 
     command("list", "list the pins", "listing")
 
@@ -79,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
 
     knobs = command("knobs", "list the knobs that the installed backend offers", finds_pins=False)
     knobs.add_argument("text", nargs="?", default="", help="list only the knobs whose name has this text")
-    knobs.add_argument("--backend", choices=("auto", *backends.NAMES), default="auto")
+    knobs.add_argument("--backend", metavar="NAME", default="auto")
 
     pinning = command("import", "pin the engine that trtexec tuned, once it has passed a guard", "importing", False)
     pinning.epilog = "Any other option goes to pytest, such as --trt-accept."

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import io
 import os
 import unicodedata
 from argparse import Namespace
-from collections.abc import Generator, Sequence
-from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
-
-from pytest_gpt.core.problem import Problem, listing, nearest, reason
+from pytest_gpt.core.problem import Problem, listing, nearest
+from pytest_gpt.hooks import asking
 from pytest_gpt.store import answers
 from pytest_gpt.store import pin as pin_format
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PinStore
-from pytest_gpt.store.remote import without_secrets
 
 
 @dataclass(frozen=True)
@@ -45,12 +40,7 @@ class Project:
     def of(cls, arguments: Namespace) -> Project:
         options = ["-c", os.path.abspath(arguments.ini)] if arguments.ini else []
         options += [f"--rootdir={os.path.abspath(arguments.rootdir)}"] if arguments.rootdir else []
-        try:
-            said = quiet_pytest(options, _Settings())
-        except _Found as found:
-            config = found.config
-        else:
-            raise Problem(f"pytest cannot read its settings: {said}", "Correct them, and run it again.")
+        config = asking.early_config(options)
         given = config.known_args_namespace
         chosen = arguments.trt_pins or given.trt_pins
         folder = os.path.expanduser(chosen) if chosen else config.rootpath / config.getini("trt_pins")
@@ -108,31 +98,3 @@ class Project:
 def composed(test: str) -> str:
     """macOS may spell an accent as two characters."""
     return unicodedata.normalize("NFC", test)
-
-
-def quiet_pytest(options: Sequence[str], plugin: object) -> str:
-    """Run pytest for what `plugin` sees. Returns the last line that it printed."""
-    text = io.StringIO()
-    with redirect_stdout(text), redirect_stderr(text):
-        try:
-            pytest.main([*options, "--assert=plain"], plugins=[plugin])
-        except Exception as error:  # A missing ini file, or another plugin that cannot be imported.
-            print(reason(error))
-    return without_secrets(text.getvalue().strip().rpartition("\n")[2])
-
-
-class _Found(BaseException):
-    def __init__(self, config: pytest.Config) -> None:
-        self.config = config
-
-
-class _Settings:
-    """Stops pytest once it has read its ini file, and before it imports any of the user's code."""
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
-        with suppress(ValueError):
-            early_config.getini("trt_pins")
-            raise _Found(early_config)
-        raise pytest.UsageError("pytest does not load this plugin; add -p gpt to addopts")
-        yield

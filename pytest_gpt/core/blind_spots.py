@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from pytest_gpt.core import accuracy, metrics
-from pytest_gpt.core.findings import Tally
+from pytest_gpt.core.findings import AccuracySummary
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.rules import Rule
 
 
-def check_teeth(rules: Sequence[Rule], samples: Callable[[], Iterable[tuple[Arrays, Arrays]]]) -> list[str]:
+def refuse_vacuous_tolerance(
+    rules: Sequence[Rule], samples: Callable[[], Iterable[tuple[Arrays, Arrays]]]
+) -> list[str]:
     """Refuse a rule that all-zero outputs pass on every `(inputs, references)`. Return warnings for lesser cases."""
     warnings = []
     bites = False
@@ -25,7 +27,7 @@ def check_teeth(rules: Sequence[Rule], samples: Callable[[], Iterable[tuple[Arra
         if blind and not any(caught):
             raise Problem(
                 f"the tolerance {rule.spec()} guards nothing: all-zero outputs would pass it on every sample",
-                f"Lower the threshold{' or k' * bool(rule.tolerance.k)}, or choose another metric.",
+                f"Lower the threshold{' or k' if rule.tolerance.k else ''}, or choose another metric.",
             )
         if blind:
             warnings.append(f"all zeros in {listing(blind)} would pass {rule.spec()}; give it a tolerance of its own")
@@ -58,13 +60,13 @@ def _is_one_number(array: Array) -> bool:
 
 def _catches_zeros(rule: Rule, samples: Iterable[tuple[Arrays, Arrays]]) -> bool | None:
     """None if zeros are the right answer throughout, which is no fault of the rule."""
-    tally = Tally()
+    summary = AccuracySummary()
     for inputs, references in samples:
         zeros = {name: np.full_like(a, "" if a.dtype.kind in "OSU" else 0) for name, a in references.items()}
         if all(np.array_equal(zeros[name], references[name]) for name in rule.outputs):
             continue
         try:
-            tally.add("", list(accuracy.apply(rule, zeros, references, inputs)))
+            summary.add("", list(accuracy.apply(rule, zeros, references, inputs)))
         except Problem:
             # A user's function that cannot digest zeros does not pass them, but it must digest the references.
             list(accuracy.apply(rule, references, references, inputs))
@@ -72,9 +74,9 @@ def _catches_zeros(rule: Rule, samples: Iterable[tuple[Arrays, Arrays]]) -> bool
                 if callable(rule.tolerance.metric):
                     accuracy.custom_loss(rule, reference, reference)
             return True
-        if tally.failed:
+        if summary.failed:
             return True
-    return not tally.passed if tally.seen else None
+    return not summary.passed if summary.seen else None
 
 
 class FlatColumns:

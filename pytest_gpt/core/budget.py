@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from pytest_gpt.core import timing
 from pytest_gpt.core.race import MOST_LOADS, WARM_UP, Loader
 from pytest_gpt.core.timing import Call
+from pytest_gpt.core.verdicts import Timing
 
 _CALLS = 32
 
 
 @dataclass(frozen=True)
 class Budget:
-    """`verdict` is `pass`, `over` or `inconclusive`. The figures are those of the worst shape."""
+    """The figures are those of the worst shape."""
 
-    verdict: str
+    verdict: Timing
     ms: float
     low_ms: float
     high_ms: float
@@ -60,8 +61,8 @@ def gate(
             _judge(calls, loads, shape, limit, percentile, doubt)
             for calls, (shape, limit) in zip(pooled, limits_ms.items(), strict=True)
         ]
-        worst = max(results, key=lambda r: (("pass", "inconclusive", "over").index(r.verdict), r.ms / r.limit_ms))
-        if worst.verdict != "inconclusive":
+        worst = max(results, key=lambda r: (r.verdict.severity, r.ms / r.limit_ms))
+        if worst.verdict is not Timing.INCONCLUSIVE:
             break
     return worst, pooled
 
@@ -77,6 +78,6 @@ def _judge(calls: list[Call], loads: int, shape: str, limit: float, percentile: 
         over = unhindered > 2 * doubt * limit
     else:
         over = low > doubt * limit
-    verdict = "pass" if high <= limit else "over" if over and loads >= 3 else "inconclusive"
+    verdict = Timing.PASS if high <= limit else Timing.OVER if over and loads >= 3 else Timing.INCONCLUSIVE
     ms = timing.quantile(times, percentile / 100)
     return Budget(verdict, ms, low, high, limit, percentile, shape, len(calls), contended)

@@ -34,13 +34,13 @@ class Finding:
     @property
     def share(self) -> float:
         """The loss as a share of the limit, which makes different rules comparable."""
-        return self.loss / self.limit if self.limit else math.inf if self.loss else 0.0
+        return share_of(self.loss, self.limit)
 
     def __str__(self) -> str:
         return f"{self.subject} {self.fault or f'has {self.metric} loss {self.loss:.3g}, limit {self.limit:g}'}"
 
 
-class Tally:
+class AccuracySummary:
     """The findings on the samples seen so far."""
 
     def __init__(self) -> None:
@@ -94,8 +94,12 @@ class Tally:
     def details(self) -> list[tuple[str, str]]:
         sample, worst = self.ranking[0]
         count = f"; {self.failed} of {self.seen} samples {'is' if self.failed == 1 else 'are'} over the limit"
-        lines = [("worst", sample + count * (worst.rows is None))]
+        lines = [("worst", sample + count if worst.rows is None else sample)]
         return [*lines, ("element", worst.element)] if worst.element else lines
+
+
+def share_of(loss: float, limit: float) -> float:
+    return loss / limit if limit else math.inf if loss else 0.0
 
 
 def _badness(finding: Finding) -> tuple[float, float]:

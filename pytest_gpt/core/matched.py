@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -20,6 +21,12 @@ class Platform:
     runtime: str
     device: str
     driver: str = ""
+
+
+def cpu_architecture() -> str:
+    """As the targets of pins spell it."""
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
 @dataclass(frozen=True)
@@ -120,9 +127,11 @@ class MatchedSet:
     shapes: dict[str, Span]
     platform: Platform
     plugins: list[Source] = field(default_factory=list)
-    """TensorRT's plugin libraries, which count as part of the model."""
+    """A runtime's plugin libraries, which count as part of the model."""
     footprint: Footprint = Footprint()
     """The budgets for size and memory. `trt_stale_on` counts them with that for latency."""
+    supplied: bool = False
+    """Whether the user builds the engine. `trt_stale_on` counts it with the routes."""
 
 
 def changes(old: MatchedSet, new: MatchedSet) -> dict[str, str]:
@@ -137,6 +146,8 @@ def changes(old: MatchedSet, new: MatchedSet) -> dict[str, str]:
     for part in ("latency", "routes", "search"):
         if getattr(old, part) != getattr(new, part):
             found[part] = f"{part} {getattr(old, part) or 'none'} -> {getattr(new, part) or 'none'}"
+    if old.supplied != new.supplied:
+        found["routes"] = f"engine= was {'added' if new.supplied else 'removed'}"
     if old.footprint != new.footprint:
         budgets = f"budgets {old.footprint} -> {new.footprint}"
         found["latency"] = "; ".join(filter(None, [found.get("latency"), budgets]))

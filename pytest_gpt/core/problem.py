@@ -6,28 +6,40 @@ import difflib
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-
-@dataclass(frozen=True)
-class Step:
-    """What to do next. With `flags`, the report appends the pytest command that runs this test with them."""
-
-    text: str
-    flags: str | None = None
+from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.verdicts import Verdict
 
 
 class Problem(Exception):
     """A guard cannot pass. The headline stands alone; details are labelled lines."""
 
     def __init__(
-        self, headline: str, *steps: Step | str, verdict: str = "invalid", details: Iterable[tuple[str, str]] = ()
+        self,
+        headline: str,
+        *steps: Step | str,
+        verdict: Verdict = Verdict.INVALID,
+        details: Iterable[tuple[str, str]] = (),
     ) -> None:
         super().__init__(headline)
         self.headline = headline
         self.verdict = verdict
         self.details = list(details)
         self.steps = [Step(step) if isinstance(step, str) else step for step in steps]
+
+
+def undeclared(headline: str, keyword: str, example: str) -> Problem:
+    fixture = Step(f"Or define a trt_{keyword} fixture.", Action.DEFINE_FIXTURE)
+    return Problem(headline, f"Add {keyword}={example} to {Term.DECLARATION}.", fixture)
+
+
+def disk_problem(error: OSError) -> Problem:
+    return Problem(
+        f"a file could not be read or written: {error.strerror or error}",
+        "Check the free space and the permissions, then run it again. No pin was harmed.",
+        verdict=Verdict.ERROR,
+        details=[("file", str(error.filename))] if error.filename else [],
+    )
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -67,4 +79,4 @@ def user_code(what: str) -> Iterator[None]:
         theirs = [frame for frame in frames if "pytest_gpt" not in frame.filename]
         own = [frame for frame in theirs if "site-packages" not in frame.filename] or theirs
         place = [("at", f"{own[-1].filename}:{own[-1].lineno}")] if own else []
-        raise Problem(f"{what} raised {reason(error)}", "Fix it and run the test again.", details=place) from None
+        raise Problem(f"{what} raised {reason(error)}", "Fix it and run it again.", details=place) from None

@@ -12,21 +12,24 @@ from typing import Protocol
 
 from pytest_gpt.core import timing
 from pytest_gpt.core.timing import Call
+from pytest_gpt.core.verdicts import Timing
 
 WARM_UP = 3
 MOST_LOADS = 6
 GAIN = 1.02
 """A route must be this many times as fast to count as faster. Less is within the noise of a load."""
+LONG_CALL_MS = 1.25
+"""Of longer calls a few say enough, and more would cost much."""
 
-_SHORT_MS = 2.5
+_SHORT_MS = 2 * LONG_CALL_MS
 _EFFORT = (1, 1, 1, 3, 6, 12)
 """The batches of pairs in each load. Only a race that is still open pays for the later ones."""
 _LOAD_MS = 5000
 """No load has more batches than fit in this time."""
 _BEATING_LOADS = 4
 _PLAIN_GAIN = 1.1
-_GLIMPSED_PAIRS = 3
-_VERDICTS = ("pass", "inconclusive", "regression")
+_QUICK_PAIRS = 4
+_VERDICTS = {-1: Timing.PASS, 0: Timing.INCONCLUSIVE, 1: Timing.REGRESSION}
 
 
 class Stopwatch(Protocol):
@@ -59,9 +62,9 @@ class Ratio:
 
 @dataclass(frozen=True)
 class Race:
-    """`verdict` is `pass`, `regression` or `inconclusive`. It and `ratio` are those of the worst shape."""
+    """`verdict` and `ratio` are those of the worst shape."""
 
-    verdict: str
+    verdict: Timing
     ratio: Ratio
     limit: float
     shape: str
@@ -77,7 +80,7 @@ class Race:
 
 
 @dataclass
-class _Lane:
+class ShapeTimes:
     """The calls at one shape: per load, the candidate's and the reference's."""
 
     call_ms: float
@@ -105,55 +108,50 @@ class _Lane:
         return statistics.median(call.ms for call in self.calls(side))
 
 
-def glimpse(loader: Loader, shapes: int) -> tuple[Ratio, float] | None:
-    """From a few pairs: the total ratio, with the least and the greatest as its bounds, and the candidate's time.
-
-    None on a busy machine, where so few say nothing, and for calls so short that more cost little.
-    """
-    lanes = []
-    with loader([0, 1]) as stopwatch:
-        for shape in range(shapes):
-            if min(call.ms for call in stopwatch.time(shape, [0, 1])) < _SHORT_MS / 2:
-                return None
-            lanes.append(stopwatch.time(shape, [0, 1] * _GLIMPSED_PAIRS))
-    if timing.contention([call for lane in lanes for call in lane]) > timing.CONTENDED:
-        return None
-    totals = [sum(call.ms for call in calls) for calls in zip(*lanes, strict=True)]
-    ratios = [ours / theirs for ours, theirs in zip(totals[::2], totals[1::2], strict=True)]
-    return Ratio(statistics.median(ratios), min(ratios), max(ratios)), statistics.median(totals[::2]) / shapes
-
-
-class Heats:
+class PairedTimer:
     """Paired calls of two engines, gathered load by load."""
 
     def __init__(self, loader: Loader, shapes: Sequence[str], rng: random.Random | None = None) -> None:
         self._loader = loader
         self._shapes = shapes
         self._rng = rng or random.Random()
-        self._lanes: list[_Lane] = []
+        self._times: list[ShapeTimes] = []
         self._clock = "wall"
         self._single_threaded = False
         self.loads = 0
 
-    def run(self, pairs: int | None = None, at_least: int = 0) -> None:
-        """Load both sides afresh and time pairs at each shape. `pairs`, 8 or more, is for a glance at long calls."""
+    def run(self, pairs: int | None = None, at_least: int = 0, warm_up: int = WARM_UP) -> None:
+        """Load both sides afresh and time pairs at each shape. `pairs` applies to long calls only."""
         with self._loader(self._pair()) as stopwatch:
             self._clock, self._single_threaded = stopwatch.clock, stopwatch.single_threaded
             for shape in range(len(self._shapes)):
-                warm = stopwatch.time(shape, self._pair() * WARM_UP)
+                warm = stopwatch.time(shape, self._pair() * warm_up)
                 if not self.loads:
-                    self._lanes.append(_Lane(max(1e-6, *(min(call.ms for call in warm[side::2]) for side in (0, 1)))))
-                lane = self._lanes[shape]
-                usual = lane.pairs_for(self.loads)
-                order = self._order(max(at_least, pairs if pairs and lane.call_ms > _SHORT_MS / 2 else usual))
+                    slower = max(min(call.ms for call in warm[side::2]) for side in (0, 1))
+                    self._times.append(ShapeTimes(max(1e-6, slower)))
+                times = self._times[shape]
+                count = pairs if pairs and times.call_ms > LONG_CALL_MS else times.pairs_for(self.loads)
+                order = self._order(max(at_least, count))
                 calls = list(zip(order, stopwatch.time(shape, order), strict=True))
-                lane.loads.append(([c for side, c in calls if side == 0], [c for side, c in calls if side == 1]))
+                times.loads.append(([c for side, c in calls if side == 0], [c for side, c in calls if side == 1]))
         self.loads += 1
+
+    def quick_ratio(self) -> Ratio | None:
+        """From a first load of a few pairs: the total ratio, with the least and the greatest as its bounds.
+
+        None on a busy machine, where so few say nothing.
+        """
+        self.run(_QUICK_PAIRS, warm_up=1)
+        calls = [call for times in self._times for side in (0, 1) for call in times.calls(side)]
+        if timing.contention(calls) > timing.CONTENDED:
+            return None
+        ratios = [math.exp(value) for value in self._totals("ms")[0]]
+        return Ratio(statistics.median(ratios), min(ratios), max(ratios))
 
     def total(self) -> Ratio:
         """The ratio of the times for one call at each shape."""
-        weights = [lane.median_ms(1) or 1e-6 for lane in self._lanes]
-        ratios = [lane.ratio() for lane in self._lanes]
+        weights = [times.median_ms(1) or 1e-6 for times in self._times]
+        ratios = [times.ratio() for times in self._times]
 
         def mean(part: str) -> float:
             return float(sum(getattr(r, part) * w for r, w in zip(ratios, weights, strict=True)) / sum(weights))
@@ -161,11 +159,11 @@ class Heats:
         return Ratio(mean("value"), mean("low"), mean("high"))
 
     def by_shape(self) -> dict[str, float]:
-        return {shape: lane.ratio().value for shape, lane in zip(self._shapes, self._lanes, strict=True)}
+        return {shape: times.ratio().value for shape, times in zip(self._shapes, self._times, strict=True)}
 
     def latency_ms(self, side: int) -> float:
         """The median call, averaged over the shapes."""
-        return statistics.fmean(lane.median_ms(side) for lane in self._lanes)
+        return statistics.fmean(times.median_ms(side) for times in self._times)
 
     def gate(self, limit: float, percentile: float = 50) -> Race:
         """Run until every shape is under the limit, or one is over it, or the loads are used up.
@@ -178,28 +176,28 @@ class Heats:
         race = tail = None
         while self.loads < MOST_LOADS:
             self.run(at_least=at_least)
-            if race is None or race.verdict == "inconclusive":
+            if race is None or race.verdict is Timing.INCONCLUSIVE:
                 race = self._judge(limit, "ms")
             tail = self._judge_tail(limit, percentile) if at_least else race
-            if "regression" in (race.verdict, tail.verdict) or race.verdict == tail.verdict == "pass":
+            if Timing.REGRESSION in (race.verdict, tail.verdict) or race.verdict == tail.verdict == Timing.PASS:
                 break
         assert race is not None
         assert tail is not None
-        if race.verdict == "inconclusive" and self._single_threaded and self.loads == MOST_LOADS:
+        if race.verdict is Timing.INCONCLUSIVE and self._single_threaded and self.loads == MOST_LOADS:
             # CPU time ignores a busy machine, but also waits and other threads, so it is the last resort.
             by_cpu = self._judge(limit, "cpu_ms")
-            race = race if by_cpu.verdict == "inconclusive" else by_cpu
-        return max([race, tail], key=lambda r: _VERDICTS.index(r.verdict)) if at_least else race
+            race = race if by_cpu.verdict is Timing.INCONCLUSIVE else by_cpu
+        return max([race, tail], key=lambda r: r.verdict.severity) if at_least else race
 
-    def beats(self, limit: float, hasty: bool = False) -> bool:
+    def beats(self, limit: float, stop_early: bool = False) -> bool:
         """Run until the total ratio is known to be under the limit, or not to be.
 
-        `hasty` takes one load's word where the gap is more than loads differ by.
+        `stop_early` takes one load's word where the gap is more than loads differ by.
         """
         while self.loads < _BEATING_LOADS:
             self.run()
             total = self.total()
-            if hasty and not total.low / _PLAIN_GAIN <= limit <= total.high * _PLAIN_GAIN:
+            if stop_early and not total.low / _PLAIN_GAIN <= limit <= total.high * _PLAIN_GAIN:
                 return total.value < limit
             if side := timing.side_of(self._totals("ms"), math.log(limit)):
                 return side < 0
@@ -210,29 +208,29 @@ class Heats:
 
     def _totals(self, clock: str) -> list[list[float]]:
         """Per load, log ratios of all shapes together: the n-th block of each, weighted by the shape's time."""
-        weights = [lane.median_ms(1) or 1e-6 for lane in self._lanes]
+        weights = [times.median_ms(1) or 1e-6 for times in self._times]
         return [
             [
                 math.log(sum(math.exp(value) * w for value, w in zip(block, weights, strict=True)) / sum(weights))
                 for block in zip(*load, strict=False)
             ]
-            for load in zip(*(lane.values(clock) for lane in self._lanes), strict=True)
+            for load in zip(*(times.values(clock) for times in self._times), strict=True)
         ]
 
     def _judge(self, limit: float, clock: str) -> Race:
-        sides = [timing.side_of(lane.values(clock), math.log(limit)) for lane in self._lanes]
-        ratios = [lane.ratio(clock) for lane in self._lanes]
+        sides = [timing.side_of(times.values(clock), math.log(limit)) for times in self._times]
+        ratios = [times.ratio(clock) for times in self._times]
         return self._worst(sides, ratios, limit, "thread CPU" if clock == "cpu_ms" else self._clock, 50)
 
     def _judge_tail(self, limit: float, percentile: float) -> Race:
-        found = [timing.tails(lane.loads, percentile / 100, limit, self._single_threaded) for lane in self._lanes]
+        found = [timing.tails(times.loads, percentile / 100, limit, self._single_threaded) for times in self._times]
         clock = "thread CPU" if self._single_threaded else self._clock
         return self._worst([side for side, _ in found], [Ratio(*ratio) for _, ratio in found], limit, clock, percentile)
 
     def _worst(self, sides: list[int], ratios: list[Ratio], limit: float, clock: str, percentile: float) -> Race:
         worst = max(range(len(sides)), key=lambda shape: (sides[shape], ratios[shape].value))
-        pairs = len(self._lanes[worst].calls(0))
-        verdict = _VERDICTS[sides[worst] + 1]
+        pairs = len(self._times[worst].calls(0))
+        verdict = _VERDICTS[sides[worst]]
         return Race(verdict, ratios[worst], limit, self._shapes[worst], pairs, self.loads, clock, percentile)
 
     def _order(self, pairs: int) -> list[int]:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
+from pytest_gpt.core.advice import Step
 from pytest_gpt.core.budget import Budget
 from pytest_gpt.core.creep import Creep
 from pytest_gpt.core.matched import Footprint, Platform
+from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.race import Race
+from pytest_gpt.core.verdicts import GateName, Outcome, Status, Verdict
 
-NO_RACE = "no race"
-"""Starts the note that says why there was none."""
-BY_RECORDED_TIME = "a recorded time is weaker evidence than a race"
-"""Ends the note of a comparison with the pin's time."""
+SUPPLIED_ROUTE = "(supplied)"
+"""Stands where a route would, for an engine that the user built."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One route of a sweep. `status` is `ok`, `inaccurate`, `crashed` or `timeout`."""
+    """One route of a sweep."""
 
     route: str
-    status: str
+    status: Verdict
     loss: float | None = None
     latency_ms: float | None = None
     speedup: float | None = None
@@ -41,35 +43,89 @@ class SampleLoss:
     element: str
 
 
-@dataclass
-class Record:
-    """A figure that was not measured is None."""
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """What gates measure, each with its limit. A figure that was not measured is None or empty."""
 
-    test: str
-    mode: str
-    verdict: str = "ok"
-    outcome: str = "passed"
-    """As pytest reports the test: `passed`, `failed` or `skipped`."""
-    message: str = ""
-    """Why it did not pass. The first line stands alone."""
-    next_steps: list[str] = field(default_factory=list)
-    platform: Platform | None = None
-    route: str | None = None
     metric: str | None = None
     loss: float | None = None
     threshold: float | None = None
+    losses: dict[str, float | None] = field(default_factory=dict)
+    """The worst loss of each output."""
+    worst_samples: list[SampleLoss] = field(default_factory=list)
+    """Worst first."""
     latency_ms: float | None = None
-    speedup: float | None = None
+    shape_ms: dict[str, float] = field(default_factory=dict)
+    """The median call, by shape."""
+    times_ms: dict[str, list[float]] = field(default_factory=dict)
+    """Single calls, by shape."""
+    clock: str | None = None
+    """Of those times: `wall` or `gpu`."""
     race: Race | None = None
     budget: Budget | None = None
     creep: Creep | None = None
     footprint: Footprint | None = None
     """What the engine takes. Memory is measured only where it has a budget."""
     footprint_limits: Footprint | None = None
-    times_ms: dict[str, list[float]] = field(default_factory=dict)
-    """The engine's single calls, by shape."""
-    worst_samples: list[SampleLoss] = field(default_factory=list)
-    """Of the engine under test, worst first."""
+
+    def measured(self) -> dict[str, Any]:
+        values = {part.name: getattr(self, part.name) for part in fields(Figures)}
+        return {name: value for name, value in values.items() if value not in (None, [], {})}
+
+
+@dataclass(frozen=True)
+class GateResult:
+    gate: GateName
+    status: Status
+    message: str
+    figures: Figures = field(default_factory=Figures)
+    verdict: Verdict = Verdict.OK
+    """What the guard comes to, unless this result is accepted."""
+    details: tuple[tuple[str, str], ...] = ()
+    advice: tuple[Step, ...] = ()
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it objects to the engine, and that was not accepted."""
+        return self.verdict is not Verdict.OK and self.status is not Status.WAIVED
+
+    def problem(self) -> Problem:
+        return Problem(self.message, *self.advice, verdict=self.verdict, details=self.details)
+
+
+@dataclass
+class Remarks:
+    """What a run gathers beside the gates' results."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class GateSummary:
+    """How a gate stands at the end of a run."""
+
+    name: GateName
+    status: Status
+    message: str
+
+
+@dataclass(frozen=True)
+class Record(Figures):
+    test: str
+    mode: str
+    verdict: Verdict = Verdict.OK
+    outcome: Outcome = Outcome.PASSED
+    message: str = ""
+    """Why it did not pass. The first line stands alone."""
+    next_steps: list[str] = field(default_factory=list)
+    platform: Platform | None = None
+    route: str | None = None
+    speedup: float | None = None
+    gates: list[GateSummary] = field(default_factory=list)
     pinned: Trial | None = None
     """The pin that the run started with, with its recorded figures."""
     trials: list[Trial] = field(default_factory=list)
@@ -91,6 +147,11 @@ class Record:
     @property
     def ratio(self) -> float | None:
         return self.race.ratio.value if self.race else None
+
+    def ended(self, outcome: Outcome) -> Record:
+        """With the test's outcome. A gate's miss that did not fail the test, as under xfail, is waived."""
+        waived = [replace(gate, status=Status.WAIVED) if gate.status is Status.FAILED else gate for gate in self.gates]
+        return replace(self, outcome=outcome, gates=self.gates if outcome is Outcome.FAILED else waived)
 
 
 def route_label(route: str) -> str:

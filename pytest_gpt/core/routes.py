@@ -16,6 +16,12 @@ _SYNTAX = "Write each knob as -name=value or -name=[a|b], with spaces only betwe
 _SWITCH = {"on": "on", "true": "on", "1": "on", "off": "off", "false": "off", "0": "off"}
 
 
+class BadRoute(Problem):
+    def __init__(self, fault: str, *steps: str) -> None:
+        super().__init__(f"routes: {fault}", *steps)
+        self.fault = fault
+
+
 @dataclass(frozen=True)
 class Term:
     """One token of an expression."""
@@ -38,14 +44,14 @@ class Knob:
     pattern: str = ".+"
     is_switch: bool = False
     native: bool = False
-    """Whether it is from TensorRT's own database of build routes."""
+    """Whether it is from the runtime's own database of build routes."""
     promising: tuple[str, ...] = ()
     """The values that `routes="auto"` tries."""
 
     @classmethod
     def switch(cls, default: bool, help: str, promising: bool = False) -> Knob:
         usual, other = ("on", "off") if default else ("off", "on")
-        return cls(usual, tuple(_SWITCH), help, is_switch=True, promising=(other,) * promising)
+        return cls(usual, tuple(_SWITCH), help, is_switch=True, promising=(other,) if promising else ())
 
     @classmethod
     def count(cls, default: int, help: str, digits: int = 3, promising: tuple[str, ...] = ()) -> Knob:
@@ -57,13 +63,13 @@ class Knob:
 
 
 def parse(expression: str) -> list[Term]:
-    """Read an expression, or raise a Problem that names the token at fault."""
+    """Read an expression, or raise a BadRoute that names the token at fault."""
     terms = [_term(token) for token in _tokens(expression.lstrip("\ufeff"))]
     if not terms:
-        raise Problem("routes: the expression is empty", "Leave routes= out to guard the default route alone.")
+        raise BadRoute("the expression is empty", "Leave routes= out to guard the default route alone.")
     for knob, count in Counter(term.knob for term in terms).items():
         if count > 1:
-            raise Problem(f"routes: {knob} is given {count} times", f"Give it once, as in {knob}=[a|b].")
+            raise BadRoute(f"{knob} is given {count} times", f"Give it once, as in {knob}=[a|b].")
     return terms
 
 
@@ -85,14 +91,14 @@ def check(terms: list[Term], knobs: Mapping[str, Knob], backend: str) -> None:
     for term in terms:
         knob = knobs.get(term.knob)
         if knob is None:
-            raise Problem(f"routes: {backend} has no knob {term.knob}", nearest(term.knob, knobs))
+            raise BadRoute(f"{backend} has no knob {term.knob}", nearest(term.knob, knobs))
         for value in term.values:
             if knob.allowed and value not in knob.allowed:
-                raise Problem(f"routes: {term.knob} does not take {value}", f"Use one of: {listing(knob.allowed, 24)}.")
+                raise BadRoute(f"{term.knob} does not take {value}", f"Use one of: {listing(knob.allowed, 24)}.")
             if not knob.allowed and not re.fullmatch(knob.pattern, value):
-                raise Problem(f"routes: {term.knob} does not take {value}", f"Give a whole number. {knob.help}")
+                raise BadRoute(f"{term.knob} does not take {value}", f"Give a whole number. {knob.help}")
         if len({knob.meaning(value) for value in term.values}) < len(term.values):
-            raise Problem(f"routes: {term} lists one value in two spellings", "Remove one of them.")
+            raise BadRoute(f"{term} lists one value in two spellings", "Remove one of them.")
 
 
 def _tokens(expression: str) -> list[str]:
@@ -137,5 +143,5 @@ def _term(token: str) -> Term:
     return Term(knob, values, variable)
 
 
-def _malformed(token: str, fault: str) -> Problem:
-    return Problem(f'routes: "{token}" {fault}', _SYNTAX)
+def _malformed(token: str, fault: str) -> BadRoute:
+    return BadRoute(f'"{token}" {fault}', _SYNTAX)

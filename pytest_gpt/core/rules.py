@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pytest_gpt.core.identity import function_id, function_name
 from pytest_gpt.core.limits import Tolerance
 from pytest_gpt.core.matched import RuleSpec
-from pytest_gpt.core.problem import Problem, listing, nearest
+from pytest_gpt.core.problem import Problem, listing, nearest, undeclared
 
-_EXAMPLE = 'tolerance=Tolerance("cos", 0.01)'
+_EXAMPLE = 'Tolerance("cos", 0.01)'
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,7 @@ def rules_for(declared: object, outputs: Sequence[str]) -> list[Rule]:
     """Flatten the declaration, and refuse one that leaves an output unjudged."""
     rules = list(_flatten(declared, tuple(outputs))) if declared is not None else []
     if not rules:
-        raise Problem(
-            "no tolerance is declared, so any engine would pass",
-            f"Add {_EXAMPLE} to the marker, or define a trt_tolerance fixture.",
-        )
+        raise undeclared("no tolerance is declared, so any engine would pass", "tolerance", _EXAMPLE)
     covered = {name for rule in rules for name in rule.outputs}
     missing = [name for name in outputs if name not in covered]
     viewed = not isinstance(declared, Mapping) and any(rule.tolerance.on for rule in rules)
@@ -60,5 +57,5 @@ def _flatten(declared: object, outputs: tuple[str, ...]) -> Iterator[Rule]:
     else:
         raise Problem(
             f"tolerance: {declared!r} is not a Tolerance",
-            f"Write {_EXAMPLE}, a list of them, or a dict of them by output name.",
+            f"Write tolerance={_EXAMPLE}, a list of them, or a dict of them by output name.",
         )

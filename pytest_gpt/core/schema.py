@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
+from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
@@ -13,10 +15,17 @@ T = TypeVar("T")
 _hints = functools.cache(get_type_hints)
 
 
+def _stored_fields(kind: Any) -> list[dataclasses.Field[Any]]:
+    """A field that takes no part in comparisons is not stored either."""
+    return [field for field in dataclasses.fields(kind) if field.compare]
+
+
 def to_plain(value: Any) -> Any:
     """Strict JSON has no infinity, so a number that is not finite becomes null."""
     if dataclasses.is_dataclass(value):
-        return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: to_plain(getattr(value, field.name)) for field in _stored_fields(value)}
+    if isinstance(value, Enum):
+        return value.value
     if isinstance(value, dict):
         return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -31,6 +40,25 @@ def from_plain(kind: type[T], data: object) -> T:
     return cast(T, _read(kind, data, ""))
 
 
+def unknown_keys(data: Any, known: Any, where: str) -> Iterator[str]:
+    """The places that `data` has and `known` lacks, where `known` is what was read from it, as plain data."""
+    if isinstance(data, dict) and isinstance(known, dict):
+        for key, item in data.items():
+            yield from unknown_keys(item, known[key], f"{where}.{key}") if key in known else [f"{where}.{key}"]
+    elif isinstance(data, list) and isinstance(known, list):
+        for index, pair in enumerate(zip(data, known, strict=False)):
+            yield from unknown_keys(*pair, f"{where}[{index}]")
+
+
+def overlaid(data: Any, known: Any) -> Any:
+    """`known`, with the keys that only `data` has."""
+    if isinstance(data, dict) and isinstance(known, dict):
+        return {**data, **{key: overlaid(data.get(key), item) for key, item in known.items()}}
+    if isinstance(data, list) and isinstance(known, list) and len(data) == len(known):
+        return list(map(overlaid, data, known))
+    return known
+
+
 def _read(kind: Any, data: object, where: str) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:
@@ -38,7 +66,7 @@ def _read(kind: Any, data: object, where: str) -> Any:
         return None if data is None else _read(inner, data, where)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
         values = {}
-        for field in dataclasses.fields(kind):
+        for field in _stored_fields(kind):
             place = f"{where}.{field.name}".lstrip(".")
             if field.name in data:
                 values[field.name] = _read(_hints(kind)[field.name], data[field.name], place)
@@ -49,6 +77,8 @@ def _read(kind: Any, data: object, where: str) -> Any:
         return [_read(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(data)]
     if origin is dict and isinstance(data, dict):
         return {key: _read(arguments[1], item, f"{where}.{key}") for key, item in data.items()}
+    if isinstance(kind, type) and issubclass(kind, Enum) and data in [member.value for member in kind]:
+        return kind(data)
     if kind is float and type(data) in (int, float) and abs(cast(float, data)) < 1e308:
         return float(cast(float, data))
     if kind in (str, int, bool) and type(data) is kind:

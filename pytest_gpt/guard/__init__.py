@@ -1,1 +1,1 @@
-"""Tune, replay, check and race, and the worker process that builds run in."""
+"""One guard from its declaration to its result: the case, the mode, the candidate and the pin."""

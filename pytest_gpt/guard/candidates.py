@@ -1,139 +1,168 @@
-"""The two ways to a new engine: a search, or the pinned route built again."""
+"""The engines that we build: by a search, or by the pinned route again. And their speed-up over the default route."""
 
 from __future__ import annotations
 
-import dataclasses
-import shutil
 from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import dataclass, replace
 
 from filelock import Timeout
 
 from pytest_gpt import __version__
-from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core import routes
+from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.identity import digest
-from pytest_gpt.core.problem import Problem, Step, counted
-from pytest_gpt.core.record import Record, Trial, route_label
+from pytest_gpt.core.problem import Problem, counted
+from pytest_gpt.core.record import Remarks, Trial, route_label
 from pytest_gpt.core.schema import to_plain
+from pytest_gpt.core.verdicts import DID_NOT_RUN, Verdict
+from pytest_gpt.gates import accuracy
+from pytest_gpt.gates.gate import Candidate, Origin
 from pytest_gpt.guard import exchange
-from pytest_gpt.guard.auto import AutoSearch
-from pytest_gpt.guard.bench import UNSTEADY, Bench
-from pytest_gpt.guard.builders import Builders, LocalBuilders
-from pytest_gpt.guard.case import check_terms
-from pytest_gpt.guard.progress import Progress
-from pytest_gpt.guard.references import References
-from pytest_gpt.guard.selection import Choice, select
+from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.settings import Settings
-from pytest_gpt.guard.sweep import Sweep, judged
-from pytest_gpt.guard.worker.client import Fault
+from pytest_gpt.measure.bench import Bench
+from pytest_gpt.measure.builders import Builders, LocalBuilders
+from pytest_gpt.measure.references import References
+from pytest_gpt.measure.worker.client import WorkerError
+from pytest_gpt.search.finals import Finals
+from pytest_gpt.search.progress import Progress
+from pytest_gpt.search.sweep import Sweep, SweepLimits, judged
 from pytest_gpt.store import files
-from pytest_gpt.store.journal import Journal, Row
+from pytest_gpt.store.engine import Engine
+from pytest_gpt.store.journal import Journal, Measurement
 from pytest_gpt.store.kept import KeptEngines
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import folder_name
 
-SEARCH_AGAIN = Step("Look for another route:", "--trt-tune")
+SEARCH_AGAIN = Step("Look for another route:", Action.SEARCH)
 
 
-def search(
-    bench: Bench, references: References, settings: Settings, progress: Progress, record: Record, pin: Pin | None
-) -> Choice:
-    """Sweep and select. The journal outlives an interrupted sweep, and one that the budget cut."""
-    case = bench.case
-    name = folder_name(record.test, case.matched.platform.target)
-    kept = KeptEngines(settings.keep_engines / name) if settings.keep_engines else None
-    depends_on = [to_plain(case.matched), [a.path.name for a in references.archives], str(settings.keep_engines)]
-    with ExitStack() as stack:
-        folder = (settings.journals or case.places.scratch) / name
-        try:
-            stack.enter_context(files.machine_lock(str(folder)).acquire(timeout=0))
-        except Timeout:  # Another run is sweeping this very test.
-            folder = case.places.scratch / name
-        journal = Journal(folder, digest([__version__, depends_on]))
-        pinned_route = pin.route if pin else None
-        with _builders(bench, references, settings, record) as builders:
-            sweep = Sweep(bench, references, journal, settings, progress, kept, builders)
-            auto = AutoSearch(sweep) if case.space.auto else None
-            (auto.run if auto else sweep.search)(pinned_route)
-        if sweep.resumed:
-            record.notes.append(f"resumed an earlier sweep; {counted(sweep.resumed, 'route')} came from its journal")
-        if sweep.cut:
-            planned = f"{len(sweep.planned)}{' or more' * bool(auto)}"
-            record.warnings.append(
-                f"--trt-budget cut the search after {len(sweep.rows)} of {planned} routes; "
-                f"the next search goes on from there (--trt-tune{' --trt-update' * settings.update})"
-            )
-        if len(sweep.rows) > 1:
-            progress.say("confirming the winner")
-        try:
-            choice = select(sweep, pinned_route)
-            reasons = auto.explain(choice.route) if auto else []
-            record.notes += reasons
-            copies = [shutil.copyfile(path, case.places.scratch / path.name) for path in choice.engine.files]
-        except (Problem, Fault):
+@dataclass(frozen=True)
+class Candidates:
+    test: str
+    case: Case
+    bench: Bench
+    references: References
+    settings: Settings
+    progress: Progress
+    remarks: Remarks
+
+    def searched(self, pin: Pin | None) -> Candidate:
+        """The journal outlives an interrupted sweep, and one whose time ran out."""
+        case, settings, strategy = self.case, self.settings, self.case.strategy()
+        name = folder_name(self.test, case.matched.platform.target)
+        kept = KeptEngines(settings.keep_engines / name) if settings.keep_engines else None
+        limits = SweepLimits(settings.timeout, settings.budget, case.matched.footprint)
+        pinned_route = pin.built_route if pin else None
+        with ExitStack() as stack:
+            journal = self._journal(name, stack)
+            with self._builders() as builders:
+                sweep = Sweep(self.bench, self.references, strategy, journal, limits, self.progress, builders, kept)
+                sweep.run(pinned_route)
+            self._note_progress(sweep, strategy.adaptive)
+            finals = Finals(sweep, pinned_route, case.matched.latency.max_regression)
+            try:
+                winner = finals.winner()
+                engine = winner.engine.copied_to(case.workload.paths.scratch)
+            except (Problem, WorkerError):
+                if not sweep.cut:
+                    journal.discard()
+                raise
+            finally:
+                self.remarks.trials = sweep.trials()
+                if settings.tuning_cache:
+                    exchange.export(sweep, case, settings.tuning_cache / f"{name}.jsonl", self.test)
             if not sweep.cut:
                 journal.discard()
-            raise
-        finally:
-            record.trials = sweep.trials()
-            if settings.tuning_cache:
-                exchange.export(sweep, settings.tuning_cache / f"{name}.jsonl", record.test)
-        if not sweep.cut:
-            journal.discard()
-    if sweep.held_back:
-        record.notes.append(f"{counted(sweep.held_back, 'engine')} passed on data and failed the holdout")
-    record.warnings += [f"{route_label(route)} was the fastest, but {UNSTEADY}" for route in sweep.unsteady]
-    if broken := [trial for trial in record.trials if trial.status in ("crashed", "timeout")]:
-        record.warnings.append(
-            f"{counted(len(broken), 'route')} did not run; {route_label(broken[0].route)}: {broken[0].message}"
+        reasons = strategy.reasons(winner.route)
+        self.remarks.notes += reasons
+        self.remarks.warnings += finals.warnings
+        self._note_dropped(sweep)
+        return replace(winner, engine=engine, reasons=reasons)
+
+    def rebuilt(self, pin: Pin) -> Candidate:
+        """The pinned route, from today's model, with the pinned recipe."""
+        if pin.built_route is None:
+            headline = "the pinned engine was given as engine=, so there is no route to build again"
+            raise Problem(headline, Step("Search today's routes:", Action.UPDATE), verdict=Verdict.STALE)
+        try:
+            route = routes.parse_route(pin.route)
+            if self.settings.mode.pins and not self.case.space.allows(route):
+                headline = f"routes= no longer allows the pinned route {route_label(pin.route)}"
+                raise Problem(headline, Step("Search today's routes:", Action.UPDATE), verdict=Verdict.STALE)
+            self.case.check_route({**pin.recipe, **route})
+            engine = self.bench.build({**pin.recipe, **route}, self.case.workload.paths.scratch)
+            return Candidate(pin.route, engine, Origin.REBUILT, reasons=pin.reasons, cut=pin.cut)
+        except routes.BadRoute as problem:
+            why, verdict = problem.fault, Verdict.STALE
+        except WorkerError as fault:
+            why, verdict = str(fault), fault.status
+        details = [("route", route_label(pin.route))]
+        raise Problem(f"the pinned route can no longer be built: {why}", SEARCH_AGAIN, verdict=verdict, details=details)
+
+    def against_default(self, engine: Engine) -> tuple[float | None, Trial | None]:
+        """An engine's speed-up over today's default route, and that route's trial unless it is the same engine."""
+        bench, workload, route = self.bench, self.case.workload, self.case.strategy().default_route
+        if workload.format(workload.variant(route)) is None:
+            return None, None
+        text = routes.text_of(route)
+        try:
+            default = bench.build(route, workload.paths.scratch)
+            if default.identity == engine.identity:
+                return 1.0, None
+            result = accuracy.result_of(bench.accuracy(default, self.references, [workload.data]))
+            timer = bench.paired_timer(engine, default)
+            while timer.loads < 3:
+                timer.run()
+        except WorkerError as fault:
+            return None, Trial(text, fault.status, message=str(fault))
+        except Problem as problem:  # The user's engine needs no export of ours.
+            return None, Trial(text, Verdict.CRASHED, message=problem.headline)
+        row = judged(Measurement(text, Verdict.OK), result)
+        return 1 / timer.total().value, Trial(text, row.status, row.loss, timer.latency_ms(1), 1.0, row.message)
+
+    def _journal(self, name: str, stack: ExitStack) -> Journal:
+        scratch, settings = self.case.workload.paths.scratch, self.settings
+        folder = scratch / name
+        if settings.journals:
+            try:
+                stack.enter_context(files.machine_lock(str(settings.journals / name)).acquire(timeout=0))
+                folder = settings.journals / name
+            except Timeout:  # Another run is sweeping this very test.
+                pass
+        references = [archive.path.name for archive in self.references.archives]
+        return Journal(
+            folder, digest([__version__, to_plain(self.case.matched), references, str(settings.keep_engines)])
         )
-    engine = dataclasses.replace(choice.engine, files=copies)
-    return dataclasses.replace(choice, engine=engine, reasons=reasons, cut=sweep.cut)
 
+    def _builders(self) -> AbstractContextManager[Builders]:
+        settings = self.settings
+        if settings.scheduler:
+            from pytest_gpt.measure.cluster import connect
 
-def _builders(
-    bench: Bench, references: References, settings: Settings, record: Record
-) -> AbstractContextManager[Builders]:
-    if settings.scheduler:
-        from pytest_gpt.guard.cluster import connect
+            return connect(settings.scheduler, self.bench, self.references, settings.timeout, self.remarks)
+        return closing(LocalBuilders(self.bench, hurried=settings.budget is not None))
 
-        return connect(settings.scheduler, bench, references, settings.timeout, record)
-    return closing(LocalBuilders(bench, hurried=settings.budget is not None))
+    def _note_progress(self, sweep: Sweep, adaptive: bool) -> None:
+        if sweep.resumed:
+            resumed = counted(sweep.resumed, "route")
+            self.remarks.notes.append(f"resumed an earlier sweep; {resumed} came from its journal")
+        if sweep.cut:
+            planned = f"{len(sweep.planned)} or more" if adaptive else len(sweep.planned)
+            flags = f"{Term.SEARCH} {Term.UPDATE}" if self.settings.mode.pins else Term.SEARCH
+            later = f"; the next search goes on from there ({flags})" if self.settings.journals else ""
+            self.remarks.warnings.append(
+                f"{Term.BUDGET} cut the search after {len(sweep.rows)} of {planned} routes{later}"
+            )
+        if len(sweep.rows) > 1:
+            self.progress.say("confirming the winner")
 
-
-def rebuild(bench: Bench, pin: Pin) -> Choice:
-    """Build the pinned route from today's model, with the pinned recipe."""
-    case = bench.case
-    try:
-        route = {**pin.recipe, **routes.parse_route(pin.route)}
-        check_terms(routes.fixed_terms(route), case.knobs, case.matched.platform)
-        return Choice(pin.route, bench.build(route, case.places.scratch), None, reasons=pin.reasons, cut=pin.cut)
-    except Problem as problem:
-        if not problem.headline.startswith("routes: "):
-            raise
-        why, verdict = problem.headline.removeprefix("routes: "), "stale"
-    except Fault as fault:
-        why, verdict = str(fault), fault.status
-    raise Problem(
-        f"the pinned route can no longer be built: {why}",
-        SEARCH_AGAIN,
-        verdict=verdict,
-        details=[("route", route_label(pin.route))],
-    )
-
-
-def against_default(bench: Bench, engine: Engine, references: References) -> tuple[float | None, Trial | None]:
-    """A rebuilt engine's speed-up over today's default route, and that route's trial unless it is the same engine."""
-    case = bench.case
-    text = routes.text_of(case.default_route)
-    try:
-        default = bench.build(case.default_route, case.places.scratch)
-        if default.name == engine.name:
-            return 1.0, None
-        row = judged(Row(text, "ok"), bench.accuracy(default, references, [case.data]))
-        heats = bench.heats(engine, default)
-        while heats.loads < 3:
-            heats.run()
-    except Fault as fault:
-        return None, Trial(text, fault.status, message=str(fault))
-    return 1 / heats.total().value, Trial(text, row.status, row.loss, heats.latency_ms(1), 1.0, row.message)
+    def _note_dropped(self, sweep: Sweep) -> None:
+        if sweep.held_back:
+            self.remarks.notes.append(f"{counted(sweep.held_back, 'engine')} passed on data and failed the holdout")
+        if broken := [row for row in sweep.in_order() if row.status in DID_NOT_RUN]:
+            first = broken[0]
+            limit = f" ({Term.TIMEOUT})" if first.status is Verdict.TIMEOUT else ""
+            self.remarks.warnings.append(
+                f"{counted(len(broken), 'route')} did not run; {route_label(first.route)}: {first.message}{limit}"
+            )

@@ -5,33 +5,38 @@ from __future__ import annotations
 import shutil
 from pathlib import Path, PureWindowsPath
 
-from pytest_gpt.backends.protocol import Engine
 from pytest_gpt.core import routes
+from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Trial
-from pytest_gpt.guard.bench import Bench
-from pytest_gpt.guard.case import check_terms
-from pytest_gpt.guard.selection import Choice
+from pytest_gpt.core.verdicts import DID_NOT_RUN
+from pytest_gpt.guard import supplied
+from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.settings import Import
-from pytest_gpt.guard.sweep import Sweep
+from pytest_gpt.guard.supplied import SuppliedEngine
+from pytest_gpt.measure.worker.client import Worker
+from pytest_gpt.search.sweep import Sweep
 from pytest_gpt.store import files, tuning_cache
 from pytest_gpt.store.tuning_cache import CacheRow
 
 
-def imported(bench: Bench, source: Import) -> tuple[Choice, list[Trial]]:
-    """The cache's winner with its saved engine, and the cache's other rows as trials."""
-    case = bench.case
+def imported(case: Case, worker: Worker, source: Import) -> tuple[SuppliedEngine, str, list[Trial]]:
+    """The cache's saved engine, as if `engine=` gave it; its route; and the cache's other rows as trials."""
+    if case.supplied:
+        raise Problem(
+            "this guard has an engine= of its own", Step("Give that trtexec's file, and pin it:", Action.UPDATE)
+        )
     cache = tuning_cache.read(source.cache, source.cache.name)
     if cache.partition is not None:
         raise Problem(
             f"{source.cache.name} is Torch-TensorRT's cache of one subgraph, and a pin holds a whole model's engine",
-            "Give its expression as routes= and run pytest --trt-update.",
+            f"Give its expression as routes= and run pytest {Term.UPDATE}.",
         )
     winner = cache.winner
     if winner is None:
         raise Problem(f"no route passed in {source.cache.name}", "See its rows with: pytest-gpt show CACHE")
     route = routes.parse_route(winner.route)
-    check_terms(routes.fixed_terms(route), case.knobs, case.matched.platform)
+    case.check_route(route)
     if not case.space.allows(route):
         raise Problem(
             f"the marker's routes= do not include the winner {winner.route}, so the next search would lose it",
@@ -39,8 +44,11 @@ def imported(bench: Bench, source: Import) -> tuple[Choice, list[Trial]]:
         )
     saved = source.engine or _saved_engine(source.cache, cache.engine)
     files.require_file(saved, saved.name, "engine")
-    copy = shutil.copyfile(saved, case.places.scratch / f"imported{bench.device.suffix}")
-    engine = Engine([files.name_by_content(copy, copy.parent)])
+    paths = case.workload.paths
+    suffix = case.backend.suffixes[0] if case.backend.suffixes else saved.suffix
+    engine = supplied.copy_in(
+        [Path(shutil.copyfile(saved, paths.scratch / f"imported{suffix}"))], saved.name, worker, paths
+    )
     others = {row.route: row for row in cache.rows if row.route != winner.route}
     trials = [
         Trial(
@@ -48,7 +56,7 @@ def imported(bench: Bench, source: Import) -> tuple[Choice, list[Trial]]:
         )
         for row in others.values()
     ]
-    return Choice(winner.route, engine, None, f"imported from {source.cache.name} and {saved.name}"), trials
+    return engine, winner.route, trials
 
 
 def _saved_engine(cache: Path, recorded: str | None) -> Path:
@@ -59,14 +67,13 @@ def _saved_engine(cache: Path, recorded: str | None) -> Path:
     return beside if beside.is_file() and beside != cache else cache.parent / recorded
 
 
-def export(sweep: Sweep, path: Path, test: str) -> None:
-    case = sweep.bench.case
-    rule = case.rules[0]
+def export(sweep: Sweep, case: Case, path: Path, test: str) -> None:
+    rule = case.workload.rules[0]
     tolerance = rule.tolerance
-    rows = [sweep.rows[text] for text in sweep.planned if text in sweep.rows]
+    rows = sweep.in_order()
     tuning_cache.write(
         path,
-        [CacheRow(r.route, r.status in ("crashed", "timeout"), r.message, r.losses, sweep.paired_ms(r)) for r in rows],
+        [CacheRow(r.route, r.status in DID_NOT_RUN, r.message, r.losses, sweep.paired_ms(r)) for r in rows],
         metric=rule.metric,
         parameters={
             "atol": 1e-5 if tolerance.atol is None else tolerance.atol,
@@ -76,5 +83,5 @@ def export(sweep: Sweep, path: Path, test: str) -> None:
         search=case.matched.search,
         expression=case.matched.routes,
         default_route=routes.text_of({name: knob.default for name, knob in case.knobs.items() if knob.native}),
-        argv=["pytest", test, "--trt-tune"],
+        argv=["pytest", test],
     )

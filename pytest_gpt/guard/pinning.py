@@ -10,9 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_gpt.core.creep import Creep
-from pytest_gpt.core.record import Record, Trial
+from pytest_gpt.core.record import Trial
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.gates.gate import Candidate
 from pytest_gpt.guard.case import Case
-from pytest_gpt.guard.selection import Choice
+from pytest_gpt.guard.evidence import Evidence
+from pytest_gpt.models import outline
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import blob_of
 
@@ -20,12 +23,10 @@ _MOST_TRIALS = 256
 _MOST_ACCEPTED = 32
 
 
-def make_pin(
-    record: Record, case: Case, choice: Choice, references: Path, latency_ms: dict[str, float], old: Pin | None
-) -> Pin:
-    assert record.route is not None
-    assert record.loss is not None
-    places = [case.places.scratch, case.places.root, Path(sys.prefix), Path(tempfile.gettempdir()), Path.home()]
+def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, references: Path) -> Pin:
+    figures, workload = evidence.figures(), case.workload
+    assert figures.loss is not None
+    places = [workload.paths.scratch, workload.paths.root, Path(sys.prefix), Path(tempfile.gettempdir()), Path.home()]
     trials = [
         dataclasses.replace(
             trial,
@@ -35,32 +36,39 @@ def make_pin(
             message=_without_paths(trial.message, places),
             log="",
         )
-        for trial in _telling(record.trials, record.route)
+        for trial in _telling(evidence.trials, candidate.route)
     ]
     # Earlier entries stay, or a second update on a branch would hide the first from its reviewer.
-    accepted = [*(old.accepted if old else []), *(_without_paths(text, places) for text in record.accepted)]
+    earlier = evidence.pin_status.pin.accepted if evidence.pin_status else []
+    accepted = [*earlier, *(_without_paths(text, places) for text in evidence.accepted)]
     return Pin(
-        test=record.test,
+        test=test,
         matched=case.matched,
-        route=record.route,
-        recipe=choice.engine.recipe,
-        engine=[blob_of(path) for path in choice.engine.files],
+        route=candidate.route,
+        recipe=candidate.engine.recipe,
+        engine=[blob_of(path) for path in candidate.engine.files],
+        engine_names=candidate.engine.names,
         references=blob_of(references),
-        loss=_rounded(record.loss),
-        latency_ms={shape: _rounded(ms) for shape, ms in latency_ms.items()},
-        speedup=record.speedup and _rounded(record.speedup),
+        loss=_rounded(figures.loss),
+        latency_ms={shape: _rounded(ms) for shape, ms in figures.shape_ms.items()},
+        speedup=candidate.speedup and _rounded(candidate.speedup),
         trials=trials,
         accepted=accepted[-_MOST_ACCEPTED:],
-        creep=record.creep or Creep(),
-        outlines={name: model.outline for name, model in case.variants.items() if model.outline},
-        reasons=choice.reasons,
-        cut=choice.cut,
+        creep=figures.creep or Creep(),
+        outlines={
+            name: outline.of(model.fingerprint.sha256, model.stated or workload.signature, model.weight_files)
+            for name, model in workload.variants.items()
+        },
+        reasons=candidate.reasons,
+        cut=candidate.cut,
     )
 
 
 def _telling(trials: list[Trial], winner: str) -> list[Trial]:
     """A pin is read in a pull request, so of a huge sweep it keeps the winner, the default and the fastest."""
-    ranked = sorted(trials, key=lambda t: (t.route != winner, t.speedup != 1, t.status != "ok", -(t.speedup or 0)))
+    ranked = sorted(
+        trials, key=lambda t: (t.route != winner, t.speedup != 1, t.status is not Verdict.OK, -(t.speedup or 0))
+    )
     kept = {trial.route for trial in ranked[:_MOST_TRIALS]}
     return [trial for trial in trials if trial.route in kept]
 

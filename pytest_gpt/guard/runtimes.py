@@ -4,67 +4,91 @@ from __future__ import annotations
 
 import sys
 
-from pytest_gpt import backends
-from pytest_gpt.backends.trt import library
-from pytest_gpt.core.problem import Problem, nearest
+from pytest_gpt.backends import registry
+from pytest_gpt.backends.registry import AUTO, REFERENCE
+from pytest_gpt.core.advice import Term
+from pytest_gpt.core.matched import Platform
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.settings import Settings
-from pytest_gpt.guard.worker.client import Fault, Worker
-
-CHOICES = ("auto", *backends.NAMES)
+from pytest_gpt.measure.worker.client import Worker, WorkerError
 
 
 class Runtimes:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._workers: dict[tuple[str, str], Worker] = {}
-        self._absent: dict[str, str] = {}
+        self._faults: dict[str, WorkerError] = {}
+
+    def wanted(self, declared: object) -> object:
+        return self._settings.backend if declared is None else declared
 
     def choose(self, declared: object) -> Worker:
-        """The worker of a guard's backend. Raises a Problem, with the verdict `skipped` unless it is required."""
-        wanted = self._settings.backend if declared is None else declared
-        if wanted not in CHOICES:
-            raise Problem(f"backend: there is no backend {wanted!r}", nearest(str(wanted), CHOICES))
-        for name in backends.NAMES if wanted == "auto" else [str(wanted)]:
-            absence = self.absence(name)
-            if absence is None:
+        """The worker of a guard's backend. Raises a Problem, with the verdict `SKIPPED` if it is merely absent."""
+        wanted = self.wanted(declared)
+        for name in AUTO if wanted == "auto" else [wanted if isinstance(wanted, str) else repr(wanted)]:
+            fault = self._fault(name)
+            if fault is None:
                 return self.worker(name)
             if name in self._settings.require:
                 raise Problem(
-                    f"{name} is required (--trt-require), and is not available: {absence}",
-                    f"Run this where {name} works, or drop --trt-require={name}.",
-                    verdict="unavailable",
+                    f"{name} is required ({Term.REQUIRE}), and is not available: {fault}",
+                    f"Run this where {name} works, or drop {Term.REQUIRE}={name}.",
+                    verdict=Verdict.UNAVAILABLE,
                 )
-        if name == "onnxruntime":  # It is installed with this plugin, so the environment is broken.
-            raise Problem(
-                f"onnxruntime cannot start: {absence}",
-                "Repair it with: pip install --force-reinstall onnxruntime",
-                verdict="unavailable",
-            )
-        raise Problem(f"{name} is not available: {absence}", verdict="skipped")
+        assert fault is not None
+        if name == REFERENCE:
+            repair = f"Repair it with: pip install --force-reinstall {name}"
+        elif name in AUTO or fault.status is Verdict.SKIPPED:
+            verdict = Verdict.SKIPPED if self._settings.pins else Verdict.UNAVAILABLE  # Only a test can be skipped.
+            raise Problem(f"{name} is not available: {fault}", verdict=verdict)
+        else:
+            repair = "Guards on other backends are not affected."
+        raise Problem(f"{name} cannot start: {fault}", repair, verdict=Verdict.UNAVAILABLE)
 
     def auto_note(self, declared: object) -> str | None:
         """What `auto` comes to and why, if this guard leaves the choice to it."""
-        if (self._settings.backend if declared is None else declared) != "auto":
+        if self.wanted(declared) != "auto":
             return None
-        if absence := self.absence("tensorrt"):
-            return f"backend auto is onnxruntime, on the CPU, since {absence}"
-        platform = self.worker("tensorrt").describe()[0].platform
-        return f"backend auto is tensorrt: {platform.runtime} on {platform.device}"
-
-    def absence(self, name: str) -> str | None:
-        """Why this backend cannot run here, or None if it can."""
-        if name == "tensorrt" and library.installed() is None:  # Known without the cost of a worker.
-            return library.NOT_INSTALLED
-        if name not in self._absent:
-            try:
-                self.worker(name).describe()
-            except Fault as fault:
-                self._absent[name] = str(fault)
-        return self._absent.get(name)
+        preferred, fallback = AUTO
+        try:
+            if fault := self._fault(preferred):
+                return f"backend auto is {fallback}, on the CPU, since {fault}"
+        except Problem:  # Each guard reports it.
+            return None
+        platform = self.worker(preferred).describe().device.platform
+        return f"backend auto is {preferred}: {platform.runtime} on {platform.device}"
 
     def worker(self, backend: str, python: str = sys.executable) -> Worker:
-        return self._workers.setdefault((backend, python), Worker(backend, self._settings.timeout, python))
+        if (backend, python) not in self._workers:
+            self._workers[backend, python] = Worker(registry.find(backend), self._settings.timeout, python)
+        return self._workers[backend, python]
+
+    def as_pinned(self, platform: Platform, python: str) -> Worker:
+        """A worker under another Python, which must have the runtime that a pin was made with."""
+        worker = self.worker(platform.backend, python)
+        try:
+            found = worker.describe().device.platform.runtime
+        except WorkerError as fault:
+            found = f"no working {platform.backend}: {fault}"
+        if found != platform.runtime:
+            raise Problem(
+                f"{Term.PINNED_PYTHON} has {found}, and the pin was made with {platform.runtime}",
+                f"Give the Python of an environment with {platform.runtime} and filelock.",
+            )
+        return worker
 
     def close(self) -> None:
         for worker in self._workers.values():
             worker.close()
+
+    def _fault(self, name: str) -> WorkerError | None:
+        """Why this backend cannot run here."""
+        if name in AUTO and (absence := registry.automatic()[name].absence()):  # Known without a worker's cost.
+            return WorkerError(absence, Verdict.SKIPPED)
+        if name not in self._faults:
+            try:
+                self.worker(name).describe()
+            except WorkerError as fault:
+                self._faults[name] = fault
+        return self._faults.get(name)

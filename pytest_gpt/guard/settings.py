@@ -1,11 +1,12 @@
-"""What a run was asked to do, and what one test declares."""
+"""What a run was asked to do."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_gpt.core.problem import Problem, nearest
+from pytest_gpt.guard.modes import Mode
+from pytest_gpt.store.pins import PinStore
 
 
 @dataclass(frozen=True)
@@ -18,62 +19,27 @@ class Import:
 
 @dataclass(frozen=True)
 class Settings:
+    mode: Mode
     root: Path
-    pins: Path
-    store: str | None
+    """Where the paths in messages and pins start."""
+    pins: Path | None = None
+    """None for a run that knows no pins."""
+    store: str | None = None
     """The URL at which engines and references are kept, if not beside the pins."""
-    journals: Path | None
-    replay: bool
-    tune: bool
-    update: bool
-    accept: bool
-    strict: bool
-    dry_run: bool
-    backend: str
-    require: tuple[str, ...]
-    stale_on: tuple[str, ...]
-    timeout: float
-    budget: float | None
-    max_routes: int
-    keep_engines: Path | None
-    tuning_cache: Path | None
-    scheduler: str | None
-    pinned_python: str | None
-    imported: Import | None
+    journals: Path | None = None
+    accept: bool = False
+    strict: bool = False
+    backend: str = "auto"
+    require: tuple[str, ...] = ()
+    stale_on: tuple[str, ...] = ()
+    timeout: float = 1800
+    budget: float | None = None
+    max_routes: int = 10_000
+    keep_engines: Path | None = None
+    tuning_cache: Path | None = None
+    scheduler: str | None = None
+    pinned_python: str | None = None
+    imported: Import | None = None
 
-    @property
-    def mode(self) -> str:
-        chosen = {"dry run": self.dry_run, "update": self.update, "tune": self.tune, "replay": self.replay}
-        return next((name for name, on in chosen.items() if on), "check")
-
-    @property
-    def accept_flags(self) -> str:
-        """The flags that repeat this run and pin its result, whatever needs accepting."""
-        return f"--trt-update{' --trt-replay' * self.replay}{' --trt-tune' * self.tune} --trt-accept"
-
-
-@dataclass(frozen=True)
-class Declaration:
-    """The marker's keywords, as the user gave them."""
-
-    model: object = None
-    data: object = None
-    holdout: object = None
-    tolerance: object = None
-    latency: object = None
-    routes: object = None
-    search: object = None
-    groups: object = None
-    shapes: object = None
-    backend: object = None
-    plugins: object = None
-    max_engine_mb: object = None
-    max_memory_mb: object = None
-
-    @classmethod
-    def of(cls, keywords: dict[str, object]) -> Declaration:
-        known = [field.name for field in fields(cls)]
-        for keyword in keywords:
-            if keyword not in known:
-                raise Problem(f"trt_tune has no keyword {keyword}", nearest(keyword, known))
-        return cls(**keywords)
+    def pin_store(self) -> PinStore | None:
+        return PinStore(self.pins, self.root, self.store) if self.pins else None

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_gpt.core.schema import to_plain
+
 if TYPE_CHECKING:
     from pytest_gpt.core.record import Record
 
@@ -26,9 +28,9 @@ def add_rows(config: pytest.Config, records: Iterable[Record]) -> None:
     from pytest_benchmark.stats import Metadata
 
     for record in records:
-        clock = "gpu" if record.backend == "tensorrt" else "wall"
+        clock = record.clock
         for shape, times in record.times_ms.items():
-            figures = {name: getattr(record, name) for name in _EXTRA_INFO}
+            figures = to_plain({name: getattr(record, name) for name in _EXTRA_INFO})
             source = SimpleNamespace(
                 name=f"{record.test.partition('::')[2]} @ {shape}",
                 fullname=f"{record.test} @ {shape}",

@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_gpt.report.result import Found, Result
+
 if TYPE_CHECKING:
-    from pytest_gpt.core.record import Record, Trial
-    from pytest_gpt.guard.engine import LocalEngine
+    from pytest_gpt.backends.loaded import LoadedEngine
+    from pytest_gpt.core.record import Record
+    from pytest_gpt.guard.result import Passed
 
-PASSED = pytest.StashKey[tuple["LocalEngine", "Record"]]()
+PASSED = pytest.StashKey[tuple["Passed", "Record"]]()
 
 
-def _passed(node: pytest.Item, fixture: str) -> tuple[LocalEngine, Record]:
+def _passed(node: pytest.Item, fixture: str) -> tuple[Passed, Record]:
     if PASSED not in node.stash:
         pytest.fail(
             f"{fixture} was used before the guard ran. It is filled in after all fixtures, just before the test's "
@@ -29,41 +32,24 @@ class Engine:
 
     def __init__(self, node: pytest.Item) -> None:
         self._node = node
+        self._loaded: LoadedEngine | None = None
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         __tracebackhide__ = True
-        if not isinstance(inputs, Mapping | None):
-            raise TypeError("trt_engine takes its inputs by name: trt_engine(x=array), or a dict of them.")
-        return _passed(self._node, "trt_engine")[0]({**(inputs or {}), **named})
+        passed, _ = _passed(self._node, "trt_engine")
+        with passed.using_device():
+            if self._loaded is None:
+                self._loaded = passed.load("trt_engine")
+                self._node.addfinalizer(self._loaded.close)
+            return self._loaded(inputs, **named)
 
     def __repr__(self) -> str:
         return "<trt_engine>"
 
 
-class Result:
-    """What the guard measured."""
+def result_of(node: pytest.Item) -> Result:
+    def found() -> Found:
+        passed, record = _passed(node, "trt_result")
+        return Found(record, (passed.pin, passed.engine))
 
-    route: str
-    backend: str
-    loss: float
-    """The worst loss, holdout included, under the tolerance that comes nearest to its threshold."""
-    latency_ms: float
-    speedup: float | None
-    """Over the default route. In a plain check it is the pin's figure."""
-    ratio: float | None
-    """This engine's time over the pinned engine's; None when there was no race."""
-    trials: list[Trial]
-
-    def __init__(self, node: pytest.Item) -> None:
-        self._node = node
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            __tracebackhide__ = True
-            if name not in Result.__annotations__:
-                raise AttributeError(f"trt_result has no {name!r}. It has: {', '.join(Result.__annotations__)}.")
-            return getattr(_passed(self._node, "trt_result")[1], name)
-
-    def __repr__(self) -> str:
-        return f"<trt_result of {self.route!r}>" if PASSED in self._node.stash else "<trt_result, not filled in yet>"
+    return Result(found, lambda: PASSED in node.stash)

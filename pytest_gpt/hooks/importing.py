@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_gpt.core.problem import Problem, counted
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.settings import Import
 from pytest_gpt.hooks import marker, options
 from pytest_gpt.store import tuning_cache
@@ -23,7 +24,7 @@ def run_import(cache: Path, engine: Path | None, pytest_arguments: Sequence[str]
     if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED):
         return 2
     if not importer.pinned:
-        raise Problem("nothing was imported; the reason is above", verdict="unavailable")
+        raise Problem("nothing was imported; the reason is above", verdict=Verdict.UNAVAILABLE)
     return 0
 
 

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from pytest_gpt.backends import registry
 from pytest_gpt.core.matched import KEYWORDS, PLATFORM_PARTS
-from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.problem import Problem, nearest
+from pytest_gpt.guard import modes
 from pytest_gpt.guard.settings import Import, Settings
 from pytest_gpt.store.remote import check_url
 
@@ -38,6 +40,10 @@ def _check(config: pytest.Config) -> None:
             "--trt-update is refused, since the environment variable CI is set: a job that rewrites its pins "
             "checks nothing. Update on your own machine, or add --trt-update-in-ci."
         )
+    named = [("--trt-require", name) for name in given.trt_require]
+    for flag, name in named if given.trt_backend == "auto" else [*named, ("--trt-backend", given.trt_backend)]:
+        if name not in registry.names():
+            raise pytest.UsageError(f"{flag}: invalid choice: {name!r}. {nearest(name, registry.names())}")
     for part in _stale_on(config):
         if part not in KEYWORDS + PLATFORM_PARTS:
             raise pytest.UsageError(f"trt_stale_on: {part!r} is none of: {' '.join(KEYWORDS + PLATFORM_PARTS)}.")
@@ -67,16 +73,12 @@ def settings(config: pytest.Config) -> Settings:
     given = config.option
     python = given.trt_pinned_python
     return Settings(
+        mode=_mode(config),
         root=config.rootpath,
         pins=path_of(config, "trt_pins") or Path(os.path.abspath(config.rootpath / config.getini("trt_pins"))),
         store=given.trt_store or config.getini("trt_store") or None,
-        journals=None,
-        replay=given.trt_replay,
-        tune=given.trt_tune,
-        update=given.trt_update,
         accept=given.trt_accept,
         strict=given.trt_strict,
-        dry_run=given.trt_dry_run,
         backend=given.trt_backend,
         require=tuple(given.trt_require),
         stale_on=_stale_on(config),
@@ -89,6 +91,17 @@ def settings(config: pytest.Config) -> Settings:
         imported=config.stash.get(IMPORT, None),
         pinned_python=str(path_of(config, "trt_pinned_python")) if python and os.path.dirname(python) else python,
     )
+
+
+def _mode(config: pytest.Config) -> modes.Mode:
+    given = config.option
+    if given.trt_dry_run:
+        return modes.DRY_RUN
+    if given.trt_replay:
+        return modes.UPDATE_BY_REPLAY if given.trt_update else modes.REPLAY
+    if given.trt_tune:
+        return modes.UPDATE_BY_SEARCH if given.trt_update else modes.TUNE
+    return modes.UPDATE if given.trt_update else modes.CHECK
 
 
 def _stale_on(config: pytest.Config) -> tuple[str, ...]:

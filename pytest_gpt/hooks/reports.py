@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_gpt.core.problem import counted
+from pytest_gpt.core.verdicts import Outcome
 from pytest_gpt.hooks import benchmark_table
 from pytest_gpt.hooks.outputs import Outputs
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from pytest_gpt.hooks.topk_grids import Grids
     from pytest_gpt.report.run import Run
 
-_COLOURS = {"failed": "red", "skipped": "yellow", "passed": "green"}
+_COLOURS = {Outcome.FAILED: "red", Outcome.SKIPPED: "yellow", Outcome.PASSED: "green"}
 _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
 
 

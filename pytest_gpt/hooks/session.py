@@ -27,7 +27,11 @@ class Session:
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
         """The header's last line says what `auto` comes to."""
         guards = [] if self._config.option.collectonly else [i for i in items if i.get_closest_marker(marker.NAME)]
-        notes = {self._started().auto_note(marker.keywords(item).get("backend")) for item in guards}
+        notes = {
+            self._started().auto_note(given.get("backend"))
+            for given in map(marker.keywords, guards)
+            if given.get("engine") is None
+        }
         return [f"pytest-gpt: {note}" for note in notes if note]
 
     @pytest.hookimpl(tryfirst=True)

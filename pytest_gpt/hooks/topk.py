@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import os
-import shlex
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.hooks import options
+from pytest_gpt.hooks import naming, options
 from pytest_gpt.hooks.topk_case import TopkCase
-from pytest_gpt.report import failure
-from pytest_gpt.topk import devices, plan
-from pytest_gpt.topk.pins import Pins
-from pytest_gpt.topk.rules import one_of
-from pytest_gpt.topk.suite import Suite, declare
+from pytest_gpt.topk import devices
+from pytest_gpt.topk.cases import plan
+from pytest_gpt.topk.cases.suite import Suite, declare
+from pytest_gpt.topk.harness.pins import Pins
+from pytest_gpt.topk.oracle.rules import one_of
 
 NAME, FIXTURE = "trt_topk", "topk_case"
 
@@ -79,7 +76,9 @@ def case_of(request: pytest.FixtureRequest) -> TopkCase:
         pytest.skip(str(error))
     if why := plan.cannot_run(given.case, given.suite):
         pytest.skip(f"the {given.case.family} probe did not run: {why}")
-    case: TopkCase = request.node.stash.setdefault(_CASE, TopkCase(given.case, given.suite, _command(request.node, "")))
+    case: TopkCase = request.node.stash.setdefault(
+        _CASE, TopkCase(given.case, given.suite, naming.command(request.node))
+    )
     return case
 
 
@@ -121,11 +120,12 @@ class Cases:
 
     def _hold_to_pins(self, item: pytest.Item, case: TopkCase) -> None:
         settings = options.settings(item.config)
+        assert settings.pins is not None
         pins = Pins.of(settings.pins, settings.root, _test_id(item), _parameter(item).suite.device)
         entries = {
             name: found
             for name, found in case.entries().items()
-            if pins.needs_writing(name, found, settings.update, settings.accept)
+            if pins.needs_writing(name, found, settings.mode.pins, settings.accept)
         }
         if entries:
             pins.write(entries)
@@ -134,35 +134,19 @@ class Cases:
 
 @contextmanager
 def _reported(item: pytest.Item) -> Iterator[None]:
+    """Its commands are for all the test's cases."""
     try:
         yield
     except Problem as problem:
-        steps = failure.steps(problem, lambda flags: _command(item, flags))
-        raise pytest.fail.Exception("\n".join([failure.describe(problem), "", *steps]), pytrace=False) from None
-
-
-def _names(item: pytest.Item) -> list[str]:
-    return [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
+        *classes, name = naming.names(item)
+        spelling = naming.spelling(item, [*classes, name.partition("[")[0]])
+        raise pytest.fail.Exception(spelling.in_full(problem), pytrace=False) from None
 
 
 def _test_id(item: pytest.Item) -> str:
-    """The node id without the case, and without the checkout's path in a parameter."""
-    root, case = item.config.rootpath, repr(_parameter(item))
-    whole = "::".join([Path(os.path.relpath(item.path, root)).as_posix(), *_names(item)])
+    """The id of its pin, without the case."""
+    whole, case = naming.pin_id(item), repr(_parameter(item))
     for with_separator in (f"[{case}]", f"{case}-", f"-{case}"):
         if with_separator in whole:
-            return whole.replace(with_separator, "", 1).replace(f"{root}{os.sep}", "")
+            return whole.replace(with_separator, "", 1)
     return whole
-
-
-def _command(item: pytest.Item, flags: str) -> str:
-    """The command for this one case. With flags it is for all the test's cases."""
-    given, names = item.config.option, _names(item)
-    names[-1] = names[-1].partition("[")[0] if flags else names[-1]
-    path = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
-    words = ["pytest", "::".join([path, *names]), *flags.split()]
-    words += ["--trt-update-in-ci"] if flags and given.trt_update_in_ci else []
-    words += ["-c", given.inifilename] if given.inifilename else []
-    words += [f"--rootdir={given.rootdir}"] if given.rootdir else []
-    words += [f"--trt-pins={given.trt_pins}"] if given.trt_pins else []
-    return shlex.join(words)

@@ -9,15 +9,17 @@ import numpy as np
 import pytest
 
 from pytest_gpt.core.text import printable
-from pytest_gpt.topk import arrays, devices, failures, pins, probes
-from pytest_gpt.topk.arrays import Array
-from pytest_gpt.topk.build import build
-from pytest_gpt.topk.inputs import Inputs
-from pytest_gpt.topk.kernel import Kernel
-from pytest_gpt.topk.launch import scores_buffer
-from pytest_gpt.topk.plan import Case
-from pytest_gpt.topk.rules import WrongAnswer
-from pytest_gpt.topk.suite import Suite
+from pytest_gpt.topk import devices
+from pytest_gpt.topk.cases.build import build
+from pytest_gpt.topk.cases.inputs import Inputs
+from pytest_gpt.topk.cases.plan import Case
+from pytest_gpt.topk.cases.suite import Suite
+from pytest_gpt.topk.harness import failures, pins, probes
+from pytest_gpt.topk.harness.kernel import Kernel
+from pytest_gpt.topk.harness.launch import scores_buffer
+from pytest_gpt.topk.oracle import arrays
+from pytest_gpt.topk.oracle.arrays import Array
+from pytest_gpt.topk.oracle.rules import WrongAnswer
 
 
 class TopkCase:

@@ -7,7 +7,7 @@ from collections.abc import Generator
 import pytest
 
 from pytest_gpt.core.schema import from_plain, to_plain
-from pytest_gpt.topk import recording
+from pytest_gpt.topk.speed import recording
 
 
 class Grids:

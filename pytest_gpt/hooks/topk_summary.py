@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.text import printable
-from pytest_gpt.topk.check import left_out_lines
+from pytest_gpt.topk.harness.check import left_out_lines
 
 
 def summarise(terminal: Any, reports: Sequence[Any]) -> None:

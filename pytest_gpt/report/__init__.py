@@ -1,1 +1,1 @@
-"""Records in; terminal text, JSON, JUnit XML, Markdown, annotations and HTML out."""
+"""Records in; terminal text, JSON, JUnit XML, Markdown, annotations and HTML out. Advice is spelled here."""

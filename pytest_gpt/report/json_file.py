@@ -12,6 +12,10 @@ from pytest_gpt.core.schema import to_plain
 FORMAT = 1
 
 
+def entry(record: Record) -> dict[str, object]:
+    return {**to_plain(record), "backend": record.backend, "ratio": record.ratio}
+
+
 def document(records: Sequence[Record]) -> str:
-    guards = [{**to_plain(record), "backend": record.backend, "ratio": record.ratio} for record in records]
+    guards = list(map(entry, records))
     return json.dumps({"format": FORMAT, "pytest_gpt": __version__, "guards": guards}, indent=2, sort_keys=True) + "\n"

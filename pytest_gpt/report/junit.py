@@ -9,8 +9,9 @@ from junit_xml import TestCase, TestSuite  # type: ignore[import-untyped]
 
 from pytest_gpt.core.record import Record, Trial, route_label
 from pytest_gpt.core.text import printable
-from pytest_gpt.report import figures, gates
-from pytest_gpt.report.run import NOTHING_RAN, Run, explanation, headline, standing
+from pytest_gpt.core.verdicts import Outcome, Status, Verdict
+from pytest_gpt.report import figures
+from pytest_gpt.report.run import NOTHING_RAN, Run, explanation, headline, status_of
 
 
 def properties(record: Record) -> dict[str, str]:
@@ -44,7 +45,9 @@ def properties(record: Record) -> dict[str, str]:
 def document(run: Run) -> str:
     suites = [_suite(record, run.seconds.get(record.test, 0.0)) for record in run.records]
     if caveats := [*([] if run.records else [NOTHING_RAN]), *run.caveats]:
-        suites.append(_element(TestSuite("pytest-gpt", [_case("pytest-gpt", "run", "skipped", " ".join(caveats))]), 0))
+        suites.append(
+            _element(TestSuite("pytest-gpt", [_case("pytest-gpt", "run", Status.NOT_CHECKED, " ".join(caveats))]), 0)
+        )
     totals = {name: str(sum(int(suite.attrib[name]) for suite in suites)) for name in ("tests", "failures", "errors")}
     root = ElementTree.Element("testsuites", {"name": "pytest-gpt", **totals})
     root.extend(suites)
@@ -66,35 +69,37 @@ def _element(suite: TestSuite, seconds: float) -> ElementTree.Element:
 
 def _cases(record: Record) -> Iterator[TestCase]:
     verdict = f"{record.verdict}: {headline(record)}" if record.message else record.verdict
-    yield _case(record.test, "guard", standing(record), verdict, explanation(record))
-    for gate in gates.of(record):
-        text = gate.text if gate.standing in ("passed", "failed") else f"{gate.standing}: {gate.text}"
-        yield _case(record.test, f"gate {gate.name}", gate.standing, text)
+    yield _case(record.test, "guard", status_of(record), verdict, explanation(record))
+    for gate in record.gates:
+        text = gate.message if gate.status in (Status.PASSED, Status.FAILED) else f"{gate.status}: {gate.message}"
+        yield _case(record.test, f"gate {gate.name}", gate.status, text)
     if not record.from_pin:  # A pin's trials did not run today.
         yield from (_route(record, trial) for trial in record.trials)
     for route in record.planned:
-        yield _case(record.test, f"route {route_label(route)}", "not checked", "not checked: a dry run builds nothing")
+        yield _case(
+            record.test, f"route {route_label(route)}", Status.NOT_CHECKED, "not checked: a dry run builds nothing"
+        )
 
 
 def _route(record: Record, trial: Trial) -> TestCase:
     """Dropping routes is a search's job, so one fails only where the search was left with none."""
     measured = f"loss {figures.number(trial.loss)}, {figures.number(trial.latency_ms)} ms"
     text = "; ".join(filter(None, [f"{trial.status}: {measured}", trial.message]))
-    if trial.status == "ok":
-        outcome = "passed"
-        text += "; the engine under test" * (trial.route == record.route)
+    if trial.status is Verdict.OK:
+        outcome = Status.PASSED
+        text += "; the engine under test" if trial.route == record.route else ""
     else:
-        outcome = "failed" if record.outcome == "failed" and record.route is None else "dropped"
+        outcome = Status.FAILED if record.outcome is Outcome.FAILED and record.route is None else Status.WAIVED
     return _case(record.test, f"route {route_label(trial.route)}", outcome, text, trial.log)
 
 
-def _case(test: str, name: str, standing: str, message: str, details: str = "") -> TestCase:
+def _case(test: str, name: str, status: Status, message: str, details: str = "") -> TestCase:
     """Whatever neither passed nor failed is skipped."""
     case = TestCase(printable(name), printable(test))
     message, details = printable(message), printable(details)
-    if standing == "passed":
+    if status == Status.PASSED:
         case.stdout = "\n".join(filter(None, [message, details]))
-    elif standing == "failed":
+    elif status == Status.FAILED:
         case.add_failure_info(message, details)
     else:
         case.add_skipped_info(message, details)

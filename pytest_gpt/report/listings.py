@@ -19,7 +19,8 @@ def knobs(offered: Mapping[str, Knob]) -> Iterator[str]:
     for name, knob in offered.items():
         values = "on|off" if knob.is_switch else "|".join(knob.allowed)
         yield f"{name}={f'[{values}]' if values else 'VALUE'}  (default {knob.default})"
-        yield f"    {knob.help}"
+        if knob.help:
+            yield f"    {knob.help}"
 
 
 def tuning_cache(cache: TuningCache) -> Iterator[str]:
@@ -75,7 +76,10 @@ def pin(stored: Pin) -> Iterator[str]:
             *([["creep", str(stored.creep)]] if stored.creep.over_best else []),
             ["limits", f"{matched.latency}" + (f"; {matched.footprint}" if matched.footprint != Footprint() else "")],
             ["files", "in a store" if stored.in_store else "beside the pin"],
-            *(["engine", f"{blob.file}, {blob.bytes:,} bytes"] for blob in stored.engine),
+            *(
+                ["engine", f"{blob.file}, {blob.bytes:,} bytes, exported as {name}"]
+                for name, blob in stored.exported.items()
+            ),
             *(["accepted", text] for text in stored.accepted),
         ]
     )

@@ -8,19 +8,20 @@ from collections.abc import Iterator
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record
 from pytest_gpt.core.text import one_line, printable
+from pytest_gpt.core.verdicts import Status
 from pytest_gpt.report import figures, terminal
-from pytest_gpt.report.run import NOTHING_RAN, Run, explanation, remarks, standing, tally, worst_first
+from pytest_gpt.report.run import NOTHING_RAN, Run, explanation, remarks, status_of, totals_of, worst_first
 
 _MOST_BYTES = 400_000
 """For the rows, and again for the details. GitHub drops a step's whole summary past 1 MiB."""
 _MOST_CHARACTERS = 8000
-_SIGNS = {"failed": "❌", "passed": "✅", "undecided": "❔", "not checked": "⚠️"}
+_SIGNS = {Status.FAILED: "❌", Status.PASSED: "✅", Status.UNDECIDED: "❔", Status.NOT_CHECKED: "⚠️"}
 _HEAD = f"| result | verdict | test | {' | '.join(figures.COLUMNS)} |\n|---|---|---|---|--:|--:|---|"
 
 
 def summary(run: Run) -> str:
     records = worst_first(run.records)
-    parts = [f"## pytest-gpt: {tally(records) or 'nothing was checked'}"]
+    parts = [f"## pytest-gpt: {totals_of(records) or 'nothing was checked'}"]
     parts += [f"**{caveat}**" for caveat in run.caveats]
     if records:
         rows = list(_fitting([_row(record) for record in records]))
@@ -48,7 +49,7 @@ def _fitting(parts: list[str]) -> Iterator[str]:
 def _row(record: Record) -> str:
     loss, *speed = figures.columns(record)
     cells = [
-        f"{_SIGNS[standing(record)]} {standing(record)}",
+        f"{_SIGNS[status_of(record)]} {status_of(record)}",
         record.verdict,
         _code(record.test),
         "-" if record.threshold is None else _code(loss),
@@ -62,7 +63,7 @@ def _details(record: Record) -> str:
     text = printable("\n\n".join(filter(None, [explanation(record), labelled])))
     if len(text) > _MOST_CHARACTERS:
         text = text[:_MOST_CHARACTERS] + " [...]"
-    return f"### {standing(record)}: {_code(record.test)}\n\n{code_block(text)}"
+    return f"### {status_of(record)}: {_code(record.test)}\n\n{code_block(text)}"
 
 
 def code_block(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What the reports of one pytest run are made from, and the words that they share."""
+"""What the reports of one run are made from, and the words that they share."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.record import Record, route_label
+from pytest_gpt.core.verdicts import Outcome, Status, Verdict
 
 if TYPE_CHECKING:
-    from pytest_gpt.topk.recording import Grid
+    from pytest_gpt.topk.speed.recording import Grid
 
 NOTHING_RAN = "No guard ran, so no engine was checked."
-STANDINGS = ("failed", "passed", "undecided", "not checked")
-_ORDER = ("failed", "skipped", "passed")
+_COUNTED = (Status.FAILED, Status.PASSED, Status.UNDECIDED, Status.NOT_CHECKED)
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,18 @@ class Run:
 
 
 def worst_first(records: Sequence[Record]) -> list[Record]:
-    return sorted(records, key=lambda record: (_ORDER.index(record.outcome), record.test))
+    return sorted(records, key=lambda record: (list(Outcome).index(record.outcome), record.test))
 
 
-def standing(record: Record) -> str:
-    """One of STANDINGS."""
-    if record.outcome != "skipped":
-        return record.outcome
-    return "undecided" if record.verdict == "inconclusive" else "not checked"
+def status_of(record: Record) -> Status:
+    if record.outcome is not Outcome.SKIPPED:
+        return Status(record.outcome.value)
+    return Status.UNDECIDED if record.verdict is Verdict.INCONCLUSIVE else Status.NOT_CHECKED
 
 
-def tally(records: Sequence[Record]) -> str:
-    standings = [standing(record) for record in records]
-    return ", ".join(f"{standings.count(word)} {word}" for word in STANDINGS if word in standings)
+def totals_of(records: Sequence[Record]) -> str:
+    statuses = [status_of(record) for record in records]
+    return ", ".join(f"{statuses.count(word)} {word}" for word in _COUNTED if word in statuses)
 
 
 def headline(record: Record) -> str:

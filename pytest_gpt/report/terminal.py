@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record, Trial, route_label
 from pytest_gpt.core.text import printable
+from pytest_gpt.core.verdicts import Outcome
 from pytest_gpt.report import figures
-from pytest_gpt.report.run import headline, remarks, tally, worst_first
+from pytest_gpt.report.run import headline, remarks, totals_of, worst_first
 
 
 def title(records: Sequence[Record]) -> str:
@@ -16,7 +17,7 @@ def title(records: Sequence[Record]) -> str:
     return f"pytest-gpt: {records[0].mode}" + (f" on {', '.join(targets)}" if targets else "")
 
 
-def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, str | None]]:
+def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, Outcome | None]]:
     """Lines, each with the outcome that may colour it. The worst guards come first."""
     ordered = worst_first(records)
     names = [record.test.partition("::")[2] for record in ordered]
@@ -39,11 +40,20 @@ def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, str
         yield line, None
 
 
+def single(record: Record) -> Iterator[str]:
+    """One guard by itself, with every trial."""
+    yield title([record])
+    yield from map(
+        printable, table([["verdict", *figures.COLUMNS[:3]], [record.verdict, *figures.columns(record)[:3]]], (2, 3))
+    )
+    yield from (printable(f"  {extra}") for extra in _extras(record, verbose=True))
+
+
 def _extras(record: Record, verbose: bool) -> Iterator[str]:
     labelled = [("why", headline(record)), *remarks(record)]
     yield from (f"{label:<8} {text}" for label, text in labelled if text)
     if verbose and record.trials:
-        yield from trial_table(record.trials, record.route, f"trials{' as pinned' * record.from_pin}")
+        yield from trial_table(record.trials, record.route, "trials as pinned" if record.from_pin else "trials")
 
 
 def trial_table(trials: Sequence[Trial], winner: str | None, caption: str) -> Iterator[str]:
@@ -72,8 +82,10 @@ def trial_table(trials: Sequence[Trial], winner: str | None, caption: str) -> It
 def _footer(records: Sequence[Record]) -> Iterator[str]:
     written = sum(record.pin_written for record in records)
     pins = f"{counted(written, 'pin')} written: commit the pins' folder." if written else "No pin was written."
-    yield f"Guards: {tally(records)}. {pins}"
-    yield from dict.fromkeys(step for record in records if record.outcome == "skipped" for step in record.next_steps)
+    yield f"Guards: {totals_of(records)}. {pins}"
+    yield from dict.fromkeys(
+        step for record in records if record.outcome is Outcome.SKIPPED for step in record.next_steps
+    )
 
 
 def table(rows: list[list[str]], numeric: tuple[int, ...] = ()) -> list[str]:

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_gpt.core.schema import to_plain
+from pytest_gpt.core.schema import from_plain, to_plain
 from pytest_gpt.store import documents
 from pytest_gpt.store.pin import check_target
 
@@ -36,7 +36,7 @@ def encode(answers: Answers) -> bytes:
 
 
 def decode(content: bytes, name: str) -> Answers:
-    return documents.decode(Answers, FORMAT, content, name)
+    return documents.decode(lambda data: from_plain(Answers, data), FORMAT, content, name)
 
 
 def load(path: Path, name: str) -> Answers:

@@ -13,6 +13,7 @@ import numpy as np
 
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, reason
+from pytest_gpt.core.verdicts import Verdict
 
 FORMAT = 1
 _INDEX = "index.json"
@@ -78,7 +79,7 @@ class Archive:
         index = json.loads(self._zip.read(_INDEX))
         if index["format"] > FORMAT:
             headline = f"{self.path.name} has format {index['format']}, from a newer pytest-gpt"
-            raise Problem(headline, "Upgrade pytest-gpt.", verdict="broken-pin")
+            raise Problem(headline, "Upgrade pytest-gpt.", verdict=Verdict.BROKEN_PIN)
         entries: dict[str, list[list[str]]] = index["entries"]
         if not all(type(name) is type(kind) is str for entry in entries.values() for name, kind in entry):
             raise ValueError("its index has an entry that is not a name and a type")
@@ -94,7 +95,7 @@ class Archive:
             raise Problem(
                 f"{self.path.name} cannot be read as an archive of arrays: {reason(error, 200)}",
                 "If a pin names it, restore the pin from version control, or delete it and pin again.",
-                verdict="broken-pin",
+                verdict=Verdict.BROKEN_PIN,
             ) from None
 
     def __enter__(self) -> Archive:

@@ -5,33 +5,37 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.schema import from_plain
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import files
 
 MOST_BYTES = 16_000_000
 
 T = TypeVar("T")
 
-_RESTORE = "Restore it from version control, or delete it and pin again with --trt-update."
+_RESTORE = f"Restore it from version control, or delete it and pin again with {Term.UPDATE}."
 
 
 def content_of(path: Path, name: str) -> bytes:
     """Never more than is needed to tell that it is too large."""
     if not path.is_file():
-        raise Problem(f"{name} is not a file, or is a link that leads nowhere", _RESTORE, verdict="broken-pin")
+        raise Problem(f"{name} is not a file, or is a link that leads nowhere", _RESTORE, verdict=Verdict.BROKEN_PIN)
     try:
         with path.open("rb") as file:
             return file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise Problem(f"{name} cannot be read: {error.strerror}", "Check its permissions.", verdict="error") from None
+        raise Problem(
+            f"{name} cannot be read: {error.strerror}", "Check its permissions.", verdict=Verdict.ERROR
+        ) from None
 
 
-def decode(kind: type[T], newest: int, content: bytes, name: str) -> T:
-    """Read a dataclass, or raise a Problem that says what is wrong with the file."""
+def decode(read: Callable[[dict[str, Any]], T], newest: int, content: bytes, name: str) -> T:
+    """What `read` makes of the document, or a Problem that says what is wrong with the file."""
     files.refuse_lfs_content(content, name)
     try:
         if len(content) > MOST_BYTES:
@@ -41,7 +45,7 @@ def decode(kind: type[T], newest: int, content: bytes, name: str) -> T:
             raise Problem(
                 f"{name} has an unresolved merge conflict",
                 "Take one side whole (git checkout --ours or --theirs), then run the test again.",
-                verdict="broken-pin",
+                verdict=Verdict.BROKEN_PIN,
             )
         data = json.loads(text, object_pairs_hook=_without_repeats)
         version = data.get("format") if isinstance(data, dict) else None
@@ -51,13 +55,13 @@ def decode(kind: type[T], newest: int, content: bytes, name: str) -> T:
             raise Problem(
                 f"{name} has format {version}, from a newer pytest-gpt; this one reads up to format {newest}",
                 "Upgrade pytest-gpt. The pin was left as it is.",
-                verdict="broken-pin",
+                verdict=Verdict.BROKEN_PIN,
             )
-        return from_plain(kind, data)
+        return read(data)
     except UnicodeError:
-        raise Problem(f"{name} is not UTF-8 text", "Save it as UTF-8.", _RESTORE, verdict="broken-pin") from None
+        raise Problem(f"{name} is not UTF-8 text", "Save it as UTF-8.", _RESTORE, verdict=Verdict.BROKEN_PIN) from None
     except (ValueError, RecursionError) as error:
-        raise Problem(f"{name} is not a valid pin: {error}", _RESTORE, verdict="broken-pin") from None
+        raise Problem(f"{name} is not a valid pin: {error}", _RESTORE, verdict=Verdict.BROKEN_PIN) from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

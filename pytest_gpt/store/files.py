@@ -17,6 +17,7 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
+from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -75,7 +76,7 @@ def require_file(path: Path, name: str, what: str) -> None:
     except FileNotFoundError:
         raise Problem(
             f"{what}: {name} does not exist",
-            "Correct the path. A relative one starts at the test file's folder.",
+            f"Correct the path. A relative one starts at {Term.BASE_FOLDER}.",
             details=[("looked", str(path))],
         ) from None
     except OSError as error:

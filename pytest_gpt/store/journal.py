@@ -10,16 +10,17 @@ from pathlib import Path
 
 from pytest_gpt.core.race import Ratio
 from pytest_gpt.core.schema import from_plain, to_plain
+from pytest_gpt.core.verdicts import Verdict
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Row:
+class Measurement:
     """All that a sweep knows of one route."""
 
     route: str
-    status: str
+    status: Verdict
     message: str = ""
     details: list[list[str]] = field(default_factory=list)
     loss: float | None = None
@@ -29,6 +30,7 @@ class Row:
     """The time over that of the sweep's first engine."""
     latency_ms: float | None = None
     engine: list[str] = field(default_factory=list)
+    engine_names: list[str] = field(default_factory=list)
     recipe: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     losses: dict[str, float | None] = field(default_factory=dict)
@@ -37,6 +39,19 @@ class Row:
     """The limit that a `timeout` ran into."""
     elsewhere: bool = False
     """Whether its accuracy was measured on another machine."""
+    too_large: bool = False
+    """Whether it is over a budget for size or memory."""
+
+    @property
+    def timed(self) -> Ratio:
+        """`ratio`, of a row that is known to have one."""
+        assert self.ratio is not None
+        return self.ratio
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """That of its engine."""
+        return (*self.engine, *self.engine_names)
 
 
 class Journal:
@@ -44,31 +59,31 @@ class Journal:
 
     def __init__(self, folder: Path, key: str) -> None:
         self.folder = folder
-        self.shelf = folder / "engines"
+        self.engine_dir = folder / "engines"
         self._path = folder / "journal.jsonl"
         self._header = {"format": FORMAT, "key": key}
         self.rows = self._read()
         if not self.rows:
             self.discard()
-            self.shelf.mkdir(parents=True)
+            self.engine_dir.mkdir(parents=True)
             self._write(self._header)
 
-    def append(self, row: Row) -> None:
+    def append(self, row: Measurement) -> None:
         self._write(to_plain(row))
         self.rows[row.route] = row
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _read(self) -> dict[str, Row]:
+    def _read(self) -> dict[str, Measurement]:
         try:
             whole, newline, _torn = self._path.read_bytes().rpartition(b"\n")
             header, *lines = map(json.loads, whole.split(b"\n"))
             if header != self._header:
                 return {}
-            rows = [from_plain(Row, line) for line in lines]
+            rows = [from_plain(Measurement, line) for line in lines]
             os.truncate(self._path, len(whole + newline))
-            self.shelf.mkdir(exist_ok=True)
+            self.engine_dir.mkdir(exist_ok=True)
         except (OSError, ValueError):
             return {}
         return {row.route: row for row in rows}

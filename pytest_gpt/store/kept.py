@@ -1,13 +1,13 @@
-"""--trt-keep-engines: every engine of a sweep, with an index from route to file."""
+"""Every engine of a sweep, with an index from route to file."""
 
 from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_gpt.store import files
+from pytest_gpt.store.engine import Engine
 
 FORMAT = 1
 
@@ -21,12 +21,17 @@ class KeptEngines:
         except (OSError, ValueError, LookupError, TypeError):
             self._routes = {}
 
-    def add(self, position: int, route: str, engine: Sequence[Path]) -> None:
-        first, *weights = engine
-        self._routes[route] = f"{position:03}-{first.stem[:12]}{first.suffix}"
+    def add(self, position: int, route: str, engine: Engine) -> None:
+        first, *weights = engine.files
+        name = f"{position:03}-{first.stem[:12]}"
         self._folder.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(first, self._folder / self._routes[route])
-        for path in weights:  # The engine refers to these by name.
-            shutil.copyfile(path, self._folder / path.name)
+        if engine.names:
+            self._routes[route] = f"{name}/{engine.names[0]}"
+            engine.unpack(self._folder / name)
+        else:
+            self._routes[route] = f"{name}{first.suffix}"
+            shutil.copyfile(first, self._folder / self._routes[route])
+            for path in weights:  # The engine refers to these by name.
+                shutil.copyfile(path, self._folder / path.name)
         with files.atomic(self._index) as file:
             file.write(json.dumps({"format": FORMAT, "routes": self._routes}, indent=2).encode() + b"\n")

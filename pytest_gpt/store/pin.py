@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from pytest_gpt.core.creep import Creep
 from pytest_gpt.core.matched import MatchedSet
+from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Trial
-from pytest_gpt.core.schema import to_plain
-from pytest_gpt.store import documents
+from pytest_gpt.core.schema import from_plain, overlaid, to_plain, unknown_keys
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.store import documents, files
+from pytest_gpt.store.engine import MOST_FILES, check_names, exported_names
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that is read. A pin is written in the oldest format that holds all of it."""
 ENGINES, REFERENCES = "engines", "references"
 MOST_BLOB_BYTES = 10**12
-MOST_ENGINE_FILES = 1000
 
-BLOB_NAME = re.compile(r"[0-9a-f]{64}\.[a-z]{1,16}")
+BLOB_NAME = re.compile(r"[0-9a-f]{64}\.[a-z0-9]{1,16}")
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,22 @@ class Blob:
     def sha256(self) -> str:
         return self.file[:64]
 
+    def fault_of(self, path: Path, name: str) -> str | None:
+        """Why the file at `path` is not this one."""
+        if not path.is_file():
+            return "is missing"
+        files.refuse_lfs_pointer(path, name)
+        size = path.stat().st_size
+        if size < self.bytes:
+            return f"is truncated: {size:,} of {self.bytes:,} bytes"
+        if size > self.bytes or files.sha256(path) != self.sha256:
+            return "has changed: its SHA-256 is not the pinned one"
+        return None
+
 
 @dataclass(frozen=True)
 class Outline:
-    """What an ONNX file takes and gives, as in `int64[?,128] input_ids`, and its external files."""
+    """What a model takes and gives, as in `int64[?,128] input_ids`, and its external files."""
 
     inputs: list[str]
     outputs: list[str]
@@ -74,13 +90,20 @@ class Pin:
     reasons: list[str] = field(default_factory=list)
     """Why the automatic search kept each layer in fp32."""
     cut: bool = False
-    """Whether --trt-budget ended the search early."""
+    """Whether the time for the search ran out."""
+    engine_names: list[str] = field(default_factory=list)
+    """What each file of `engine` is called. Empty if they need no names but their hashes."""
+    document: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """As it was read, so that a later release's notes are written back."""
 
     def __post_init__(self) -> None:
         if not self.engine:
             raise ValueError('"engine" is empty')
-        if len(self.engine) > MOST_ENGINE_FILES:
-            raise ValueError(f'"engine" is over the limit of {MOST_ENGINE_FILES:,} files')
+        if len(self.engine) > MOST_FILES:
+            raise ValueError(f'"engine" is over the limit of {MOST_FILES:,} files')
+        if len(self.engine_names) not in (0, len(self.engine)):
+            raise ValueError('"engine_names" does not name each file of "engine"')
+        check_names(self.engine_names)
         if self.matched.reference not in self.matched.model:
             raise ValueError('"matched.reference" is none of the models')
         if not self.matched.tolerance:
@@ -94,13 +117,28 @@ class Pin:
         return self.matched.platform.target
 
     @property
+    def exported(self) -> dict[str, Blob]:
+        """The engine's files, by their names in an export."""
+        names = exported_names([blob.file for blob in self.engine], self.engine_names)
+        return dict(zip(names, self.engine, strict=True))
+
+    @property
+    def built_route(self) -> str | None:
+        """None if the user built the engine."""
+        return None if self.matched.supplied else self.route
+
+    @property
     def blobs(self) -> list[tuple[str, Blob]]:
         """Each file with the name of its folder: the engine's, then the references."""
         return [*((ENGINES, blob) for blob in self.engine), (REFERENCES, self.references)]
 
 
 def encode(pin: Pin) -> bytes:
-    text = json.dumps({"format": FORMAT, **to_plain(pin)}, indent=2, sort_keys=True, ensure_ascii=False)
+    document = {**overlaid(pin.document, to_plain(pin)), "format": FORMAT}
+    if not (pin.engine_names or pin.matched.supplied or pin.document.get("format", 1) > 1):
+        del document["engine_names"], document["matched"]["supplied"]
+        document["format"] = 1
+    text = json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False)
     # A shape reads better on one line. No string can match, since JSON escapes the newlines in strings.
     text = re.sub(r"\[\n[\d,\s]+\]", lambda found: json.dumps(json.loads(found[0])), text)
     return (text + "\n").encode(errors="backslashreplace")
@@ -108,7 +146,15 @@ def encode(pin: Pin) -> bytes:
 
 def decode(content: bytes, name: str) -> Pin:
     """Read a pin, or raise a Problem that says what is wrong with it."""
-    return documents.decode(Pin, FORMAT, content, name)
+    pin = documents.decode(lambda data: replace(from_plain(Pin, data), document=data), FORMAT, content, name)
+    unknown = next(unknown_keys(pin.document["matched"], to_plain(pin.matched), "matched"), None)
+    if unknown and pin.document["format"] > 1:
+        raise Problem(
+            f"{name} has {unknown[:80]!r}, which this pytest-gpt does not know and so cannot check",
+            "Upgrade pytest-gpt. The pin was left as it is.",
+            verdict=Verdict.BROKEN_PIN,
+        )
+    return pin
 
 
 def load(path: Path, name: str) -> Pin:

@@ -15,10 +15,13 @@ from pathlib import Path
 
 from filelock import BaseFileLock
 
+from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.matched import MatchedSet
-from pytest_gpt.core.problem import Problem, Step
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import files, git
 from pytest_gpt.store.arrays import Archive
+from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import ENGINES, REFERENCES, Blob, Pin, decode, encode, load
 from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure, check_url
 
@@ -80,7 +83,7 @@ class PinStore:
             raise Problem(
                 f"{self.name(path)} holds the pin of {pin.test} on {pin.target}, which belongs in {own.name}",
                 "Undo the copy or the edit. A renamed test takes its pin along with:  pytest-gpt rename OLD NEW",
-                verdict="broken-pin",
+                verdict=Verdict.BROKEN_PIN,
             )
         return pin
 
@@ -94,9 +97,9 @@ class PinStore:
                     found.append((pin.test, path))
         return sorted(found)
 
-    def engine(self, pin: Pin) -> list[Path]:
-        """The pinned engine's files, in one folder, with their hashes checked."""
-        return self._located(pin, ENGINES, pin.engine)
+    def engine(self, pin: Pin) -> Engine:
+        """With its files in one folder, and their hashes checked."""
+        return Engine(self._located(pin, ENGINES, pin.engine), pin.engine_names, pin.recipe)
 
     def references(self, pin: Pin) -> Path:
         (path,) = self._located(pin, REFERENCES, [pin.references])
@@ -108,21 +111,15 @@ class PinStore:
     def beside_pins(self, blob: Blob, kind: str) -> Path:
         """The file in this folder, with its hash checked."""
         path = self.folder / kind / blob.file
-        if not path.is_file():
-            raise self._damaged(kind, path, "is missing")
-        files.refuse_lfs_pointer(path, f"the pinned {_NOUNS[kind]} {self.name(path)}")
-        size = path.stat().st_size
-        if size < blob.bytes:
-            raise self._damaged(kind, path, f"is truncated: {size:,} of {blob.bytes:,} bytes")
-        if size > blob.bytes or files.sha256(path) != blob.sha256:
-            raise self._damaged(kind, path, "has changed: its SHA-256 is not the pinned one")
+        if fault := blob.fault_of(path, f"the pinned {_NOUNS[kind]} {self.name(path)}"):
+            raise self._damaged(kind, path, fault)
         return path
 
     def require_remote(self) -> Remote:
         if self.remote is None:
             raise StoreFailure(
                 "the pin's engine and references are in a store, and this run was given none",
-                "Set trt_store in pytest's ini file, or add --trt-store=URL.",
+                f"Set trt_store in pytest's ini file, or add {Term.STORE}=URL.",
             )
         return self.remote
 
@@ -149,7 +146,7 @@ class PinStore:
             if self.read(pin.test, pin.target) != replaces:
                 raise Problem(
                     f"{self.name(path)} was changed by something else during this update, and was left as it is",
-                    Step("Judge against the new pin:", "--trt-update"),
+                    Step("Judge against the new pin:", Action.UPDATE),
                 )
             for (kind, blob), source in [] if self.remote else parts:
                 stored = self.folder / kind / blob.file
@@ -204,8 +201,8 @@ class PinStore:
         return DamagedBlob(
             f"the pinned {_NOUNS[kind]} {fault}",
             f"Restore it from version control. All of {self.name(self.folder)}/ must be committed.",
-            Step("Or pin again without it:", "--trt-update --trt-accept"),
-            verdict="broken-pin",
+            Step("Or pin again without it:", Action.UPDATE_AND_ACCEPT),
+            verdict=Verdict.BROKEN_PIN,
             details=[("file", self.name(path))],
         )
 

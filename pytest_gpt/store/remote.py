@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt.core.problem import Problem, reason
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import files
 from pytest_gpt.store.pin import Blob
 
@@ -23,6 +24,8 @@ _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "http", "https"}
 
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "az": "adlfs", "sftp": "paramiko"}
 _PACKAGES |= {"ssh": "paramiko", "http": "aiohttp requests", "https": "aiohttp requests"}
+_CLIENT_LOGGERS = {"fsspec", "s3fs", "aiobotocore", "botocore", "gcsfs", "google", "adlfs", "azure", "paramiko"}
+_CLIENT_LOGGERS |= {"aiohttp", "urllib3", "requests", "requests_oauthlib", "oauthlib", "msal"}
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASS|CREDENTIAL|CONNECTION_STRING", re.IGNORECASE)
 
 
@@ -30,7 +33,7 @@ class StoreFailure(Problem):
     """The store did not give or take a file. That says nothing against the pin, so no flag accepts it."""
 
     def __init__(self, headline: str, *steps: str, **details: str) -> None:
-        super().__init__(headline, *steps, verdict="error", details=details.items())
+        super().__init__(headline, *steps, verdict=Verdict.ERROR, details=details.items())
 
 
 class BadCopy(StoreFailure):
@@ -179,11 +182,8 @@ class Remote:
 
     @contextmanager
     def _errors(self, action: str) -> Iterator[None]:
-        """Clients log their signed headers at debug level, and pytest would put that log in its reports."""
-        level = logging.root.manager.disable
-        logging.disable()
         try:
-            with warnings.catch_warnings():
+            with _quiet_clients(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 yield
         except Problem:
@@ -194,8 +194,20 @@ class Remote:
                 "Check the URL, the network and the credentials, then run it again. No pin was changed.",
                 reason=without_secrets(reason(error, 100_000))[:500],
             ) from None
-        finally:
-            logging.disable(level)
+
+
+@contextmanager
+def _quiet_clients() -> Iterator[None]:
+    """Clients log their signed headers, and pytest would put that log in its reports. Other loggers are untouched."""
+    known = [name for name in list(logging.root.manager.loggerDict) if name.partition(".")[0] in _CLIENT_LOGGERS]
+    levels = {logger: logger.level for logger in map(logging.getLogger, {*_CLIENT_LOGGERS, *known})}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def without_secrets(text: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.schema import to_plain
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import files
 
 FORMAT = 1
@@ -30,9 +31,11 @@ class CacheRow:
     ms: float | None
 
     @property
-    def status(self) -> str:
+    def status(self) -> Verdict:
         """An inaccurate row has a time and `crash: false` too. Only its message, or in Torch no time, tells."""
-        return "crashed" if self.crashed else "inaccurate" if self.message or self.ms is None else "ok"
+        return (
+            Verdict.CRASHED if self.crashed else Verdict.INACCURATE if self.message or self.ms is None else Verdict.OK
+        )
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class TuningCache:
     @property
     def winner(self) -> CacheRow | None:
         """No line names it: it is the fastest row that passed, and of equals the earlier."""
-        return min((row for row in self.rows if row.status == "ok"), key=lambda row: row.ms or 0, default=None)
+        return min((row for row in self.rows if row.status is Verdict.OK), key=lambda row: row.ms or 0, default=None)
 
 
 def read(path: Path, name: str) -> TuningCache:

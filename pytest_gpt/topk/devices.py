@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from pytest_gpt.backends import cpu
+from pytest_gpt.core.matched import cpu_architecture
 
 
 class Unavailable(ValueError):
@@ -51,7 +51,7 @@ def using(device: str | None) -> AbstractContextManager[Any]:
 
 
 def describe(device: str | None) -> str:
-    return str(torch().cuda.get_device_name(device)) if is_cuda(device) else cpu.architecture()
+    return str(torch().cuda.get_device_name(device)) if is_cuda(device) else cpu_architecture()
 
 
 def wait(device: str | None) -> None:

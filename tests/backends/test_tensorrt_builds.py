@@ -14,17 +14,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpt.backends.protocol import Job
 from pytest_gpt.backends.trt import knobs, library
 from pytest_gpt.backends.trt.backend import TrtBackend
 from pytest_gpt.core import routes
+from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Platform, Span
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.search import Space
-from pytest_gpt.guard.case import check_terms
+from pytest_gpt.guard.expression import check_terms
 from pytest_gpt.store.arrays import write_archive
 
-from support import batch, mlp, parsed
+from support import batch, mlp, parsed, runtime
 
 DATABASE = json.dumps(
     {
@@ -63,7 +63,7 @@ def build(rtx, tmp_path, tmp_path_factory):
             tmp_path,
             plugins,
         )
-        return TrtBackend().build(job)
+        return runtime("tensorrt").build(job)
 
     return build
 
@@ -75,7 +75,7 @@ def config_of(rtx):
 def test_each_precision_builds_another_engine(build):
     texts = ["", "-precision=fp16", "-precision=bf16", "-precision=int8", "-precision=bf16 -precision:first=int8"]
     engines = [build(mlp(), text) for text in texts]
-    assert len({engine.name for engine in engines}) == len(texts)
+    assert len({engine.identity for engine in engines}) == len(texts)
     assert not any(engine.notes for engine in engines)
     assert engines[3].recipe["-int8:mode"] == "static"
 
@@ -97,7 +97,7 @@ def test_a_cuda_graph_is_another_engine_and_the_plan_stays_a_plain_plan(build):
 def test_a_shape_tensor_gets_the_range_of_the_samples_values(build):
     model = parsed("g (float[1, 1] v, int64[2] size) => (float[a, b] y) { y = Expand (v, size) }")
     engines = [build(model, samples=[{"size": np.array(size)} for size in ([2, 3], last)]) for last in ([5, 1], [9, 9])]
-    assert engines[0].name != engines[1].name
+    assert engines[0].identity != engines[1].identity
 
 
 def test_the_parsers_errors_are_in_the_message(build):
@@ -141,7 +141,7 @@ def test_every_builder_knob_reaches_a_real_config(rtx):
 )
 def test_a_knob_that_would_be_ignored_is_an_error(rtx, expression, words):
     with pytest.raises(Problem, match=words):
-        check_terms(routes.parse(expression), TrtBackend().knobs(), PLATFORM)
+        check_terms(routes.parse(expression), TrtBackend().knobs(), PLATFORM, by_layer=True)
 
 
 class TunerConfig:
@@ -170,13 +170,13 @@ def test_native_knobs_are_checked_defaulted_and_set_on_the_double(rtx):
     config = TunerConfig(config_of(rtx))
     offered = knobs.offered(rtx, config)
     terms = routes.parse("-tile=[0|2] -precision=fp16 -gen:pad=[8|16] -depth=7")
-    check_terms(terms, offered, PLATFORM)
+    check_terms(terms, offered, PLATFORM, by_layer=True)
     baseline = Space.of(terms, offered).baseline
     knobs.apply(rtx, config, baseline, offered)
     assert config.build_route == "-tile=1 -gen:pad=0 -depth=7"
     for expression, words in {"-tile=3": "does not take 3", "-tyle=1": "has no knob -tyle"}.items():
         with pytest.raises(Problem, match=words):
-            check_terms(routes.parse(expression), offered, PLATFORM)
+            check_terms(routes.parse(expression), offered, PLATFORM, by_layer=True)
     with pytest.raises(RuntimeError, match="did not take the build route"):
         knobs.apply(rtx, TunerConfig(config_of(rtx), deaf=True), baseline, offered)
 

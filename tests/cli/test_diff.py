@@ -5,7 +5,7 @@ import pytest
 
 from pytest_gpt.core.creep import Creep
 from pytest_gpt.core.matched import LatencySpec
-from pytest_gpt.topk.pins import Pins
+from pytest_gpt.topk.harness.pins import Pins
 
 from store.helpers import TEST, command, commit, git, pinned, save, with_matched
 from support import batch, mlp

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnxruntime
 import pytest
 
-from pytest_gpt.topk.pins import Pins
+from pytest_gpt.topk.harness.pins import Pins
 
 from store.helpers import TEST, command, pinned, save, with_matched
 from support import batch, mlp

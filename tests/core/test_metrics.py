@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pytest_gpt import Latency, Tolerance
 from pytest_gpt.core import accuracy, blind_spots, metrics
-from pytest_gpt.core.findings import Tally
+from pytest_gpt.core.findings import AccuracySummary
 from pytest_gpt.core.limits import METRICS
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.rules import rules_for
@@ -93,24 +93,28 @@ def test_a_function_that_returns_nan_fails_and_a_negative_loss_is_refused():
 
 def test_the_worst_is_the_nearest_to_its_own_limit():
     rules = rules_for({"a": Tolerance("l1", 100), "b": Tolerance("l1", 0.1)}, ["a", "b"])
-    tally = Tally()
+    tally = AccuracySummary()
     tally.add(
         "first",
         accuracy.judge(rules, {"a": np.ones(1) * 50, "b": np.ones(1) * 0.09}, dict.fromkeys("ab", np.zeros(1)), {}),
     )
     assert (tally.worst.subject, tally.passed) == ('output "b"', True)
-    assert not Tally().passed
+    assert not AccuracySummary().passed
 
 
 def test_zeros_that_pass_one_output_warn_and_zeros_that_pass_all_are_refused():
     samples = [({}, {"big": np.full(2, 9.0), "small": np.full(2, 0.01), "flag": np.zeros(2, bool)})]
     outputs = list(samples[0][1])
-    (warning,) = blind_spots.check_teeth(rules_for(Tolerance("lInf", 1), outputs), lambda: samples)
+    (warning,) = blind_spots.refuse_vacuous_tolerance(rules_for(Tolerance("lInf", 1), outputs), lambda: samples)
     assert "all zeros in small would pass" in warning
     with pytest.raises(Problem, match="guards nothing"):
-        blind_spots.check_teeth(rules_for([Tolerance("cos", 0.1), Tolerance("lInf", 10)], outputs), lambda: samples)
+        blind_spots.refuse_vacuous_tolerance(
+            rules_for([Tolerance("cos", 0.1), Tolerance("lInf", 10)], outputs), lambda: samples
+        )
     with pytest.raises(Problem, match="every reference is all zeros"):
-        blind_spots.check_teeth(rules_for(Tolerance("cos", 0.1), ["y"]), lambda: [({}, {"y": np.zeros(2)})])
+        blind_spots.refuse_vacuous_tolerance(
+            rules_for(Tolerance("cos", 0.1), ["y"]), lambda: [({}, {"y": np.zeros(2)})]
+        )
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pytest_gpt.core import budget, timing
 from pytest_gpt.core.creep import Creep
-from pytest_gpt.core.race import Heats, Ratio, glimpse
+from pytest_gpt.core.race import PairedTimer, Ratio
 from pytest_gpt.core.timing import Call
 
 
@@ -38,8 +38,8 @@ class Machine:
             calls.append(Call(ms, true, ms - true))
         return calls
 
-    def heats(self, shapes=("1x8",), seed=0):
-        return Heats(self, shapes, random.Random(seed))
+    def paired(self, shapes=("1x8",), seed=0):
+        return PairedTimer(self, shapes, random.Random(seed))
 
 
 def drifting_and_spiking(seed):
@@ -50,8 +50,8 @@ def drifting_and_spiking(seed):
 @pytest.mark.parametrize("ms", [0.3, 20])
 @pytest.mark.parametrize("seed", range(10))
 def test_drift_and_spikes_neither_fail_a_twin_nor_hide_a_slowdown(ms, seed):
-    assert Machine(lambda side, _: ms, drifting_and_spiking(seed)).heats(seed=seed).gate(1.05).verdict == "pass"
-    race = Machine(lambda side, _: ms * (2 - side), drifting_and_spiking(seed)).heats(seed=seed).gate(1.05)
+    assert Machine(lambda side, _: ms, drifting_and_spiking(seed)).paired(seed=seed).gate(1.05).verdict == "pass"
+    race = Machine(lambda side, _: ms * (2 - side), drifting_and_spiking(seed)).paired(seed=seed).gate(1.05)
     assert race.verdict == "regression"
     assert race.ratio.value == pytest.approx(2, rel=0.05)
 
@@ -59,7 +59,7 @@ def test_drift_and_spikes_neither_fail_a_twin_nor_hide_a_slowdown(ms, seed):
 @pytest.mark.parametrize(("ms", "pairs"), [(1, 96), (3, 48)])
 def test_three_loads_and_both_orders(ms, pairs):
     machine = Machine(lambda *_: ms)
-    race = machine.heats().gate(1.05)
+    race = machine.paired().gate(1.05)
     assert (race.loads, race.pairs) == (3, pairs)
     timed = machine.orders[-1]
     assert set(zip(timed[::2], timed[1::2], strict=True)) == {(0, 1), (1, 0)}
@@ -67,12 +67,12 @@ def test_three_loads_and_both_orders(ms, pairs):
 
 def test_one_slow_load_is_no_regression():
     machine = Machine(lambda side, _: 1.3 if side == 0 and len(machine.loads) == 1 else 1)
-    assert machine.heats().gate(1.05).verdict == "pass"
+    assert machine.paired().gate(1.05).verdict == "pass"
 
 
 def test_a_slowdown_at_one_shape_is_not_averaged_away():
     machine = Machine(lambda side, shape: 50 if shape else 2 - side)
-    race = machine.heats(["small", "large"]).gate(1.05)
+    race = machine.paired(["small", "large"]).gate(1.05)
     assert (race.verdict, race.shape) == ("regression", "small")
 
 
@@ -81,13 +81,13 @@ def test_a_slowdown_at_one_shape_is_not_averaged_away():
 )
 def test_cpu_time_is_the_last_resort_of_single_threads_only(single, verdict, clock):
     rng = random.Random(1)
-    race = Machine(lambda *_: 5, lambda now: math.exp(rng.uniform(0, 6)), single).heats().gate(1.05)
+    race = Machine(lambda *_: 5, lambda now: math.exp(rng.uniform(0, 6)), single).paired().gate(1.05)
     assert (race.verdict, race.clock, race.loads) == (verdict, clock, 6)
 
 
 def test_beating_needs_a_clear_gain():
-    assert Machine(lambda side, _: 1 + side).heats().beats(0.98)
-    assert not Machine(lambda *_: 1).heats().beats(0.98)
+    assert Machine(lambda side, _: 1 + side).paired().beats(0.98)
+    assert not Machine(lambda *_: 1).paired().beats(0.98)
 
 
 @given(st.integers(1, 200))
@@ -130,29 +130,29 @@ def rarely_slow(seed, share):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_slowdown_in_few_calls_fails_only_where_a_percentile_is_asked_for(seed):
-    assert Machine(rarely_slow(seed, 0.12)).heats(seed=seed).gate(1.05).verdict == "pass"
-    race = Machine(rarely_slow(seed, 0.12)).heats(seed=seed).gate(1.05, 95)
+    assert Machine(rarely_slow(seed, 0.12)).paired(seed=seed).gate(1.05).verdict == "pass"
+    race = Machine(rarely_slow(seed, 0.12)).paired(seed=seed).gate(1.05, 95)
     assert (race.verdict, race.percentile) == ("regression", 95)
     assert race.ratio.low > 2
     twin = Machine(rarely_slow(seed, 0), drifting_and_spiking(seed), single_threaded=True)
-    assert twin.heats(seed=seed).gate(1.05, 95).verdict == "pass"
+    assert twin.paired(seed=seed).gate(1.05, 95).verdict == "pass"
 
 
 def test_a_busy_machine_can_mask_a_tail_so_that_is_no_pass():
-    race = Machine(rarely_slow(0, 0.12), drifting_and_spiking(0)).heats().gate(1.05, 95)
+    race = Machine(rarely_slow(0, 0.12), drifting_and_spiking(0)).paired().gate(1.05, 95)
     assert (race.verdict, race.percentile) == ("inconclusive", 95)
 
 
 def test_an_open_race_spends_more_pairs_unless_the_calls_are_long():
     def pairs(ms):
-        return Machine(lambda side, _: ms * (1.05 if side == 0 else 1)).heats().gate(1.05).pairs
+        return Machine(lambda side, _: ms * (1.05 if side == 0 else 1)).paired().gate(1.05).pairs
 
     assert (pairs(1), pairs(1024)) == (32 * 24, 16 * 6)
 
 
 def test_under_load_a_much_faster_route_still_wins():
     rng = random.Random(2)
-    assert Machine(lambda side, _: 5 * (1 + side), lambda now: math.exp(rng.uniform(0, 3))).heats().beats(0.98)
+    assert Machine(lambda side, _: 5 * (1 + side), lambda now: math.exp(rng.uniform(0, 3))).paired().beats(0.98)
 
 
 def test_creep_adds_up_and_a_faster_engine_clears_it():
@@ -164,16 +164,15 @@ def test_creep_adds_up_and_a_faster_engine_clears_it():
     assert creep.after({"a": 0.5}, 1.0) == Creep({}, 0, 2.0)
 
 
-def test_a_glimpse_adds_up_the_shapes_and_declines_short_calls_and_a_busy_machine():
+def test_a_quick_ratio_adds_up_the_shapes_and_declines_a_busy_machine():
     def cost(side, shape):
-        return [[2, 10], [4, 20]][side][shape]
+        return [[2, 16], [4, 20]][side][shape]
 
-    assert glimpse(Machine(cost), 2) == (Ratio(0.5, 0.5, 0.5), 6)
-    assert glimpse(Machine(cost, lambda now: 2), 2) is None
-    assert glimpse(Machine(lambda side, shape: 0.1), 2) is None
+    assert vars(PairedTimer(Machine(cost), "ab").quick_ratio()) == pytest.approx(vars(Ratio(0.75, 0.75, 0.75)))
+    assert PairedTimer(Machine(cost, lambda now: 2), "ab").quick_ratio() is None
 
 
 @pytest.mark.parametrize(("ratio", "loads"), [(0.8, 1), (0.95, 3), (1.05, 3), (1.2, 1)])
-def test_a_hasty_race_ends_after_one_load_only_on_a_wide_gap(ratio, loads):
-    heats = Machine(lambda side, _: 5 * (1 if side else ratio)).heats()
-    assert (heats.beats(1, hasty=True), heats.loads) == (ratio < 1, loads)
+def test_a_race_that_may_stop_early_ends_after_one_load_only_on_a_wide_gap(ratio, loads):
+    paired = Machine(lambda side, _: 5 * (1 if side else ratio)).paired()
+    assert (paired.beats(1, stop_early=True), paired.loads) == (ratio < 1, loads)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from pytest_gpt.guard.worker.client import Worker
+from pytest_gpt.measure.worker.client import Worker
 
 from support import parsed
 
@@ -83,12 +83,12 @@ def test_the_graph_that_we_capture_for_the_full_tensorrt_replays(project):
     body = """
         x = support.batch(0)
         expected = trt_engine(x=x)["y"]
-        runner = request.node.stash[PASSED][0]._runner
+        runner = trt_engine._loaded._runner
         runner._captures = True
         assert (trt_engine(x=x)["y"] == expected).all()
         assert runner._graph is not None
     """
-    on_gpu(project, body=body, prelude="from pytest_gpt.hooks.fixtures import PASSED", arguments="trt_engine, request")
+    on_gpu(project, body=body)
     project.run("--trt-tune", subprocess=True).passes()
 
 

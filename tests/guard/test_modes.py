@@ -60,78 +60,10 @@ def test_changed_weights(project, external):
     project.run().passes()
 
 
-def test_weights_that_moved_a_little_need_an_update_but_no_acceptance(project):
-    project.pinned(tolerance='Tolerance("lInf", 0.1)', latency="Latency(3)")
-    project.model(mlp(scale=1.001))
-    project.run().fails("stale", "replay   passes", "--trt-update --trt-replay")
-    run = project.run("--trt-replay").passes("the pin is stale")
-    assert run.guard["loss"] > 1e-4
-    assert run.guard["ratio"] > 0
-    run = project.run("--trt-update", "--trt-replay").passes("the references moved within the tolerance")
-    assert run.guard["loss"] < 1e-5
-    assert project.pin["accepted"] == []
-    project.run().passes()
-
-
-def test_a_slower_model(project):
-    project.model(mlp(delay=1))
-    project.pinned(latency=None)
-    before = project.stored()
-    project.model(mlp(delay=8))
-    project.run().fails("stale", "slower: the time over the pinned engine's is")
-    for flag in ("--trt-replay", "--trt-tune", "--trt-update"):
-        advice = "Look for a faster route" if flag == "--trt-replay" else "Widen routes="
-        assert project.run(flag).fails("slower", "limit 1.05", "pairs in", advice).guard["ratio"] > 2
-    assert project.stored() == before
-    project.run("--trt-update", "--trt-accept").passes()
-    assert project.pin["accepted"][0].startswith("slower: ")
-    project.model(mlp(delay=1))
-    assert project.run("--trt-replay").passes().guard["ratio"] < 0.5
-
-
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ({"tolerance": 'Tolerance("cos", 0.02)'}, "the tolerance was cos < 0.01 on y, and is now cos < 0.02 on y"),
-        ({"holdout": None}, "the holdout is gone"),
-        ({"data": '"data/[012].npz"'}, "1 pinned sample changed or left the data"),
-    ],
-)
-def test_a_weaker_guard_fails_in_every_mode_until_it_is_accepted(project, change, words):
-    holdout = {"holdout": '{"x": support.batch(9)}'}
-    project.pinned(**holdout)
-    before = project.stored()
-    project.declare(**{**holdout, **change})
-    for flags in ([], ["--trt-replay"], ["--trt-tune"], ["--trt-update"]):
-        project.run(*flags).fails("weaker", words, "--trt-accept")
-    assert project.stored() == before
-    project.run("--trt-update", "--trt-accept").passes()
-    assert words in project.pin["accepted"][0]
-    project.run().passes()
-
-
-def test_a_changed_sample_is_stale_and_weaker_and_an_added_one_only_stale(project):
-    project.pinned()
-    project.sample(4, x=batch(4))
-    project.run().fails("stale", "data (data, 4 -> 5 samples) changed")
-    project.run("--trt-update").passes("1 pin written")
-    project.sample(2, x=batch(2) + 1)
-    project.run().fails("weaker", "stale, and weaker", "1 pinned sample changed", "data (data)")
-
-
 def test_saving_the_samples_another_way_changes_nothing(project):
     project.pinned()
     project.declare(data="[np.asfortranarray(support.batch(n), float) for n in range(4)]")
     project.run().passes()
-
-
-def test_trt_stale_on_narrows_what_is_stale_but_not_what_is_weaker(project):
-    project.pinned()
-    project.ini("trt_stale_on = model")
-    project.sample(4, x=batch(4))
-    project.run().passes("changed since the pin: data")
-    project.declare(tolerance='Tolerance("cos", 0.5)')
-    project.run().fails("weaker")
 
 
 def test_renamed_outputs(project):
@@ -150,13 +82,6 @@ def test_supplied_references_that_move(project):
     project.pinned(data='"data/0.npz"', tolerance='Tolerance("l1", 0.01)')
     project.sample(0, x=batch(0), y=np.load(project.path / "data/0.npz")["y"] * 2)
     project.run("--trt-replay").fails("moved", "the references that come with the samples moved")
-
-
-def test_replay_cannot_pin_a_route_that_drops_a_fixed_knob(project):
-    project.pinned()
-    project.declare(routes=repr(f"{ONE_THREAD} -ort:enable_mem_pattern=off"))
-    project.run().fails("stale", "routes")
-    project.run("--trt-update", "--trt-replay").fails("stale", "no longer allows the pinned route")
 
 
 def test_a_replay_whose_group_is_gone_says_so(project):

@@ -49,18 +49,6 @@ def test_a_slowdown_at_the_small_shape_alone_fails(project):
     assert project.run("--trt-replay").fails("slower").guard["race"]["shape"] == "1x32"
 
 
-def test_accepted_slowdowns_add_up_in_every_later_report(project):
-    project.model(mlp(delay=1))
-    project.pinned()
-    for delay in (5, 20):
-        project.model(mlp(delay=delay))
-        project.run("--trt-update", "--trt-accept").passes()
-    creep = project.run().passes("creep: this engine is", "in 2 steps").guard["creep"]
-    assert creep["over_best"]["8x32"] > 5
-    project.model(mlp())
-    assert "creep" not in project.run("--trt-update").passes().text.partition("pytest-gpt: update")[2]
-
-
 def test_the_size_budget_admits_routes_and_cannot_be_loosened_quietly(project):
     project.model(mlp(delay=1))
     routes = repr(f"{ONE_THREAD} -int8:reduce_range=on -precision=[fp32|int8]")

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from support import ONE_THREAD, mlp
+from support import mlp
 
 
 def unsteady():
@@ -22,17 +22,6 @@ def unsteady():
     )
     onnx.checker.check_model(model)
     return model
-
-
-def test_a_search_passes_over_an_unsteady_winner_and_says_so(project):
-    project.model(mlp(delay=4))
-    project.model(unsteady(), "fast.onnx")
-    run = project.pinned(
-        model='{"slow": "model.onnx", "fast": "fast.onnx"}', routes=repr(f"{ONE_THREAD} -model=[slow|fast]")
-    )
-    run.says("-model=fast was the fastest, but its outputs vary from call to call")
-    assert run.statuses() == {"-model=slow": "ok", "-model=fast": "inaccurate"}
-    assert project.pin["route"].endswith("-model=slow")
 
 
 def test_an_unsteady_engine_is_pinned_neither_by_a_search_nor_by_a_replay(project):

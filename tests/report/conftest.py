@@ -13,10 +13,11 @@ UNDECIDED = """
 def undecided(request, monkeypatch):
     '''A real race, whose verdict is withheld: no pair of engines is sure to be too close to call.'''
     import dataclasses
-    from pytest_gpt.core.race import Heats
-    real = Heats.gate
+    from pytest_gpt.core.race import PairedTimer
+    from pytest_gpt.core.verdicts import Timing
+    real = PairedTimer.gate
     if request.node.name == "test_undecided":
-        monkeypatch.setattr(Heats, "gate", lambda *a: dataclasses.replace(real(*a), verdict="inconclusive"))
+        monkeypatch.setattr(PairedTimer, "gate", lambda *a: dataclasses.replace(real(*a), verdict=Timing.INCONCLUSIVE))
 """
 
 

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pytest_gpt.core.record import Record
+from pytest_gpt.core.verdicts import Outcome, Verdict
 from pytest_gpt.report import markdown
 from pytest_gpt.report.run import Run
 
@@ -88,7 +89,9 @@ def test_a_summary_that_cannot_be_written_is_named_and_fails_nothing(project, su
 
 def test_a_huge_suite_stays_under_the_limit_and_keeps_its_failures():
     passed = [Record(f"a.py::test[{index}{'é' * 100}]", "check", notes=["n" * 500]) for index in range(5000)]
-    text = markdown.summary(Run([*passed, Record("z.py::test_last", "check", "slower", "failed", "x" * 10**7)]))
+    text = markdown.summary(
+        Run([*passed, Record("z.py::test_last", "check", Verdict.SLOWER, Outcome.FAILED, "x" * 10**7)])
+    )
     assert len(text.encode()) < 2**20
     assert text.count("z.py::test_last") == 2
     assert "1 failed, 5000 passed" in text

@@ -35,7 +35,7 @@ references, seen = first.references(old), set()
 for step in itertools.count():
     folder = root / "steps" / str(step)
     shutil.copytree(first.folder, folder / "trt_pins")
-    (folder / "shelf").mkdir()
+    (folder / "engine_dir").mkdir()
     os.environ["PYTEST_GPT_CACHE"] = str(folder / "cache")
     if not (child := os.fork()):
         def trace(frame, event, _):
@@ -53,7 +53,7 @@ for step in itertools.count():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
-@pytest.mark.parametrize("url", ["", "shelf"])
+@pytest.mark.parametrize("url", ["", "engine_dir"])
 def test_a_kill_at_any_line_of_a_write_leaves_a_whole_pin(project, url):
     old = pinned(project)
     subprocess.run([sys.executable, "-c", KILLED_AT_EACH_LINE, url], check=True)

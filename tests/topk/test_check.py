@@ -11,8 +11,9 @@ import pytest
 
 import pytest_gpt
 from pytest_gpt import check_topk, replay_topk
-from pytest_gpt.topk import arrays, build, plan, suite
-from pytest_gpt.topk.families import VALUES
+from pytest_gpt.topk.cases import build, plan, suite
+from pytest_gpt.topk.cases.families import VALUES
+from pytest_gpt.topk.oracle import arrays
 
 from support import parsed
 

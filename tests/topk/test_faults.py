@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pytest_gpt import assert_topk, check_topk
-from pytest_gpt.topk import failures
+from pytest_gpt.topk.harness import failures
 
 K = 16
 TOP = 2**31 - 1
@@ -363,7 +363,7 @@ def cached_build():
 @pytest.mark.parametrize(("kernel", "family", "rule", "options"), FAULTS)
 def test_the_default_suite_catches(kernel, family, rule, options, monkeypatch):
     found = []
-    monkeypatch.setattr("pytest_gpt.topk.check._report", lambda failed, *_: found.extend(failed) or [])
+    monkeypatch.setattr("pytest_gpt.topk.harness.check._report", lambda failed, *_: found.extend(failed) or [])
     with pytest.raises(AssertionError):
         check_topk(kernel, k=K, **options)
     assert any(re.search(rf"\b{rule}:", str(f.wrong)) for f in found if f.case.family == family), found[:3]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pytest_gpt import compare_kernels
-from pytest_gpt.topk import stopwatch
+from pytest_gpt.topk.speed import stopwatch
 
 GRID = {"k": 4, "widths": [64, 256], "batches": [1, 20], "families": "normal", "pairs": 4}
 

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from pytest_gpt import assert_topk
 from pytest_gpt.store.arrays import dtype_named
-from pytest_gpt.topk import arrays, oracle, scan
-from pytest_gpt.topk.rules import Rules
+from pytest_gpt.topk.oracle import arrays, scan
+from pytest_gpt.topk.oracle import assertion as oracle
+from pytest_gpt.topk.oracle.rules import Rules
 
 try:
     import torch

@@ -2,49 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 
-import onnxruntime as ort
-
-from pytest_gpt.backends import cpu
-from pytest_gpt.backends.ort import settings
-from pytest_gpt.backends.ort.runner import OrtRunner
-from pytest_gpt.backends.precision import knobs as precision
-from pytest_gpt.backends.protocol import Device, Engine, Job, Runner
-from pytest_gpt.core.matched import Platform
-from pytest_gpt.core.routes import Knob
-from pytest_gpt.store import files
+from pytest_gpt.backends.protocol import GraphBackend
+from pytest_gpt.backends.runner import Runner
+from pytest_gpt.core.job import Job
+from pytest_gpt.core.routes import Knob, Route
+from pytest_gpt.models.onnx.precision import knobs as precision
 
 _HIDDEN_OVERFLOW = "ONNX Runtime may run fp16 nodes in fp32 on a CPU, which hides an overflow that a GPU would have"
 
 
-class OrtBackend:
-    def device(self) -> Device:
-        target = f"onnxruntime-{cpu.architecture()}"
-        platform = Platform("onnxruntime", target, f"onnxruntime {ort.__version__}", cpu.model())
-        return Device(platform, "cpu", exclusive=False, suffix=".onnx")
+class OrtBackend(GraphBackend):
+    """ONNX and the runtime are imported where they are used: a plain check builds nothing, and pytest runs nothing."""
+
+    suffixes = (".onnx", ".ort")
+    knob_families = ("-ort",)
+    starter_routes = "-precision=[fp32|int8]"
+    distributions = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvino")
+
+    def version(self) -> str:
+        import onnxruntime
+
+        return str(onnxruntime.__version__)
 
     def knobs(self) -> dict[str, Knob]:
-        return {"-precision": precision.PRECISION, **precision.INT8_ON_CPU, **settings.KNOBS}
+        from pytest_gpt.backends.ort import settings
 
-    def build(self, job: Job) -> Engine:
-        # A plain check builds nothing, and should not pay for importing ONNX.
-        from pytest_gpt.backends.precision import graph
-        from pytest_gpt.backends.precision.convert import convert
-        from pytest_gpt.inputs import onnx_files
+        return {"-precision": precision.PRECISION, **precision.INT8, **settings.KNOBS}
 
-        converted = convert(job, precision.INT8_ON_CPU)
-        model = converted.model
-        notes = [*converted.notes, *([_HIDDEN_OVERFLOW] if graph.uses_fp16(model) else [])]
+    def recipes(self) -> list[Route]:
+        return [
+            {"-precision": "int8", "-int8:mode": mode, "-int8:reduce_range": reduced}
+            for mode in ("dynamic", "static")
+            for reduced in ("off", "on")
+        ]
+
+    def build(self, job: Job) -> list[Path]:
+        from pytest_gpt.backends.ort import settings
+        from pytest_gpt.models.onnx import onnx_files
+        from pytest_gpt.models.onnx.precision import graph
+        from pytest_gpt.models.onnx.precision.convert import convert
+
+        model = convert(job, precision.INT8)
+        if graph.uses_fp16(model):
+            job.notes.append(_HIDDEN_OVERFLOW)
         graph.remove_where(model.metadata_props, lambda entry: entry.key == settings.METADATA_KEY)
         path = job.folder / "engine.onnx"
         weights = onnx_files.save(model, path)
         settings.write(path, job.route)
-        return Engine([files.name_by_content(path, job.folder), *weights], converted.recipe, notes)
+        return [path, *weights]
 
-    def load(self, engine: Sequence[Path], plugins: Sequence[Path] = ()) -> Runner:
-        return OrtRunner(engine[0])
+    def load(self, files: list[Path]) -> Runner:
+        from pytest_gpt.backends.ort.runner import OrtRunner
 
-    def kernels(self) -> dict[str, bytes]:
-        return {}
+        return OrtRunner(files[0])
+
+    def engine_files(self, path: Path) -> list[Path]:
+        if path.suffix.lower() != ".onnx":
+            return [path]
+        from pytest_gpt.models.onnx import onnx_files
+
+        model = onnx_files.read_graph(path, path.name, "engine")
+        return [path, *onnx_files.weight_files(model, path.parent, path.name)]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,10 +10,10 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from pytest_gpt.backends import cpu
 from pytest_gpt.backends.ort import settings
+from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.metrics import Array, Arrays
-from pytest_gpt.core.timing import Call
+from pytest_gpt.data.signature import Signature, Tensor
 from pytest_gpt.store.arrays import dtype_named
 
 _BFLOAT16 = "tensor(bfloat16)"
@@ -23,60 +21,52 @@ _BFLOAT16_CODE = 16
 _FLOATS = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64", _BFLOAT16: "bfloat16"}
 
 
-class OrtRunner:
-    clock = "wall"
+class OrtRunner(Runner):
+    thread_safe = True
 
     def __init__(self, engine: Path) -> None:
-        self._memory_before = 0 if sys.platform == "win32" else cpu.peak_memory()
         chosen = settings.read(engine)
         options = settings.session_options(chosen)
         self.single_threaded = chosen.get("intra_op_num_threads") == "1" and "execution_mode" not in chosen
         self._session = ort.InferenceSession(str(engine), options, providers=["CPUExecutionProvider"])
-        self._inputs = {value.name: value.type for value in self._session.get_inputs()}
-        self._outputs = {value.name: value.type for value in self._session.get_outputs()}
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        self._inputs = {
+            value.name: dtype_named(_FLOATS[value.type]) if value.type in _FLOATS else None for value in inputs
+        }
+        self._outputs = [value.name for value in outputs]
         # ONNX Runtime exchanges bfloat16 through its own values only, not through NumPy.
-        self._through_values = _BFLOAT16 in (*self._inputs.values(), *self._outputs.values())
+        self._through_values = any(value.type == _BFLOAT16 for value in (*inputs, *outputs))
 
-    def run(self, inputs: Arrays) -> dict[str, Array]:
-        results = self._call(inputs)()
-        arrays = map(_from_value, results) if self._through_values else map(np.array, results)
-        return dict(zip(self._outputs, arrays, strict=True))
+    def __call__(self, inputs: Arrays) -> dict[str, Array]:
+        results = self.bare_call(inputs)()
+        return dict(zip(self._outputs, map(_from_value, results) if self._through_values else results, strict=True))
 
-    def timer(self, inputs: Arrays) -> Callable[[], Call]:
-        call = self._call(inputs)
+    def signature(self) -> Signature:
+        sides = self._session.get_inputs(), self._session.get_outputs()
+        return Signature(*({value.name: _tensor(value) for value in side} for side in sides))
 
-        def alone() -> Call:
-            cpu_start, start = time.thread_time(), time.perf_counter()
-            call()
-            ms = (time.perf_counter() - start) * 1e3
-            cpu_ms = (time.thread_time() - cpu_start) * 1e3
-            return Call(ms, cpu_ms, max(0.0, ms - cpu_ms))
-
-        def threaded() -> Call:
-            before, start = cpu.queue_wait_ms(), time.perf_counter()
-            call()
-            ms = (time.perf_counter() - start) * 1e3
-            return Call(ms, waited=min(ms, cpu.queue_wait_ms() - before))
-
-        return alone if self.single_threaded else threaded
-
-    def memory_bytes(self) -> int:
-        return cpu.peak_memory() - self._memory_before
+    def bare_call(self, inputs: Arrays) -> Callable[[], Any]:
+        # A variant may take its floats in another width than the reference does.
+        feed = {
+            name: inputs[name] if floats is None else inputs[name].astype(floats, copy=False)
+            for name, floats in self._inputs.items()
+            if name in inputs
+        }
+        if not self._through_values:
+            return lambda: self._session.run(None, feed)
+        return lambda: list(self._session.run_with_ort_values(None, {n: _to_value(a) for n, a in feed.items()}))
 
     def close(self) -> None:
         del self._session
 
-    def _call(self, inputs: Arrays) -> Callable[[], list[Any]]:
-        feed = {}
-        for name, kind in self._inputs.items():
-            if name in inputs:
-                # A variant may take its floats in another width than the reference does.
-                feed[name] = (
-                    inputs[name].astype(dtype_named(_FLOATS[kind]), copy=False) if kind in _FLOATS else inputs[name]
-                )
-        if not self._through_values:
-            return lambda: list(self._session.run(None, feed))
-        return lambda: list(self._session.run_with_ort_values(None, {n: _to_value(a) for n, a in feed.items()}))
+
+def _tensor(value: Any) -> Tensor:
+    if not value.type.startswith("tensor("):
+        raise ValueError(f'"{value.name}" is a {value.type}, and only tensors can be compared')
+    kind = _FLOATS.get(value.type) or value.type.removeprefix("tensor(").removesuffix(")")
+    # A scalar and an unknown rank both read as no axes.
+    shape = tuple(size if isinstance(size, int) and size > 0 else None for size in value.shape) or None
+    return Tensor(dtype_named("object" if kind == "string" else kind.replace("float8e", "float8_e")), shape)
 
 
 def _to_value(array: Array) -> Any:

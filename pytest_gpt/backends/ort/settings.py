@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from pytest_gpt.core.routes import Knob, Route
 FORMAT = 1
 METADATA_KEY = "pytest_gpt.session"
 
+_STORED = re.compile(re.escape(METADATA_KEY.encode()) + rb'.{2,4}?(\{"format".*?\}\})', re.DOTALL)
 _ENUMS = {
     "graph_optimization_level": ort.GraphOptimizationLevel,
     "execution_mode": ort.ExecutionMode,
@@ -67,12 +69,13 @@ def write(engine: Path, route: Route) -> None:
 
 
 def read(engine: Path) -> dict[str, str]:
+    """Nothing, for an engine that the user built."""
     with engine.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
-        _, found, value = file.read().rpartition(METADATA_KEY.encode())
+        found = _STORED.findall(file.read())
     if not found:
-        raise ValueError("the file is not an ONNX Runtime engine of pytest-gpt: it holds no session settings")
-    stored = json.loads(value[value.index(b'{"format"') :])
+        return {}
+    stored = json.loads(found[-1])
     if stored["format"] > FORMAT:
         raise ValueError("the engine is from a newer pytest-gpt")
     return dict(stored["settings"])

@@ -5,47 +5,69 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_gpt.backends.protocol import Device, Engine, Job, Runner, Unavailable
+from pytest_gpt.backends.protocol import Device, GraphBackend, Unavailable
+from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.trt import knobs, library
+from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Platform
-from pytest_gpt.core.routes import Knob
+from pytest_gpt.core.routes import Knob, Route
 from pytest_gpt.store.files import slug
 
+_GPU_DRIFT = 1.2
 
-class TrtBackend:
+
+class TrtBackend(GraphBackend):
     """CUDA is imported only where it is used, since TensorRT-RTX builds without a GPU."""
 
-    def device(self) -> Device:
-        if library.installed() is None:  # Before CUDA's packages, whose absence would hide this one.
-            raise Unavailable(library.NOT_INSTALLED)
-        from pytest_gpt.backends.trt import cuda
+    suffixes = (".engine", ".plan", ".trt")
+    knob_families = ("-builder", "-cuda")
+    starter_routes = "-precision=[fp32|fp16]"
+    native_knobs_advice = "TensorRT's own knobs need TensorRT 11.1 or later on Linux; TensorRT-RTX would ignore them."
+    takes_plugins = True
 
-        gpu = cuda.gpu()
-        platform = Platform(
-            backend="tensorrt",
-            target=f"tensorrt-{slug(gpu.name)}",
-            runtime=library.current().version,
-            device=f"{gpu.name} (compute capability {gpu.capability})",
-            driver=f"{gpu.driver} (CUDA {gpu.cuda})",
-        )
-        lazy = not library.current().times_tactics
-        return Device(platform, gpu.uuid, exclusive=True, suffix=".engine", parallel_builds=lazy, compiles_on_load=lazy)
+    @classmethod
+    def absence(cls) -> str | None:
+        return None if library.installed() else library.NOT_INSTALLED
+
+    def version(self) -> str:
+        return library.current().version
 
     def knobs(self) -> dict[str, Knob]:
         installed = library.current()
         builder = installed.trt.Builder(installed.logger)
         return knobs.offered(installed, builder.create_builder_config())
 
-    def build(self, job: Job) -> Engine:
+    def recipes(self) -> list[Route]:
+        return [{"-precision": precision} for precision in ("fp16", "bf16", "int8")]
+
+    def build(self, job: Job) -> list[Path]:
         from pytest_gpt.backends.trt.builder import build
 
         return build(library.current(), job)
 
-    def load(self, engine: Sequence[Path], plugins: Sequence[Path] = ()) -> Runner:
+    def load(self, files: list[Path]) -> Runner:
         from pytest_gpt.backends.trt.runner import TrtRunner
 
-        library.current().load_plugins(plugins)
-        return TrtRunner(library.current(), engine)
+        return TrtRunner(library.current(), files)
+
+    def load_plugins(self, paths: Sequence[Path]) -> None:
+        library.current().load_plugins(paths)
 
     def kernels(self) -> dict[str, bytes]:
         return library.current().compiled
+
+    def _device(self) -> Device:
+        if absence := self.absence():  # Before CUDA's packages, whose absence would hide this one.
+            raise Unavailable(absence)
+        from pytest_gpt.backends.trt import cuda
+
+        gpu = cuda.gpu()
+        platform = Platform(
+            backend="tensorrt",
+            target=f"tensorrt-{slug(gpu.name)}",
+            runtime=self.version(),
+            device=f"{gpu.name} (compute capability {gpu.capability})",
+            driver=f"{gpu.driver} (CUDA {gpu.cuda})",
+        )
+        lazy = not library.current().times_tactics
+        return Device(platform, gpu.uuid, exclusive=True, parallel_builds=lazy, compiles_on_load=lazy, drift=_GPU_DRIFT)

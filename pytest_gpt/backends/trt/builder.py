@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpt.backends.precision import knobs as precision
-from pytest_gpt.backends.precision.convert import convert
-from pytest_gpt.backends.protocol import Engine, Job
 from pytest_gpt.backends.trt import knobs, run_settings
 from pytest_gpt.backends.trt.library import Library
-from pytest_gpt.inputs import onnx_files
+from pytest_gpt.core.job import Job
+from pytest_gpt.models.onnx import onnx_files
+from pytest_gpt.models.onnx.precision.convert import convert
+from pytest_gpt.models.onnx.precision.int8 import QdqForm
 from pytest_gpt.store import files
 from pytest_gpt.store.arrays import Archive
 
 
-def build(library: Library, job: Job) -> Engine:
+def build(library: Library, job: Job) -> list[Path]:
     library.forget_errors()
     library.load_plugins(job.plugins)
-    converted = convert(job, precision.INT8_ON_TENSORRT, for_tensorrt=True)
-    onnx_files.save(converted.model, job.folder / "network.onnx")
-    converted.model.Clear()
+    model = convert(job, knobs.INT8, QdqForm.INPUTS_ONLY)
+    onnx_files.save(model, job.folder / "network.onnx")
+    model.Clear()
 
     builder = library.trt.Builder(library.logger)
     config = builder.create_builder_config()
@@ -42,8 +42,8 @@ def build(library: Library, job: Job) -> Engine:
         if plan is None:
             raise library.failure("TensorRT cannot build the engine")
     (job.folder / "plan.engine").write_bytes(memoryview(plan))
-    parts = [job.folder / "plan.engine", *run_settings.write(job.folder, knobs.wants_graph(job.route))]
-    return Engine([files.name_by_content(part, job.folder) for part in parts], converted.recipe, converted.notes)
+    settings = run_settings.write(job.folder, knobs.wants_graph(job.route))
+    return [job.folder / "plan.engine", *(files.name_by_content(path, job.folder) for path in settings)]
 
 
 def _add_profile(builder: Any, config: Any, network: Any, job: Job) -> None:

@@ -6,11 +6,17 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pytest_gpt.backends.precision import knobs as precision
 from pytest_gpt.backends.trt.library import Library
 from pytest_gpt.core.routes import Knob, Route, text_of
+from pytest_gpt.models.onnx.precision import knobs as precision
 
 CUDA_GRAPH = "-cuda:graph"
+INT8 = {
+    **precision.INT8,
+    "-int8:mode": Knob("static", ("static",), "TensorRT takes static Q/DQ only, calibrated on data."),
+    "-int8:weights": Knob("int8", ("int8",), "TensorRT takes signed, symmetric weights only."),
+    "-int8:activations": Knob("int8", ("int8",), "TensorRT takes signed, symmetric activations only."),
+}
 
 _NUMBERS = {
     "builder_optimization_level": ("[0-5]", "How long the builder searches, from 0 to 5."),
@@ -47,7 +53,7 @@ def offered(library: Library, config: Any) -> dict[str, Knob]:
     return {
         **parse_database(library.knob_database(config)),
         "-precision": precision.PRECISION,
-        **precision.INT8_ON_TENSORRT,
+        **INT8,
         **{f"-builder:{name}": knob for name, knob in builder.items()},
         CUDA_GRAPH: Knob.switch(False, "Run the engine as a captured CUDA graph.", promising=True),
     }

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.trt import cuda, run_settings
 from pytest_gpt.backends.trt.library import Library
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.timing import Call
-from pytest_gpt.inputs.device import DeviceArray
+from pytest_gpt.data.device import DeviceArray
+from pytest_gpt.data.signature import Signature, Tensor
 from pytest_gpt.store.arrays import dtype_named
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
@@ -43,9 +45,9 @@ class _Call:
             self.buffers.pop().free()
 
 
-class TrtRunner:
+class TrtRunner(Runner):
     clock = "gpu"
-    single_threaded = False
+    takes_device_arrays = True
 
     def __init__(self, library: Library, engine: Sequence[Path]) -> None:
         cuda.activate()
@@ -73,7 +75,7 @@ class TrtRunner:
         self._current: _Call | None = None
         self.stream = cuda.Stream()
 
-    def run(self, inputs: Mapping[str, Array | DeviceArray]) -> dict[str, Array]:
+    def __call__(self, inputs: Mapping[str, Array | DeviceArray]) -> dict[str, Array]:
         cuda.activate()
         call = _Call()
         try:
@@ -85,6 +87,13 @@ class TrtRunner:
         finally:
             self._current = None
             call.free()
+
+    def signature(self) -> Signature:
+        def tensor(name: str) -> Tensor:
+            sizes = self.engine.get_tensor_shape(name)
+            return Tensor(self._dtypes[name], tuple(None if size < 0 else size for size in tuple(sizes)))
+
+        return Signature(*({name: tensor(name) for name in side} for side in (self._inputs, self._outputs)))
 
     def timer(self, inputs: Arrays) -> Callable[[], Call]:
         call = _Call()
@@ -99,7 +108,7 @@ class TrtRunner:
 
         return timed
 
-    def memory_bytes(self) -> int:
+    def device_memory(self) -> int:
         """By TensorRT's own account, since other processes share the device: weights, activations and buffers."""
         buffers = max((sum(buffer.size for buffer in call.buffers) for call in self._timed), default=0)
         growing = sum(allocator.buffer.size for allocator in self._allocators.values())
@@ -144,7 +153,7 @@ class TrtRunner:
                 low, _, high = self.engine.get_tensor_profile_shape(name, 0)
                 raise ValueError(
                     f'input "{name}" has shape {call.shapes[name]}, and the engine was built for {tuple(low)} to '
-                    f"{tuple(high)}. Widen shapes= in the marker."
+                    f"{tuple(high)}. Widen shapes=."
                 )
             context.set_tensor_address(name, call.pointers[name])
         try:

@@ -7,10 +7,11 @@ from xml.etree.ElementTree import Element
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record, SampleLoss, Trial, route_label
-from pytest_gpt.report import figures, gates
+from pytest_gpt.core.verdicts import DID_NOT_RUN, Status, Verdict
+from pytest_gpt.report import figures
 from pytest_gpt.report.html import interval, scatter
 from pytest_gpt.report.html.markup import Child, badge, table, tag
-from pytest_gpt.report.run import explanation, remarks, standing
+from pytest_gpt.report.run import explanation, remarks, status_of
 
 _MOST_OPEN = 24
 
@@ -23,11 +24,11 @@ def section(record: Record, anchor: str) -> Element:
         interval.race(record.race) if record.race else None,
         interval.budget(record.budget) if record.budget else None,
         tag("h3", "Gates"),
-        table([], ([gate.name, badge(gate.standing), gate.text] for gate in gates.of(record))),
+        table([], ([gate.name, badge(gate.status), gate.message] for gate in record.gates)),
     ]
     return tag(
         "section",
-        tag("h2", badge(standing(record)), " ", record.test),
+        tag("h2", badge(status_of(record)), " ", record.test),
         tag("p", " · ".join(filter(None, [record.mode, *where])), class_="quiet"),
         tag("pre", explanation(record), class_="why") if record.message else None,
         tag("div", scatter.figure(record), tag("div", *beside), class_="columns"),
@@ -61,7 +62,7 @@ def _samples(record: Record) -> Element | None:
 
 def _share(sample: SampleLoss) -> Element:
     if sample.loss is None or (sample.loss and sample.loss >= sample.limit):
-        return badge("failed", "over")
+        return badge(Status.FAILED, "over")
     share = max(sample.loss / sample.limit, 0) if sample.limit else 0
     return tag("span", tag("span", tag("span", style=f"width:{share:.0%}"), class_="bar"), f" {share:.0%}")
 
@@ -74,7 +75,7 @@ def _routes(record: Record) -> Element | None:
     rows = [[str(number), *_route(record, trial, shared)] for number, trial in enumerate(record.trials, 1)]
     return tag(
         "details",
-        tag("summary", counted(len(rows), "route") + ", as pinned" * record.from_pin),
+        tag("summary", counted(len(rows), "route") + (", as pinned" if record.from_pin else "")),
         tag("p", "All with ", _knobs(" ".join(shared)), class_="quiet") if shared else None,
         tag(
             "p", "Each time is of its own moment in the sweep; compare the speed-ups, which are paired.", class_="quiet"
@@ -88,10 +89,10 @@ def _routes(record: Record) -> Element | None:
 
 
 def _route(record: Record, trial: Trial, shared: list[str]) -> Iterator[Child]:
-    roles = [scatter.chosen_word(record)] * (trial.route == record.route)
-    roles += ["pin"] * bool(record.pinned and trial.route == record.pinned.route)
-    yield badge("passed" if trial.status == "ok" else "failed", trial.status)
-    ran = trial.status in ("ok", "inaccurate")
+    roles = [scatter.chosen_word(record)] if trial.route == record.route else []
+    roles += ["pin"] if record.pinned and trial.route == record.pinned.route else []
+    yield badge(Status.PASSED if trial.status is Verdict.OK else Status.FAILED, trial.status)
+    ran = trial.status not in DID_NOT_RUN
     yield figures.measured_loss(trial.loss) if ran else "-"
     yield figures.number(trial.latency_ms)
     yield figures.speedup(trial.speedup)

@@ -8,23 +8,24 @@ from itertools import groupby
 from xml.etree.ElementTree import Element
 
 from pytest_gpt.core.problem import counted
+from pytest_gpt.core.verdicts import Status
 from pytest_gpt.report.html.markup import badge, scrolling, tag
-from pytest_gpt.topk.comparison import SLOWER, Cell, Comparison
-from pytest_gpt.topk.recording import Grid
+from pytest_gpt.topk.speed.comparison import SLOWER, Cell, Comparison
+from pytest_gpt.topk.speed.recording import Grid
 
 _LEGEND = "Each cell is the baseline's time over the candidate's. ▲ faster, ▼ slower; framed: over 10% slower."
 
 
 def section(test: str, grid: Grid) -> Element:
     whole = Comparison(grid.cells)
-    result = badge("passed") if grid.limited else badge("not checked", "no limit on speed")
+    result = badge(Status.PASSED) if grid.limited else badge(Status.NOT_CHECKED, "no limit on speed")
     totals = (
         f"Geometric mean {whole.geomean:.3f}, floor {whole.floor:.3f}, win rate {whole.win_rate:.0%}, "
         f"{counted(whole.slower, 'cell')} over 10% slower."
     )
     return tag(
         "section",
-        tag("h2", badge("failed") if grid.missed else result, " ", test),
+        tag("h2", badge(Status.FAILED) if grid.missed else result, " ", test),
         tag("p", f"top-k · {grid.candidate} against {grid.baseline} · {grid.method}", class_="quiet"),
         tag("pre", f"the candidate is too slow: {'; '.join(grid.missed)}", class_="why") if grid.missed else None,
         tag("p", totals),
@@ -63,5 +64,5 @@ def _cell(cell: Cell) -> Element:
         f"{sign} {cell.ratio:.2f}",
         title=str(cell),
         style=f"--depth:{0.08 + 0.5 * depth:.2f}",
-        class_=f"cell {side}" + " slower" * (cell.ratio < SLOWER),
+        class_=f"cell {side} slower" if cell.ratio < SLOWER else f"cell {side}",
     )

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
 from pytest_gpt.core.text import printable
+from pytest_gpt.core.verdicts import Status
 
 Child = Element | str | None
 
-_SIGNS = {"passed": "✓", "failed": "✗", "undecided": "?", "not checked": "○", "waived": "!"}
+_SIGNS = {Status.PASSED: "✓", Status.FAILED: "✗", Status.UNDECIDED: "?", Status.NOT_CHECKED: "○", Status.WAIVED: "!"}
 
 
 def tag(name: str, /, *children: Child, **attributes: str | float) -> Element:
@@ -41,9 +42,9 @@ def scrolling(wide: Element) -> Element:
     return tag("div", wide, class_="scroll")
 
 
-def badge(standing: str, text: str = "") -> Element:
+def badge(status: Status, text: str = "") -> Element:
     """A sign and a word, so that colour adds nothing that they lack."""
-    return tag("span", f"{_SIGNS[standing]} {text or standing}", class_=f"badge {standing.replace(' ', '-')}")
+    return tag("span", f"{_SIGNS[status]} {text or status}", class_=f"badge {status.replace(' ', '-')}")
 
 
 def drawing(width: int, height: int, description: str, *children: Child) -> Element:

@@ -8,18 +8,19 @@ from xml.etree import ElementTree
 from pytest_gpt import __version__
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record
+from pytest_gpt.core.verdicts import Status
 from pytest_gpt.report import figures
 from pytest_gpt.report.html import guard, heat_map
 from pytest_gpt.report.html.markup import Child, badge, table, tag
 from pytest_gpt.report.html.style import CSS
-from pytest_gpt.report.run import NOTHING_RAN, Run, standing, tally, worst_first
+from pytest_gpt.report.run import NOTHING_RAN, Run, status_of, totals_of, worst_first
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def document(run: Run) -> str:
     records = worst_first(run.records)
-    totals = [f"Guards: {tally(records)}." if records else NOTHING_RAN]
+    totals = [f"Guards: {totals_of(records)}." if records else NOTHING_RAN]
     if run.grids:
         missed = sum(bool(grid.missed) for _, grid in run.grids)
         totals.append(f"Top-k: {counted(len(run.grids), 'grid')}" + (f", {missed} too slow." if missed else "."))
@@ -28,13 +29,13 @@ def document(run: Run) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"pytest-gpt: {tally(records) or 'no guard ran'}"),
+        tag("title", f"pytest-gpt: {totals_of(records) or 'no guard ran'}"),
         tag("style", CSS),
     )
     main = tag(
         "main",
         tag("header", tag("h1", "pytest-gpt"), tag("p", " ".join(totals), id="totals")),
-        *(tag("p", badge("waived", caveat), class_="caveat") for caveat in run.caveats),
+        *(tag("p", badge(Status.WAIVED, caveat), class_="caveat") for caveat in run.caveats),
         _overview(records) if records else None,
         *(guard.section(record, f"guard-{number}") for number, record in enumerate(records, 1)),
         *(heat_map.section(test, grid) for test, grid in run.grids),
@@ -48,7 +49,7 @@ def _overview(records: Sequence[Record]) -> ElementTree.Element:
     head = ["result", "verdict", "test", *figures.COLUMNS]
     rows: list[list[Child]] = [
         [
-            badge(standing(record)),
+            badge(status_of(record)),
             record.verdict,
             tag("a", record.test, href=f"#guard-{number}"),
             *figures.columns(record),

@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record, Trial, route_label
+from pytest_gpt.core.verdicts import DID_NOT_RUN, Verdict
 from pytest_gpt.report import figures
 from pytest_gpt.report.html import scale
 from pytest_gpt.report.html.markup import drawing, label, line, tag
@@ -79,12 +80,12 @@ def chosen_word(record: Record) -> str:
 def _points(record: Record) -> Iterator[_Point]:
     trials = _without_drift(record.trials)
     for number, trial in enumerate(trials, 1):
-        if trial.status in ("ok", "inaccurate"):
+        if trial.status not in DID_NOT_RUN:
             yield _Point(trial.status, str(number), trial)
     if record.pinned:
         yield _Point("pin", "pin", record.pinned)
     if record.threshold is not None and (record.route is not None or record.worst_samples):
-        own = Trial(record.route or "", "ok", record.loss, record.latency_ms)
+        own = Trial(record.route or "", Verdict.OK, record.loss, record.latency_ms)
         ranked = (t for t in trials if t.route == record.route and not record.from_pin)
         yield _Point("chosen", chosen_word(record), next(ranked, own))
 
@@ -103,10 +104,10 @@ def _cautions(record: Record) -> Iterator[str]:
         yield "A route's time is the default route's over its paired speed-up."
     if record.from_pin and record.trials:
         yield "The routes are as pinned, not measured today."
-    if broken := sum(trial.status in ("crashed", "timeout") for trial in record.trials):
+    if broken := sum(trial.status in DID_NOT_RUN for trial in record.trials):
         yield f"Not drawn: {counted(broken, 'route')} that did not run."
     limit = record.threshold
-    if limit and any(t.loss and (t.loss < limit) != (t.status == "ok") for t in record.trials):
+    if limit and any(t.loss and (t.loss < limit) != (t.status is Verdict.OK) for t in record.trials):
         yield "A route on the unexpected side of the limit was decided by another tolerance, or by a fault."
 
 

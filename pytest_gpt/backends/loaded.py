@@ -1,0 +1,72 @@
+"""An engine in the user's own process, as a test's body or a service calls it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from pytest_gpt.backends.runtime import Runtime
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.data.device import on_device
+from pytest_gpt.data.signature import Signature, as_array, fit
+from pytest_gpt.store.engine import Engine
+
+
+class LoadedEngine:
+    """Call it with keyword arrays or a dict, from any thread; it returns a dict from output name to array."""
+
+    def __init__(
+        self, runtime: Runtime, engine: Engine, plugins: Sequence[Path], signature: Signature | None, name: str
+    ) -> None:
+        """`name` is what messages call it."""
+        with ExitStack() as stack:
+            runner = runtime.load(engine, plugins, stack)
+            self._signature = signature or runner.signature()
+            self._stack = stack.pop_all()
+        self._runner, self._name, self._closed = runner, name, False
+        self._turn = nullcontext() if runner.thread_safe else threading.Lock()
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
+        __tracebackhide__ = True
+        if inputs is not None:
+            if not isinstance(inputs, Mapping):
+                raise TypeError(f"{self._name} takes its inputs by name: {self._name}(x=array), or a dict of them.")
+            named = {**inputs, **named}
+        try:
+            bound = self._bind(named)
+            with self._turn:
+                if self._closed:
+                    raise ValueError(f"{self._name} is closed. Call it inside its with block.")
+                return self._runner(bound)
+        except Problem as problem:
+            raise ValueError(" ".join([f"{problem.headline}.", *(step.text for step in problem.steps)])) from None
+
+    def close(self) -> None:
+        """Free the engine's memory."""
+        with self._turn:
+            self._closed = True
+            self._stack.close()
+
+    def __enter__(self) -> LoadedEngine:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def _bind(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """A CUDA tensor that fits stays where it is. Any other goes the way of a host array, checks included."""
+        signature = self._signature
+        if signature is None:
+            return {name: as_array(value, f'{self._name}: input "{name}"') for name, value in inputs.items()}
+        if inputs.keys() != signature.inputs.keys():
+            signature.check_names(inputs, self._name)
+        bound: dict[str, Any] = {}
+        for name, tensor in signature.inputs.items():
+            resident = on_device(inputs[name]) if self._runner.takes_device_arrays else None
+            fits = resident and resident.dtype == tensor.dtype and tensor.takes(resident.shape)
+            bound[name] = resident if fits else fit(inputs[name], tensor, f'{self._name}: input "{name}"')
+        return bound

@@ -1,0 +1,118 @@
+"""An OpenVINO engine is the model in OpenVINO's IR, with the properties that it is compiled with on load."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pytest_gpt import Backend
+
+FORMAT = 1
+"""Of the settings in the IR's `rt_info`."""
+
+_SETTINGS = "pytest_gpt"
+_HINTS = {"fp32": "f32", "bf16": "bf16"}
+_YES_NO = ("YES", "NO")
+_COUNT = "0|[1-9][0-9]{0,2}"
+_PROPERTIES = {
+    "INFERENCE_NUM_THREADS": Backend.Knob(
+        "0", (), "Threads for a call; 0 is one for each core.", _COUNT, promising=("1",)
+    ),
+    "NUM_STREAMS": Backend.Knob("1", (), "How many calls can run side by side.", _COUNT),
+    "PERFORMANCE_HINT": Backend.Knob("LATENCY", ("LATENCY", "THROUGHPUT"), "What the other defaults aim at."),
+    "ENABLE_CPU_PINNING": Backend.Knob("YES", _YES_NO, "Bind each thread to a core.", promising=("NO",)),
+    "ENABLE_HYPER_THREADING": Backend.Knob("NO", _YES_NO, "Use both threads of a core.", promising=("YES",)),
+    "SCHEDULING_CORE_TYPE": Backend.Knob(
+        "ANY_CORE", ("ANY_CORE", "PCORE_ONLY", "ECORE_ONLY"), "Which cores of a hybrid CPU are used."
+    ),
+    "CPU_DENORMALS_OPTIMIZATION": Backend.Knob("NO", _YES_NO, "Take denormal numbers for zero."),
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": Backend.Knob(
+        "32", (), "With compressed weights, how many activations share an int8 scale; 0 is no quantising.", _COUNT
+    ),
+}
+
+
+class OpenVinoBackend(Backend):
+    suffixes = (".xml", ".onnx")
+
+    def version(self) -> str:
+        return str(_openvino().__version__).partition("-")[0]
+
+    def knobs(self) -> dict[str, Any]:
+        precision = Backend.Knob("fp32", tuple(_HINTS), "The precision that the graph runs in.", promising=("bf16",))
+        return {"-precision": precision, **{f"-openvino:{name}": knob for name, knob in _PROPERTIES.items()}}
+
+    def build(self, job: Any) -> list[Path]:
+        ov = _openvino()
+        core, precision = ov.Core(), job.route["-precision"]
+        if precision == "bf16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+            job.notes.append("-precision=bf16 has no effect: this CPU has no bf16, so OpenVINO runs fp32")
+            precision = "fp32"
+        chosen = {name: job.route[f"-openvino:{name}"] for name in _PROPERTIES}
+        properties = {name: value for name, value in chosen.items() if value != _PROPERTIES[name].default}
+        properties["INFERENCE_PRECISION_HINT"] = _HINTS[precision]
+        model = core.read_model(job.model)
+        model.set_rt_info(json.dumps({"format": FORMAT, "properties": properties}, sort_keys=True), _SETTINGS)
+        path = job.folder / "engine.xml"
+        ov.save_model(model, path, compress_to_fp16=False)
+        path.write_bytes(_renumbered(path.read_bytes()))
+        return [path, path.with_suffix(".bin")]
+
+    def load(self, files: list[Path]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        core = _openvino().Core()
+        # Unmapped, so that the files can be deleted while it runs.
+        core.set_property({"ENABLE_MMAP": False})
+        model = core.read_model(files[0])
+        # Left to itself, OpenVINO picks bf16 on a CPU that has it.
+        properties = {"INFERENCE_PRECISION_HINT": "f32"}
+        if model.has_rt_info(_SETTINGS):
+            stored = json.loads(model.get_rt_info(_SETTINGS).astype(str))
+            if stored["format"] > FORMAT:
+                raise ValueError("the engine is from a newer pytest-gpt")
+            properties = stored["properties"]
+        return _Request(core.compile_model(model, "CPU", properties))
+
+    def engine_files(self, path: Path) -> list[Path]:
+        weights = path.with_suffix(".bin")
+        return [path, weights] if path.suffix.lower() == ".xml" and weights.is_file() else [path]
+
+
+class _Request:
+    def __init__(self, compiled: Any) -> None:
+        self._request = compiled.create_infer_request()
+        self._inputs = [port.get_names() for port in compiled.inputs]
+        self._outputs = [_output_name(port) for port in compiled.outputs]
+
+    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        feed = []
+        for names in self._inputs:
+            array = next((inputs[name] for name in names if name in inputs), None)
+            if array is None:
+                raise ValueError(f'the engine takes an input "{min(names)}" that the sample lacks')
+            feed.append(array.astype(str) if array.dtype == object else array)
+        results = self._request.infer(feed, share_outputs=True)
+        return {name: np.asarray(results[index]) for index, name in enumerate(self._outputs)}
+
+
+def _output_name(port: Any) -> str:
+    """An output also has the names of the tensors that were folded into it. Its node keeps the graph's own."""
+    own = str(port.get_node().get_friendly_name()).removesuffix("/sink_port_0")
+    return own if own in port.get_names() else str(port.get_any_name())
+
+
+def _renumbered(xml: bytes) -> bytes:
+    """OpenVINO numbers unnamed nodes by a counter of the process, which would make each build's bytes differ."""
+    return re.sub(rb'(<layer id="(\d+)" name="[A-Za-z0-9]+_)\d+"(?= type="(?!Parameter|Result))', rb'\1\2"', xml)
+
+
+def _openvino() -> Any:
+    try:
+        import openvino
+    except ImportError as error:
+        raise Backend.Unavailable(f'{error}; pip install "pytest-gpt[openvino]", on Python 3.11 or later') from None
+    return openvino

@@ -1,0 +1,83 @@
+"""Which backends there are: ours, and those that installed packages offer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib import metadata
+from typing import TYPE_CHECKING
+
+from pytest_gpt.core.problem import Problem, nearest
+from pytest_gpt.core.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from pytest_gpt.backends.protocol import Backend, GraphBackend
+
+GROUP = "pytest_gpt.backends"
+
+OURS = {
+    "tensorrt": "pytest_gpt.backends.trt.backend:TrtBackend",
+    "onnxruntime": "pytest_gpt.backends.ort.backend:OrtBackend",
+    "openvino": "pytest_gpt.backends.openvino.backend:OpenVinoBackend",
+}
+AUTO = ("tensorrt", "onnxruntime")
+"""What `auto` chooses from, in this order. It never grows, so that installing a package orphans no pin."""
+REFERENCE = "onnxruntime"
+"""It is installed with this package, and runs ONNX models for their references, by this route."""
+REFERENCE_ROUTE = {"-ort:graph_optimization_level": "ORT_DISABLE_ALL"}
+
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+"""The runtimes' documented switches. A value that the user has set stands."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    target: str
+    """As in `module:Class`."""
+    package: str = "pytest-gpt"
+
+    def load(self) -> type[Backend]:
+        kind: type[Backend] = metadata.EntryPoint(self.name, self.target, GROUP).load()
+        return kind
+
+
+def entries() -> list[Entry]:
+    """Nothing is imported for this, so a broken package spoils only the guards that name it."""
+    theirs = metadata.entry_points(group=GROUP)
+    return [
+        *(Entry(name, target) for name, target in OURS.items()),
+        *(Entry(point.name, point.value, point.dist.name if point.dist else point.module) for point in theirs),
+    ]
+
+
+def names() -> list[str]:
+    return list(dict.fromkeys(entry.name for entry in entries()))
+
+
+def find(name: object) -> Entry:
+    found = {entry.target: entry for entry in entries() if entry.name == name}
+    if not found:
+        raise Problem(
+            f"backend: there is no backend {name!r}",
+            nearest(str(name), ["auto", *names()]),
+            "If a package offers it, install that package.",
+        )
+    if len(found) > 1:
+        packages = " and ".join(sorted(entry.package for entry in found.values()))
+        raise Problem(
+            f"backend: the packages {packages} each offer a backend named {name!r}",
+            "Uninstall one of them, or rename its entry point.",
+            verdict=Verdict.UNAVAILABLE,
+        )
+    return next(iter(found.values()))
+
+
+def ours() -> dict[str, type[Backend]]:
+    """Importing these classes starts no runtime."""
+    return {name: Entry(name, target).load() for name, target in OURS.items()}
+
+
+def automatic() -> dict[str, type[GraphBackend]]:
+    from pytest_gpt.backends.protocol import GraphBackend
+
+    return {name: kind for name, kind in ours().items() if name in AUTO and issubclass(kind, GraphBackend)}

@@ -1,0 +1,87 @@
+"""A loaded engine, and how it is timed on a CPU."""
+
+from __future__ import annotations
+
+import functools
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pytest_gpt.backends import cpu
+from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.timing import Call
+from pytest_gpt.data.signature import Signature, as_array
+
+
+class Runner(ABC):
+    clock = "wall"
+    single_threaded = False
+    """Whether it runs on the calling thread alone, so that its CPU time means something."""
+    thread_safe = False
+    takes_device_arrays = False
+
+    @abstractmethod
+    def __call__(self, inputs: Arrays) -> dict[str, Array]:
+        """The outputs, in arrays that the caller owns."""
+
+    def signature(self) -> Signature | None:
+        """What the engine takes and gives, if it can tell."""
+        return None
+
+    def bare_call(self, inputs: Arrays) -> Callable[[], object]:
+        """One call on these inputs, with nothing of ours around it."""
+        return functools.partial(self, inputs)
+
+    def timer(self, inputs: Arrays) -> Callable[[], Call]:
+        """A function that times one call on these inputs."""
+        call = self.bare_call(inputs)
+
+        def alone() -> Call:
+            cpu_start, start = time.thread_time(), time.perf_counter()
+            call()
+            ms = (time.perf_counter() - start) * 1e3
+            cpu_ms = (time.thread_time() - cpu_start) * 1e3
+            return Call(ms, cpu_ms, max(0.0, ms - cpu_ms))
+
+        def threaded() -> Call:
+            before, start = cpu.queue_wait_ms(), time.perf_counter()
+            call()
+            ms = (time.perf_counter() - start) * 1e3
+            return Call(ms, waited=min(ms, cpu.queue_wait_ms() - before))
+
+        return alone if self.single_threaded else threaded
+
+    def device_memory(self) -> int | None:
+        """The most bytes taken by the load and the timed calls so far. None if they are the process's own memory."""
+        return None
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class FunctionRunner(Runner):
+    """Around the plain function that a backend's `load` returns."""
+
+    def __init__(self, function: Callable[[dict[str, Any]], Mapping[str, Any]], backend: str) -> None:
+        self._function = function
+        self._backend = backend
+
+    def __call__(self, inputs: Arrays) -> dict[str, Array]:
+        outputs: object = self._function(dict(inputs))
+        if not isinstance(outputs, Mapping):
+            raise Problem(
+                f"an engine of the backend {self._backend} returned a {type(outputs).__name__}",
+                "Make it return a dict from output name to array.",
+            )
+        # Copied, since runtimes reuse their buffers.
+        return {str(name): as_array(value, f'output "{name}"').copy() for name, value in outputs.items()}
+
+    def bare_call(self, inputs: Arrays) -> Callable[[], object]:
+        return lambda: self._function(dict(inputs))
+
+    def close(self) -> None:
+        if close := getattr(self._function, "close", None):
+            close()
+        del self._function

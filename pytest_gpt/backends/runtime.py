@@ -1,0 +1,175 @@
+"""A backend in use: all that it returns is checked here, and put in the forms that the rest of the package knows."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from pytest_gpt.backends.protocol import Backend, Device, GraphBackend
+from pytest_gpt.backends.registry import NO_TELEMETRY, Entry
+from pytest_gpt.backends.runner import FunctionRunner, Runner
+from pytest_gpt.core.job import Job
+from pytest_gpt.core.problem import Problem, reason
+from pytest_gpt.core.routes import Knob, Route
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.store.engine import Engine, check_names, stored_name
+
+_KNOB_NAME = re.compile(r"-[^\s=\[\]|]+")
+_KNOB_VALUE = re.compile(r"[^\s\[\]|]+")
+
+
+@dataclass(frozen=True)
+class Description:
+    device: Device
+    knobs: dict[str, Knob]
+    """All but `-model` and `-precision:GROUP`, which belong to the declaration."""
+    recipes: list[Route]
+    formats: tuple[str, ...]
+    suffixes: tuple[str, ...]
+    by_layer: bool
+    """Whether groups and layers can have precisions of their own."""
+    takes_plugins: bool
+
+    @property
+    def name(self) -> str:
+        return self.device.platform.backend
+
+
+class Runtime:
+    def __init__(self, entry: Entry, temporary: str | None = None) -> None:
+        """`temporary` is where engines are unpacked, if not in the system's folder."""
+        self._entry = entry
+        self._temporary = temporary
+        try:
+            with _no_telemetry():
+                kind = entry.load()
+                if not (isinstance(kind, type) and issubclass(kind, Backend)):
+                    raise TypeError(f"{entry.target} is not a subclass of pytest_gpt.Backend")
+                self._backend = kind()
+        except Backend.Unavailable:
+            raise
+        except Exception as error:
+            raise self._broken(f"cannot be loaded: {reason(error)}") from None
+        self._backend.name = entry.name
+        self._ours = self._backend if isinstance(self._backend, GraphBackend) else None
+
+    def device(self) -> Device:
+        """Start the runtime, or raise `Backend.Unavailable`."""
+        with _no_telemetry():
+            return self._backend._device()
+
+    def describe(self) -> Description:
+        backend, device = self._backend, self.device()
+        recipes = backend.recipes()
+        if recipes is None:
+            precision = self.knobs.get("-precision")
+            recipes = [{"-precision": value} for value in precision.promising] if precision else []
+        plugins = bool(self._ours and self._ours.takes_plugins)
+        return Description(
+            device,
+            self.knobs,
+            list(recipes),
+            tuple(backend.formats),
+            tuple(backend.suffixes),
+            bool(self._ours),
+            plugins,
+        )
+
+    @cached_property
+    def knobs(self) -> dict[str, Knob]:
+        with _no_telemetry():
+            offered: object = self._backend.knobs()
+        if not isinstance(offered, Mapping):
+            raise self._broken(f"returned a {type(offered).__name__} from knobs(), not a dict")
+        return {
+            name: values if isinstance(values, Knob) else self._knob(name, values) for name, values in offered.items()
+        }
+
+    def build(self, job: Job) -> Engine:
+        """The engine's files end in the job's folder."""
+        defaults = {name: knob.default for name, knob in self.knobs.items() if not knob.native}
+        meant = {name: self.knobs[name].meaning(v) if name in self.knobs else v for name, v in job.route.items()}
+        job = replace(job, route={**defaults, **meant}, notes=[], recipe={})
+        built: object = self._backend.build(job)
+        listed = [built] if isinstance(built, str | os.PathLike) else built
+        if not (isinstance(listed, list | tuple) and listed and all(isinstance(p, str | os.PathLike) for p in listed)):
+            raise self._broken(f"returned no file from build(), but {repr(built)[:60]}")
+        paths = [job.folder / path for path in listed]
+        for path in paths:
+            if not path.is_file():
+                raise self._broken(f"returned {path.name} from build(), which is not a file")
+        return replace(self._stored(paths, job.folder, job.folder), recipe=job.recipe, notes=job.notes)
+
+    def copy_in(self, paths: Sequence[Path], folder: Path) -> Engine:
+        """The user's own engine, copied to a folder. One path stands for the files that belong to it too."""
+        paths = self._backend.engine_files(paths[0]) if len(paths) == 1 else paths
+        return self._stored(paths, paths[0].parent, folder)
+
+    def load(self, engine: Engine, plugins: Sequence[Path], stack: ExitStack) -> Runner:
+        """It stays loaded until `stack` closes."""
+        files = engine.files
+        if engine.names:
+            folder = tempfile.TemporaryDirectory(prefix="pytest-gpt-", dir=self._temporary, ignore_cleanup_errors=True)
+            files = engine.unpack(Path(stack.enter_context(folder)))
+        with _no_telemetry():
+            if self._ours:
+                self._ours.load_plugins(plugins)
+            loaded = self._backend.load(list(files))
+        if not callable(loaded):
+            raise self._broken(f"returned a {type(loaded).__name__} from load(), not a function")
+        runner = loaded if isinstance(loaded, Runner) else FunctionRunner(loaded, self._entry.name)
+        stack.callback(runner.close)
+        return runner
+
+    def kernels(self) -> dict[str, bytes]:
+        return self._ours.kernels() if self._ours else {}
+
+    def _knob(self, name: object, values: object) -> Knob:
+        if not isinstance(name, str) or not _KNOB_NAME.fullmatch(name) or name == "-model":
+            raise self._broken(f'has a knob named {name!r}, where a name such as "-{self._entry.name}:fuse" belongs')
+        listed = tuple(values) if isinstance(values, list | tuple) else ()
+        if not listed or not all(isinstance(value, str) and _KNOB_VALUE.fullmatch(value) for value in listed):
+            raise self._broken(f'gives {name} the values {values!r}, where a list such as ["off", "on"] belongs')
+        return Knob(listed[0], listed, promising=listed[1:])
+
+    def _stored(self, paths: Sequence[Path], home: Path, folder: Path) -> Engine:
+        """Put the files into `folder` under their hashes. Their own names are their paths from `home`."""
+        paths = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
+        names = [path.relative_to(home).as_posix() if path.is_relative_to(home) else path.name for path in paths]
+        try:
+            check_names(names)
+        except ValueError as error:
+            raise Problem(str(error), "Rename the file.") from None
+        stored = [folder / stored_name(path) for path in paths]
+        # Links first, while what they lead to is still there.
+        for path, place in sorted(zip(paths, stored, strict=True), key=lambda pair: not pair[0].is_symlink()):
+            if path.is_symlink() or not path.resolve().is_relative_to(folder.resolve()):
+                shutil.copyfile(path, place)
+            else:
+                path.replace(place)
+        needs_names = not self._ours or names[1:] != [path.name for path in stored[1:]]
+        return Engine(stored, names if needs_names else [])
+
+    def _broken(self, fault: str) -> Problem:
+        entry = self._entry
+        advice = f"Repair or upgrade the package {entry.package}; pytest_gpt.testing.BackendContract tests a backend."
+        return Problem(f"the backend {entry.name} {fault}", advice, verdict=Verdict.UNAVAILABLE)
+
+
+@contextmanager
+def _no_telemetry() -> Iterator[None]:
+    """A runtime reads its switch as it starts. The caller's environment is left as it was."""
+    added = [name for name in NO_TELEMETRY if name not in os.environ]
+    os.environ.update({name: NO_TELEMETRY[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

@@ -1,0 +1,63 @@
+"""`pytest-gpt tune`: a model in, an export out, and no test."""
+
+from __future__ import annotations
+
+import re
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from pytest_gpt.cli import output
+from pytest_gpt.core.limits import Tolerance
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.guard import standalone
+from pytest_gpt.report import json_file, terminal
+from pytest_gpt.report.progress import ProgressLines
+from pytest_gpt.report.spelling import COMMAND
+from pytest_gpt.store import export
+
+
+def run(arguments: Namespace) -> int:
+    folder = Path(arguments.output).expanduser()
+    export.require_unused(folder)
+    keywords = {name: getattr(arguments, name) for name in ("model", "engine", "search", "backend")}
+    keywords["routes"] = "auto" if arguments.routes is None and not arguments.engine else arguments.routes
+    keywords["tolerance"] = list(map(_tolerance, arguments.tolerance))
+    for name, given in (("data", arguments.data), ("holdout", arguments.holdout)):
+        keywords[name] = given[0] if given and len(given) == 1 else given
+    progress = ProgressLines(standalone.NAME, lambda line: print(line, file=sys.stderr, flush=True))
+    with standalone.run(keywords, arguments.budget, arguments.timeout, progress) as result:
+        problem, passed = result.problem, result.passed
+        sums = export.write(folder, passed.pin, passed.engine) if passed else {}
+    record = COMMAND.record(result.record, problem)
+    if problem and not record.trials:
+        output.failure(problem, arguments.json, COMMAND)
+        return 2 if problem.verdict is Verdict.INVALID else 1
+    if problem:
+        last = [*COMMAND.in_full(problem).splitlines(), "Nothing was written."]
+    else:
+        last = [f"Exported to {folder}: {', '.join(sums)}.", f"Open it with pytest_gpt.load({str(folder)!r})."]
+    document = {
+        "ok": not problem,
+        "folder": None if problem else str(folder),
+        "files": sums,
+        "guard": json_file.entry(record),
+    }
+    return output.result(arguments, document, [*terminal.single(record), "", *last], 1 if problem else 0)
+
+
+def _tolerance(text: str) -> Tolerance:
+    try:
+        metric, threshold = re.split(r"\s*[:=<]\s*", text.strip())
+        limit = float(threshold)
+    except ValueError:
+        raise Problem(
+            f"--tolerance: {text!r} is not a metric and a limit", "Write it as in --tolerance=cos:0.01."
+        ) from None
+    if metric.lower() in ("overlap", "indices"):
+        raise Problem(f"--tolerance: {metric} takes more than a limit", "Use pytest_gpt.tune() in Python for it.")
+    try:
+        return Tolerance(metric, limit)
+    except ValueError as error:
+        raise Problem(f"--tolerance: {str(error).removeprefix('Tolerance: ')}") from None

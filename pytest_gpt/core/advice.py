@@ -1,0 +1,56 @@
+"""What to do next, in no way in's words. `report/spelling.py` has those of pytest, Python and the command."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Action(Enum):
+    SEARCH = auto()
+    THEN_PIN = auto()
+    """Pin what the search of the step before finds."""
+    SHOW_TRIALS = auto()
+    UPDATE = auto()
+    UPDATE_BY_REPLAY = auto()
+    ACCEPT = auto()
+    """Repeat this run and pin its result, whatever needs accepting."""
+    UPDATE_AND_ACCEPT = auto()
+    SEARCH_AND_ACCEPT = auto()
+    FORBID_SKIP = auto()
+    DEFINE_FIXTURE = auto()
+
+
+ACCEPTING = (Action.ACCEPT, Action.UPDATE_AND_ACCEPT, Action.SEARCH_AND_ACCEPT)
+PINNING = (Action.UPDATE, Action.UPDATE_BY_REPLAY, *ACCEPTING)
+
+
+class Term(Enum):
+    """Something that each way in names differently. In a message it stands as a placeholder, which reports fill in."""
+
+    TIMEOUT = auto()
+    BUDGET = auto()
+    MAX_ROUTES = auto()
+    REQUIRE = auto()
+    SCHEDULER = auto()
+    PINNED_PYTHON = auto()
+    STORE = auto()
+    PINS = auto()
+    UPDATE = auto()
+    SEARCH = auto()
+    BACKEND = auto()
+    DECLARATION = auto()
+    """Where the keywords are written."""
+    BASE_FOLDER = auto()
+    """Where relative paths start."""
+
+    def __str__(self) -> str:
+        return f"⟨{self.name}⟩"
+
+
+@dataclass(frozen=True)
+class Step:
+    """A way in that has no such action, or no name for one of the text's terms, leaves the step out."""
+
+    text: str
+    action: Action | None = None

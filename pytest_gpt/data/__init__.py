@@ -1,0 +1,1 @@
+"""Samples in: their files, their fit to a model, and their shapes."""

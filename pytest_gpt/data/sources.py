@@ -1,0 +1,150 @@
+"""The `data=` and `holdout=` keywords, in each of their forms, as a stream of labelled samples."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from pytest_gpt.core.advice import Term
+from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.problem import Problem, user_code
+from pytest_gpt.data import folders, formats
+from pytest_gpt.data.formats import UNNAMED, Values
+from pytest_gpt.data.paths import Paths
+
+Found = tuple[str, Values]
+"""The file that a sample came from, if any, and its values."""
+
+
+class SampleSource:
+    def __init__(self, what: str, declared: object, paths: Paths) -> None:
+        self.what = what
+        self._declared = declared
+        self._paths = paths
+
+    @property
+    def name(self) -> str:
+        declared = self._declared
+        if isinstance(declared, str | os.PathLike):
+            return self._paths.shown(self._paths.resolve(os.fspath(declared)))
+        if callable(declared):
+            return f"{function_name(declared)}()"
+        if isinstance(declared, Iterator):
+            return f"the generator {getattr(declared, '__name__', type(declared).__name__)}"
+        return "one sample" if isinstance(declared, Mapping) else f"a {type(declared).__name__}"
+
+    def __iter__(self) -> Iterator[Found]:
+        empty = True
+        for found in self._expand(self._declared):
+            empty = False
+            yield found
+        if empty:
+            advice = "Give at least one sample."
+            if isinstance(self._declared, Iterator):
+                advice = (
+                    "A generator can be read once, and another test may have used it up. Give its function instead."
+                )
+            raise Problem(f"{self.what}: there are no samples in {self.name}", advice)
+
+    def _expand(self, declared: object) -> Iterator[Found]:
+        if isinstance(declared, str | os.PathLike):
+            yield from self._path(os.fspath(declared))
+        elif isinstance(declared, Mapping):
+            yield "", {str(name): self._value(value) for name, value in declared.items()}
+        elif _is_array(declared):
+            yield "", {UNNAMED: declared}
+        elif callable(declared):
+            with user_code(f"{self.what}: {function_name(declared)}()"):
+                result = declared()
+            yield from self._expand(result)
+        elif isinstance(declared, Iterable) and not isinstance(declared, bytes):
+            if isinstance(declared, tuple) and len(declared) == 2:
+                self._refuse_pair(declared)
+            for item in self._guarded(declared):
+                self._refuse_pair(item)
+                yield from self._expand(item)
+        else:
+            raise Problem(
+                f"{self.what}: {repr(declared)[:60]} is not a sample",
+                "A sample is a dict from input name to array. Give one, several, or a file, glob or folder of them.",
+            )
+
+    def _refuse_pair(self, item: object) -> None:
+        """Read as samples of their own, the references or labels in `(x, y)` would be taken for inputs."""
+        if isinstance(item, list | tuple) and len(item) > 1 and any(map(_is_array, item)):
+            raise Problem(
+                f"{self.what}: {self.name} holds a {type(item).__name__} of {len(item)} values, such as an input and "
+                "its reference, with nothing to say which is which",
+                'Write each sample as a dict, as in {"x": input, "y": reference}, and several samples as one list.',
+            )
+
+    def _guarded(self, items: Iterable[object]) -> Iterator[object]:
+        with user_code(f"{self.what}: {self.name}"):
+            yield from items
+
+    def _value(self, value: object) -> object:
+        """A value can name its file, as in trtexec's --loadInputs."""
+        if isinstance(value, str | os.PathLike) and formats.holds_one_array(Path(value)):
+            return self._one_array(self._paths.resolve(os.fspath(value)))[1]
+        return value
+
+    def _path(self, text: str) -> Iterator[Found]:
+        path = self._paths.resolve(text)
+        if path.exists() or not re.search(r"[*?\[]", text):
+            yield from self._entry(path)
+            return
+        matches = glob.glob(os.path.expanduser(text), root_dir=self._paths.base, recursive=True)
+        paths = _in_order(self._paths.base / match for match in matches)
+        if not paths:
+            raise Problem(
+                f"{self.what}: there are no samples, since no file matches {text}",
+                f"Correct the pattern. A relative one starts at {Term.BASE_FOLDER}.",
+            )
+        # A pattern such as data/** matches a folder and also the files in it.
+        whole = {match for match in paths if match.is_dir()}
+        paths = [match for match in paths if whole.isdisjoint(match.parents)]
+        for _, siblings in itertools.groupby(paths, key=lambda match: match.parent):
+            yield from self._entries(list(siblings), listed=True)
+
+    def _entry(self, path: Path) -> Iterator[Found]:
+        name = self._paths.shown(path)
+        if not path.is_dir():
+            yield from ((name, sample) for sample in formats.read(path, name, self.what))
+            return
+        entries = _in_order(entry for entry in path.iterdir() if not entry.name.startswith("."))
+        yield from self._entries([e for e in entries if e.is_dir() or formats.is_data_file(e)], listed=False)
+
+    def _entries(self, entries: list[Path], listed: bool) -> Iterator[Found]:
+        """Some entries of one folder. `listed` says that a glob chose them."""
+        arrays = [entry for entry in entries if entry.is_file() and formats.holds_one_array(entry)]
+        samples = folders.samples_in(arrays, listed, self.what)
+        for sample in samples:
+            values = {}
+            for key, file in sample.items():
+                stored, value = self._one_array(file)
+                values[stored or key] = value
+            first = next(iter(sample.values()))
+            yield self._paths.shown(first.parent if len(samples) == 1 else first), values
+        taken = set(arrays) if samples else set()
+        for entry in entries:
+            if entry not in taken:
+                yield from self._entry(entry)
+
+    def _one_array(self, path: Path) -> tuple[str, object]:
+        ((name, value),) = formats.read(path, self._paths.shown(path), self.what)[0].items()
+        return name, value
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or hasattr(value, "detach")
+
+
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    """Sorted with numbers by value, so that 10 follows 9."""
+    return sorted(paths, key=lambda path: [int(s) if s.isdecimal() else s for s in re.split(r"(\d+)", str(path))])

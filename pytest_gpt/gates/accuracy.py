@@ -1,0 +1,56 @@
+"""Every sample's outputs, against the references."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.blind_spots import FlatColumns
+from pytest_gpt.core.findings import AccuracySummary
+from pytest_gpt.core.record import Figures, GateResult, SampleLoss
+from pytest_gpt.core.verdicts import GateName, Status, Verdict
+from pytest_gpt.data.samples import Samples
+from pytest_gpt.gates.gate import Candidate, Incumbent
+from pytest_gpt.measure.bench import Bench
+from pytest_gpt.measure.references import References
+
+SAFE_SHARE = 0.9
+"""An engine that uses more of its tolerance may miss it on unseen samples."""
+
+
+@dataclass(frozen=True)
+class AccuracyGate:
+    references: References
+    sets: Sequence[Samples]
+
+    def check(self, bench: Bench, candidate: Candidate, incumbent: Incumbent | None) -> Iterator[GateResult]:
+        flat = FlatColumns()
+        summary = bench.accuracy(candidate.engine, self.references, self.sets, flat)
+        warnings = flat.warnings()
+        if summary.passed and summary.worst and (share := summary.worst.share) > SAFE_SHARE:
+            warnings.append(
+                f"this engine takes {share:.0%} of its tolerance, so other inputs or another device may miss it"
+            )
+        yield replace(result_of(summary), warnings=tuple(warnings))
+
+
+def result_of(summary: AccuracySummary) -> GateResult:
+    worst = summary.worst
+    assert worst is not None
+    figures = Figures(
+        metric=worst.metric,
+        loss=worst.loss,
+        threshold=worst.limit,
+        losses=dict(summary.losses),
+        worst_samples=[
+            SampleLoss(sample, f.subject, f.metric, f.loss, f.limit, f.element) for sample, f in summary.ranking
+        ],
+    )
+    if summary.passed:
+        message = f"loss / limit is {worst.loss:.3g} / {worst.limit:g} {worst.metric}"
+        return GateResult(GateName.ACCURACY, Status.PASSED, message, figures)
+    advice = Step("Look for an accurate route:", Action.SEARCH), Step(f"Add {Term.UPDATE} to pin it.", Action.THEN_PIN)
+    return GateResult(
+        GateName.ACCURACY, Status.FAILED, str(worst), figures, Verdict.INACCURATE, tuple(summary.details()), advice
+    )

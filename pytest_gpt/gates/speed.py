@@ -1,0 +1,106 @@
+"""Speed against the pin: by a race, and by the pin's recorded time where no race can tell."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from pytest_gpt.core import budget
+from pytest_gpt.core.advice import Step, Term
+from pytest_gpt.core.matched import LatencySpec
+from pytest_gpt.core.record import Figures, GateResult
+from pytest_gpt.core.verdicts import GateName, Status, Timing, Verdict
+from pytest_gpt.gates.budget import FIND_FASTER, QUIETER
+from pytest_gpt.gates.gate import Candidate, Incumbent, Origin
+from pytest_gpt.measure.bench import Bench
+from pytest_gpt.measure.worker.client import WorkerError
+from pytest_gpt.store.engine import Engine
+from pytest_gpt.store.pin import Pin
+
+_result = partial(GateResult, GateName.SPEED)
+
+
+@dataclass(frozen=True)
+class SpeedGate:
+    latency: LatencySpec
+
+    def check(self, bench: Bench, candidate: Candidate, incumbent: Incumbent | None) -> Iterator[GateResult]:
+        if incumbent is None:
+            return
+        pin, engine = incumbent.pin, candidate.engine
+        before, today = pin.matched.platform, bench.platform
+        new_driver = before.driver != today.driver
+        upgraded = new_driver or before.runtime != today.runtime
+        if candidate.origin is Origin.PINNED:
+            if new_driver and before.device == today.device:
+                yield self._against_record(bench, engine, pin)
+            else:
+                yield _no_race("the pin is fresh, so there is nothing to race; the speed-up is the pin's")
+        elif engine.identity == incumbent.engine.identity and not incumbent.old_runtime:
+            yield (
+                self._against_record(bench, engine, pin)
+                if upgraded
+                else _no_race("the engine is byte for byte the pinned one")
+            )
+        elif fault := _cannot_run(bench, incumbent):
+            message = f"the pinned engine cannot be raced: {fault}"
+            yield _result(Status.NOT_CHECKED, message, verdict=Verdict.INCONCLUSIVE)
+            yield self._against_record(bench, engine, pin)
+        else:
+            notes = (f"the pinned engine raced under {before.runtime}",) if incumbent.old_runtime else ()
+            yield replace(self._race(bench, engine, incumbent), notes=notes)
+            if new_driver or (upgraded and not incumbent.old_runtime):
+                yield self._against_record(bench, engine, pin, raced=True)
+
+    def _race(self, bench: Bench, engine: Engine, incumbent: Incumbent) -> GateResult:
+        timer = bench.paired_timer(engine, incumbent.engine, incumbent.old_runtime)
+        race = timer.gate(1 + self.latency.max_regression, self.latency.percentile)
+        figures = Figures(race=race, creep=incumbent.pin.creep.after(timer.by_shape(), incumbent.pin.speedup))
+        message = f"the time over the pinned engine's is {race}"
+        details = (
+            ("race", f"{race.pairs} pairs in {race.loads} loads at shape {race.shape}, by {race.clock} time"),
+            ("latency", f"{timer.latency_ms(0):.3g} ms, the pinned engine {timer.latency_ms(1):.3g} ms, unpaired"),
+        )
+        if race.verdict is Timing.PASS:
+            return _result(Status.PASSED, message, figures)
+        if race.verdict is Timing.REGRESSION:
+            message += f", in {race.pairs} pairs"
+            return _result(Status.FAILED, message, figures, Verdict.SLOWER, details, (FIND_FASTER,))
+        message = f"the race is undecided after {race.pairs} pairs by {race.clock} time: the ratio is {race}"
+        return _result(Status.UNDECIDED, message, figures, Verdict.INCONCLUSIVE, details, (QUIETER,))
+
+    def _against_record(self, bench: Bench, engine: Engine, pin: Pin, raced: bool = False) -> GateResult:
+        before, today = pin.matched.platform, bench.platform
+        hint = Step(f"For a true race, give {Term.PINNED_PYTHON} a Python that has {before.runtime}.")
+        advice = (hint,) if before.runtime != today.runtime else ()
+        margin = 1 + self.latency.max_regression
+        limits = {shape: ms * margin for shape, ms in pin.latency_ms.items() if shape in bench.workload.timed}
+        if before.device != today.device or not limits:
+            why = f"it was recorded on {before.device}" if limits else "it was recorded at other shapes"
+            message = f"speed was not compared with the pin's time: {why}"
+            return _result(Status.UNDECIDED, message, verdict=Verdict.INCONCLUSIVE, advice=advice)
+        timed, _ = budget.gate(bench.alone(engine, list(limits)), limits, 50, bench.device.drift)
+        recorded = pin.latency_ms[timed.shape]
+        message = (
+            f"{timed.ms:.3g} ms is {timed.ms / recorded:.2f} times the {recorded:.3g} ms recorded with "
+            f"{before.runtime}, limit {margin:.2f}; a recorded time is weaker evidence than a race"
+        )
+        if timed.verdict is Timing.PASS:
+            return _result(Status.PASSED, message, notes=(message,))
+        if timed.verdict is Timing.INCONCLUSIVE:
+            return _result(Status.UNDECIDED, message, verdict=Verdict.INCONCLUSIVE, advice=advice)
+        creep = None if raced else pin.creep.after({timed.shape: timed.ms / recorded}, pin.speedup)
+        return _result(Status.FAILED, message, Figures(creep=creep), Verdict.SLOWER, advice=advice)
+
+
+def _no_race(why: str) -> GateResult:
+    return _result(Status.NOT_CHECKED, f"no race: {why}", notes=(f"no race: {why}",))
+
+
+def _cannot_run(bench: Bench, incumbent: Incumbent) -> WorkerError | None:
+    try:
+        budget.time_alone(bench.alone(incumbent.engine, worker=incumbent.old_runtime), len(bench.workload.timed), 1)
+    except WorkerError as fault:
+        return fault
+    return None

@@ -1,0 +1,79 @@
+"""How an existing pin stands against today's declaration: whole or damaged, fresh or stale, as strict or weaker."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from pytest_gpt.core import matched
+from pytest_gpt.core.advice import Action, Step
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.guard import references
+from pytest_gpt.guard.case import Case
+from pytest_gpt.store.arrays import Archive
+from pytest_gpt.store.engine import Engine
+from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.pins import DamagedBlob, PinStore
+
+
+@dataclass(frozen=True)
+class PinStatus:
+    """`engine` or `references` is None where `damage` says why."""
+
+    pin: Pin
+    engine: Engine | None
+    references: Archive | None
+    damage: list[Problem]
+    changes: dict[str, str]
+    stale: list[str]
+    """The parts among `changes` that make the pin stale."""
+    weakenings: list[str]
+
+    @classmethod
+    def of(cls, pin: Pin, case: Case, store: PinStore, stale_on: Collection[str], stack: ExitStack) -> PinStatus:
+        damage: list[Problem] = []
+        engine = pinned = None
+        try:
+            engine = store.engine(pin)
+        except DamagedBlob as problem:
+            damage.append(problem)
+        try:
+            pinned = stack.enter_context(Archive(store.references(pin)))
+        except DamagedBlob as problem:
+            damage.append(problem)
+
+        changes = matched.changes(pin.matched, case.matched)
+        workload, stale_on = case.workload, set(stale_on)
+        if pinned and (other := references.other_outputs(pinned, workload)):
+            # No engine can be judged by rules for other outputs, whatever trt_stale_on says.
+            changes["model"] = f"model ({other})"
+            stale_on.add("model")
+        elif pinned and not changes.keys() & {"model", "tolerance"} and references.eager_moved(workload, pinned):
+            changes["model"] = f"model ({workload.reference.fingerprint.name} gives other outputs)"
+        gone = references.gone_from(pinned, workload) if pinned else {}
+        stale = [part for part in changes if part in stale_on]
+        return cls(pin, engine, pinned, damage, changes, stale, matched.weakenings(pin.matched, case.matched, gone))
+
+    @property
+    def staleness(self) -> str:
+        texts = [self.changes[part] for part in self.stale]
+        return "; ".join(f"{text} changed" if text.endswith(")") else text for text in texts)
+
+    def summary(self) -> str:
+        """Everything that changed, and the main things that did not."""
+        same = [part for part in ("model", "data", "runtime") if part not in self.changes]
+        return "; ".join([*self.changes.values(), *([f"same {', '.join(same)}"] if same else [])])
+
+    def warnings(self) -> list[str]:
+        return [f"changed since the pin: {text}" for part, text in self.changes.items() if part not in self.stale]
+
+    def weaker(self) -> Problem | None:
+        if not self.weakenings:
+            return None
+        return Problem(
+            f"the guard is {'stale, and ' if self.stale else ''}weaker than its pin: {'; '.join(self.weakenings)}",
+            Step("Undo that, or accept it:", Action.ACCEPT),
+            verdict=Verdict.WEAKER,
+        )

@@ -1,0 +1,71 @@
+"""What a guard gives back to each way in."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pytest_gpt.backends.loaded import LoadedEngine
+from pytest_gpt.backends.runtime import Runtime
+from pytest_gpt.core.problem import Problem, disk_problem
+from pytest_gpt.core.record import GateSummary, Record
+from pytest_gpt.core.verdicts import GateName, Outcome, Status
+from pytest_gpt.measure.bench import untimed_use
+from pytest_gpt.measure.worker.client import Worker
+from pytest_gpt.measure.workload import Workload
+from pytest_gpt.store.engine import Engine
+from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.pins import PinStore
+
+
+@dataclass(frozen=True)
+class PendingPin:
+    store: PinStore
+    references: Path
+    replaces: Pin | None
+
+
+@dataclass(frozen=True)
+class Passed:
+    """An engine that failed no gate, and the pin that describes it, whether that is stored or not."""
+
+    pin: Pin
+    engine: Engine
+    workload: Workload
+    worker: Worker
+    pending: PendingPin | None
+    """Set if this run is to store the pin."""
+
+    def load(self, name: str) -> LoadedEngine:
+        """In this process. The worker has shown that this is safe."""
+        workload = self.workload
+        return LoadedEngine(Runtime(self.worker.backend), self.engine, workload.plugins, workload.signature, name)
+
+    def using_device(self) -> AbstractContextManager[object]:
+        return untimed_use(self.worker.describe().device)
+
+
+@dataclass(frozen=True)
+class GuardResult:
+    record: Record
+    """Its `message` and `next_steps` are empty, and its texts have placeholders, until a way in spells them."""
+    problem: Problem | None
+    """Why the verdict is not `OK`. Beside `passed`, it is a gate that could not decide."""
+    passed: Passed | None
+
+    def committed(self) -> GuardResult:
+        """Write the pin, if this run made one."""
+        passed, record = self.passed, self.record
+        if passed is None or passed.pending is None:
+            return self
+        pin, pending, store = passed.pin, passed.pending, passed.pending.store
+        try:
+            store.write(pin, passed.engine.files, pending.references, pending.replaces)
+        except (Problem, OSError) as error:
+            problem = disk_problem(error) if isinstance(error, OSError) else error
+            return GuardResult(replace(record, verdict=problem.verdict, outcome=Outcome.FAILED), problem, None)
+        written = GateSummary(GateName.PIN, Status.PASSED, "a new pin was written")
+        gates = [written if gate.name is GateName.PIN else gate for gate in record.gates]
+        warnings = [*record.warnings, *store.size_warnings(pin), *store.git_warnings(pin)]
+        return replace(self, record=replace(record, pin_written=True, gates=gates, warnings=warnings))

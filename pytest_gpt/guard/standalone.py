@@ -1,0 +1,26 @@
+"""A guard outside a test suite: it searches or checks once, and knows no pins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from pytest_gpt.guard import modes
+from pytest_gpt.guard.guard import Guard
+from pytest_gpt.guard.result import GuardResult
+from pytest_gpt.guard.runtimes import Runtimes
+from pytest_gpt.guard.settings import Settings
+from pytest_gpt.search.progress import Progress
+
+NAME = "tune"
+
+
+@contextmanager
+def run(
+    keywords: Mapping[str, object], budget: float | None, timeout: float, progress: Progress
+) -> Iterator[GuardResult]:
+    """Its processes and files last for the block. With no skip to fall back on, a gate that cannot decide fails."""
+    settings = Settings(modes.TUNE, Path.cwd(), strict=True, budget=budget, timeout=timeout)
+    with ExitStack() as stack, closing(Runtimes(settings)) as runtimes:
+        yield Guard(NAME, settings, runtimes, progress, stack).run(keywords, settings.root)

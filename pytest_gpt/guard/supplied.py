@@ -1,0 +1,140 @@
+"""The `engine=` keyword: an engine that the user built, as a file, an export or a function that makes one."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_gpt.backends import registry
+from pytest_gpt.core.advice import Term
+from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.problem import Problem, listing, user_code
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.data.paths import Paths
+from pytest_gpt.data.signature import Signature, kind_of
+from pytest_gpt.guard.runtimes import Runtimes
+from pytest_gpt.measure.bench import Bench, untimed_use
+from pytest_gpt.measure.worker.client import Worker, WorkerError
+from pytest_gpt.measure.workload import Workload
+from pytest_gpt.store import export, files
+from pytest_gpt.store.engine import Engine
+
+_SAME_MODEL = "Build it from the model that the samples are for."
+
+
+@dataclass(frozen=True)
+class SuppliedEngine:
+    name: str
+    engine: Engine
+    """A copy, so that what is pinned is what was checked."""
+
+    def check_fit(self, bench: Bench) -> None:
+        """Refuse an engine that does not load, or that does not take the samples and give the model's outputs."""
+        workload, worker = bench.workload, bench.worker
+        try:
+            with untimed_use(bench.device), worker.load(self.engine, workload.plugins, fresh=False) as loaded:
+                stated: Signature | None = worker.ask("signature", loaded.handle)
+                if stated:
+                    self._check_inputs(stated, workload)
+                outputs = worker.ask("run", loaded.handle, workload.data.inputs(workload.data.items[0]))
+        except WorkerError as fault:
+            raise self.does_not_run(worker, fault) from None
+        if missing := [name for name in workload.signature.outputs if name not in outputs]:
+            headline = f'engine: {self.name} has no output "{missing[0]}"; it gives {listing(list(outputs))}'
+            raise Problem(headline, _SAME_MODEL)
+
+    def does_not_run(self, worker: Worker, fault: WorkerError) -> Problem:
+        platform = worker.describe().device.platform
+        return Problem(
+            f"engine: {self.name} does not load or run with {platform.runtime}",
+            f"Build it with that runtime, for these samples. For another runtime, name that with {Term.BACKEND}.",
+            verdict=Verdict.TIMEOUT if fault.status is Verdict.TIMEOUT else Verdict.INVALID,
+            details=[("reason", str(fault))],
+        )
+
+    def _check_inputs(self, stated: Signature, workload: Workload) -> None:
+        given = workload.signature.inputs
+        for name, tensor in stated.inputs.items():
+            if name not in given:
+                headline = f'engine: {self.name} takes an input "{name}"; the model takes {listing(list(given))}'
+                raise Problem(headline, _SAME_MODEL)
+            if kind_of(tensor.dtype) != kind_of(given[name].dtype):
+                headline = f'engine: {self.name} takes "{name}" as {tensor.dtype}, and the model as {given[name].dtype}'
+                raise Problem(headline, _SAME_MODEL)
+            for _, sample in workload.each_sample():
+                if not tensor.takes(shape := sample.shapes[name]):
+                    headline = f'engine: {self.name} takes "{name}" as {tensor}, and {sample.label} has {shape}'
+                    raise Problem(headline, "Build it for every sample's shape.")
+
+
+def resolve(declared: object, backend: object, paths: Paths, runtimes: Runtimes) -> tuple[Worker, SuppliedEngine]:
+    """The engine, and its backend's worker. Where that is left to `auto`, the file decides."""
+    # A backend that is absent skips the guard before the user's function needs it.
+    worker = None if runtimes.wanted(backend) == "auto" else runtimes.choose(backend)
+    given = _paths(declared, paths)
+    name = paths.shown(given[0])
+    if not given[0].is_dir():
+        for path in given:
+            files.require_file(path, paths.shown(path), "engine")
+        worker = worker or runtimes.choose(_backend_for(given[0], name))
+        _refuse_another_kind(given[0], name, worker)
+        return worker, copy_in(given, name, worker, paths)
+
+    pin, exported = export.read(given[0])
+    worker = worker or runtimes.choose(pin.matched.platform.backend)
+    if (target := worker.describe().device.platform.target) != pin.target:
+        raise Problem(
+            f"engine: the export {name} is for {pin.target}, and this guard runs on {target}",
+            f"Give an export for this target, or choose its backend with {Term.BACKEND}.",
+        )
+    folder = Path(tempfile.mkdtemp(dir=paths.scratch))
+    copies = [folder / blob.file for blob in pin.engine]
+    for path, copy in zip(exported, copies, strict=True):
+        files.copy(path, copy)
+    return worker, SuppliedEngine(name, Engine(copies, pin.engine_names))
+
+
+def copy_in(given: list[Path], name: str, worker: Worker, paths: Paths) -> SuppliedEngine:
+    try:
+        return SuppliedEngine(name, worker.ask("copy_in", given, Path(tempfile.mkdtemp(dir=paths.scratch))))
+    except WorkerError as fault:
+        raise Problem(f"engine: {name} cannot be read", "Build it again.", details=[("reason", str(fault))]) from None
+
+
+def _paths(declared: object, paths: Paths) -> list[Path]:
+    what = f"engine: {repr(declared)[:60]} is"
+    if callable(declared):
+        name = f"engine: {function_name(declared)}()"
+        with user_code(name):
+            declared = declared()
+        what = f"{name} returned {repr(declared)[:60]}, which is"
+    listed = [declared] if isinstance(declared, str | os.PathLike) else declared
+    if not (isinstance(listed, list | tuple) and listed and all(isinstance(p, str | os.PathLike) for p in listed)):
+        raise Problem(f"{what} not a path", "Give the engine's path, or a function that builds it and returns that.")
+    return [paths.resolve(os.fspath(path)) for path in listed]
+
+
+def _owners(path: Path) -> list[str]:
+    return [name for name, kind in registry.ours().items() if path.suffix.lower() in kind.suffixes]
+
+
+def _backend_for(path: Path, name: str) -> str:
+    owners = _owners(path)
+    if automatic := [owner for owner in owners if owner in registry.AUTO]:
+        return automatic[0]
+    known = "; ".join(f"{backend} takes {', '.join(kind.suffixes)}" for backend, kind in registry.ours().items())
+    raise Problem(
+        f"engine: {name} is not a kind of file that the backend auto runs",
+        f"Name its backend with {Term.BACKEND}: {owners[0] if owners else known}.",
+    )
+
+
+def _refuse_another_kind(path: Path, name: str, worker: Worker) -> None:
+    backend, owners = worker.describe(), _owners(path)
+    if backend.suffixes and path.suffix.lower() not in backend.suffixes and owners:
+        raise Problem(
+            f"engine: {name} is an engine for {owners[0]}, and this guard's backend is {backend.name}",
+            f"Give a {' or '.join(backend.suffixes)} file, or choose {owners[0]} with {Term.BACKEND}.",
+        )

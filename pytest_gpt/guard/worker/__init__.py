@@ -1,1 +1,0 @@
-"""The process that builds and runs engines, so that a crash or a hang costs one route and not the test run."""

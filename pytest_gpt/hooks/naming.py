@@ -1,0 +1,44 @@
+"""What a test is called: in its pin, and in the commands that run it again."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from pytest_gpt.report.spelling import Spelling, for_pytest
+
+_CARRIED_FLAGS = ("trt_pins", "trt_store", "trt_pinned_python")
+
+
+def pin_id(item: pytest.Item) -> str:
+    """The node id, less what depends on the run: xdist's group suffix, and the checkout's path in a parameter."""
+    root = item.config.rootpath
+    path = Path(os.path.relpath(item.path, root)).as_posix()
+    return "::".join([path, *names(item)]).replace(f"{root}{os.sep}", "")
+
+
+def names(item: pytest.Item) -> list[str]:
+    return [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
+
+
+def spelling(item: pytest.Item, selected: Sequence[str] | None = None) -> Spelling:
+    mode = " ".join(f"--trt-{name}" for name in ("replay", "tune") if item.config.getoption(f"trt_{name}"))
+    return for_pytest(lambda flags: command(item, flags, selected), mode)
+
+
+def command(item: pytest.Item, flags: str = "", selected: Sequence[str] | None = None) -> str:
+    """It runs this test, or what `selected` names in its file, with these flags and those that find its pin."""
+    config, given = item.config, item.config.option
+    path = Path(os.path.relpath(item.path, config.invocation_params.dir)).as_posix()
+    words = ["pytest", "::".join([path, *(selected or names(item))]), *flags.split()]
+    if "--trt-update" in words and given.trt_update_in_ci:
+        words.append("--trt-update-in-ci")
+    words += ["-c", given.inifilename] if given.inifilename else []
+    words += [f"--rootdir={given.rootdir}"] if given.rootdir else []
+    words += [f"--trt-backend={given.trt_backend}"] if given.trt_backend != "auto" else []
+    words += [f"--{name.replace('_', '-')}={getattr(given, name)}" for name in _CARRIED_FLAGS if getattr(given, name)]
+    return shlex.join(words)

@@ -1,0 +1,1 @@
+"""Building, running and timing engines, in processes of their own. Nothing here passes a verdict."""

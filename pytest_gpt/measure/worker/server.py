@@ -1,0 +1,156 @@
+"""The worker's side: it answers one request at a time until its input closes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_gpt.backends import cpu
+from pytest_gpt.backends.protocol import Unavailable
+from pytest_gpt.backends.registry import Entry
+from pytest_gpt.backends.runner import Runner
+from pytest_gpt.backends.runtime import Description, Runtime
+from pytest_gpt.core.job import Job
+from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.core.problem import Problem, reason
+from pytest_gpt.core.timing import Call
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.data.signature import Signature
+from pytest_gpt.measure.worker import wire
+from pytest_gpt.store.engine import Engine
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class _Load:
+    runner: Runner
+    stack: contextlib.ExitStack
+    memory_before: int
+    timers: dict[str, Callable[[], Call]] = field(default_factory=dict)
+
+
+class Server:
+    """Each public method but `answer` is a request."""
+
+    def __init__(self) -> None:
+        self._loads: dict[int, _Load] = {}
+        self._handles = itertools.count()
+
+    def answer(self, method: str, arguments: Sequence[object]) -> tuple[bool, object]:
+        """Whether it succeeded; and its result, or else the arguments of a WorkerError."""
+        try:
+            return True, getattr(self, method)(*arguments)
+        except Unavailable as error:
+            return False, (str(error), Verdict.SKIPPED if method == "start" else Verdict.CRASHED)
+        except Problem as problem:
+            return False, (" ".join([f"{problem.headline}.", *(step.text for step in problem.steps)]), Verdict.CRASHED)
+        except Exception as error:
+            return False, (reason(error), Verdict.CRASHED)
+
+    def start(self, backend: Entry) -> Description:
+        self._runtime = Runtime(backend, os.environ.get(wire.FOLDER_VARIABLE))
+        return self._runtime.describe()
+
+    def build(self, job: Job) -> Engine:
+        return self._runtime.build(job)
+
+    def copy_in(self, paths: list[Path], folder: Path) -> Engine:
+        return self._runtime.copy_in(paths, folder)
+
+    def load(self, engine: Engine, plugins: list[Path]) -> tuple[int, str, bool]:
+        before, handle = 0 if sys.platform == "win32" else cpu.peak_memory(), next(self._handles)
+        with contextlib.ExitStack() as stack:
+            runner = self._runtime.load(engine, plugins, stack)
+            self._loads[handle] = _Load(runner, stack.pop_all(), before)
+        return handle, runner.clock, runner.single_threaded
+
+    def signature(self, handle: int) -> Signature | None:
+        return self._loads[handle].runner.signature()
+
+    def precompile(self, engine: Engine, plugins: list[Path], samples: list[Arrays]) -> bytes:
+        """The kernels that the runtime compiles for these samples, for another worker to `adopt`."""
+        with contextlib.ExitStack() as stack:
+            runner = self._runtime.load(engine, plugins, stack)
+            for inputs in samples:
+                runner(inputs)
+        return self._runtime.kernels().get(engine.files[0].name, b"")
+
+    def adopt(self, engine: Engine, kernels: bytes) -> None:
+        self._runtime.kernels()[engine.files[0].name] = kernels
+
+    def unload(self, handle: int) -> None:
+        load = self._loads.pop(handle)
+        load.timers.clear()
+        load.stack.close()
+
+    def run(self, handle: int, inputs: Arrays) -> Arrays:
+        return self._loads[handle].runner(inputs)
+
+    def prepare(self, handle: int, shape: str, inputs: Arrays) -> None:
+        load = self._loads[handle]
+        if shape not in load.timers:
+            load.timers[shape] = load.runner.timer(inputs)
+
+    def memory(self, handle: int) -> int:
+        """It must be the first engine of this process."""
+        load = self._loads[handle]
+        for timer in load.timers.values():
+            for _ in range(3):  # An arena settles after the first calls.
+                timer()
+        on_device = load.runner.device_memory()
+        return cpu.peak_memory() - load.memory_before if on_device is None else on_device
+
+    def peak_memory(self) -> int:
+        """Beyond the files that it has mapped, which other processes share."""
+        return cpu.peak_memory() - cpu.mapped_memory()
+
+    def time(self, shape: str, handles: Sequence[int]) -> list[Call]:
+        timers = [self._loads[handle].timers[shape] for handle in handles]
+        gc.disable()
+        try:
+            return [timer() for timer in timers]
+        finally:
+            gc.enable()
+
+
+def main() -> None:
+    # Runtimes print to standard output, so replies get a descriptor of their own.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    wire.greet(replies)
+    _follow_parent()
+    server = Server()
+    while True:
+        try:
+            method, arguments = wire.receive(sys.stdin.buffer)
+        except EOFError:
+            return
+        wire.send(replies, server.answer(method, arguments))
+
+
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, end when it ends, and be the first to go when memory runs out."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    else:
+        threading.Thread(target=_watch, args=(os.getppid(),), daemon=True).start()
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""ONNX files, and rewrites of their precision."""

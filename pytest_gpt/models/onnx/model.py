@@ -1,0 +1,48 @@
+"""An ONNX file as a model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+
+from pytest_gpt.core.identity import digest
+from pytest_gpt.core.matched import Source, Span
+from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.data.signature import Signature
+from pytest_gpt.models import outline
+from pytest_gpt.models.source import ONNX, Graph
+from pytest_gpt.store import files
+from pytest_gpt.store.pin import Outline
+
+
+class OnnxModel:
+    eager = None
+    formats = (ONNX,)
+
+    def __init__(self, path: Path, name: str, known: Outline | None = None) -> None:
+        """If the `known` outline still fits, the file is parsed only when its graph is needed."""
+        files.require_file(path, name, "model")
+        self._path, self._name = path, name
+        hashed = functools.cache(files.sha256)
+
+        def sha256(weights: list[str]) -> str:
+            hashes = [hashed(path), *(hashed(path.parent / location) for location in weights)]
+            return digest(hashes) if weights else hashes[0]
+
+        self.stated, self.weight_files = (known and outline.recall(known, path.parent, sha256)) or self._parsed[1:]
+        self.fingerprint = Source(name, sha256(self.weight_files))
+
+    def signature(self, first: Mapping[str, object]) -> Signature:
+        return self.stated
+
+    def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
+        return self._parsed[0]
+
+    @functools.cached_property
+    def _parsed(self) -> tuple[Graph, Signature, list[str]]:
+        from pytest_gpt.models.onnx import onnx_files
+
+        folder, model = self._path.parent, onnx_files.read_graph(self._path, self._name)
+        weights = [path.relative_to(folder).as_posix() for path in onnx_files.weight_files(model, folder, self._name)]
+        return onnx_files.describe(self._path, model), onnx_files.signature(model, self._name), weights

@@ -1,0 +1,50 @@
+"""Models that we cannot look into: a file in a backend's own format, and the model of a guard that has none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from pytest_gpt.core.identity import digest
+from pytest_gpt.core.matched import Source, Span
+from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.models.source import Graph
+from pytest_gpt.store import files
+
+
+class OpaqueFile:
+    """The backend's default route gives its signature and its references."""
+
+    eager = None
+    stated = None
+
+    def __init__(self, path: Path, name: str, format: str) -> None:
+        files.require_file(path, name, "model")
+        self.path = path
+        self.formats = (format,)
+        self.fingerprint = Source(name, files.sha256(path))
+        self.weight_files: list[str] = []
+
+    def signature(self, first: Mapping[str, object]) -> None:
+        return None
+
+    def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
+        return Graph(self.path)
+
+
+class NoModel:
+    """The user's engine gives the signature, and the samples bring the references."""
+
+    eager = None
+    stated = None
+    formats = ()
+
+    def __init__(self) -> None:
+        self.fingerprint = Source("(none)", digest(None))
+        self.weight_files: list[str] = []
+
+    def signature(self, first: Mapping[str, object]) -> None:
+        return None
+
+    def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
+        raise AssertionError("it has no formats")

@@ -1,0 +1,49 @@
+"""What a guard needs of a model, whatever its kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from pytest_gpt.core.matched import Source, Span
+from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.data.signature import Signature
+
+ONNX, PT2 = "onnx", "pt2"
+"""Formats go by their files' suffix."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A file that a backend can build from. Only of ONNX is more known than its path."""
+
+    path: Path
+    node_names: list[str] = field(default_factory=list)
+    layers: list[str] = field(default_factory=list)
+    quantised: bool = False
+
+
+class ModelSource(Protocol):
+    fingerprint: Source
+    weight_files: list[str]
+    """Those that lie beside the model's file, from its folder."""
+
+    @property
+    def stated(self) -> Signature | None:
+        """The signature that its file states."""
+
+    @property
+    def formats(self) -> Sequence[str]:
+        """What it can be exported as."""
+
+    @property
+    def eager(self) -> Callable[[Arrays], Arrays] | None:
+        """Computes references in this process. None if a runtime has to."""
+
+    def signature(self, first: Mapping[str, object]) -> Signature | None:
+        """Stated, or as the `first` sample shows it. None if only an engine can tell."""
+
+    def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
+        """The model in one of its `formats`. The other arguments guide a tracer."""

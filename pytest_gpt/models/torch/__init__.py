@@ -1,0 +1,1 @@
+"""PyTorch modules: their identity, their outputs and their export."""

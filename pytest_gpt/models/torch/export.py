@@ -1,0 +1,122 @@
+"""Exporting a `torch.nn.Module` to ONNX, with node names that groups can match, or to PyTorch's own `.pt2`."""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+
+from pytest_gpt.core.matched import Span
+from pytest_gpt.core.problem import Problem, reason
+from pytest_gpt.models.onnx import onnx_files
+from pytest_gpt.models.source import ONNX, PT2, Graph
+
+_Call = Callable[[Any, Mapping[str, Any]], Mapping[str, Any]]
+"""Runs a module on named tensors."""
+
+
+def _to_onnx(
+    module: Any,
+    call: _Call,
+    example: Mapping[str, Any],
+    spans: Mapping[str, Span],
+    outputs: list[str],
+    folder: Path,
+) -> Graph:
+    if importlib.util.find_spec("onnxscript") is None:
+        raise Problem("model: exporting a torch.nn.Module needs onnxscript", "Install it with: pip install onnxscript")
+
+    class Positional(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.inner = module
+            self.training = False
+
+        def forward(self, *tensors: Any) -> tuple[Any, ...]:
+            return tuple(call(self.inner, dict(zip(example, tensors, strict=True))).values())
+
+    arguments, dynamic = _traced_with(example, spans)
+    log = logging.getLogger("torch.onnx")
+    level = log.level
+    log.setLevel(logging.ERROR)  # It warns of every optional package that is not installed.
+    try:
+        model = torch.onnx.export(
+            Positional(),
+            tuple(arguments.values()),
+            dynamo=True,
+            verbose=False,
+            input_names=list(example),
+            output_names=outputs,
+            dynamic_shapes=(tuple(dynamic.values()),) if any(dynamic.values()) else None,
+        ).model_proto
+    except Exception as error:
+        raise Problem(
+            f"model: {type(module).__name__} cannot be exported to ONNX: {reason(error.__cause__ or error, 600)}",
+            "Make torch.onnx.export(..., dynamo=True) work on it, or export it yourself and give the ONNX file.",
+        ) from None
+    finally:
+        log.setLevel(level)
+    _name_nodes(model.graph)
+    onnx_files.save(model, folder / "model.onnx")
+    return onnx_files.describe(folder / "model.onnx", model)
+
+
+def _to_program(
+    module: Any, call: _Call, example: Mapping[str, Any], spans: Mapping[str, Span], outputs: list[str], folder: Path
+) -> Graph:
+    """The program takes one dict of tensors, and returns one."""
+
+    class ByName(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.inner = module
+
+        def forward(self, tensors: dict[str, Any]) -> dict[str, Any]:
+            return dict(zip(outputs, call(self.inner, tensors).values(), strict=True))
+
+    arguments, dynamic = _traced_with(example, spans)
+    try:
+        program = torch.export.export(ByName(), (arguments,), dynamic_shapes=(dynamic,))
+        torch.export.save(program, folder / "model.pt2")
+    except Exception as error:
+        raise Problem(
+            f"model: {type(module).__name__} cannot be exported: {reason(error, 600)}",
+            "Make torch.export.export work on it.",
+        ) from None
+    return Graph(folder / "model.pt2")
+
+
+EXPORTERS = {ONNX: _to_onnx, PT2: _to_program}
+
+
+def _traced_with(example: Mapping[str, Any], spans: Mapping[str, Span]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Each input's tensor and dynamic axes. An axis is dynamic where its span is wider than one size."""
+    arguments, dynamic = {}, {}
+    for name, tensor in example.items():
+        free = [axis for axis in range(tensor.ndim) if spans[name].min[axis] != spans[name].max[axis]]
+        for axis in free:
+            if tensor.shape[axis] == 1:  # The exporter takes a size of 1 for a constant.
+                tensor = torch.cat([tensor, tensor], axis)
+        arguments[name] = tensor
+        dynamic[name] = dict.fromkeys(free, torch.export.Dim.DYNAMIC) or None
+    return arguments, dynamic
+
+
+def _name_nodes(graph: onnx.GraphProto) -> None:
+    """Name each node after its module, as in `/encoder/layers.0/linear1/MatMul`."""
+    used: Counter[str] = Counter()
+    for node in graph.node:
+        scopes = next((entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"), "[]")
+        path = ""
+        for part in (ast.literal_eval(scopes)[-2:-1] or [""])[0].split(".")[1:]:
+            path += f".{part}" if part.isdigit() and path else f"/{part}"
+        name = f"{path}/{node.op_type}"
+        node.name = f"{name}_{used[name]}" if used[name] else name
+        used[name] += 1

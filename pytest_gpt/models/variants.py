@@ -1,0 +1,78 @@
+"""The `model=` keyword, in each of its forms."""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.problem import Problem, undeclared, user_code
+from pytest_gpt.data.paths import Paths
+from pytest_gpt.models.onnx.model import OnnxModel
+from pytest_gpt.models.opaque import OpaqueFile
+from pytest_gpt.models.source import ONNX, ModelSource
+from pytest_gpt.store.pin import Outline
+
+_FORMS = "Give an ONNX path, a ModelProto, a torch.nn.Module, a function that returns one, or a dict of them by name."
+
+
+def load_variants(
+    declared: object, paths: Paths, known: Mapping[str, Outline], formats: Sequence[str]
+) -> dict[str, ModelSource]:
+    """The models by variant name. The first is the reference. `formats` are those that the backend takes."""
+    if declared is None:
+        raise undeclared("no model is declared", "model", '"model.onnx"')
+    declared = _called(declared)
+    if not isinstance(declared, Mapping):
+        return {"default": _model(declared, paths, paths.scratch / "model", known.get("default"), formats)}
+    if not declared:
+        raise Problem("model: the dict of variants is empty", _FORMS)
+    for name in declared:
+        if not isinstance(name, str) or not re.fullmatch(r"[^\s\[\]|]+", name):
+            raise Problem(
+                f"model: {name!r} cannot name a variant in a route", 'Use text without spaces, "[", "]" or "|".'
+            )
+    return {
+        name: _model(_called(variant), paths, paths.scratch / f"model-{index}", known.get(name), formats)
+        for index, (name, variant) in enumerate(declared.items())
+    }
+
+
+def _is_module(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def _called(declared: object) -> object:
+    if not callable(declared) or _is_module(declared):
+        return declared
+    with user_code(f"model: {function_name(declared)}()"):
+        return declared()
+
+
+def _model(declared: object, paths: Paths, folder: Path, known: Outline | None, formats: Sequence[str]) -> ModelSource:
+    if isinstance(declared, str | os.PathLike):
+        path = paths.resolve(os.fspath(declared))
+        suffix = path.suffix.lower().removeprefix(".")
+        if suffix != ONNX and suffix in formats:
+            return OpaqueFile(path, paths.shown(path), suffix)
+        if ONNX not in formats and suffix != ONNX:
+            raise Problem(f"model: this backend cannot build from {paths.shown(path)}", f"Give a .{formats[0]} file.")
+        return OnnxModel(path, paths.shown(path), known)
+    folder.mkdir()
+    if "onnx" in sys.modules and isinstance(declared, sys.modules["onnx"].ModelProto):
+        from pytest_gpt.models.onnx import onnx_files
+
+        model = copy.deepcopy(declared)
+        onnx_files.weight_files(model, paths.base, "the ModelProto")
+        onnx_files.load_weights(model, paths.base, "the ModelProto")
+        onnx_files.save(model, folder / "model.onnx")
+        return OnnxModel(folder / "model.onnx", "ModelProto", known)
+    if _is_module(declared):
+        from pytest_gpt.models.torch.model import TorchModel
+
+        return TorchModel(declared, folder)
+    raise Problem(f"model: a {type(declared).__name__} is not a model", _FORMS)

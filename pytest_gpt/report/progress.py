@@ -1,0 +1,36 @@
+"""A sweep's progress as lines of text."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from pytest_gpt.core.record import route_label
+from pytest_gpt.core.text import printable
+from pytest_gpt.report import figures
+from pytest_gpt.search.progress import Position
+
+_QUIET_SECONDS = 5
+_SHORT_SWEEP = 64
+
+
+class ProgressLines:
+    def __init__(self, name: str, write: Callable[[str], None]) -> None:
+        self._name = name
+        self._write = write
+        self._last: float | None = None
+
+    def route(self, position: Position) -> None:
+        recent = self._last is not None and time.monotonic() - self._last < _QUIET_SECONDS
+        if position.total == 1 or (recent and (position.total or position.number) > _SHORT_SWEEP):
+            return
+        parts = [f"route {position.number}" + (f" of {position.total}" if position.total else "")]
+        if position.seconds_left is not None:
+            parts.append(f"about {figures.duration(position.seconds_left)} left")
+        if position.best is not None:
+            parts.append(f"best so far {figures.speedup(position.speedup)}: {route_label(position.best)}")
+        self.say(", ".join(parts))
+
+    def say(self, text: str) -> None:
+        self._write(printable(f"{self._name}: {text}"))
+        self._last = time.monotonic()

@@ -1,0 +1,84 @@
+"""A guard's result as its user holds it: from `tune`, or as the fixture `trt_result`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from xml.etree import ElementTree
+
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.record import Record, Trial
+from pytest_gpt.report import terminal
+from pytest_gpt.report.run import Run
+from pytest_gpt.report.spelling import PYTHON
+from pytest_gpt.store import export
+from pytest_gpt.store.engine import Engine
+from pytest_gpt.store.pin import Pin
+
+
+@dataclass(frozen=True)
+class Found:
+    record: Record
+    winner: tuple[Pin, Engine] | None
+    """None if no engine passed."""
+
+
+class Result:
+    """What a guard measured. Print it for a summary."""
+
+    route: str
+    backend: str
+    loss: float
+    """The worst loss, holdout included, under the tolerance that comes nearest to its threshold."""
+    latency_ms: float
+    speedup: float | None
+    """Over the default route. In a plain check it is the pin's figure."""
+    ratio: float | None
+    """This engine's time over the pinned engine's; None when there was no race."""
+    trials: list[Trial]
+    warnings: list[str]
+
+    def __init__(self, found: Callable[[], Found], is_ready: Callable[[], bool] = lambda: True) -> None:
+        """A fixture's result is made before its guard has run."""
+        self._found = found
+        self._is_ready = is_ready
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the engine, and what it was checked against, to a new or empty folder that `load` opens."""
+        __tracebackhide__ = True
+        winner, path = self._found().winner, Path(folder).expanduser()
+        if winner is None:
+            raise ValueError("There is nothing to export, since no engine passed.")
+        try:
+            export.write(path, *winner)
+        except Problem as problem:
+            raise ValueError(PYTHON.in_full(problem, verdict=False)) from None
+        return path
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            __tracebackhide__ = True
+            if name not in Result.__annotations__:
+                raise AttributeError(f"The result has no {name!r}. It has: {', '.join(Result.__annotations__)}.")
+            return getattr(self._found().record, name)
+
+    def __dir__(self) -> list[str]:
+        return [*Result.__annotations__, "export"]
+
+    def __repr__(self) -> str:
+        return f"<trt_result of {self.route!r}>" if self._is_ready() else "<trt_result, not filled in yet>"
+
+    def __str__(self) -> str:
+        return "\n".join(terminal.single(self._found().record)) if self._is_ready() else repr(self)
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that the page's styles stay out of the notebook's."""
+        from pytest_gpt.report.html import page
+
+        attributes = {"srcdoc": page.document(Run([self._found().record])), "sandbox": "", "title": "pytest-gpt"}
+        frame = ElementTree.Element("iframe", attributes, style="width:100%;height:720px;border:0")
+        return ElementTree.tostring(frame, encoding="unicode", method="html")

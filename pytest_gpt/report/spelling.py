@@ -1,0 +1,123 @@
+"""Problems and advice in the words of one way in: pytest, Python or the command."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.record import Record
+from pytest_gpt.core.text import printable
+from pytest_gpt.core.verdicts import NOTHING_CHECKED, Verdict
+
+_PYTEST_FLAGS = {
+    Action.SEARCH: "--trt-tune",
+    Action.SHOW_TRIALS: "--trt-tune -v",
+    Action.UPDATE: "--trt-update",
+    Action.UPDATE_BY_REPLAY: "--trt-update --trt-replay",
+    Action.UPDATE_AND_ACCEPT: "--trt-update --trt-accept",
+    Action.SEARCH_AND_ACCEPT: "--trt-update --trt-tune --trt-accept",
+}
+_PYTEST_TERMS = {
+    Term.TIMEOUT: "--trt-timeout",
+    Term.BUDGET: "--trt-budget",
+    Term.MAX_ROUTES: "--trt-max-routes",
+    Term.REQUIRE: "--trt-require",
+    Term.SCHEDULER: "--trt-scheduler",
+    Term.PINNED_PYTHON: "--trt-pinned-python",
+    Term.STORE: "--trt-store",
+    Term.PINS: "--trt-pins",
+    Term.UPDATE: "--trt-update",
+    Term.SEARCH: "--trt-tune",
+    Term.BACKEND: "backend=",
+    Term.DECLARATION: "the marker",
+    Term.BASE_FOLDER: "the test file's folder",
+}
+
+
+@dataclass(frozen=True)
+class Spelling:
+    terms: Mapping[Term, str]
+    command: Callable[[Action], str | None]
+    """What to run for an action: nothing if the step's text says it all, and None if there is no such action."""
+    keywords_as_flags: bool = False
+
+    def text(self, text: str) -> str:
+        for term, name in self.terms.items():
+            text = text.replace(str(term), name)
+        if self.keywords_as_flags:
+            text = re.sub(r"(?<![\w:=/.-])(data|holdout|routes|engine|search)=", r"--\1=", text)
+        return text
+
+    def steps(self, problem: Problem) -> list[str]:
+        return [printable(line) for line in map(self._step, problem.steps) if line]
+
+    def describe(self, problem: Problem, verdict: bool = True) -> str:
+        """A line that stands alone, then the labelled details."""
+        headline = " ".join(problem.headline.splitlines())
+        if problem.verdict in NOTHING_CHECKED and verdict:
+            headline += "; nothing was checked"
+        lines = [f"{problem.verdict}: {headline}" if verdict and problem.verdict is not Verdict.SKIPPED else headline]
+        if problem.details:
+            width = max(len(label) for label, _ in problem.details)
+            lines += ["", *(f"  {label:<{width}}  {text}" for label, text in problem.details)]
+        return printable(self.text("\n".join(lines)))
+
+    def in_full(self, problem: Problem, verdict: bool = True) -> str:
+        return "\n".join([self.describe(problem, verdict), "", *self.steps(problem)]).rstrip()
+
+    def record(self, record: Record, problem: Problem | None) -> Record:
+        """A guard's record, ready for the reports."""
+        return replace(
+            record,
+            message=self.describe(problem) if problem else "",
+            next_steps=self.steps(problem) if problem else [],
+            notes=list(map(self.text, record.notes)),
+            warnings=list(map(self.text, record.warnings)),
+            gates=[replace(gate, message=self.text(gate.message)) for gate in record.gates],
+        )
+
+    def _step(self, step: Step) -> str | None:
+        command = self.command(step.action) if step.action else ""
+        if command is None or any(str(term) in step.text for term in Term if term not in self.terms):
+            return None
+        return f"{self.text(step.text)}  {command}".rstrip()
+
+
+def for_pytest(command: Callable[[str], str], mode_flags: str = "") -> Spelling:
+    """`command` gives the command that runs this test with some flags. `mode_flags` made this run replay or tune."""
+    flags = {
+        **_PYTEST_FLAGS,
+        Action.ACCEPT: f"--trt-update {mode_flags} --trt-accept",
+        Action.FORBID_SKIP: f"--trt-strict {mode_flags}",
+    }
+    return Spelling(_PYTEST_TERMS, lambda action: command(" ".join(flags[action].split())) if action in flags else "")
+
+
+UPKEEP = for_pytest(lambda flags: f"pytest {flags}")
+"""For the commands that look after a pytest project's pins."""
+
+PYTHON = Spelling(
+    {
+        Term.TIMEOUT: "timeout=",
+        Term.BUDGET: "budget=",
+        Term.BACKEND: "backend=",
+        Term.DECLARATION: "the call",
+        Term.BASE_FOLDER: "the working folder",
+    },
+    {Action.SHOW_TRIALS: "print(error.result)"}.get,
+)
+
+COMMAND = Spelling(
+    {
+        Term.TIMEOUT: "--timeout",
+        Term.BUDGET: "--budget",
+        Term.BACKEND: "--backend",
+        Term.DECLARATION: "the command",
+        Term.BASE_FOLDER: "the working folder",
+    },
+    lambda action: None,
+    keywords_as_flags=True,
+)

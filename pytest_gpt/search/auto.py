@@ -1,0 +1,116 @@
+"""`routes="auto"`: choose a recipe, find the layers that must stay in fp32, then try the backend's other knobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from pytest_gpt.core.problem import counted
+from pytest_gpt.core.race import GAIN
+from pytest_gpt.core.routes import Knob, Route, parse_route, text_of
+from pytest_gpt.core.search import Space
+from pytest_gpt.gates.accuracy import SAFE_SHARE
+from pytest_gpt.models import layers
+from pytest_gpt.search.layer_search import LayerSearch
+from pytest_gpt.search.strategy import Evaluator
+from pytest_gpt.store.journal import Measurement
+
+_SAME_SPEED = 1.1
+_HOPELESS = 1.25
+_MOST_RECIPES_REFINED = 2
+
+
+class AutoSearch:
+    margin = SAFE_SHARE
+    adaptive = True
+    needs_gains = True
+
+    def __init__(
+        self, space: Space, knobs: Mapping[str, Knob], recipes: Sequence[Route], layers_of: Callable[[Route], list[str]]
+    ) -> None:
+        """`recipes` are the backend's. `layers_of` gives the layers that can have a precision of their own."""
+        self._space, self._knobs, self._recipes, self._layers_of = space, knobs, recipes, layers_of
+        self._searches: list[LayerSearch] = []
+        self.default_route = space.fixed
+        self.baseline = space.baseline
+
+    def plan(self) -> tuple[list[Route], list[str]]:
+        note = "the automatic search starts with these; the rest depends on what it measures"
+        return [self.default_route, *self._whole_graph_routes()], [note]
+
+    def run(self, evaluator: Evaluator, pinned_route: str | None) -> None:
+        pinned = [] if pinned_route is None else [parse_route(pinned_route)]
+        evaluator.measure([self.default_route, *filter(self._space.allows, pinned)])
+        rows = evaluator.measure(self._whole_graph_routes())
+        if rows and self._layers_of(self.default_route):
+            self._refine(evaluator, rows)
+        self._try_knobs(evaluator)
+
+    def reasons(self, route: str) -> list[str]:
+        """Why each layer that this route keeps in fp32 is there."""
+        knobs = parse_route(route)
+        reasons = {knob: why for search in self._searches for knob, why in search.reasons(knobs).items()}
+        lines = []
+        for knob in (knob for knob, value in knobs.items() if knob.startswith(layers.PREFIX) and value == "fp32"):
+            count = sum(layers.covers(knob, name) for name in self._layers_of(knobs))
+            size = f" ({counted(count, 'layer')})" if "#" in knob else ""
+            why = reasons.get(knob, "the pinned route has it so, and no other was clearly faster")
+            lines.append(f"{knob.removeprefix(layers.PREFIX)}{size} stays in fp32: {why}")
+        return lines
+
+    def _whole_graph_routes(self) -> list[Route]:
+        """The backend's recipes; or, if the expression lists precisions, each of those under its recipes."""
+        recipes, fixed = list(self._recipes), self._space.fixed
+        if listed := next((term.values for term in self._space.terms if term.knob == "-precision"), None):
+            recipes = [
+                recipe
+                for precision in listed
+                if precision != self._knobs["-precision"].default
+                for recipe in [r for r in recipes if r.get("-precision") == precision] or [{"-precision": precision}]
+            ]
+        routes = [{**fixed, **recipe, **fixed} for recipe in recipes]
+        return list({text_of(route): route for route in routes}.values())
+
+    def _refine(self, evaluator: Evaluator, rows: Sequence[Measurement]) -> None:
+        """Of the recipes that are about the fastest, the most accurate; then the same among the other ones."""
+        left = [row for row in rows if row.ratio and row.identity != evaluator.default.identity]
+        while left and len(self._searches) < _MOST_RECIPES_REFINED:
+            fastest = min(map(_time, left))
+            best = _best(evaluator)
+            if best and fastest > _time(best) * (1 / _SAME_SPEED if self._searches else _HOPELESS):
+                return
+            alike = [row for row in left if _time(row) <= fastest * _SAME_SPEED]
+            chosen = min(alike, key=lambda row: (row.share is None, row.share, _time(row)))
+            left = [row for row in left if row not in alike]
+            self._searches.append(
+                LayerSearch(evaluator, chosen, self._layers_of(parse_route(chosen.route)), self.margin)
+            )
+            self._searches[-1].run()
+
+    def _try_knobs(self, evaluator: Evaluator) -> None:
+        """One change at a time, each kept if it is faster in a race."""
+        best = _best(evaluator)
+        if best is None:
+            return
+        values = {name: knob.promising for name, knob in self._knobs.items()}
+        values.update({term.knob: term.values if term.variable else () for term in self._space.terms})
+        values.pop("-precision", None)
+        for name, options in values.items():
+            for value in options:
+                knob, route = self._knobs[name], parse_route(best.route)
+                if knob.meaning(value) == knob.meaning(route.get(name, knob.default)):
+                    continue
+                (row,) = evaluator.measure([{**route, name: value}])
+                promising = evaluator.fits(row) and _time(row) * GAIN < _time(best) and row.identity != best.identity
+                if promising and evaluator.is_faster(row, best) and evaluator.admit(row):
+                    best = row
+
+
+def _best(evaluator: Evaluator) -> Measurement | None:
+    """The most accurate of the fastest routes that pass the holdout."""
+    lead = next(filter(evaluator.admit, evaluator.ranked()), None)
+    level = [row for row in evaluator.ranked() if lead and _time(lead) <= _time(row) <= _time(lead) * GAIN]
+    return next(filter(evaluator.admit, sorted(level, key=lambda row: row.share or 0)), None)
+
+
+def _time(row: Measurement) -> float:
+    return row.timed.value

@@ -1,0 +1,135 @@
+"""From a finished sweep to its winner: the holdout, a race among the finalists, and one against the default."""
+
+from __future__ import annotations
+
+import math
+
+from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.problem import Problem, counted
+from pytest_gpt.core.race import GAIN
+from pytest_gpt.core.record import route_label
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.gates.determinism import UNSTEADY, SteadinessGate
+from pytest_gpt.gates.gate import Candidate, Origin
+from pytest_gpt.search.sweep import Sweep
+from pytest_gpt.store.journal import Measurement
+
+MORE_TIME = Step(f"Or give each route more time, with {Term.TIMEOUT}.")
+
+_FINALISTS = 4
+
+
+class Finals:
+    def __init__(self, sweep: Sweep, pinned_route: str | None, max_regression: float) -> None:
+        """The pinned route keeps its place in a doubt, or noise could choose a winner that then loses to the pin."""
+        self._sweep = sweep
+        self._pinned_route = pinned_route
+        self._max_regression = max_regression
+        self.warnings: list[str] = []
+
+    def winner(self) -> Candidate:
+        """The fastest route that passes its check again and again."""
+        sweep = self._sweep
+        while True:
+            candidate = self._fastest()
+            failure = sweep.first_failure(sweep.rows[candidate.route], [SteadinessGate(sweep.references)])
+            if failure is None:
+                return candidate
+            if failure is Verdict.INACCURATE:
+                self.warnings.append(f"{route_label(candidate.route)} was the fastest, but {UNSTEADY}")
+
+    def _fastest(self) -> Candidate:
+        sweep = self._sweep
+        default_passes = sweep.default.status is Verdict.OK and sweep.admit(sweep.default)
+        distinct: dict[tuple[str, ...], Measurement] = {}
+        for row in sweep.ranked():
+            distinct.setdefault(row.identity, row)
+        distinct.pop(sweep.default.identity, None)
+        finalists = self._finalists(list(distinct.values()), default_passes)
+        pinned = None if self._pinned_route is None else sweep.rows.get(self._pinned_route)
+        incumbent = distinct.get(pinned.identity) if pinned else None
+        if incumbent and incumbent not in finalists and sweep.admit(incumbent):
+            finalists.append(incumbent)
+        if not finalists:
+            if not default_passes:
+                raise _no_route(sweep)
+            why = f"no other route {'so far ' if sweep.cut else ''}is both accurate and faster"
+            return self._default(why if len(sweep.rows) > 1 else "")
+
+        best = self._race(finalists, incumbent)
+        if sweep.default.ratio is None:
+            return self._candidate(best, None, "the default route does not run, so there is no speed-up to report")
+        timer = sweep.paired_timer(best, sweep.default)
+        faster = timer.beats(1 / GAIN)
+        speedup = 1 / timer.total().value
+        if default_passes and not (faster or (best == incumbent and speedup > 1)):
+            return self._default(f"{best.route} was not clearly faster in a fresh race ({speedup:.2f}x)")
+        return self._candidate(
+            best, speedup, "" if default_passes else f"the default route fails: {sweep.default.message}"
+        )
+
+    def _finalists(self, rivals: list[Measurement], default_passes: bool) -> list[Measurement]:
+        """The fastest few, and the route that would win a draw, which noise may have ranked behind them."""
+        finalists: list[Measurement] = []
+
+        def has_a_chance(row: Measurement) -> bool:
+            behind = finalists and row.timed.low > finalists[0].timed.high * GAIN
+            return not (behind or (default_passes and row.timed.low >= 1))
+
+        for row in rivals:
+            if len(finalists) < _FINALISTS and has_a_chance(row) and self._sweep.admit(row):
+                finalists.append(row)
+        if len(finalists) == _FINALISTS:
+            rest = filter(has_a_chance, rivals[rivals.index(finalists[-1]) + 1 :])
+            first = min([*finalists, *rest], key=self._place_in_a_draw)
+            if first not in finalists and self._sweep.admit(first):
+                finalists.append(first)
+        return finalists
+
+    def _race(self, finalists: list[Measurement], incumbent: Measurement | None) -> Measurement:
+        """The more accurate route holds its place until another is faster beyond doubt."""
+        best, *challengers = sorted(finalists, key=lambda row: (row != incumbent, self._place_in_a_draw(row)))
+        for row in challengers:
+            more_accurate = (row.share or 0) < (best.share or 0)
+            timer = self._sweep.paired_timer(row, best)
+            wins = timer.beats(GAIN if more_accurate else 1 / GAIN, stop_early=best != incumbent)
+            # A gain overall is of no use if it fails the pin's gate at one shape.
+            if wins and (best != incumbent or max(timer.by_shape().values()) <= 1 + self._max_regression):
+                best = row
+        return best
+
+    def _place_in_a_draw(self, row: Measurement) -> tuple[float, int]:
+        return row.share or 0, list(self._sweep.rows).index(row.route)
+
+    def _default(self, why: str) -> Candidate:
+        return self._candidate(self._sweep.default, 1.0, why and f"the default route wins: {why}")
+
+    def _candidate(self, row: Measurement, speedup: float | None, note: str) -> Candidate:
+        return Candidate(row.route, self._sweep.engine(row), Origin.SEARCHED, speedup, note, cut=self._sweep.cut)
+
+
+def _no_route(sweep: Sweep) -> Problem:
+    rows = list(sweep.rows.values())
+    misses = [row for row in rows if row.status is Verdict.INACCURATE]
+    statuses = [row.status for row in rows]
+    tried = ("tried", ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)))
+    steps = [Step("See every trial:", Action.SHOW_TRIALS), *([MORE_TIME] if Verdict.TIMEOUT in statuses else [])]
+    if large := [row for row in rows if row.too_large]:
+        return Problem(
+            f"every accurate route is {large[-1].message}",
+            "Add routes of a lower precision, or raise the budget.",
+            *steps,
+            verdict=Verdict.OVER_BUDGET,
+            details=[("route", route_label(large[-1].route)), tried],
+        )
+    if not misses:
+        headline = f"no route runs; the default route: {sweep.default.message}"
+        return Problem(headline, *steps, verdict=sweep.default.status, details=[tried])
+    miss = min(misses, key=lambda row: math.inf if row.share is None else row.share)
+    return Problem(
+        f"no route passes, of {counted(len(rows), 'route')}; the nearest miss: {miss.message}",
+        "Add routes that keep more in high precision, or check the references and the tolerance.",
+        *steps,
+        verdict=Verdict.INACCURATE,
+        details=[("route", route_label(miss.route)), *((label, text) for label, text in miss.details), tried],
+    )

@@ -1,0 +1,156 @@
+"""Under one low-precision recipe: the cheapest set of layers to keep in fp32."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from dataclasses import dataclass
+
+from pytest_gpt.core.race import GAIN
+from pytest_gpt.core.routes import Route, parse_route
+from pytest_gpt.models import layers
+from pytest_gpt.search.strategy import Evaluator
+from pytest_gpt.store.journal import Measurement
+
+_MOST_RELEASES = 8
+_MOST_AIMS = 6
+_TIGHTER = 0.8
+
+
+@dataclass(frozen=True)
+class _Unit:
+    """A layer, or a family of layers that repeat."""
+
+    knob: str
+    gain: float
+    """The time that its low precision saves, as a share of the default route's."""
+    cost: float
+    """The share of the tolerance that it takes when it alone is in low precision."""
+
+
+class LayerSearch:
+    def __init__(self, evaluator: Evaluator, whole: Measurement, names: list[str], margin: float) -> None:
+        """`whole` has the whole graph in low precision, and `names` are its layers."""
+        self._evaluator = evaluator
+        self._whole = whole
+        self._recipe = parse_route(whole.route)
+        self._precision = self._recipe["-precision"]
+        self._families = layers.families(names)
+        self._aim = margin
+        """The share of the tolerance that a mix may use on `data`."""
+        self._slower: list[str] = []
+        self._reasons: dict[str, str] = {}
+
+    def run(self) -> None:
+        gains = self._gains()
+        if self._passes([]) or not gains:
+            return
+        for _ in range(_MOST_AIMS):
+            units = self._by_cost_for_gain(gains)
+            count = self._fewest(units)
+            if count > len(units):
+                return
+            kept = self._released(units[:count])
+            share = self._row(kept).share or 0
+            if self._passes(kept):
+                return
+            # The holdout wants more than the margin gave it. Its loss is not used, or the search would be fitted to it.
+            self._aim = share * _TIGHTER
+        while count < len(units):
+            count = min(len(units), count + 1 + count // 4)
+            if self._passes(units[:count]):
+                return
+
+    def reasons(self, route: Route) -> dict[str, str]:
+        """Why to keep a layer in fp32, by its knob, if the route has this search's recipe."""
+        return self._reasons if self._recipe.items() <= route.items() else {}
+
+    def _gains(self) -> dict[str, float]:
+        """Time the graph with each family left in fp32. One that is faster so stays there."""
+        whole = self._whole
+        assert whole.ratio is not None
+        if len(self._families) < 2:
+            return dict.fromkeys(self._families, 1.0)
+        rows = self._evaluator.measure([{**self._recipe, family: "fp32"} for family in self._families])
+        # A small family's gain is lost in the noise, so each layer counts for a part of the average at least.
+        least = max(1 - whole.ratio.value, 0.1) / sum(map(len, self._families.values())) / 3
+        gains = {}
+        for (family, members), row in zip(self._families.items(), rows, strict=True):
+            ratio = row.ratio or whole.ratio
+            looks_faster = ratio.value * GAIN < whole.ratio.value and ratio.high < whole.ratio.low
+            if looks_faster and self._evaluator.is_faster(row, whole):
+                self._slower.append(family)
+                self._reasons[family] = f"it is slower in {self._precision}"
+            else:
+                gains[family] = max(ratio.value - whole.ratio.value, least * len(members))
+                self._reasons[family] = f"no route with it in {self._precision} was clearly faster"
+        return gains
+
+    def _by_cost_for_gain(self, gains: dict[str, float]) -> list[_Unit]:
+        """The families, dearest first. Those that must give way are split into their layers."""
+        families = self._priced(gains)
+        total = sum(unit.cost for unit in families)
+        # Losses do not quite add up, so the sum is scaled to what the whole graph measured.
+        scale = self._whole.share / total if self._whole.share and 0 < total < math.inf else 1.0
+        split: dict[str, float] = {}
+        kept = []
+        for index, family in enumerate(families):
+            members = self._families[family.knob]
+            rest = sum(unit.cost for unit in families[index:]) * scale
+            if len(members) > 1 and (index == 0 or rest > self._aim):
+                split.update({layers.knob(layer): family.gain / len(members) for layer in members})
+            else:
+                kept.append(family)
+        return _dearest_first([*kept, *self._priced(split)])
+
+    def _priced(self, gains: dict[str, float]) -> list[_Unit]:
+        alone = [{**self._recipe, "-precision": "fp32", knob: self._precision} for knob in gains]
+        units = []
+        for (knob, gain), row in zip(gains.items(), self._evaluator.measure(alone, timed=False), strict=True):
+            cost = math.inf if row.share is None else row.share
+            effect = f"it takes {cost:.0%} of the tolerance" if cost < math.inf else row.message
+            self._reasons[knob] = f"alone in {self._precision}, {effect}"
+            units.append(_Unit(knob, gain, cost))
+        return _dearest_first(units)
+
+    def _fewest(self, units: list[_Unit]) -> int:
+        """How many of the first units must stay, by doubling and then halving. One more than all if none will do."""
+        low, high = 0, min(1, len(units))
+        while not self._fits(units[:high]):
+            if high == len(units):
+                return high + 1
+            low, high = high, min(2 * high, len(units))
+        return bisect.bisect_left(range(high), True, low + 1, key=lambda count: self._fits(units[:count]))
+
+    def _released(self, kept: list[_Unit]) -> list[_Unit]:
+        """The last unit may have made an earlier one needless."""
+        for unit in sorted(kept[:-1], key=lambda unit: unit.cost)[:_MOST_RELEASES]:
+            fewer = [other for other in kept if other != unit]
+            kept = fewer if self._fits(fewer) else kept
+        return kept
+
+    def _fits(self, kept: list[_Unit]) -> bool:
+        row = self._row(kept)
+        return self._evaluator.fits(row) and (row.share or 0) <= self._aim
+
+    def _row(self, kept: list[_Unit]) -> Measurement:
+        return self._evaluator.measure([self._route(kept)], timed=False)[0]
+
+    def _passes(self, kept: list[_Unit]) -> bool:
+        """Whether it fits and passes the holdout. That makes it a candidate, so it is timed."""
+        if not self._fits(kept):
+            return False
+        (row,) = self._evaluator.measure([self._route(kept)])
+        return self._evaluator.fits(row) and self._evaluator.admit(row)
+
+    def _route(self, kept: list[_Unit]) -> Route:
+        knobs = {*self._slower, *(unit.knob for unit in kept)}
+        route = dict(self._recipe)
+        for family, members in self._families.items():
+            own = [knob for knob in map(layers.knob, members) if knob in knobs]
+            route.update(dict.fromkeys([family] if family in knobs or len(own) == len(members) else own, "fp32"))
+        return route
+
+
+def _dearest_first(units: list[_Unit]) -> list[_Unit]:
+    return sorted(units, key=lambda unit: -unit.cost / unit.gain)

@@ -1,0 +1,55 @@
+"""A strategy proposes routes and reads their measurements. It builds, times and stores nothing itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from pytest_gpt.core.routes import Route
+from pytest_gpt.store.journal import Measurement
+
+
+class OutOfTime(Exception):
+    """The time for the search has run out. A strategy lets this pass through it."""
+
+
+class Evaluator(Protocol):
+    """All that a strategy sees of a sweep."""
+
+    @property
+    def default(self) -> Measurement: ...
+
+    def measure(self, routes: Sequence[Route], timed: bool = True, early: str | None = None) -> list[Measurement]:
+        """A route that is known costs nothing. `early` goes first, so that a search that is cut still has it."""
+
+    def fits(self, row: Measurement) -> bool:
+        """Whether it is accurate on `data`, with the strategy's margin."""
+
+    def admit(self, row: Measurement) -> bool:
+        """Whether it also passes the holdout and the budgets for size and memory."""
+
+    def ranked(self) -> list[Measurement]:
+        """The timed rows that fit, fastest first. A tie keeps the earlier."""
+
+    def is_faster(self, row: Measurement, other: Measurement) -> bool:
+        """Beyond noise, in a race of the two."""
+
+
+class Strategy(Protocol):
+    default_route: Route
+    baseline: Route
+    """The values that go without saying in a line of progress."""
+    margin: float
+    """The share of its tolerance that the winner may use on `data`."""
+    adaptive: bool
+    """Whether it steers by every route's whole loss and time, and so cannot say how many routes it will try."""
+    needs_gains: bool
+    """Whether it must know of each route if that beats the default, and not only if it leads."""
+
+    def plan(self) -> tuple[list[Route], list[str]]:
+        """The routes that it starts with, and notes on what follows them."""
+
+    def run(self, evaluator: Evaluator, pinned_route: str | None) -> None: ...
+
+    def reasons(self, route: str) -> list[str]:
+        """Why the winner is as it is."""

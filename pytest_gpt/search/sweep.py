@@ -1,0 +1,289 @@
+"""Measuring the routes that a strategy proposes: build each, check it on `data`, and time it against the first."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from pytest_gpt.core.findings import AccuracySummary, share_of
+from pytest_gpt.core.matched import Footprint
+from pytest_gpt.core.problem import counted
+from pytest_gpt.core.race import GAIN, PairedTimer
+from pytest_gpt.core.record import GateResult, Trial, route_label
+from pytest_gpt.core.routes import Route, parse_route, text_of
+from pytest_gpt.core.verdicts import DID_NOT_RUN, GateName, Status, Verdict
+from pytest_gpt.gates import accuracy
+from pytest_gpt.gates.accuracy import AccuracyGate
+from pytest_gpt.gates.gate import Candidate, Gate, Origin
+from pytest_gpt.gates.resources import ResourceGate
+from pytest_gpt.measure.bench import Bench
+from pytest_gpt.measure.builders import Builders, Prebuilt
+from pytest_gpt.measure.references import References
+from pytest_gpt.measure.worker.client import WorkerError
+from pytest_gpt.search import ranking
+from pytest_gpt.search.progress import Position, Progress
+from pytest_gpt.search.strategy import OutOfTime, Strategy
+from pytest_gpt.store.engine import Engine
+from pytest_gpt.store.journal import Journal, Measurement
+from pytest_gpt.store.kept import KeptEngines
+
+_KEPT_ON_DISK = 8
+"""How many of the fastest accurate engines stay. Any other is built again if it is needed."""
+
+
+@dataclass(frozen=True)
+class SweepLimits:
+    timeout: float
+    """The seconds for one route."""
+    budget: float | None
+    """The seconds after which no new route starts."""
+    footprint: Footprint
+
+
+class Sweep:
+    """The `Evaluator` of strategies."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        references: References,
+        strategy: Strategy,
+        journal: Journal,
+        limits: SweepLimits,
+        progress: Progress,
+        builders: Builders,
+        kept: KeptEngines | None = None,
+    ) -> None:
+        self.bench = bench
+        self.references = references
+        self.rows: dict[str, Measurement] = {}
+        """The default route is first."""
+        self.planned: list[str] = []
+        """In the strategy's order."""
+        self.resumed = 0
+        self.cut = False
+        """Whether its time ran out."""
+        self.held_back = 0
+        """How many engines passed on `data` and failed the holdout."""
+        self._admitted: set[str] = set()
+        self._strategy = strategy
+        self._journal = journal
+        self._limits = limits
+        self._progress = progress
+        self._builders = builders
+        self._kept = kept
+        self._seconds: list[float] = []
+
+    def run(self, pinned_route: str | None) -> None:
+        with suppress(OutOfTime):
+            self._strategy.run(self, pinned_route)
+
+    @property
+    def default(self) -> Measurement:
+        return self.rows[text_of(self._strategy.default_route)]
+
+    def measure(self, routes: Sequence[Route], timed: bool = True, early: str | None = None) -> list[Measurement]:
+        texts = list(map(text_of, routes))
+        self.planned = list(dict.fromkeys([*self.planned, *texts]))
+        default = text_of(self._strategy.default_route)
+        order = list(dict.fromkeys([default, *(text for text in texts if text == early), *texts]))
+        self._resume(order)
+        waiting = [text for text in order if text not in self.rows or (timed and _is_untimed(self.rows[text]))]
+        prebuilt: dict[str, Prebuilt] = {}
+        for index, text in enumerate(waiting):
+            budget = self._limits.budget
+            if budget is not None and self.rows and sum(self._seconds) >= budget:
+                self.cut = True
+                break
+            self._progress.route(self._position())
+            start = time.monotonic()
+            if text not in prebuilt and text not in self.rows:
+                prebuilt = self._builders.prebuild([later for later in waiting[index:] if later not in self.rows])
+            self.bench.worker.take_log()
+            ready = prebuilt.get(text)
+            row = self._attempt(text, timed or text == default, ready)
+            log = "\n".join(filter(None, [ready.log if ready else None, self.bench.worker.take_log()]))
+            self.rows[text] = replace(row, log=log)
+            self._journal.append(self.rows[text])
+            self._delete_unwanted_engines(row)
+            self._seconds.append(time.monotonic() - start)
+        self.rows = {text: self.rows[text] for text in (default, *self.planned) if text in self.rows}
+        if self.cut:
+            raise OutOfTime
+        return [self.rows[text] for text in texts]
+
+    def fits(self, row: Measurement) -> bool:
+        within = (row.share or 0) <= self._strategy.margin or row.route == self.default.route
+        return row.status is Verdict.OK and within
+
+    def ranked(self) -> list[Measurement]:
+        return sorted((row for row in self.rows.values() if row.ratio and self.fits(row)), key=lambda r: r.timed.value)
+
+    def admit(self, row: Measurement) -> bool:
+        if row.route in self._admitted:
+            return True
+        workload, footprint = self.bench.workload, self._limits.footprint
+        # Another machine's CPU can give other int8 results.
+        sets = workload.sets if row.elsewhere else workload.sets[1:]
+        gates: list[Gate] = [ResourceGate(footprint)] if footprint != Footprint() else []
+        gates += [AccuracyGate(self.references, sets)] if sets else []
+        failure = self.first_failure(row, gates)
+        if failure is None:
+            self._admitted.add(row.route)
+        elif failure is Verdict.INACCURATE and not row.elsewhere:
+            self.held_back += 1
+        return failure is None
+
+    def first_failure(self, row: Measurement, gates: Iterable[Gate]) -> Verdict | None:
+        """Put a row's engine through gates. If it fails one, so does every row with that engine."""
+        twins = [other for other in self.rows.values() if other.identity == row.identity]
+        try:
+            for gate in gates:
+                for result in gate.check(self.bench, Candidate(row.route, self.engine(row), Origin.SEARCHED), None):
+                    if result.status is Status.FAILED:
+                        self._disqualify(judged(twin, result) for twin in twins)
+                        return result.verdict
+        except WorkerError as fault:
+            self._disqualify([replace(twin, status=fault.status, message=str(fault)) for twin in twins])
+            return fault.status
+        return None
+
+    def is_faster(self, row: Measurement, other: Measurement) -> bool:
+        return self.paired_timer(row, other).beats(1 / GAIN)
+
+    def paired_timer(self, row: Measurement, other: Measurement) -> PairedTimer:
+        return self.bench.paired_timer(self.engine(row), self.engine(other))
+
+    def engine(self, row: Measurement) -> Engine:
+        row = self.rows[row.route]
+        paths = [self._journal.engine_dir / name for name in row.engine]
+        if all(path.is_file() for path in paths):
+            return Engine(paths, row.engine_names, row.recipe, row.notes)
+        engine = self.bench.build(parse_route(row.route), self._journal.engine_dir)
+        self.rows[row.route] = replace(row, engine=[path.name for path in engine.files], engine_names=engine.names)
+        return engine
+
+    def speedup(self, row: Measurement) -> float | None:
+        return self.default.ratio.value / row.ratio.value if row.ratio and self.default.ratio else None
+
+    def paired_ms(self, row: Measurement) -> float | None:
+        """The row's time, free of the machine's drift: its ratio times the first engine's time."""
+        baseline = self._baseline()
+        return row.ratio.value * baseline.latency_ms if row.ratio and baseline and baseline.latency_ms else None
+
+    def in_order(self) -> list[Measurement]:
+        return [self.rows[text] for text in self.planned if text in self.rows]
+
+    def trials(self) -> list[Trial]:
+        def trial(row: Measurement) -> Trial:
+            message = "; ".join(filter(None, [row.message, *row.notes]))
+            return Trial(row.route, row.status, row.loss, row.latency_ms, self.speedup(row), message, row.log)
+
+        return list(map(trial, self.in_order()))
+
+    def _resume(self, texts: Sequence[str]) -> None:
+        """Take rows from the journal, but not a timeout that today's limit would not have had."""
+        stored = [row for text in texts if text not in self.rows and (row := self._journal.rows.get(text))]
+        known = [row for row in stored if row.timeout is None or row.timeout >= self._limits.timeout]
+        self.rows.update({row.route: row for row in known})
+        if known and not self.resumed:
+            self._progress.say(f"resuming: {counted(len(self._journal.rows), 'route')} already in the journal")
+        self.resumed += len(known)
+
+    def _disqualify(self, rows: Iterable[Measurement]) -> None:
+        for row in rows:
+            self.rows[row.route] = row
+            self._admitted.discard(row.route)
+
+    def _attempt(self, text: str, timed: bool, ready: Prebuilt | None) -> Measurement:
+        try:
+            with self.bench.worker.one_timeout():
+                if text in self.rows:
+                    engine = self.engine(self.rows[text])
+                    return self._timed(self.rows[text], engine)
+                built = ready and ready.take(self.bench.worker, self._journal.engine_dir)
+                engine = built or self.bench.build(parse_route(text), self._journal.engine_dir)
+                if self._kept:
+                    self._kept.add(self.planned.index(text), text, engine)
+                row = self._checked(text, engine, ready.summary if ready else None)
+                return self._timed(row, engine) if timed and _is_untimed(row) else row
+        except WorkerError as fault:
+            timeout = self._limits.timeout if fault.status is Verdict.TIMEOUT else None
+            return Measurement(text, fault.status, str(fault), timeout=timeout)
+
+    def _checked(self, text: str, engine: Engine, from_elsewhere: AccuracySummary | None) -> Measurement:
+        if twin := next((row for row in self.rows.values() if row.identity == engine.identity), None):
+            return replace(twin, route=text, notes=[*engine.notes, f"the same engine as {route_label(twin.route)}"])
+        data = self.bench.workload.data
+        # The whole loss is needed to name the nearest miss, and to steer an adaptive search.
+        stop_early = bool(self.ranked()) and not self._strategy.adaptive
+        summary = from_elsewhere or self.bench.accuracy(engine, self.references, [data], stop_early=stop_early)
+        row = Measurement(
+            text,
+            Verdict.OK,
+            engine=[path.name for path in engine.files],
+            engine_names=engine.names,
+            recipe=engine.recipe,
+            notes=engine.notes,
+            elsewhere=from_elsewhere is not None,
+        )
+        row = judged(row, accuracy.result_of(summary))
+        if summary.seen < len(data.items):
+            return replace(row, message=f"{row.message}; stopped there, so the worst loss may be larger")
+        return row
+
+    def _timed(self, row: Measurement, engine: Engine) -> Measurement:
+        baseline = self._baseline()
+        if baseline is None:
+            ratio, latency_ms = ranking.first_time(self.bench, engine)
+        else:
+            lead = next(iter(self.ranked()), None)
+            contest = ranking.Contest(self._strategy, self.fits(row), lead.timed.value if lead else None)
+            ratio, latency_ms = contest.time(self.bench, engine, self.engine(baseline), baseline.latency_ms or 0)
+        return replace(row, ratio=ratio, latency_ms=latency_ms)
+
+    def _baseline(self) -> Measurement | None:
+        """The engine that every other is timed against: the default route's, unless that does not run."""
+        return next((row for row in self.rows.values() if row.ratio), None)
+
+    def _delete_unwanted_engines(self, latest: Measurement) -> None:
+        wanted = [*self.ranked()[:_KEPT_ON_DISK], self._baseline(), latest]
+        names = {name for row in wanted if row for name in row.engine}
+        for path in self._journal.engine_dir.iterdir():
+            if path.name not in names:
+                path.unlink()
+
+    def _position(self) -> Position:
+        best, strategy = next(iter(self.ranked()), None), self._strategy
+        left = statistics.fmean(self._seconds) * (len(self.planned) - len(self.rows)) if self._seconds else None
+        if left is not None and self._limits.budget is not None:
+            left = min(left, self._limits.budget - sum(self._seconds))
+        knobs = parse_route(best.route) if best else {}
+        return Position(
+            min(len(self.rows) + 1, len(self.planned)),
+            None if strategy.adaptive else len(self.planned),
+            text_of({knob: v for knob, v in knobs.items() if v != strategy.baseline.get(knob)}) if best else None,
+            self.speedup(best) if best else None,
+            None if strategy.adaptive else left,
+        )
+
+
+def judged(row: Measurement, result: GateResult) -> Measurement:
+    """The row with a gate's result."""
+    if result.gate is GateName.SIZE:
+        return replace(row, message=f"over budget: {result.message}", too_large=True)
+    figures = result.figures
+    assert figures.loss is not None
+    assert figures.threshold is not None
+    row = replace(row, loss=figures.loss, share=share_of(figures.loss, figures.threshold), losses=figures.losses)
+    if result.status is Status.PASSED:
+        return row
+    message = f"{result.message} at {figures.worst_samples[0].sample}"
+    return replace(row, status=result.verdict, message=message, details=[list(line) for line in result.details])
+
+
+def _is_untimed(row: Measurement) -> bool:
+    return row.ratio is None and row.status not in DID_NOT_RUN

@@ -1,0 +1,71 @@
+"""An export: a folder with an engine, the pin that says what it was checked against, and their hashes."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.store import documents, files
+from pytest_gpt.store.engine import PIN_FILE, SUMS_FILE, Engine
+from pytest_gpt.store.pin import Pin, decode, encode
+
+_AGAIN = "Copy the whole folder again as binary files, or export it again."
+
+
+def require_unused(folder: Path) -> None:
+    if os.path.lexists(os.path.realpath(folder)) and (not folder.is_dir() or any(folder.iterdir())):
+        raise Problem(f"{folder} is in use, and was left as it is", "Name a new or empty folder.")
+
+
+def write(folder: Path, pin: Pin, engine: Engine) -> dict[str, str]:
+    """Returns each file's SHA-256. The list of them is put in place last, so a folder that has it is whole."""
+    require_unused(folder)
+    folder = Path(os.path.realpath(folder))
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as name:
+        partial = Path(name)
+        blobs = pin.exported
+        for file, source in zip(blobs, engine.files, strict=True):
+            files.copy(source, partial / file)
+        (partial / PIN_FILE).write_bytes(encode(pin))
+        sums = {file: files.sha256(partial / file) for file in [*blobs, PIN_FILE]}
+        if any(sums[file] != blob.sha256 for file, blob in blobs.items()):
+            raise Problem("the engine changed while it was copied", "Export it again.", verdict=Verdict.ERROR)
+        (partial / SUMS_FILE).write_bytes("".join(f"{digest}  {file}\n" for file, digest in sums.items()).encode())
+        for file in [*sums, SUMS_FILE]:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (partial / file).replace(folder / file)
+    return sums
+
+
+def read_pin(folder: Path) -> Pin:
+    """An export's pin, with its own hash checked."""
+    if not folder.is_dir():
+        fault = "is a file, not an exported folder" if folder.exists() else "does not exist"
+        raise Problem(f"{folder} {fault}", f"Give the folder that an export wrote. It has a {PIN_FILE}.")
+    missing = [name for name in (PIN_FILE, SUMS_FILE) if not (folder / name).is_file()]
+    if len(missing) == 2:
+        raise Problem(f"{folder} is not an export: it has no {PIN_FILE}", "Give the folder that an export wrote.")
+    if missing:
+        raise _damaged(folder, missing[0], "is missing")
+    sums, content = (documents.content_of(folder / name, str(folder / name)) for name in (SUMS_FILE, PIN_FILE))
+    files.refuse_lfs_content(content, str(folder / PIN_FILE))
+    if files.sha256(folder / PIN_FILE).encode() not in sums.lower():
+        raise _damaged(folder, PIN_FILE, f"has changed: its SHA-256 is not in {SUMS_FILE}")
+    return decode(content, str(folder / PIN_FILE))
+
+
+def read(folder: Path) -> tuple[Pin, list[Path]]:
+    """The pin and the engine's files, with every hash checked."""
+    pin = read_pin(folder)
+    for name, blob in pin.exported.items():
+        if fault := blob.fault_of(folder / name, str(folder / name)):
+            raise _damaged(folder, name, fault)
+    return pin, [folder / name for name in pin.exported]
+
+
+def _damaged(folder: Path, name: str, fault: str) -> Problem:
+    return Problem(f"the export {folder} is damaged: {name} {fault}", _AGAIN)

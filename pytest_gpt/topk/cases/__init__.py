@@ -1,0 +1,1 @@
+"""Which hard inputs there are, and how they are made."""

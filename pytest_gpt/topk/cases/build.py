@@ -1,0 +1,99 @@
+"""A case's inputs. They depend on the case, the options and the seed, and not on which other cases run."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import replace
+from itertools import zip_longest
+
+import numpy as np
+
+from pytest_gpt.topk.cases import hints, plan
+from pytest_gpt.topk.cases.families import VALUES, Draw, Recipe, overflow, scores_of
+from pytest_gpt.topk.cases.inputs import Inputs
+from pytest_gpt.topk.cases.plan import Case
+from pytest_gpt.topk.cases.suite import Suite
+from pytest_gpt.topk.oracle.arrays import FORMATS, Array
+
+# Which recipes of each family go into the shorter mixes. Their number is odd, so no row meets its twin in a block.
+_MIXES = {
+    "ties": {"plateau": (0, 2, 4), "normal": (0,), "few_values": (0,), "zeros": (0,), "constant": (0,), "nans": (3,)}
+    | {"infinities": (0,), "coarse": (5,), "ulp": (0,)},
+    "edges": {"placement": (0, 3), "plateau": (0, 7), "normal": (0,)},
+}
+
+
+def generator(seed: int, name: str) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])
+
+
+def build(case: Case, suite: Suite, hint: str | None) -> Inputs:
+    """`hint` is the kind of hint to add. A large batch repeats its rows, after an odd number of distinct ones."""
+    rng, form = generator(suite.seed, case.name), FORMATS[case.dtype]
+    recipes = _recipes(case, suite)
+    distinct = case.rows if case.window == "edges" else min(case.rows, max(len(recipes), 31) | 1)
+    if case.values == "mixed" and distinct < len(recipes):
+        first = zlib.crc32(case.name.encode()) % len(recipes)
+        recipes = recipes[first:] + recipes[:first]
+    starts, lengths = _windows(case, suite, distinct, rng)
+    poisons = _poisons(case, suite)
+    ranks = np.empty((distinct, case.width), form.storage)
+    for row, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True)):
+        ranks[row] = poisons[row % len(poisons)]
+        if length:
+            draw = Draw(rng, form, length, min(case.k, length))
+            ranks[row, start : start + length] = recipes[row % len(recipes)](draw)
+    inputs = Inputs(
+        scores_of(ranks, form, suite.rules.largest),
+        case.k,
+        lengths if "lengths" in case.needs else None,
+        starts if "starts" in case.needs else None,
+        layout=case.layout,
+    )
+    if hint:
+        inputs = replace(inputs, hint=hints.hints(hint, inputs, suite.rules, rng))
+    return inputs if distinct == case.rows else inputs.take(np.arange(case.rows) % distinct)
+
+
+def _recipes(case: Case, suite: Suite) -> list[Recipe]:
+    if case.values == "overflow":
+        return overflow(case.capacity)
+    if case.values in VALUES:
+        return VALUES[case.values]
+    allowed = plan.value_families(suite, case.dtype)
+    if case.values == "mixed":
+        families = [VALUES[name] for name in allowed]
+    else:
+        mix = _MIXES[case.values]
+        families = [[VALUES[name][place] for place in places] for name, places in mix.items() if name in allowed]
+    return [recipe for turn in zip_longest(*families) for recipe in turn if recipe] or VALUES["normal"]
+
+
+def _poisons(case: Case, suite: Suite) -> list[int]:
+    """Ranks for the columns outside a window: ones that would win, and one that ties with a plateau."""
+    form, allowed = FORMATS[case.dtype], plan.value_families(suite, case.dtype)
+    draw = Draw(generator(0, ""), form, 1, 1)
+    poisons = [draw.most, form.inf if "infinities" in allowed else draw.most, draw.middle()]
+    return [*poisons, form.top if "nans" in allowed else draw.most]
+
+
+def _windows(case: Case, suite: Suite, rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    k, width, row = case.k, case.width, np.arange(rows)
+    starts, lengths = np.zeros(rows, np.int64), np.full(rows, width)
+    if case.window in ("short", "short_windows"):
+        lengths = np.resize([k - 1, 0, k + 1, 1, k, k // 2, width], rows)
+    elif case.window == "edges":
+        lengths = np.resize([size + shift for size in plan.edges(suite) for shift in (-1, 0, 1)], rows)
+    elif case.window == "trimmed":
+        lengths = width - np.resize([1, 2, 3, 5, 31, 63, 129], rows)
+    elif case.window == "bimodal":
+        lengths = np.where(row % 10 == 1, width, rng.integers(k, max(width // 32, k + 8), rows))
+    elif case.window in ("ragged", "windows"):
+        lengths = rng.integers(k, width, rows, endpoint=True)
+    lengths = np.clip(lengths, 0, width)
+    if case.window == "starts":
+        starts = np.where(row % 2, np.minimum(row, width), rng.integers(0, width, rows, endpoint=True))
+        lengths = width - starts
+    elif "starts" in case.needs:
+        starts = rng.integers(0, width - lengths, endpoint=True)
+    return starts, lengths

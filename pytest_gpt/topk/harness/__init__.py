@@ -1,0 +1,1 @@
+"""Putting cases to a kernel, and shrinking, saving and pinning what comes back."""

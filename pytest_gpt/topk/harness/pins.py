@@ -1,0 +1,81 @@
+"""A kernel's pinned answers: for each case, a digest of the inputs and one of the answer."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.store import files
+from pytest_gpt.store.answers import FOLDER, Answers, encode, load
+from pytest_gpt.store.pins import PinStore, folder_name
+from pytest_gpt.topk import devices
+from pytest_gpt.topk.cases.inputs import Inputs
+from pytest_gpt.topk.cases.suite import Suite
+from pytest_gpt.topk.oracle.arrays import Array
+
+
+def entry(inputs: Inputs, answer: Array, suite: Suite) -> str:
+    """The question's digest, then the answer's."""
+    rules = suite.rules
+    asked = f"{inputs.digest()} {suite.compared} {rules.relative} {rules.largest} {rules.nan}"
+    indices = answer if suite.compared == "order" else np.sort(answer)
+    contents = asked.encode(), indices.astype("<i8").tobytes()
+    return " ".join(hashlib.sha256(content).hexdigest()[:12] for content in contents)
+
+
+@dataclass(frozen=True)
+class Pins:
+    """The file of one test function on one kind of device."""
+
+    path: Path
+    shown: str
+    test: str
+    target: str
+
+    @classmethod
+    def of(cls, folder: Path, root: Path, test: str, device: str | None) -> Pins:
+        target = files.slug(devices.describe(device))
+        path = folder / FOLDER / f"{folder_name(test, target)}.json"
+        return cls(path, PinStore(folder, root).name(path), test, target)
+
+    def needs_writing(self, case: str, found: str, update: bool, accept: bool) -> bool:
+        """Raise a Problem if the answer is not the pinned one, and this run may not pin it."""
+        pinned = self._read().get(case)
+        if pinned == found:
+            return False
+        details = [("pins", self.shown)]
+        if pinned and pinned.split()[0] == found.split()[0]:
+            if not accept:
+                raise Problem(
+                    f"the answer to {case} is valid, but it is not the pinned one: the kernel breaks ties another way",
+                    Step("If that is meant, pin it:", Action.UPDATE_AND_ACCEPT),
+                    verdict=Verdict.CHANGED,
+                    details=details,
+                )
+        elif not update:
+            missing = f"{case} has no pinned answer for {self.target}"
+            stale = f"the answer to {case} was pinned for other inputs: the options, the seed or a library changed"
+            headline, verdict = (stale, Verdict.STALE) if pinned else (missing, Verdict.NO_PIN)
+            raise Problem(headline, Step("Pin it:", Action.UPDATE), verdict=verdict, details=details)
+        return True
+
+    def write(self, entries: dict[str, str]) -> None:
+        try:
+            with files.machine_lock(str(self.path.resolve())):
+                content = encode(Answers(self.test, self.target, self._read() | entries))
+                with files.atomic(self.path) as file:
+                    file.write(content)
+        except OSError as error:
+            raise Problem(
+                f"{self.shown} could not be written: {error.strerror}", f"Choose another folder with {Term.PINS}."
+            ) from None
+
+    def _read(self) -> dict[str, str]:
+        return load(self.path, self.shown).cases if os.path.lexists(self.path) else {}

@@ -1,0 +1,1 @@
+"""Two kernels, timed in pairs over a grid."""

@@ -1,0 +1,206 @@
+"""A backend whose times, losses and faults follow a script, and guards that run on it in this process."""
+
+import collections
+import dataclasses
+import json
+import math
+import os
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from pytest_gpt import Latency, Tolerance
+from pytest_gpt.backends.protocol import Device, GraphBackend
+from pytest_gpt.backends.runner import Runner
+from pytest_gpt.core.matched import KEYWORDS, Platform
+from pytest_gpt.core.routes import Knob
+from pytest_gpt.core.timing import Call
+from pytest_gpt.guard import modes
+from pytest_gpt.guard.guard import Guard
+from pytest_gpt.guard.runtimes import Runtimes
+from pytest_gpt.guard.settings import Settings
+from pytest_gpt.measure.worker.server import Server
+from pytest_gpt.models.onnx.precision import knobs as precision
+from pytest_gpt.report import terminal
+from pytest_gpt.report.run import explanation
+from pytest_gpt.report.spelling import UPKEEP
+
+from support import model_of
+
+
+class Script:
+    """A test replaces any of these. An engine keeps the time and the loss that it was built with."""
+
+    def __init__(self):
+        self.knobs = {"-fuse": Knob("on", ("on", "off")), "-tile": Knob("1", ("0", "1", "2"))}
+        self.recipes = []
+        self.version, self.device, self.driver = "1.0", "A", ""
+        self.label = lambda route: route["-fuse"] + route["-tile"]
+        self.ms = lambda route: 10
+        self.loss = lambda route: 0
+        self.holdout_loss = lambda route: self.loss(route)
+        self.timed_ms = lambda label, ms: ms
+        """One call's time today, given the time at the build."""
+        self.extra_loss = lambda label: 0
+        """Called for each untimed call."""
+        self.on_load = lambda label: None
+        self.built = []
+        self.timed = collections.Counter()
+
+    def by_label(self, ms=(), loss=()):
+        """Engines are labelled by their values, as in `on1`. Unlisted ones take 10 ms and lose nothing."""
+        self.ms = lambda route: dict(ms).get(self.label(route), 10)
+        self.loss = lambda route: dict(loss).get(self.label(route), 0)
+
+
+class FakeBackend(GraphBackend):
+    script = None
+    suffixes = (".fake",)
+
+    def version(self):
+        return self.script.version
+
+    def knobs(self):
+        return {"-precision": precision.PRECISION, **self.script.knobs}
+
+    def recipes(self):
+        return self.script.recipes
+
+    def build(self, job):
+        script, route = self.script, job.route
+        script.built.append(script.label(route))
+        scale = math.prod(numpy_helper.to_array(weight).item() for weight in onnx.load(job.model).graph.initializer)
+        facts = script.label(route), script.ms(route), script.loss(route), script.holdout_loss(route), scale
+        return [engine_file(job.folder / "engine.fake", *facts)]
+
+    def load(self, files):
+        return FakeRunner(self.script, **json.loads(files[0].read_text()))
+
+    def _device(self):
+        platform = Platform("fake", "fake-box", f"fake {self.version()}", self.script.device, self.script.driver)
+        return Device(platform, lock=f"fake {os.getpid()}", parallel_builds=False)
+
+
+def engine_file(path, label="own", ms=10, loss=0, holdout_loss=None, scale=1.0):
+    facts = {"label": label, "ms": ms, "losses": [loss, loss if holdout_loss is None else holdout_loss], "scale": scale}
+    path.write_text(json.dumps(facts))
+    return path
+
+
+class FakeRunner(Runner):
+    def __init__(self, script, label, ms, losses, scale):
+        script.on_load(label)
+        self.script, self.label, self.ms, self.losses, self.scale = script, label, ms, losses, scale
+
+    def __call__(self, inputs):
+        loss = self.losses[bool(inputs["x"].min() < 0)] + self.script.extra_loss(self.label)
+        return {"y": inputs["x"] * self.scale + loss}
+
+    def timer(self, inputs):
+        def call():
+            self.script.timed[self.label] += 1
+            return Call(self.script.timed_ms(self.label, self.ms))
+
+        return call
+
+    def close(self):
+        pass
+
+
+class InProcess:
+    """Stands in for a worker's process."""
+
+    def __init__(self, python, variables):
+        self._server, self._reply = Server(), None
+
+    def send(self, request):
+        self._reply = self._server.answer(*request)
+
+    def receive(self, seconds):
+        return self._reply
+
+    def ended(self):
+        return False
+
+    def new_output(self):
+        return ""
+
+    kill = new_output
+
+
+def sample(number):
+    """The negative ones are for a holdout."""
+    return {"x": (np.arange(16.0).reshape(16, 1) + 16 * abs(number)) * np.sign(number)}
+
+
+class Ran:
+    def __init__(self, result, pinned):
+        self.result, self.pinned = result, pinned
+        self.record = UPKEEP.record(result.record, result.problem)
+        lines = [line for line, _ in terminal.summary([self.record], verbose=True)]
+        self.text = "\n".join([explanation(self.record), *lines])
+
+    def ends(self, outcome, verdict, *phrases):
+        assert (self.record.outcome, self.record.verdict) == (outcome, verdict), self.text
+        for phrase in phrases:
+            assert phrase in self.text
+        assert "⟨" not in self.text
+        return self.record
+
+    def passes(self, *phrases):
+        return self.ends("passed", "ok", *phrases)
+
+    def fails(self, verdict, *phrases):
+        assert not self.pinned
+        return self.ends("failed", verdict, *phrases)
+
+
+class Lab:
+    """One guard on the fake backend. The model multiplies by a number, and the loss is the mean error."""
+
+    def __init__(self, path):
+        self.path = path
+        self.script = FakeBackend.script = Script()
+        self.settings = Settings(modes.CHECK, path, path / "trt_pins", journals=path / "journals")
+        self.settings = dataclasses.replace(self.settings, stale_on=(*KEYWORDS, "runtime"))
+        self.keywords = {
+            "model": "model.onnx",
+            "data": [sample(1), sample(2)],
+            "tolerance": Tolerance("l1", 1),
+            "latency": Latency(0.05),
+            "backend": "fake",
+        }
+        self.model()
+
+    def model(self, scale=1.0, layers=("only",)):
+        values = ["x", *(f"after {name}" for name in layers[:-1]), "y"]
+        nodes = [helper.make_node("MatMul", [values[i], f"w{i}"], [values[i + 1]], n) for i, n in enumerate(layers)]
+        weights = {f"w{index}": np.full((1, 1), 1.0 if index else scale) for index in range(len(layers))}
+        kind = (TensorProto.DOUBLE, ["rows", 1])
+        onnx.save(model_of(nodes, {"x": kind}, {"y": kind}, weights), self.path / "model.onnx")
+
+    def declare(self, **keywords):
+        self.keywords |= keywords
+
+    def run(self, mode=modes.CHECK, **settings):
+        settings = dataclasses.replace(self.settings, mode=mode, **settings)
+        progress = SimpleNamespace(route=lambda position: None, say=lambda text: None)
+        before = self.stored()
+        with ExitStack() as stack:
+            result = Guard("test.py::test", settings, Runtimes(settings), progress, stack).run(self.keywords, self.path)
+            result = result if result.problem else result.committed()
+        return Ran(result, self.stored() != before)
+
+    def pinned(self, **keywords):
+        self.declare(**keywords)
+        return self.run(modes.UPDATE).passes("1 pin written")
+
+    @property
+    def pin(self):
+        return self.settings.pin_store().read("test.py::test", "fake-box")
+
+    def stored(self):
+        return {path: path.read_bytes() for path in self.path.glob("trt_pins/**/*") if path.is_file()}
