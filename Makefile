@@ -12,7 +12,9 @@ minilm: .venv-demo/installed
 	cd example_project && ../.venv-demo/bin/python -m pytest pretrained -v --trt-update --trt-update-in-ci
 	cd example_project && ../.venv-demo/bin/python -m pytest pretrained
 
+# The tests start hundreds of processes, which may not be allowed to write bytecode themselves.
 test: .venv/installed
+	.venv/bin/python -m compileall -q pytest_gpt
 	.venv/bin/python -m pytest -n auto --maxprocesses 4
 
 lint: .venv/installed

@@ -11,6 +11,8 @@ from onnx import TensorProto, helper, numpy_helper
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.runtime import Runtime
 
+import warm
+
 ONE_THREAD = "-ort:intra_op_num_threads=1"
 WIDTH = 32
 
@@ -160,7 +162,8 @@ class Project:
         record = self.path / "record.json"
         record.unlink(missing_ok=True)
         runner = self.pytester.runpytest_subprocess if subprocess else self.pytester.runpytest_inprocess
-        result = runner(*flags, f"--trt-json={record}", "-p", "no:hypothesispytest", "--assert=plain")
+        with warm.worker_kept(self.path):
+            result = runner(*flags, f"--trt-json={record}", "-p", "no:hypothesispytest", "--assert=plain")
         return Run(result, json.loads(record.read_text())["guards"] if record.exists() else [])
 
     def pinned(self, **keywords):

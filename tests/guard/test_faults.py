@@ -55,7 +55,7 @@ def parent_of(stat):
 
 def test_a_hung_route_times_out_and_the_sweep_goes_on(project):
     with_bad_route(project, endless())
-    run = project.run("--trt-tune", "--trt-timeout=10").passes("1 route did not run", "timed out after 10 s")
+    run = project.run("--trt-tune", "--trt-timeout=5").passes("1 route did not run", "timed out after 5 s")
     assert list(run.statuses().values()) == ["ok", "ok", "timeout", "ok"]
 
 
@@ -95,7 +95,7 @@ def test_a_killed_sweep_leaves_no_pin_and_no_worker_and_resumes_with_its_best(pr
     time.sleep(0.5)
     assert parent_of(Path(f"/proc/{worker}/stat")) is None
     assert project.stored() == {}
-    run = project.run("--trt-update", "--trt-timeout=6").passes("2 routes came from its journal")
+    run = project.run("--trt-update", "--trt-timeout=4").passes("2 routes came from its journal")
     assert "route 2 of 4" not in run.text
     assert run.guard["route"].endswith("-model=model")
 
