@@ -112,10 +112,10 @@ def load(folder: str | os.PathLike[str], *, plugins: Sequence[str | os.PathLike[
         engine = Engine([file.absolute() for file in paths])
         return LoadedEngine(runtime, engine, libraries, outline.signature(known) if known else None, "engine")
     except Exception as error:  # A runtime raises anything.
-        raise RuntimeError(
-            f"The engine in {path} does not load: {reason(error)}\n\n"
-            f"It was checked with {pin.matched.platform.runtime}. Install that, or tune and export it again."
-        ) from None
+        advice = f"It was checked with {pin.matched.platform.runtime}. Install that, or tune and export it again."
+        if len(libraries) < len(pin.matched.plugins):
+            advice = f"Give its libraries as plugins=: {listing([plugin.name for plugin in pin.matched.plugins])}."
+        raise RuntimeError(f"The engine in {path} does not load: {reason(error)}\n\n{advice}") from None
 
 
 def _runtime_for(pin: Pin, folder: Path) -> Runtime:

@@ -27,6 +27,7 @@ from pytest_gpt.models.onnx.precision import knobs as precision
 from pytest_gpt.report import terminal
 from pytest_gpt.report.run import explanation
 from pytest_gpt.report.spelling import UPKEEP
+from pytest_gpt.store.pins import PinStore
 
 from support import model_of
 
@@ -166,6 +167,7 @@ class Lab:
         self.script = FakeBackend.script = Script()
         self.settings = Settings(modes.CHECK, path, path / "trt_pins", journals=path / "journals")
         self.settings = dataclasses.replace(self.settings, stale_on=(*KEYWORDS, "runtime"))
+        self.store = PinStore(self.settings.pins, path)
         self.keywords = {
             "model": "model.onnx",
             "data": [sample(1), sample(2)],
@@ -200,7 +202,7 @@ class Lab:
 
     @property
     def pin(self):
-        return self.settings.pin_store().read("test.py::test", "fake-box")
+        return self.store.read("test.py::test", "fake-box")
 
     def stored(self):
         return {path: path.read_bytes() for path in self.path.glob("trt_pins/**/*") if path.is_file()}

@@ -1,6 +1,7 @@
 """The layout and the example, as the docs describe them."""
 
 import ast
+import importlib.util
 import re
 import shutil
 from pathlib import Path
@@ -89,7 +90,8 @@ def test_every_export_resolves():
 
 
 def test_the_classifier_example_refuses_all_int8_and_passes_a_mix(project):
-    pytest.importorskip("sklearn")
+    if not importlib.util.find_spec("sklearn"):
+        pytest.skip("scikit-learn is not installed")
     ignored = shutil.ignore_patterns("models", "trt_pins", ".*")
     shutil.copytree(ROOT / "example_project", project.path / "example", ignore=ignored)
     trials = project.run("example/tests/test_classifier.py", "--trt-update", subprocess=True).passes().guard["trials"]

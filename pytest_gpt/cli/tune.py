@@ -37,7 +37,8 @@ def run(arguments: Namespace) -> int:
     if problem:
         last = [*COMMAND.in_full(problem).splitlines(), "Nothing was written."]
     else:
-        last = [f"Exported to {folder}: {', '.join(sums)}.", f"Open it with pytest_gpt.load({str(folder)!r})."]
+        written = ", ".join([*sums, "SHA256SUMS"])
+        last = [f"Exported to {folder}: {written}.", f"Open it with pytest_gpt.load({str(folder)!r})."]
     document = {
         "ok": not problem,
         "folder": None if problem else str(folder),

@@ -82,3 +82,12 @@ class Status(Word):
     NOT_CHECKED = "not checked"
     NO_LIMIT = "no limit"
     """It only measured. Reports leave it out."""
+
+
+class Origin(Enum):
+    """Where a candidate comes from. The value is how a report introduces its route."""
+
+    PINNED = "pinned"
+    REBUILT = "rebuilt from"
+    SEARCHED = "built from"
+    SUPPLIED = "given as"

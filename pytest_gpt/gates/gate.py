@@ -4,23 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Protocol
 
 from pytest_gpt.core.record import GateResult
+from pytest_gpt.core.verdicts import Origin
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.worker.client import Worker
 from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import Pin
-
-
-class Origin(Enum):
-    """Where a candidate comes from. The value is how a report introduces its route."""
-
-    PINNED = "pinned"
-    REBUILT = "rebuilt from"
-    SEARCHED = "built from"
-    SUPPLIED = "given as"
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from pytest_gpt.core import budget
 from pytest_gpt.core.advice import Step, Term
 from pytest_gpt.core.matched import LatencySpec
 from pytest_gpt.core.record import Figures, GateResult
-from pytest_gpt.core.verdicts import GateName, Status, Timing, Verdict
+from pytest_gpt.core.verdicts import GateName, Origin, Status, Timing, Verdict
 from pytest_gpt.gates.budget import FIND_FASTER, QUIETER
-from pytest_gpt.gates.gate import Candidate, Incumbent, Origin
+from pytest_gpt.gates.gate import Candidate, Incumbent
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.worker.client import WorkerError
 from pytest_gpt.store.engine import Engine

@@ -14,9 +14,9 @@ from pytest_gpt.core.identity import digest
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.record import Remarks, Trial, route_label
 from pytest_gpt.core.schema import to_plain
-from pytest_gpt.core.verdicts import DID_NOT_RUN, Verdict
+from pytest_gpt.core.verdicts import DID_NOT_RUN, Origin, Verdict
 from pytest_gpt.gates import accuracy
-from pytest_gpt.gates.gate import Candidate, Origin
+from pytest_gpt.gates.gate import Candidate
 from pytest_gpt.guard import exchange
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.settings import Settings

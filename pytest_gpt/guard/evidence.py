@@ -10,8 +10,8 @@ from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.record import Figures, GateResult, GateSummary, Record, Remarks, Trial
-from pytest_gpt.core.verdicts import NOTHING_CHECKED, GateName, Outcome, Status, Verdict
-from pytest_gpt.gates.gate import Candidate, Origin
+from pytest_gpt.core.verdicts import NOTHING_CHECKED, GateName, Origin, Outcome, Status, Verdict
+from pytest_gpt.gates.gate import Candidate
 from pytest_gpt.guard.pin_status import PinStatus
 from pytest_gpt.store.pin import Pin
 

@@ -14,12 +14,12 @@ from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem, counted, disk_problem
 from pytest_gpt.core.record import SUPPLIED_ROUTE, GateResult, Trial
 from pytest_gpt.core.routes import text_of
-from pytest_gpt.core.verdicts import Status, Verdict
+from pytest_gpt.core.verdicts import Origin, Status, Verdict
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.gates.accuracy import AccuracyGate
 from pytest_gpt.gates.budget import BudgetGate
 from pytest_gpt.gates.determinism import SteadinessGate
-from pytest_gpt.gates.gate import Candidate, Gate, Incumbent, Origin
+from pytest_gpt.gates.gate import Candidate, Gate, Incumbent
 from pytest_gpt.gates.resources import ResourceGate
 from pytest_gpt.gates.speed import SpeedGate
 from pytest_gpt.guard import case as cases
@@ -41,6 +41,7 @@ from pytest_gpt.search.finals import MORE_TIME
 from pytest_gpt.search.progress import Progress
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.pins import PinStore
 
 
 class Guard:
@@ -51,7 +52,7 @@ class Guard:
         self._runtimes = runtimes
         self._progress = progress
         self._stack = stack
-        self._store = settings.pin_store()
+        self._store = PinStore(settings.pins, settings.root, settings.store) if settings.pins else None
         self._evidence = Evidence()
         self._policy = Policy(settings, self._evidence)
 

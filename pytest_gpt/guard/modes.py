@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pytest_gpt.gates.gate import Origin
+from pytest_gpt.core.verdicts import Origin
 
 PINNED, REBUILT, SEARCHED = Origin.PINNED, Origin.REBUILT, Origin.SEARCHED
 

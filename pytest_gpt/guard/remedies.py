@@ -9,8 +9,7 @@ from pytest_gpt.core.advice import ACCEPTING, PINNING, Action, Step
 from pytest_gpt.core.matched import PLATFORM_PARTS, MatchedSet
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import route_label
-from pytest_gpt.core.verdicts import GateName, Status, Verdict
-from pytest_gpt.gates.gate import Origin
+from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
 from pytest_gpt.guard.evidence import Evidence
 from pytest_gpt.guard.pin_status import PinStatus
 from pytest_gpt.measure.worker.client import WorkerError

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_gpt.guard.modes import Mode
-from pytest_gpt.store.pins import PinStore
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,3 @@ class Settings:
     scheduler: str | None = None
     pinned_python: str | None = None
     imported: Import | None = None
-
-    def pin_store(self) -> PinStore | None:
-        return PinStore(self.pins, self.root, self.store) if self.pins else None

@@ -27,7 +27,7 @@ class Found:
 
 
 class Result:
-    """What a guard measured. Print it for a summary."""
+    """What a guard measured. Print it for a summary. In a failure's result, what was not reached is None."""
 
     route: str
     backend: str

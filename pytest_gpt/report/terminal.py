@@ -58,7 +58,7 @@ def _extras(record: Record, verbose: bool) -> Iterator[str]:
 
 def trial_table(trials: Sequence[Trial], winner: str | None, caption: str) -> Iterator[str]:
     tokens = [trial.route.split() for trial in trials]
-    shared = [token for token in tokens[0] if all(token in other for other in tokens)]
+    shared = [token for token in tokens[0] if len(tokens) > 1 and all(token in other for other in tokens)]
     yield caption + (f", all with {' '.join(shared)}:" if shared else ":")
     rows = [
         [

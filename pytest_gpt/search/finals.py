@@ -8,9 +8,9 @@ from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.record import route_label
-from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.core.verdicts import Origin, Verdict
 from pytest_gpt.gates.determinism import UNSTEADY, SteadinessGate
-from pytest_gpt.gates.gate import Candidate, Origin
+from pytest_gpt.gates.gate import Candidate
 from pytest_gpt.search.sweep import Sweep
 from pytest_gpt.store.journal import Measurement
 

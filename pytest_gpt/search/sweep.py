@@ -14,10 +14,10 @@ from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN, PairedTimer
 from pytest_gpt.core.record import GateResult, Trial, route_label
 from pytest_gpt.core.routes import Route, parse_route, text_of
-from pytest_gpt.core.verdicts import DID_NOT_RUN, GateName, Status, Verdict
+from pytest_gpt.core.verdicts import DID_NOT_RUN, GateName, Origin, Status, Verdict
 from pytest_gpt.gates import accuracy
 from pytest_gpt.gates.accuracy import AccuracyGate
-from pytest_gpt.gates.gate import Candidate, Gate, Origin
+from pytest_gpt.gates.gate import Candidate, Gate
 from pytest_gpt.gates.resources import ResourceGate
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Builders, Prebuilt

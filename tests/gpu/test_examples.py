@@ -1,3 +1,4 @@
+import importlib.util
 import shutil
 from pathlib import Path
 
@@ -23,7 +24,8 @@ SLOWDOWN = """
 
 @pytest.mark.parametrize("name", OVERFLOW)
 def test_update_check_replay_and_two_planted_regressions(project, name):
-    pytest.importorskip("torchvision")
+    if not importlib.util.find_spec("torchvision"):  # Importing it twice in one process fails.
+        pytest.skip("torchvision is not installed")
     path = Path(shutil.copy(EXAMPLES / f"test_{name}.py", project.path / "test_guard.py"))
     source = path.read_text()
 

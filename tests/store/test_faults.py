@@ -35,7 +35,7 @@ references, seen = first.references(old), set()
 for step in itertools.count():
     folder = root / "steps" / str(step)
     shutil.copytree(first.folder, folder / "trt_pins")
-    (folder / "engine_dir").mkdir()
+    (folder / "shelf").mkdir()
     os.environ["PYTEST_GPT_CACHE"] = str(folder / "cache")
     if not (child := os.fork()):
         def trace(frame, event, _):
@@ -53,7 +53,7 @@ for step in itertools.count():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
-@pytest.mark.parametrize("url", ["", "engine_dir"])
+@pytest.mark.parametrize("url", ["", "shelf"])
 def test_a_kill_at_any_line_of_a_write_leaves_a_whole_pin(project, url):
     old = pinned(project)
     subprocess.run([sys.executable, "-c", KILLED_AT_EACH_LINE, url], check=True)
@@ -131,7 +131,7 @@ def test_a_pin_that_could_not_be_read_back_is_not_written(project):
     pin, store = pinned(project), store_of(project)
     before = project.stored()
     with pytest.raises(Problem, match='"loss" cannot be None'):
-        store.write(dataclasses.replace(pin, loss=float("inf")), store.engine(pin), store.references(pin), pin)
+        store.write(dataclasses.replace(pin, loss=float("inf")), store.engine(pin).files, store.references(pin), pin)
     assert project.stored() == before
 
 

@@ -33,7 +33,7 @@ def test_a_pin_that_cannot_be_read_is_never_overwritten(project):
     pinned(project)
     good = project.pin
     texts = {
-        json.dumps({"format": 2}): "format 2, from a newer pytest-gpt",
+        json.dumps({"format": 3}): "format 3, from a newer pytest-gpt",
         json.dumps(good)[:99]: "is not a valid pin",
         json.dumps({**good, "route": 3}): '"route" cannot be 3',
         json.dumps({**good, "engine": [{"file": "../../model.onnx", "bytes": 1}]}): "is not a SHA-256",

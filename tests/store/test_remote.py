@@ -23,27 +23,27 @@ except ImportError:
 
 
 @pytest.fixture
-def engine_dir(project, cache):
+def shelf(project, cache):
     """A project whose files are only in its store."""
-    (project.path / "my engine_dir").mkdir()
+    (project.path / "my shelf").mkdir()
     pinned(project)
-    project.ini("trt_store = my engine_dir")
+    project.ini("trt_store = my shelf")
     assert len(command("push", "--json")["uploaded"]) == 2
     command("prune", "--delete")
     shutil.rmtree(cache)
     assert list(project.stored()) == [project.pin_path.relative_to(project.path)]
-    return project.path / "my engine_dir"
+    return project.path / "my shelf"
 
 
-def test_a_fresh_clone_fetches_once_and_a_damaged_cache_is_fetched_again(project, engine_dir, cache):
+def test_a_fresh_clone_fetches_once_and_a_damaged_cache_is_fetched_again(project, shelf, cache):
     project.run().passes()
     (engine,) = cache.glob("engines/*")
     engine.write_bytes(b"damaged")
-    assert store_of(project, "my engine_dir").engine(pinned_in(project))[0].stat().st_size > 1000
-    engine_dir.rename(project.path / "away")
+    assert store_of(project, "my shelf").engine(pinned_in(project)).files[0].stat().st_size > 1000
+    shelf.rename(project.path / "away")
     project.run().passes()
     assert "is not a folder" in command("verify", status=1)
-    assert "engine_dir" not in project.pin_path.read_text()
+    assert "shelf" not in project.pin_path.read_text()
 
 
 def pinned_in(project):
@@ -61,8 +61,8 @@ def pinned_in(project):
     ],
     ids=["missing", "changed", "longer", "unmounted", "not-set"],
 )
-def test_a_store_that_fails_is_no_missing_pin_and_cannot_be_accepted(project, engine_dir, cache, harm, words):
-    harm(project, *engine_dir.glob("engines/*"))
+def test_a_store_that_fails_is_no_missing_pin_and_cannot_be_accepted(project, shelf, cache, harm, words):
+    harm(project, *shelf.glob("engines/*"))
     before = project.stored()
     run = project.run("--trt-update", "--trt-accept").fails("error", words)
     assert "no pin" not in run.guard["message"]
@@ -70,9 +70,9 @@ def test_a_store_that_fails_is_no_missing_pin_and_cannot_be_accepted(project, en
     assert words in command("verify", status=1)
 
 
-def test_push_repairs_the_store_from_the_cache(project, engine_dir, cache):
+def test_push_repairs_the_store_from_the_cache(project, shelf, cache):
     command("export", "test_model", "out")
-    (engine,) = engine_dir.glob("engines/*")
+    (engine,) = shelf.glob("engines/*")
     engine.write_bytes(b"rot")
     command("verify", status=1)
     assert command("push", "--json")["uploaded"] == [f"engines/{engine.name}"]
@@ -82,7 +82,7 @@ def test_push_repairs_the_store_from_the_cache(project, engine_dir, cache):
     assert "Push from a machine that has it" in command("push", status=1)
 
 
-def test_no_pin_is_written_unless_the_store_gives_the_engine_back(project, engine_dir, monkeypatch):
+def test_no_pin_is_written_unless_the_store_gives_the_engine_back(project, shelf, monkeypatch):
     before = project.stored()
     project.model(mlp(seed=1))
     monkeypatch.setattr(local.LocalFileSystem, "put_file", lambda self, source, path: self.pipe_file(path, b"torn"))
@@ -91,9 +91,9 @@ def test_no_pin_is_written_unless_the_store_gives_the_engine_back(project, engin
 
 
 def test_a_store_can_be_tried_before_a_search(project):
-    (project.path / "engine_dir").mkdir()
-    store_of(project, "engine_dir").require_writable()
-    assert [path.name for path in project.path.glob("engine_dir/*")] == ["write-test"]
+    (project.path / "shelf").mkdir()
+    store_of(project, "shelf").require_writable()
+    assert [path.name for path in project.path.glob("shelf/*")] == ["write-test"]
     with pytest.raises(Problem, match="is not a folder"):
         store_of(project, "absent").require_writable()
 
@@ -106,23 +106,23 @@ def test_an_update_tries_the_store_before_it_builds(project):
 
 def test_prune_keeps_a_local_copy_that_the_store_has_lost(project):
     pinned(project)
-    (project.path / "engine_dir").mkdir()
-    command("push", "--trt-store=engine_dir")
-    shutil.rmtree(project.path / "engine_dir" / "engines")
-    assert "the store has no good copy" in command("prune", "--delete", "--trt-store=engine_dir")
+    (project.path / "shelf").mkdir()
+    command("push", "--trt-store=shelf")
+    shutil.rmtree(project.path / "shelf" / "engines")
+    assert "the store has no good copy" in command("prune", "--delete", "--trt-store=shelf")
     assert project.engine_path.exists()
     assert not list(project.path.glob("trt_pins/references/*"))
 
 
 def test_files_that_were_moved_to_the_store_by_hand_are_found(project):
     pin = pinned(project)
-    (project.path / "engine_dir").mkdir()
-    (project.path / "trt_pins" / "engines").rename(project.path / "engine_dir" / "engines")
-    assert store_of(project, f"file://{project.path}/engine_dir").engine(pin)[0].is_file()
+    (project.path / "shelf").mkdir()
+    (project.path / "trt_pins" / "engines").rename(project.path / "shelf" / "engines")
+    assert store_of(project, f"file://{project.path}/shelf").engine(pin).files[0].is_file()
 
 
 @pytest.mark.skipif(http_client is None, reason="aiohttp is not installed")
-def test_over_http_an_outage_is_not_a_missing_file(project, engine_dir):
+def test_over_http_an_outage_is_not_a_missing_file(project, shelf):
     answer = []
 
     class Handler(http.server.SimpleHTTPRequestHandler):
@@ -132,7 +132,7 @@ def test_over_http_an_outage_is_not_a_missing_file(project, engine_dir):
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=engine_dir)) as server:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=shelf)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         flag = f"--trt-store=http://127.0.0.1:{server.server_port}"
         try:
@@ -162,7 +162,7 @@ def test_a_clients_message_loses_its_secrets(monkeypatch):
 def test_a_missing_package_or_an_unfit_protocol_is_named(project, monkeypatch):
     pinned(project)
     assert "ends with the run" in command("push", "--trt-store=memory://pins", status=2)
-    assert "is a chain" in command("push", "--trt-store=simplecache::file://engine_dir", status=2)
+    assert "is a chain" in command("push", "--trt-store=simplecache::file://shelf", status=2)
     assert "Protocol not known" in command("push", "--trt-store=none://pins", status=1)
     monkeypatch.setitem(sys.modules, "fsspec", None)
     assert "pip install fsspec" in command("push", "--trt-store=.", status=1)
