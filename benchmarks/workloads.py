@@ -161,8 +161,10 @@ def _sentences(model: str, inputs: tuple[str, ...]) -> dict:
     if model.startswith("Xenova"):
         from tokenizers import Tokenizer
 
-        tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
-        tokenizer.no_padding()
+        settings = json.loads(Path(hf_hub_download(model, "tokenizer.json")).read_bytes())
+        tokenizer = Tokenizer.from_str(json.dumps({**settings, "padding": None}))
+        # From version 1 on it must be compiled, and transformers still needs an older one.
+        tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         tokens = [tokenizer.encode(line).ids for line in lines]
     else:
         from transformers import AutoTokenizer

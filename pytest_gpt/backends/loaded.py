@@ -9,10 +9,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+import numpy as np
+
 from pytest_gpt.backends.runtime import Runtime
+from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.device import on_device
-from pytest_gpt.data.signature import Signature, as_array, fit
+from pytest_gpt.data.signature import Signature, Tensor, as_array, fit
 from pytest_gpt.store.engine import Engine
 
 
@@ -66,7 +69,17 @@ class LoadedEngine:
             signature.check_names(inputs, self._name)
         bound: dict[str, Any] = {}
         for name, tensor in signature.inputs.items():
-            resident = on_device(inputs[name]) if self._runner.takes_device_arrays else None
+            value = inputs[name]
+            if type(value) is np.ndarray and _is_ready(value, tensor):
+                bound[name] = value
+                continue
+            resident = on_device(value) if self._runner.takes_device_arrays else None
             fits = resident and resident.dtype == tensor.dtype and tensor.takes(resident.shape)
-            bound[name] = resident if fits else fit(inputs[name], tensor, f'{self._name}: input "{name}"')
+            bound[name] = resident if fits else fit(value, tensor, f'{self._name}: input "{name}"')
         return bound
+
+
+def _is_ready(array: Array, tensor: Tensor) -> bool:
+    """Whether `fit` would return it as it is. A service pays for this on every call."""
+    dtype = array.dtype
+    return dtype is tensor.dtype and not dtype.hasobject and array.flags.c_contiguous and tensor.takes(array.shape)

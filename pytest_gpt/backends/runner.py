@@ -6,7 +6,9 @@ import functools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from pytest_gpt.backends import cpu
 from pytest_gpt.core.metrics import Array, Arrays
@@ -76,7 +78,7 @@ class FunctionRunner(Runner):
                 "Make it return a dict from output name to array.",
             )
         # Copied, since runtimes reuse their buffers.
-        return {str(name): as_array(value, f'output "{name}"').copy() for name, value in outputs.items()}
+        return {str(name): _array(name, value).copy() for name, value in outputs.items()}
 
     def bare_call(self, inputs: Arrays) -> Callable[[], object]:
         return lambda: self._function(dict(inputs))
@@ -85,3 +87,8 @@ class FunctionRunner(Runner):
         if close := getattr(self._function, "close", None):
             close()
         del self._function
+
+
+def _array(name: str, value: object) -> Array:
+    is_plain = type(value) is np.ndarray and value.dtype.kind in "fiub" and value.dtype.isnative
+    return cast(Array, value) if is_plain else as_array(value, f'output "{name}"')

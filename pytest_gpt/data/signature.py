@@ -28,7 +28,12 @@ class Tensor:
     def takes(self, shape: tuple[int, ...]) -> bool:
         if self.shape is None:
             return True
-        return len(shape) == len(self.shape) and all(a in (None, b) for a, b in zip(self.shape, shape, strict=False))
+        if len(shape) != len(self.shape):
+            return False
+        for axis, size in enumerate(self.shape):  # noqa: SIM110 - a service pays for a generator on every call
+            if size is not None and size != shape[axis]:
+                return False
+        return True
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_gpt.core.advice import Action, Step, Term
-from pytest_gpt.core.blind_spots import FlatColumns
 from pytest_gpt.core.findings import AccuracySummary
+from pytest_gpt.core.flat_columns import FlatColumns
 from pytest_gpt.core.record import Figures, GateResult, SampleLoss
 from pytest_gpt.core.verdicts import GateName, Status, Verdict
 from pytest_gpt.data.samples import Samples

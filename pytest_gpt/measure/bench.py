@@ -11,8 +11,8 @@ from pathlib import Path
 
 from pytest_gpt.backends.protocol import Device
 from pytest_gpt.core import accuracy, budget
-from pytest_gpt.core.blind_spots import FlatColumns
 from pytest_gpt.core.findings import AccuracySummary
+from pytest_gpt.core.flat_columns import FlatColumns
 from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.race import Loader, PairedTimer

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pytest_gpt import Backend
 
 FORMAT = 1
@@ -85,18 +83,21 @@ class OpenVinoBackend(Backend):
 class _Request:
     def __init__(self, compiled: Any) -> None:
         self._request = compiled.create_infer_request()
-        self._inputs = [port.get_names() for port in compiled.inputs]
+        self._inputs = [list(port.get_names()) for port in compiled.inputs]
         self._outputs = [_output_name(port) for port in compiled.outputs]
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        feed = []
-        for names in self._inputs:
-            array = next((inputs[name] for name in names if name in inputs), None)
-            if array is None:
+        """The outputs are views of the request's own tensors."""
+        feed = {}
+        for index, names in enumerate(self._inputs):
+            for name in names:
+                if name in inputs:
+                    feed[index] = inputs[name].astype(str) if inputs[name].dtype.hasobject else inputs[name]
+                    break
+            else:
                 raise ValueError(f'the engine takes an input "{min(names)}" that the sample lacks')
-            feed.append(array.astype(str) if array.dtype == object else array)
         results = self._request.infer(feed, share_outputs=True)
-        return {name: np.asarray(results[index]) for index, name in enumerate(self._outputs)}
+        return dict(zip(self._outputs, results.values(), strict=True))
 
 
 def _output_name(port: Any) -> str:
