@@ -105,7 +105,7 @@ def main() -> None:
         print(f"ours     {our_seconds:6.1f} s  {guard['route']}", flush=True)
         their_seconds, route, engine = as_trtexec(case, checked)
         print(f"trtexec  {their_seconds:6.1f} s  {route}", flush=True)
-        samples = list(map(case.workload.data.inputs, case.workload.timed.values()))
+        samples = list(map(case.workload.data.inputs, case.workload.by_size.values()))
         ratio = time_ratio(given.backend, pinned_engine(Path(ours)), engine, samples)
     print(f"{their_seconds / our_seconds:.2f}x as fast; our winner takes {ratio:.3f} times as long as theirs")
 

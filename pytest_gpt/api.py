@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-import shutil
 import sys
-import tempfile
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -25,6 +23,7 @@ from pytest_gpt.report.spelling import PYTHON
 from pytest_gpt.store import export, files
 from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.scratch import Scratch
 
 if TYPE_CHECKING:
     from pytest_gpt.report.result import Result
@@ -44,6 +43,7 @@ def tune(
     tolerance: object = None,
     holdout: object = None,
     latency: object = None,
+    determinism: str | None = None,
     routes: object = None,
     engine: object = None,
     search: str | None = None,
@@ -79,7 +79,7 @@ def tune(
         problem, passed = outcome.problem, outcome.passed
         winner = (passed.pin, _kept(passed.engine)) if passed else None
     found = Found(PYTHON.record(outcome.record, problem), winner)
-    result = Result(lambda: found)
+    result = Result.of(found)
     if problem is None:
         return result
     if problem.verdict is Verdict.INVALID:
@@ -110,7 +110,9 @@ def load(folder: str | os.PathLike[str], *, plugins: Sequence[str | os.PathLike[
     known = pin.outlines.get(pin.matched.reference)
     try:
         engine = Engine([file.absolute() for file in paths])
-        return LoadedEngine(runtime, engine, libraries, outline.signature(known) if known else None, "engine")
+        return LoadedEngine(
+            runtime, engine, libraries, outline.signature(known) if known else None, "engine", pin.matched.supplied
+        )
     except Exception as error:  # A runtime raises anything.
         advice = f"It was checked with {pin.matched.platform.runtime}. Install that, or tune and export it again."
         if len(libraries) < len(pin.matched.plugins):
@@ -161,12 +163,7 @@ def _seconds(name: str, value: object) -> float:
 
 def _kept(engine: Engine) -> Engine:
     """A copy that lasts as long as anything refers to it."""
-    folder = tempfile.mkdtemp(prefix="pytest-gpt-")
-    copy = engine.copied_to(Path(folder))
-    weakref.finalize(copy, _delete, folder, os.getpid())
+    scratch = Scratch()
+    copy = engine.copied_to(scratch.path)
+    weakref.finalize(copy, scratch.close)
     return copy
-
-
-def _delete(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # Not when a forked child ends.
-        shutil.rmtree(folder, ignore_errors=True)

@@ -26,12 +26,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "update": "tune and pin each guard whose pin is missing or stale",
         "accept": "let --trt-update pin a weaker guard, a slower engine or references that moved",
         "update-in-ci": "allow --trt-update although the variable CI is set",
-        "strict": "fail, not skip, when a speed gate cannot decide",
+        "strict": "fail, not skip, when a speed gate cannot decide; and fail on a pin without a test",
         "dry-run": "list the routes and build nothing",
     }.items():
         option(f"--trt-{flag}", action="store_true", help=text)
     option("--trt-backend", metavar="NAME", default="auto", help="for guards that name none (default: auto)")
     option("--trt-require", metavar="NAME", action="append", default=[], help="fail, not skip, without this backend")
+    option("--trt-accept-only", metavar="KINDS", help="as --trt-accept, for these verdicts only, as in slower,weaker")
     option("--trt-timeout", metavar="SECONDS", help="time limit for one route (default: 1800)")
     option("--trt-budget", metavar="SECONDS", help="start no new route after this long in a sweep")
     option("--trt-max-routes", metavar="N", help="most routes in a full search (default: 10000)")
@@ -54,8 +55,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        f"{_MARKER}(model=, data=, tolerance=, holdout=, latency=, routes=, engine=, search=, groups=, shapes=, "
-        "backend=, plugins=, max_engine_mb=, max_memory_mb=): guard the accuracy and speed of a pinned engine",
+        f"{_MARKER}(model=, data=, tolerance=, holdout=, latency=, determinism=, routes=, engine=, groups=, shapes=, "
+        "search=, backend=, plugins=, max_engine_mb=, max_memory_mb=): guard the accuracy and speed of a pinned engine",
     )
     config.addinivalue_line(
         "markers",
@@ -63,8 +64,12 @@ def pytest_configure(config: pytest.Config) -> None:
         "topk_case; takes the options of check_topk",
     )
     flagged = any(value and value != "auto" for name, value in vars(config.option).items() if name.startswith("trt_"))
-    # An xdist controller collects nothing, so it cannot wait to see a marker.
-    if flagged or getattr(config.option, "dist", "no") != "no":
+    # Pins are watched even if every marker has gone. An xdist controller collects nothing, so it cannot wait for one.
+    if (
+        flagged
+        or (config.rootpath / config.getini("trt_pins")).is_dir()
+        or getattr(config.option, "dist", "no") != "no"
+    ):
         _wake(config)
 
 

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.runtime import Runtime
+from pytest_gpt.store.pin import _seal
 
 import warm
 
@@ -186,7 +187,7 @@ class Project:
     def edit_pin(self, platform=None, **fields):
         pin = {**self.pin, **fields}
         pin["matched"]["platform"].update(platform or {})
-        self.pin_path.write_text(json.dumps(pin))
+        self.pin_path.write_text(json.dumps({**pin, "seal": _seal(pin)}))
 
     def stored(self):
         """Every byte under trt_pins/."""

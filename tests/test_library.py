@@ -18,6 +18,7 @@ import pytest
 from pytest_gpt import GuardFailed, Latency, Tolerance, load, tune
 from pytest_gpt.cli import main
 from pytest_gpt.store import files
+from pytest_gpt.store.pin import _seal
 
 from support import ONE_THREAD, batch, endless, mlp
 
@@ -126,7 +127,7 @@ def test_a_bad_argument(project, keywords, words):
 def reseal(folder, change):
     pin = json.loads((folder / "pin.json").read_text())
     change(pin)
-    (folder / "pin.json").write_text(json.dumps(pin))
+    (folder / "pin.json").write_text(json.dumps({**pin, "seal": _seal(pin)}))
     (folder / "SHA256SUMS").write_text(f"{files.sha256(folder / 'pin.json')}  pin.json\n")
 
 

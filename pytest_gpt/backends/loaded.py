@@ -23,12 +23,18 @@ class LoadedEngine:
     """Call it with keyword arrays or a dict, from any thread; it returns a dict from output name to array."""
 
     def __init__(
-        self, runtime: Runtime, engine: Engine, plugins: Sequence[Path], signature: Signature | None, name: str
+        self,
+        runtime: Runtime,
+        engine: Engine,
+        plugins: Sequence[Path],
+        signature: Signature | None,
+        name: str,
+        is_own: bool = False,
     ) -> None:
-        """`name` is what messages call it."""
+        """`name` is what messages call it. An engine that `is_own`, the user's, may take less than its model does."""
         with ExitStack() as stack:
             runner = runtime.load(engine, plugins, stack)
-            self._signature = signature or runner.signature()
+            self._signature = (runner.signature() or signature) if is_own else (signature or runner.signature())
             self._stack = stack.pop_all()
         self._runner, self._name, self._closed = runner, name, False
         self._turn = nullcontext() if runner.thread_safe else threading.Lock()

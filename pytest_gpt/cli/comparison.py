@@ -7,16 +7,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pytest_gpt.cli.project import composed
 from pytest_gpt.core import matched
 from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.record import route_label
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.report import figures
 from pytest_gpt.store.answers import Answers
+from pytest_gpt.store.names import composed
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import same_subject
 
-STATUSES = ("broken", "deleted", "weaker", "accepted", "changed", "renamed", "added", "same")
+STATUSES = ("broken", "deleted", "weaker", "accepted", "orphaned", "changed", "renamed", "added", "same")
 """Worst first."""
 
 SampleKeys = Callable[[Pin], set[str] | None]
@@ -53,10 +54,17 @@ def between(old: Sequence[Pin | Answers], new: Sequence[Pin | Answers], keys: Sa
 def of_pair(old: Pin | Answers, new: Pin | Answers, keys: SampleKeys) -> Difference:
     if isinstance(old, Pin) and isinstance(new, Pin):
         gone, doubts = _samples_gone(old, new, keys)
-        weaker = [*matched.weakenings(old.matched, new.matched, gone), *doubts]
+        before, after = old.matched, new.matched
+        if old.format != new.format or (
+            old.format > 1 and (old.references, before.probed) != (new.references, after.probed)
+        ):
+            before, after = before.unprobed(), after.unprobed()  # The update has compared the functions.
+        weaker = [*matched.weakenings(before, after, gone), *doubts]
         accepted = list((Counter(new.accepted) - Counter(old.accepted)).elements())
-        accepted = [text for text in accepted if not (weaker and text.startswith("weaker:"))]
-        changes = [*matched.changes(old.matched, new.matched).values(), *_result_changes(old, new)]
+        kind = f"{Verdict.WEAKER}: "
+        weaker = weaker or [text.removeprefix(kind) for text in accepted if text.startswith(kind)]
+        accepted = [text for text in accepted if not text.startswith(kind)]
+        changes = [*matched.changes(before, after).values(), *_result_changes(old, new)]
     else:
         assert isinstance(old, Answers)
         assert isinstance(new, Answers)
@@ -99,7 +107,7 @@ def _samples_gone(old: Pin, new: Pin, keys: SampleKeys) -> tuple[dict[str, int],
     gone, doubts = {}, []
     for part in ("data", "holdout"):
         was, now = getattr(old.matched, part), getattr(new.matched, part)
-        if was is None or (now and now.sha256 == was.sha256):
+        if was is None or (now and now.same_as(was)):
             continue
         if now is None:
             gone[part] = was.count
@@ -133,6 +141,8 @@ def _result_changes(old: Pin, new: Pin) -> Iterator[str]:
     if old.creep.over_best != new.creep.over_best:
         before = f"{old.creep.worst:.2f}x before"
         yield f"creep: {new.creep if new.creep.over_best else 'none'}; {before}"
+    if old.drift != new.drift:
+        yield f"drift: {new.drift if new.drift.updates else 'none'}"
     if old.in_store != new.in_store:
         yield f"the engine and references moved {'into' if new.in_store else 'out of'} a store"
 

@@ -16,7 +16,7 @@ from pytest_gpt.cli.project import Project
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.text import one_line
 from pytest_gpt.report.markdown import code_block
-from pytest_gpt.store import answers, documents, files
+from pytest_gpt.store import answers, documents, files, orphans
 from pytest_gpt.store import pin as pin_format
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.arrays import Archive
@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> int:
     found = _of_files(arguments) if arguments.new else _since_revision(arguments)
     found.sort(key=lambda one: (STATUSES.index(one.status), one.test, one.target))
     counts = Counter(one.status for one in found)
-    failing = {"broken", "deleted", "weaker", *(["accepted"] if arguments.strict else [])} & counts.keys()
+    failing = {"broken", "deleted", "weaker", *(["accepted", "orphaned"] if arguments.strict else [])} & counts.keys()
     verdict = ", ".join(f"{count} {status}" for status, count in counts.items()) + ". "
     verdict += "This needs a review." if failing else "No guard got weaker, and no pin was deleted."
     details = [one_line(line) for one in found if one.status != "same" for line in _lines(one)]
@@ -74,6 +74,9 @@ def _since_revision(arguments: Namespace) -> list[Difference]:
                 found.append(Difference("broken", store.name(path), "", changes=[problem.headline]))
     if not (old or found or contents):
         raise project.no_pins()
+    for pin in contents.pins.values():
+        if why := orphans.why_gone(pin.test, store.root):
+            found.append(Difference("orphaned", pin.test, pin.target, changes=[f"nothing checks it: {why}"]))
     new: list[Pin | Answers] = [*contents.pins.values(), *contents.answers.values()]
     return found + comparison.between(old, new, lambda pin: _sample_keys(pin, [store], revision))
 

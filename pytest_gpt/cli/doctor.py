@@ -1,11 +1,11 @@
-"""`pytest-gpt doctor`: what would keep a guard from running here, or in a fresh clone. It changes nothing."""
+"""`pytest-gpt doctor`: what would keep a guard from running here, or in a fresh clone. It changes no tracked file."""
 
 from __future__ import annotations
 
 import platform
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -123,6 +123,14 @@ def _git(store: PinStore, contents: Contents) -> Iterator[Check]:
     local = [store.folder / kind / blob.file for pin in pins if not pin.in_store for kind, blob in pin.blobs]
     if git.having(store.root, local, "filter", "lfs") and not git.has_lfs(store.root):
         found.append(Check("fail", "git", "the engines are under Git LFS, which is not installed; install git-lfs"))
+    with suppress(OSError):
+        if git.forbid_merges_in_this_clone(store.root, store.folder):
+            rule = git.merge_rule(store.root, store.folder)
+            yield Check(
+                "note",
+                "git",
+                f"pins are no longer merged by lines in this clone; for all, add to .gitattributes: {rule}",
+            )
     yield from dict.fromkeys(found) or [Check("ok", "git", "no pinned file is ignored, taken for text or too large")]
 
 

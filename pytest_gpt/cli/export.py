@@ -17,6 +17,10 @@ def run(arguments: Namespace) -> int:
     pin = project.choose(arguments.pin, arguments.target)
     sums = export.write(arguments.folder, pin, project.store.engine(pin))
     platform, warnings = pin.matched.platform, list(ModelFiles(project.store.root).changed(pin))
+    if pin.matched.supplied:
+        warnings.append(
+            "these are the pinned bytes; pytest checks today's engine=, which may differ until --trt-update"
+        )
     lines = [
         f"Exported {pin.test} to {arguments.folder}: {', '.join(sums)}, SHA256SUMS.",
         f"It was checked with {platform.runtime} on {platform.device}, from the route {route_label(pin.route)}",

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
-from pathlib import Path
 
-from pytest_gpt.cli.project import Project, composed
+from pytest_gpt.cli.project import Project
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.hooks import asking
-from pytest_gpt.store import files
+from pytest_gpt.store import orphans
+from pytest_gpt.store.names import composed
 
 
 def find(project: Project) -> tuple[dict[str, str], list[str]]:
@@ -28,28 +27,9 @@ def find(project: Project) -> tuple[dict[str, str], list[str]]:
     for file, tests in sorted(by_file.items()):
         here = {test for test in collected if test.startswith(composed(f"{file}::"))}
         for test in sorted(test for test in tests if composed(test) not in here):
-            if file not in present:
-                gone[test] = f"{file} is gone"
-            elif here and _left_the_file(composed(test), here, root / file):
-                gone[test] = f"{test} is gone"
+            made_on_the_fly = any(other.partition("[")[0] == composed(test).partition("[")[0] for other in here)
+            if (here or file not in present) and not made_on_the_fly and (why := orphans.why_gone(test, root)):
+                gone[test] = why
             else:
                 notes.append(f"kept the pin of {test}: it is not collected here; if it is gone, delete its pin")
     return gone, notes
-
-
-def _left_the_file(test: str, collected: set[str], path: Path) -> bool:
-    function = _without_case(test)
-    if any(_without_case(other) == function for other in collected):
-        return False
-    text = composed(files.text_of(path))
-    # A test that is inherited or imported with * is not named in its file, and can depend on the machine.
-    if re.search(r"import\s+\*", text):
-        return False
-    *classes, name = function.split("::")[1:]
-    inherits = any(re.search(rf"class\s+{re.escape(part)}\s*\(", text) for part in classes)
-    return any(not re.search(rf"\b{re.escape(part)}\b", text) for part in (classes if inherits else [*classes, name]))
-
-
-def _without_case(test: str) -> str:
-    file, _, names = test.partition("::")
-    return f"{file}::{names.partition('[')[0]}"

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import glob
-import math
 import os
 import shlex
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_gpt.backends import registry
-from pytest_gpt.cli import made_up, output
+from pytest_gpt.cli import first_tolerance, made_up, output
 from pytest_gpt.cli.made_up import literal
 from pytest_gpt.cli.project import Project
+from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.data.signature import Signature, Tensor, kind_of
+from pytest_gpt.data.paths import Paths
+from pytest_gpt.data.samples import named
+from pytest_gpt.data.signature import Signature
+from pytest_gpt.data.sources import SampleSource
 from pytest_gpt.models.onnx import onnx_files
-from pytest_gpt.store import files
+from pytest_gpt.store import files, git
 from pytest_gpt.store.pins import LARGE_BYTES
 
 _STARTERS = (f'"{name}": "{kind.starter_routes}"' for name, kind in sorted(registry.automatic().items()))
@@ -39,17 +43,19 @@ def run(arguments: Namespace) -> int:
 
     keywords = [f"model={_from_test(path, test)},"]
     if arguments.data:
+        samples = _given_samples(arguments.data, signature)
         head = ["import pytest", "", "from pytest_gpt import Latency, Tolerance"]
         keywords += [f"data={_from_test(Path(arguments.data), test)},", _ROUTES]
     else:
         head = ["import numpy as np", "import pytest", "", "from pytest_gpt import Latency, Tolerance", "", ""]
         head.append(made_up.function(model, path, signature, arguments.shape))
+        samples = made_up.samples_of(head[-1])
         keywords += [
             'data=made_up_samples,  # or "samples/*.npz", with one call\'s inputs in each file',
             "# Only real samples can admit a lower precision. Once you have them, search with:",
             f"# {_ROUTES}",
         ]
-    keywords += [*_tolerance(signature), "latency=Latency(max_regression=0.05),"]
+    keywords += [*first_tolerance.lines(path, signature, samples), "latency=Latency(max_regression=0.05),"]
     marker = ["@pytest.mark.trt_tune(", *(f"    {line}" for line in keywords), ")"]
     body = [f"def test_{name}():", '    """The marker is the test. For checks of your own, take trt_engine."""']
     with files.atomic(test) as file:
@@ -59,6 +65,8 @@ def run(arguments: Namespace) -> int:
         with open("pytest.ini", "x", encoding="utf-8") as ini:
             ini.write("# This file makes its folder pytest's rootdir, where trt_pins/ lives.\n[pytest]\n")
         written.append("pytest.ini")
+    if git.forbid_merges(project.store.root, project.store.folder, project.store.root / ".gitattributes"):
+        written.append(os.path.relpath(project.store.root / ".gitattributes"))
 
     notes = [] if arguments.data else ["Its samples are made up, so it tries no lower precision. Give it real ones."]
     if not Path(os.path.abspath(path)).is_relative_to(project.store.root):
@@ -73,7 +81,7 @@ def run(arguments: Namespace) -> int:
         f"Then commit the test, the model and {project.store.name(project.store.folder)}/.",
     ]
     document = {"written": written, "notes": notes}
-    return output.result(arguments, document, [f"Wrote {' and '.join(written)}.", *notes, *steps])
+    return output.result(arguments, document, [f"Wrote {', '.join(written)}.", *notes, *steps])
 
 
 def _check(arguments: Namespace, test: Path) -> None:
@@ -94,17 +102,7 @@ def _from_test(path: Path, test: Path) -> str:
         return literal(path.absolute().as_posix())
 
 
-def _tolerance(signature: Signature) -> list[str]:
-    by_output = {name: _for_output(tensor) for name, tensor in signature.outputs.items()}
-    if len(kinds := set(by_output.values())) == 1:
-        return [f"tolerance={kinds.pop()},"]
-    return ["tolerance={", *(f"    {literal(name)}: {text}," for name, text in by_output.items()), "},"]
-
-
-def _for_output(tensor: Tensor) -> str:
-    if kind_of(tensor.dtype) != "float":
-        return 'Tolerance("lInf", 0.5)'
-    # Of a single score, a cosine sees only the sign.
-    if tensor.shape is not None and math.prod(size or 2 for size in tensor.shape[1:]) == 1:
-        return 'Tolerance("l0", 0.01, atol=0.001, rtol=0.01)'
-    return 'Tolerance("cos", 0.01)'
+def _given_samples(data: str, signature: Signature) -> Iterator[Arrays]:
+    here = Path.cwd()
+    for _, values in SampleSource("data", data, Paths(here, here, here)):
+        yield signature.bind(named(values, signature, {}, "data"), "data")

@@ -12,6 +12,7 @@ import onnx
 
 from pytest_gpt.backends import registry
 from pytest_gpt.core.accuracy import has_nan
+from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.data.signature import Signature, Tensor, as_array, kind_of
 from pytest_gpt.measure.worker.client import Loaded, Worker, WorkerError
@@ -111,7 +112,7 @@ def literal(text: str) -> str:
 
 
 @contextmanager
-def _loaded(path: Path) -> Iterator[Loaded]:
+def loaded_model(path: Path) -> Iterator[Loaded]:
     with closing(Worker(registry.find(registry.REFERENCE), _TIMEOUT)) as worker, ExitStack() as stack:
         try:
             loaded = stack.enter_context(worker.load(Engine([path.absolute()])))
@@ -124,16 +125,19 @@ def _loaded(path: Path) -> Iterator[Loaded]:
         yield loaded
 
 
-def _failure(source: str, path: Path) -> str | None:
+def samples_of(source: str) -> Iterator[Arrays]:
     scope: dict[str, object] = {"np": np}
     # The very text of the test is tried. The model's part in it is only its input names, as literals.
     exec(source, scope)
     samples = scope["made_up_samples"]
     assert callable(samples)
-    with _loaded(path) as loaded:
+    return ({name: as_array(value, name) for name, value in sample.items()} for sample in samples())
+
+
+def _failure(source: str, path: Path) -> str | None:
+    with loaded_model(path) as loaded:
         try:
-            for sample in samples():
-                inputs = {name: as_array(value, name) for name, value in sample.items()}
+            for inputs in samples_of(source):
                 if any(map(has_nan, loaded.worker.ask("run", loaded.handle, inputs).values())):
                     return "an output has NaN"
         except (WorkerError, MemoryError, ValueError) as error:

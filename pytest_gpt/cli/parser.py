@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--routes", metavar="EXPRESSION", help="as in --routes='-precision=[fp32|int8]' (default: auto)")
     tune.add_argument("--engine", metavar="PATH", help="check and export this engine of your own, and search nothing")
     tune.add_argument("--holdout", metavar="GLOB", action="append", help="samples that the search does not steer by")
+    tune.add_argument("--determinism", choices=("repeat", "batch"), help="drop engines whose outputs vary")
     tune.add_argument("--search", metavar="ORDER", help="fast, mixed or full (default: mixed)")
     tune.add_argument("--backend", metavar="NAME", help="default: auto")
     tune.add_argument("--budget", metavar="SECONDS", type=_seconds, help="start no new route after this long")
@@ -79,7 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("old", metavar="REV_OR_OLD.json", help="a git revision to compare the work tree with, or a pin")
     diff.add_argument("new", metavar="NEW.json", nargs="?", type=Path)
     diff.add_argument("--markdown", action="store_true", help="print text for a pull request")
-    diff.add_argument("--strict", action="store_true", help="exit with 1 for whatever took --trt-accept, too")
+    diff.add_argument(
+        "--strict", action="store_true", help="exit with 1 for what was accepted, and for a pin without a test"
+    )
 
     command("verify", "check that every pin can be read, and that its files are there and unchanged")
     command("push", "upload every pin's engine and references to the store")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import unicodedata
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from pytest_gpt.hooks import asking
 from pytest_gpt.store import answers
 from pytest_gpt.store import pin as pin_format
 from pytest_gpt.store.answers import Answers
+from pytest_gpt.store.names import composed
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PinStore
 
@@ -93,8 +93,3 @@ class Project:
             return found
         advice = [nearest(wanted, sorted({pin.test for pin in pins}))] if pins else []
         raise Problem(f"{wanted} is not a file, nor a test with a pinned engine", *advice, "See:  pytest-gpt list")
-
-
-def composed(test: str) -> str:
-    """macOS may spell an accent as two characters."""
-    return unicodedata.normalize("NFC", test)

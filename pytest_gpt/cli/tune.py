@@ -21,7 +21,7 @@ from pytest_gpt.store import export
 def run(arguments: Namespace) -> int:
     folder = Path(arguments.output).expanduser()
     export.require_unused(folder)
-    keywords = {name: getattr(arguments, name) for name in ("model", "engine", "search", "backend")}
+    keywords = {name: getattr(arguments, name) for name in ("model", "engine", "search", "backend", "determinism")}
     keywords["routes"] = "auto" if arguments.routes is None and not arguments.engine else arguments.routes
     keywords["tolerance"] = list(map(_tolerance, arguments.tolerance))
     for name, given in (("data", arguments.data), ("holdout", arguments.holdout)):
@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> int:
         problem, passed = result.problem, result.passed
         sums = export.write(folder, passed.pin, passed.engine) if passed else {}
     record = COMMAND.record(result.record, problem)
-    if problem and not record.trials:
+    if problem and problem.verdict in (Verdict.INVALID, Verdict.UNAVAILABLE):
         output.failure(problem, arguments.json, COMMAND)
         return 2 if problem.verdict is Verdict.INVALID else 1
     if problem:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from pytest_gpt.core.verdicts import Verdict
+
 
 class Action(Enum):
     SEARCH = auto()
@@ -14,7 +16,7 @@ class Action(Enum):
     UPDATE = auto()
     UPDATE_BY_REPLAY = auto()
     ACCEPT = auto()
-    """Repeat this run and pin its result, whatever needs accepting."""
+    """Repeat this run and pin its result, accepting a verdict."""
     UPDATE_AND_ACCEPT = auto()
     SEARCH_AND_ACCEPT = auto()
     FORBID_SKIP = auto()
@@ -54,3 +56,5 @@ class Step:
 
     text: str
     action: Action | None = None
+    accepts: Verdict | None = None
+    """For an action that accepts: what, and no more."""

@@ -1,4 +1,4 @@
-"""What a tolerance fails to see: outputs that it lets be zero, and columns that an engine flattens."""
+"""What a tolerance fails to see: outputs that it lets be zero, or broken in another plain way."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from pytest_gpt.core import accuracy, metrics
+from pytest_gpt.core import accuracy, decoys, metrics
 from pytest_gpt.core.findings import AccuracySummary
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, listing
@@ -19,6 +19,7 @@ def refuse_vacuous_tolerance(
     """Refuse a rule that all-zero outputs pass on every `(inputs, references)`. Return warnings for lesser cases."""
     warnings = []
     bites = False
+    unseen: list[str] = []
     for rule in rules:
         warnings += _signs_only(rule, rules, samples())
         parts = [rule] if rule.tolerance.on else [Rule(rule.tolerance, (name,)) for name in rule.outputs]
@@ -32,12 +33,13 @@ def refuse_vacuous_tolerance(
         if blind:
             warnings.append(f"all zeros in {listing(blind)} would pass {rule.spec()}; give it a tolerance of its own")
         bites = bites or any(caught)
+        unseen += blind
     if not bites:
         raise Problem(
             "the tolerance guards nothing: every reference is all zeros or empty, so all-zero outputs would pass",
             "Add samples on which the model has something to say.",
         )
-    return warnings
+    return [*warnings, *decoys.warnings(rules, samples, unseen)]
 
 
 def _signs_only(rule: Rule, rules: Sequence[Rule], samples: Iterable[tuple[Arrays, Arrays]]) -> list[str]:

@@ -1,9 +1,11 @@
-"""Small slowdowns, each within the margin or accepted, added up over a pin's updates."""
+"""Small slowdowns and small moves of the references, each within its limit, added up over a pin's updates."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+_NOISE = 0.01
 
 
 @dataclass(frozen=True)
@@ -36,3 +38,23 @@ class Creep:
         return (
             f"{self.worst - 1:.0%} slower than the fastest earlier pin at shape {shape}, in {steps} ({self.worst:.2f}x)"
         )
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far the references may have moved since a move was accepted, in steps that were each within the limit."""
+
+    share: float = 0.0
+    """Of the tolerance. It is a bound: steps back and forth add up too."""
+    updates: int = 0
+
+    def after(self, step: float, squared: bool) -> Drift:
+        """A loss that is `squared`, as `cos` and `l2` are, adds up by its roots."""
+        if step < _NOISE:
+            return self
+        total = (self.share**0.5 + step**0.5) ** 2 if squared else self.share + step
+        return Drift(round(total, 4), self.updates + 1)
+
+    def __str__(self) -> str:
+        steps = "1 update" if self.updates == 1 else f"{self.updates} updates"
+        return f"the references have moved by up to {self.share:.0%} of the tolerance, in {steps}"

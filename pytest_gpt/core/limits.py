@@ -13,6 +13,8 @@ from pytest_gpt.core.problem import nearest
 POOLED_METRICS = ("labels", "overlap")
 """These are averaged over all rows of a set. Under any other the worst sample decides."""
 METRICS = ("l0", "l1", "l2", "lInf", "cos")
+SQUARED_METRICS = ("l2", "cos")
+"""These grow with the square of a small error."""
 _NAMES = (*METRICS, *POOLED_METRICS, "indices")
 
 LossFunction = Callable[[Any, Any], float]

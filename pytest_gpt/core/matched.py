@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import platform
+import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_gpt.core.problem import counted, listing
+from pytest_gpt.core.schema import FORMAT_2
 
 KEYWORDS = ("model", "data", "holdout", "tolerance", "latency", "routes", "search", "groups", "shapes")
 PLATFORM_PARTS = ("runtime", "driver", "device")
+DETERMINISM = (None, "repeat", "batch")
+"""Each asks for all that the one before does."""
+
+_ROUNDING = 0.01
 
 
 @dataclass(frozen=True)
@@ -36,11 +42,16 @@ class Source:
     name: str
     sha256: str
     count: int = 1
+    identity: str = field(default="", metadata=FORMAT_2)
+    """A digest without what `sha256` has by accident: the order of samples, or what earlier calls left in a module."""
+
+    def same_as(self, other: Source) -> bool:
+        return self.identity == other.identity if self.identity and other.identity else self.sha256 == other.sha256
 
 
 @dataclass(frozen=True)
 class RuleSpec:
-    """A rule as a pin stores it. Functions appear as `name@digest`."""
+    """A rule as a pin stores it. A function appears as `name()`, and in format 1 as `name@digest`."""
 
     metric: str
     threshold: float
@@ -50,6 +61,8 @@ class RuleSpec:
     on: str | None = None
     k: int | None = None
     scores: str | None = None
+    probes: str | None = field(default=None, metadata=FORMAT_2)
+    """For a rule with a function: its losses on fixed perturbations of the references."""
 
     def __str__(self) -> str:
         closeness = f" (atol {self.atol:g}, rtol {self.rtol or 0:g})" if self.atol is not None else ""
@@ -60,8 +73,30 @@ class RuleSpec:
         """Whether passing this rule implies passing `other`, on the outputs that they share."""
         mine = (self.threshold, self.atol or 0, self.rtol or 0)
         theirs = (other.threshold, other.atol or 0, other.rtol or 0)
-        same_kind = (self.metric, self.on, self.k, self.scores) == (other.metric, other.on, other.k, other.scores)
-        return same_kind and all(a <= b for a, b in zip(mine, theirs, strict=True))
+        limits_hold = all(a <= b for a, b in zip(mine, theirs, strict=True))
+        return self._kind() == other._kind() and limits_hold and not self._falls_short_of(other)
+
+    def is_equal_to(self, other: RuleSpec) -> bool:
+        return self.outputs == other.outputs and self.is_as_strict_as(other) and other.is_as_strict_as(self)
+
+    def unprobed(self) -> RuleSpec:
+        """For a comparison in which nothing is known of what its functions do."""
+        metric, on, scores = (text and re.sub(r"@[0-9a-f]{12}$", "()", text) for text in self._functions())
+        return replace(self, metric=metric or "", on=on, scores=scores, probes=None)
+
+    def _functions(self) -> tuple[str | None, ...]:
+        return self.metric, self.on, self.scores
+
+    def _kind(self) -> tuple[object, ...]:
+        """A function's name is only there for the reader."""
+        return self.k, *("()" if text and text.endswith("()") else text for text in self._functions())
+
+    def _falls_short_of(self, other: RuleSpec) -> bool:
+        """By more than another machine's rounding. NaN, for a function that does not repeat, falls short of nothing."""
+        if self.probes is None or other.probes is None:
+            return False
+        mine, theirs = (map(float, spec.probes.split()) for spec in (self, other) if spec.probes)
+        return any(a < b * (1 - _ROUNDING) - _ROUNDING * other.threshold for a, b in zip(mine, theirs, strict=False))
 
 
 @dataclass(frozen=True)
@@ -130,8 +165,22 @@ class MatchedSet:
     """A runtime's plugin libraries, which count as part of the model."""
     footprint: Footprint = Footprint()
     """The budgets for size and memory. `trt_stale_on` counts them with that for latency."""
-    supplied: bool = False
+    supplied: bool = field(default=False, metadata=FORMAT_2)
     """Whether the user builds the engine. `trt_stale_on` counts it with the routes."""
+    determinism: str | None = field(default=None, metadata=FORMAT_2)
+    """`trt_stale_on` counts it with the tolerance."""
+    probed: list[str] = field(default_factory=list, metadata=FORMAT_2)
+    """The keys of the samples that the rules' `probes` are of."""
+
+    def __post_init__(self) -> None:
+        if self.determinism not in DETERMINISM:
+            raise ValueError(f'"determinism" cannot be {self.determinism!r}')
+        for rule in self.tolerance:
+            if rule.probes is not None and not list(map(float, rule.probes.split())):
+                raise ValueError('"probes" is empty')
+
+    def unprobed(self) -> MatchedSet:
+        return replace(self, tolerance=[rule.unprobed() for rule in self.tolerance], probed=[])
 
 
 def changes(old: MatchedSet, new: MatchedSet) -> dict[str, str]:
@@ -141,8 +190,13 @@ def changes(old: MatchedSet, new: MatchedSet) -> dict[str, str]:
         "data": _sample_change("data", old.data, new.data),
         "holdout": _sample_change("holdout", old.holdout, new.holdout),
     }
-    if sorted(map(repr, old.tolerance)) != sorted(map(repr, new.tolerance)):
+    if not (_each_is_among(old, new) and _each_is_among(new, old)):
         found["tolerance"] = f"tolerance {_rules(old)} -> {_rules(new)}"
+        if _rules(old) == _rules(new):
+            found["tolerance"] = f"tolerance {_rules(new)} gives other losses"
+    if old.determinism != new.determinism:
+        levels = f"determinism {old.determinism or 'none'} -> {new.determinism or 'none'}"
+        found["tolerance"] = "; ".join(filter(None, [found.get("tolerance"), levels]))
     for part in ("latency", "routes", "search"):
         if getattr(old, part) != getattr(new, part):
             found[part] = f"{part} {getattr(old, part) or 'none'} -> {getattr(new, part) or 'none'}"
@@ -171,7 +225,12 @@ def weakenings(old: MatchedSet, new: MatchedSet, gone: dict[str, int]) -> list[s
     for rule in old.tolerance:
         covering = [other for other in new.tolerance if other.is_as_strict_as(rule)]
         if not set(rule.outputs) <= {name for other in covering for name in other.outputs}:
-            found.append(f"the tolerance was {rule}, and is now {_rules(new)}")
+            if any(str(rule) == str(other) for other in new.tolerance):
+                found.append(f"the tolerance {rule} gives lower losses than it did for the same errors")
+            else:
+                found.append(f"the tolerance was {rule}, and is now {_rules(new)}")
+    if DETERMINISM.index(new.determinism) < DETERMINISM.index(old.determinism):
+        found.append(f"determinism was {old.determinism}, and is now {new.determinism or 'gone'}")
     before, after = old.latency, new.latency
     if after.max_regression > before.max_regression:
         found.append(f"max_regression grew from {before.max_regression:g} to {after.max_regression:g}")
@@ -197,6 +256,10 @@ def weakenings(old: MatchedSet, new: MatchedSet, gone: dict[str, int]) -> list[s
     return found
 
 
+def _each_is_among(one: MatchedSet, other: MatchedSet) -> bool:
+    return all(any(map(rule.is_equal_to, other.tolerance)) for rule in one.tolerance)
+
+
 def _rules(matched: MatchedSet) -> str:
     return " and ".join(map(str, matched.tolerance))
 
@@ -206,7 +269,7 @@ def _model_changes(old: MatchedSet, new: MatchedSet) -> Iterator[str]:
         label = "model" if name == "default" else f'model variant "{name}"'
         if name not in new.model or name not in old.model:
             yield f"{label} was {'added' if name in new.model else 'removed'}"
-        elif old.model[name].sha256 != new.model[name].sha256:
+        elif not old.model[name].same_as(new.model[name]):
             yield f"{label} ({new.model[name].name})"
     if [plugin.sha256 for plugin in old.plugins] != [plugin.sha256 for plugin in new.plugins]:
         yield f"plugins ({listing([plugin.name for plugin in new.plugins]) or 'none'})"
@@ -217,6 +280,6 @@ def _model_changes(old: MatchedSet, new: MatchedSet) -> Iterator[str]:
 def _sample_change(part: str, old: Source | None, new: Source | None) -> str:
     if old is None or new is None:
         return "" if old is new else f"{part} was {'added' if new else 'removed'}"
-    if old.sha256 == new.sha256:
+    if old.same_as(new):
         return ""
     return f"{part} ({new.name}" + (f", {old.count} -> {new.count} samples)" if old.count != new.count else ")")

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_gpt.core.advice import Step
 from pytest_gpt.core.budget import Budget
-from pytest_gpt.core.creep import Creep
+from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.matched import Footprint, Platform
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.race import Race
@@ -61,9 +61,12 @@ class Figures:
     """Single calls, by shape."""
     clock: str | None = None
     """Of those times: `wall` or `gpu`."""
+    spread: float | None = None
+    """The most that an output differed between two calls on one sample, if it did."""
     race: Race | None = None
     budget: Budget | None = None
     creep: Creep | None = None
+    drift: Drift | None = None
     footprint: Footprint | None = None
     """What the engine takes. Memory is measured only where it has a budget."""
     footprint_limits: Footprint | None = None
@@ -152,6 +155,18 @@ class Record(Figures):
         """With the test's outcome. A gate's miss that did not fail the test, as under xfail, is waived."""
         waived = [replace(gate, status=Status.WAIVED) if gate.status is Status.FAILED else gate for gate in self.gates]
         return replace(self, outcome=outcome, gates=self.gates if outcome is Outcome.FAILED else waived)
+
+
+@dataclass(frozen=True)
+class Orphan:
+    """A pin that no test checks."""
+
+    test: str
+    pin: str
+    why: str
+
+    def __str__(self) -> str:
+        return f"Nothing checks {self.pin}, the pin of {self.test}: {self.why}."
 
 
 def route_label(route: str) -> str:

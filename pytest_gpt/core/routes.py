@@ -66,7 +66,7 @@ def parse(expression: str) -> list[Term]:
     """Read an expression, or raise a BadRoute that names the token at fault."""
     terms = [_term(token) for token in _tokens(expression.lstrip("\ufeff"))]
     if not terms:
-        raise BadRoute("the expression is empty", "Leave routes= out to guard the default route alone.")
+        raise BadRoute("the expression is empty", "Give knobs, or leave routes= out.")
     for knob, count in Counter(term.knob for term in terms).items():
         if count > 1:
             raise BadRoute(f"{knob} is given {count} times", f"Give it once, as in {knob}=[a|b].")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_gpt.core.identity import function_id, function_name
+from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.limits import Tolerance
 from pytest_gpt.core.matched import RuleSpec
 from pytest_gpt.core.problem import Problem, listing, nearest, undeclared
@@ -25,9 +25,12 @@ class Rule:
 
     def spec(self) -> RuleSpec:
         t = self.tolerance
-        metric = t.metric if isinstance(t.metric, str) else function_id(t.metric)
-        on, scores = t.on and function_id(t.on), function_id(t.scores) if callable(t.scores) else t.scores
-        return RuleSpec(metric, t.threshold, sorted(self.outputs), t.atol, t.rtol, on, t.k, scores)
+        metric, on, scores = (f"{function_name(p)}()" if callable(p) else p for p in (t.metric, t.on, t.scores))
+        return RuleSpec(metric or "", t.threshold, sorted(self.outputs), t.atol, t.rtol, on, t.k, scores)
+
+    @property
+    def has_function(self) -> bool:
+        return any(map(callable, (self.tolerance.metric, self.tolerance.on, self.tolerance.scores)))
 
 
 def rules_for(declared: object, outputs: Sequence[str]) -> list[Rule]:

@@ -12,6 +12,9 @@ from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
+FORMAT_2 = {"since": 2}
+"""The metadata of a field that format 1 lacks."""
+
 _hints = functools.cache(get_type_hints)
 
 
@@ -20,16 +23,17 @@ def _stored_fields(kind: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(kind) if field.compare]
 
 
-def to_plain(value: Any) -> Any:
-    """Strict JSON has no infinity, so a number that is not finite becomes null."""
+def to_plain(value: Any, format: float = math.inf) -> Any:
+    """With the fields of this `format`. Strict JSON has no infinity, so a number that is not finite becomes null."""
     if dataclasses.is_dataclass(value):
-        return {field.name: to_plain(getattr(value, field.name)) for field in _stored_fields(value)}
+        fields = [field for field in _stored_fields(value) if field.metadata.get("since", 1) <= format]
+        return {field.name: to_plain(getattr(value, field.name), format) for field in fields}
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, dict):
-        return {key: to_plain(item) for key, item in value.items()}
+        return {key: to_plain(item, format) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [to_plain(item) for item in value]
+        return [to_plain(item, format) for item in value]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     return value

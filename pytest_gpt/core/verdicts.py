@@ -14,10 +14,11 @@ class Word(str, Enum):
 
 
 class Verdict(Word):
-    """Of a guard. A single route is `OK`, `INACCURATE`, `CRASHED` or `TIMEOUT`."""
+    """Of a guard. A single route is `OK`, `INACCURATE`, `NONDETERMINISTIC`, `CRASHED` or `TIMEOUT`."""
 
     OK = "ok"
     INACCURATE = "inaccurate"
+    NONDETERMINISTIC = "nondeterministic"
     CRASHED = "crashed"
     TIMEOUT = "timeout"
     MOVED = "moved"
@@ -25,6 +26,7 @@ class Verdict(Word):
     OVER_BUDGET = "over-budget"
     INCONCLUSIVE = "inconclusive"
     NO_PIN = "no-pin"
+    NO_MARKER = "no-marker"
     STALE = "stale"
     WEAKER = "weaker"
     BROKEN_PIN = "broken-pin"
@@ -37,6 +39,7 @@ class Verdict(Word):
     DRY_RUN = "dry-run"
 
 
+ACCEPTABLE = (Verdict.MOVED, Verdict.SLOWER, Verdict.WEAKER, Verdict.INCONCLUSIVE, Verdict.BROKEN_PIN, Verdict.CHANGED)
 NOTHING_CHECKED = (Verdict.SKIPPED, Verdict.DRY_RUN)
 DID_NOT_RUN = (Verdict.CRASHED, Verdict.TIMEOUT)
 
@@ -67,6 +70,7 @@ class GateName(Word):
 
     PIN = "pin"
     ACCURACY = "accuracy"
+    DETERMINISM = "determinism"
     SIZE = "size"
     BUDGET = "budget"
     SPEED = "speed"

@@ -75,7 +75,7 @@ def spool(
             if index == MOST_SAMPLES:
                 raise Problem(f"{what}: {name} has more than {MOST_SAMPLES:,} samples", "Make sure that it ends.")
             label = f"{'holdout ' if what == 'holdout' else ''}sample {index} ({file or name})"
-            values = _named(values, signature, spans, label)
+            values = named(values, signature, spans, label)
             inputs = signature.bind(values, label)
             supplied = {n: as_array(v, f'{label}: reference "{n}"') for n, v in values.items() if n not in inputs}
             identity = arrays_digest(inputs)[:24]
@@ -86,13 +86,15 @@ def spool(
             yield key, {**inputs, **supplied}
 
     write_archive(path, entries())
-    return Samples(Source(name, digest(digests), len(items)), items, stack.enter_context(Archive(path)))
+    return Samples(
+        Source(name, digest(digests), len(items), digest(sorted(digests))), items, stack.enter_context(Archive(path))
+    )
 
 
-def _named(values: Values, signature: Signature, spans: Mapping[str, Span], label: str) -> Values:
+def named(values: Values, signature: Signature, spans: Mapping[str, Span], label: str) -> Values:
     """Give names to arrays that have only a position, and types to raw bytes."""
     known = {**signature.outputs, **signature.inputs}
-    named: Values = {}
+    found: Values = {}
     for name, value in values.items():
         if name == UNNAMED:
             if len(signature.inputs) != 1:
@@ -105,12 +107,12 @@ def _named(values: Values, signature: Signature, spans: Mapping[str, Span], labe
             side = list(signature.inputs if position[1] == "input" else signature.outputs)
             index = int(position[2] or 0)
             name = side[index] if index < len(side) and (position[2] or len(side) == 1) else name
-        if name in named:
+        if name in found:
             raise Problem(f'{label} gives "{name}" twice', "Remove one of the two.")
         if isinstance(value, RawBytes) and name in known:
             value = _from_bytes(value.content, known[name], spans.get(name), f'{label}: "{name}"')
-        named[name] = value
-    return named
+        found[name] = value
+    return found
 
 
 def _from_bytes(content: bytes, tensor: Tensor, span: Span | None, where: str) -> Array:

@@ -1,4 +1,4 @@
-"""The `shapes=` keyword, and which samples get timed."""
+"""The `shapes=` keyword, and the shapes that samples have."""
 
 from __future__ import annotations
 
@@ -35,8 +35,11 @@ def declared_spans(declared: object, signature: Signature) -> dict[str, Span]:
     return spans
 
 
-def spans_for(samples: Sequence[Sample], declared: Mapping[str, Span]) -> dict[str, Span]:
-    """Each input's declared span, which must hold the samples, or else their range with the first as `opt`."""
+def spans_for(samples: Sequence[Sample], declared: Mapping[str, Span], pinned: Mapping[str, Span]) -> dict[str, Span]:
+    """Each input's declared span, which must hold the samples, or else their range.
+
+    Then `opt` is the first sample's shape; or the `pinned` one while a sample has it, so that their order is no change.
+    """
     spans = {}
     for name, first in samples[0].shapes.items():
         for sample in samples:
@@ -52,18 +55,27 @@ def spans_for(samples: Sequence[Sample], declared: Mapping[str, Span]) -> dict[s
                     "Widen shapes=, or remove the sample.",
                 )
         axes = list(zip(*(sample.shapes[name] for sample in samples), strict=True))
-        spans[name] = declared.get(name) or Span(list(map(min, axes)), list(first), list(map(max, axes)))
+        kept = name in pinned and any(list(sample.shapes[name]) == pinned[name].opt for sample in samples)
+        usual = pinned[name].opt if kept else list(first)
+        spans[name] = declared.get(name) or Span(list(map(min, axes)), usual, list(map(max, axes)))
     return spans
 
 
-def timed_samples(samples: Sequence[Sample]) -> dict[str, Sample]:
-    """The first sample of each shape, by a label for the shape. Of more than three: the least, middle and greatest."""
+def label(sample: Sample) -> str:
+    shapes = ["x".join(map(str, shape)) or "scalar" for shape in sample.shapes.values()]
+    return shapes[0] if len(set(shapes)) == 1 else ",".join(shapes)
+
+
+def by_shape(samples: Sequence[Sample]) -> dict[str, Sample]:
+    """The first sample of each shape, smallest first."""
     firsts: dict[str, Sample] = {}
     for sample in samples:
-        shapes = ["x".join(map(str, shape)) or "scalar" for shape in sample.shapes.values()]
-        firsts.setdefault(shapes[0] if len(set(shapes)) == 1 else ",".join(shapes), sample)
-    ordered = sorted(firsts, key=lambda label: sum(map(math.prod, firsts[label].shapes.values())))
-    return {label: firsts[label] for label in (ordered[0], ordered[len(ordered) // 2], ordered[-1])}
+        firsts.setdefault(label(sample), sample)
+    return dict(sorted(firsts.items(), key=lambda entry: sum(map(math.prod, entry[1].shapes.values()))))
+
+
+def ends_and_middle(ordered: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys((ordered[0], ordered[len(ordered) // 2], ordered[-1])))
 
 
 def _is_shape(shape: object) -> bool:

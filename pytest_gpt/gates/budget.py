@@ -1,4 +1,4 @@
-"""One call's time, against a budget in milliseconds."""
+"""One call's time against a budget in milliseconds, at the timed shapes and at the slowest of all samples."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from pytest_gpt.core.matched import LatencySpec
 from pytest_gpt.core.record import Figures, GateResult
 from pytest_gpt.core.timing import Call
 from pytest_gpt.core.verdicts import GateName, Status, Timing, Verdict
+from pytest_gpt.data import shapes
 from pytest_gpt.gates.gate import Candidate, Incumbent
 from pytest_gpt.measure.bench import Bench
 
@@ -33,9 +34,14 @@ class BudgetGate:
             calls = bench.calls(candidate.engine, *((3, 16) if self.for_a_pin else (1, 5)))
             yield GateResult(GateName.BUDGET, Status.NO_LIMIT, "", _figures(bench, calls, None))
             return
-        limits = dict.fromkeys(bench.workload.timed, self.latency.budget_ms)
-        result, timed = budget.gate(bench.alone(candidate.engine), limits, self.latency.percentile)
-        figures = _figures(bench, dict(zip(limits, timed, strict=True)), result)
+        usual = bench.timed(candidate.engine)
+        timed = dict(usual)
+        if sum(len(part.items) for part in bench.workload.sets) > len(usual):
+            slowest = bench.slowest_sample(candidate.engine)
+            timed |= {} if slowest in usual.values() else {f"{shapes.label(slowest)}, {slowest.label}": slowest}
+        limits = dict.fromkeys(timed, self.latency.budget_ms)
+        result, pooled = budget.gate(bench.alone(candidate.engine, timed), limits, self.latency.percentile)
+        figures = _figures(bench, dict(zip(usual, pooled, strict=False)), result)
         details = (("timed", f"{result.calls} calls at shape {result.shape}"),)
         if result.verdict is Timing.PASS:
             yield GateResult(GateName.BUDGET, Status.PASSED, str(result), figures)

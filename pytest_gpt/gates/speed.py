@@ -9,8 +9,10 @@ from functools import partial
 from pytest_gpt.core import budget
 from pytest_gpt.core.advice import Step, Term
 from pytest_gpt.core.matched import LatencySpec
+from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.record import Figures, GateResult
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Timing, Verdict
+from pytest_gpt.data.samples import Sample
 from pytest_gpt.gates.budget import FIND_FASTER, QUIETER
 from pytest_gpt.gates.gate import Candidate, Incumbent
 from pytest_gpt.measure.bench import Bench
@@ -43,13 +45,16 @@ class SpeedGate:
                 if upgraded
                 else _no_race("the engine is byte for byte the pinned one")
             )
-        elif fault := _cannot_run(bench, incumbent):
+        elif fault := _cannot_run(bench, incumbent, bench.timed(engine)):
             message = f"the pinned engine cannot be raced: {fault}"
             yield _result(Status.NOT_CHECKED, message, verdict=Verdict.INCONCLUSIVE)
             yield self._against_record(bench, engine, pin)
         else:
-            notes = (f"the pinned engine raced under {before.runtime}",) if incumbent.old_runtime else ()
-            yield replace(self._race(bench, engine, incumbent), notes=notes)
+            notes = [f"the pinned engine raced under {before.runtime}"] if incumbent.old_runtime else []
+            if others := [shape for shape in bench.workload.by_shape if shape not in bench.timed(engine)]:
+                raced = ", ".join(bench.timed(engine))
+                notes.append(f"raced at {raced}; {counted(len(others), 'shape')} not raced: {listing(others)}")
+            yield replace(self._race(bench, engine, incumbent), notes=tuple(notes))
             if new_driver or (upgraded and not incumbent.old_runtime):
                 yield self._against_record(bench, engine, pin, raced=True)
 
@@ -75,12 +80,14 @@ class SpeedGate:
         hint = Step(f"For a true race, give {Term.PINNED_PYTHON} a Python that has {before.runtime}.")
         advice = (hint,) if before.runtime != today.runtime else ()
         margin = 1 + self.latency.max_regression
-        limits = {shape: ms * margin for shape, ms in pin.latency_ms.items() if shape in bench.workload.timed}
+        limits = {shape: ms * margin for shape, ms in pin.latency_ms.items() if shape in bench.timed(engine)}
         if before.device != today.device or not limits:
             why = f"it was recorded on {before.device}" if limits else "it was recorded at other shapes"
             message = f"speed was not compared with the pin's time: {why}"
             return _result(Status.UNDECIDED, message, verdict=Verdict.INCONCLUSIVE, advice=advice)
-        timed, _ = budget.gate(bench.alone(engine, list(limits)), limits, 50, bench.device.drift)
+        timed, _ = budget.gate(
+            bench.alone(engine, {shape: bench.timed(engine)[shape] for shape in limits}), limits, 50, bench.device.drift
+        )
         recorded = pin.latency_ms[timed.shape]
         message = (
             f"{timed.ms:.3g} ms is {timed.ms / recorded:.2f} times the {recorded:.3g} ms recorded with "
@@ -98,9 +105,9 @@ def _no_race(why: str) -> GateResult:
     return _result(Status.NOT_CHECKED, f"no race: {why}", notes=(f"no race: {why}",))
 
 
-def _cannot_run(bench: Bench, incumbent: Incumbent) -> WorkerError | None:
+def _cannot_run(bench: Bench, incumbent: Incumbent, timed: dict[str, Sample]) -> WorkerError | None:
     try:
-        budget.time_alone(bench.alone(incumbent.engine, worker=incumbent.old_runtime), len(bench.workload.timed), 1)
+        budget.time_alone(bench.alone(incumbent.engine, timed, incumbent.old_runtime), len(timed), 1)
     except WorkerError as fault:
         return fault
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,6 +17,8 @@ from pytest_gpt.measure.workload import Workload
 _FEW_ROWS = 16
 _MOST_ROWS = 1024
 """A larger batch is known only as a whole."""
+_SKETCH, _MOST_SKETCHES, _MOST_HELD_OUT = 32, 20_000, 64
+_NEARLY = 0.1
 _ALIKE = 0.01
 """Samples are alike if they differ by less than this share of their size."""
 
@@ -38,7 +41,9 @@ def warnings(workload: Workload) -> Iterator[str]:
     ):
         total = counted(len(workload.holdout.items), "holdout sample")
         yield f"thin data: {repeats} of {total} also in the tuning data"
-    for name, covered in shapes.spans_for([sample for _, sample in workload.each_sample()], {}).items():
+    elif workload.holdout and _nearly_repeats(workload.data, workload.holdout):
+        yield "thin data: most of the holdout nearly equals rows of the tuning data; hold out other inputs"
+    for name, covered in shapes.spans_for([sample for _, sample in workload.each_sample()], {}, {}).items():
         declared = workload.spans[name]
         if not covered.covers(declared.min, declared.max):
             yield (
@@ -62,6 +67,35 @@ def _hash(array: Array) -> int:
     return hash((array.shape, tuple(array.flat) if array.dtype == object else array.tobytes()))
 
 
+def _nearly_repeats(data: Samples, holdout: Samples) -> bool:
+    """Whether most rows of the holdout are far nearer to one of the data's than those are to each other."""
+    known = np.array(list(itertools.islice(_sketches(data), _MOST_SKETCHES)))
+    held = np.array(list(itertools.islice(_sketches(holdout), _MOST_HELD_OUT)))
+    if len(known) < 2 or not len(held):
+        return False
+    probed = range(0, len(known), max(1, len(known) // _MOST_HELD_OUT))
+    gaps = [np.linalg.norm(known - known[index], axis=1) for index in probed]
+    apart = [gap[gap > 0].min() for gap in gaps if gap.any()]
+    nearest = [np.linalg.norm(known - row, axis=1).min() for row in held]
+    return bool(apart) and bool(np.median(nearest) < _NEARLY * np.median(apart))
+
+
+def _sketches(part: Samples) -> Iterator[Array]:
+    """Each row's floats, folded with fixed signs into a few numbers. That roughly keeps the distances between rows."""
+    for sample in part.items:
+        arrays = [
+            array for _, array in sorted(part.inputs(sample).items()) if "float" in array.dtype.name and array.size
+        ]
+        if not arrays:
+            return
+        count = len(arrays[0]) if arrays[0].ndim > 1 else 1
+        batched = [array.reshape(count, -1) for array in arrays if count == 1 or array.shape[:1] == (count,)]
+        rows = np.nan_to_num(np.concatenate(batched, axis=1)[:_MOST_ROWS].astype(np.float32), posinf=0, neginf=0)
+        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % _SKETCH)))
+        rows *= np.random.RandomState(0).choice(np.array([-1, 1], np.float32), rows.shape[1])
+        yield from rows.reshape(len(rows), -1, _SKETCH).sum(axis=1, dtype=np.float64)
+
+
 def _all_alike(workload: Workload) -> bool:
     first, *others = workload.data.items
     inputs = workload.data.inputs(first)
@@ -71,4 +105,5 @@ def _all_alike(workload: Workload) -> bool:
 def _alike(one: Array, other: Array) -> bool:
     if one.shape != other.shape or "float" not in one.dtype.name:
         return np.array_equal(one, other)
+    one, other = (array.reshape(-1)[:: max(1, array.size // 100_000)] for array in (one, other))
     return bool(metrics.distance(one, other).sum() <= _ALIKE * np.abs(metrics.widen(one)).sum())

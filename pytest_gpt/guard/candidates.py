@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, ExitStack, closing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
 from filelock import Timeout
@@ -16,7 +17,8 @@ from pytest_gpt.core.record import Remarks, Trial, route_label
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.core.verdicts import DID_NOT_RUN, Origin, Verdict
 from pytest_gpt.gates import accuracy
-from pytest_gpt.gates.gate import Candidate
+from pytest_gpt.gates.determinism import SteadinessGate
+from pytest_gpt.gates.gate import Candidate, Gate
 from pytest_gpt.guard import exchange
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.settings import Settings
@@ -31,8 +33,8 @@ from pytest_gpt.store import files
 from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.journal import Journal, Measurement
 from pytest_gpt.store.kept import KeptEngines
+from pytest_gpt.store.names import folder_name
 from pytest_gpt.store.pin import Pin
-from pytest_gpt.store.pins import folder_name
 
 SEARCH_AGAIN = Step("Look for another route:", Action.SEARCH)
 
@@ -42,38 +44,41 @@ class Candidates:
     test: str
     case: Case
     bench: Bench
-    references: References
     settings: Settings
     progress: Progress
     remarks: Remarks
+    steadiness: SteadinessGate
+    determinism: Gate | None
+    ending: ExitStack
+    """Closes when the guard's gates have ended, with the failure if there was one."""
+
+    @property
+    def references(self) -> References:
+        return self.steadiness.references
 
     def searched(self, pin: Pin | None) -> Candidate:
-        """The journal outlives an interrupted sweep, and one whose time ran out."""
+        """The journal outlives a sweep that is interrupted, runs out of time, or ends in an undecided gate."""
         case, settings, strategy = self.case, self.settings, self.case.strategy()
         name = folder_name(self.test, case.matched.platform.target)
         kept = KeptEngines(settings.keep_engines / name) if settings.keep_engines else None
-        limits = SweepLimits(settings.timeout, settings.budget, case.matched.footprint)
+        limits = SweepLimits(settings.timeout, settings.budget, case.matched.footprint, self.determinism)
         pinned_route = pin.built_route if pin else None
-        with ExitStack() as stack:
-            journal = self._journal(name, stack)
-            with self._builders() as builders:
-                sweep = Sweep(self.bench, self.references, strategy, journal, limits, self.progress, builders, kept)
-                sweep.run(pinned_route)
-            self._note_progress(sweep, strategy.adaptive)
-            finals = Finals(sweep, pinned_route, case.matched.latency.max_regression)
-            try:
-                winner = finals.winner()
-                engine = winner.engine.copied_to(case.workload.paths.scratch)
-            except (Problem, WorkerError):
-                if not sweep.cut:
-                    journal.discard()
-                raise
-            finally:
-                self.remarks.trials = sweep.trials()
-                if settings.tuning_cache:
-                    exchange.export(sweep, case, settings.tuning_cache / f"{name}.jsonl", self.test)
-            if not sweep.cut:
-                journal.discard()
+        journal = self._journal(name)
+        self.remarks.warnings += filter(None, [journal.damage])
+        with self._builders() as builders:
+            sweep = Sweep(self.bench, self.references, strategy, journal, limits, self.progress, builders, kept)
+            sweep.run(pinned_route)
+        if not sweep.cut:
+            self.ending.enter_context(_discarded_once_decided(journal))
+        self._note_progress(sweep, strategy.adaptive)
+        finals = Finals(sweep, pinned_route, case.matched.latency.max_regression, self.steadiness)
+        try:
+            winner = finals.winner()
+            engine = winner.engine.copied_to(case.workload.paths.scratch)
+        finally:
+            self.remarks.trials = sweep.trials()
+            if settings.tuning_cache:
+                exchange.export(sweep, case, settings.tuning_cache / f"{name}.jsonl", self.test)
         reasons = strategy.reasons(winner.route)
         self.remarks.notes += reasons
         self.remarks.warnings += finals.warnings
@@ -121,12 +126,12 @@ class Candidates:
         row = judged(Measurement(text, Verdict.OK), result)
         return 1 / timer.total().value, Trial(text, row.status, row.loss, timer.latency_ms(1), 1.0, row.message)
 
-    def _journal(self, name: str, stack: ExitStack) -> Journal:
+    def _journal(self, name: str) -> Journal:
         scratch, settings = self.case.workload.paths.scratch, self.settings
         folder = scratch / name
         if settings.journals:
             try:
-                stack.enter_context(files.machine_lock(str(settings.journals / name)).acquire(timeout=0))
+                self.ending.enter_context(files.machine_lock(str(settings.journals / name)).acquire(timeout=0))
                 folder = settings.journals / name
             except Timeout:  # Another run is sweeping this very test.
                 pass
@@ -166,3 +171,14 @@ class Candidates:
             self.remarks.warnings.append(
                 f"{counted(len(broken), 'route')} did not run; {route_label(first.route)}: {first.message}{limit}"
             )
+
+
+@contextmanager
+def _discarded_once_decided(journal: Journal) -> Iterator[None]:
+    try:
+        yield
+    except (Problem, WorkerError) as failure:
+        if not (isinstance(failure, Problem) and failure.verdict is Verdict.INCONCLUSIVE):
+            journal.discard()
+        raise
+    journal.discard()

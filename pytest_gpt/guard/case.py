@@ -14,7 +14,7 @@ from pathlib import Path
 from pytest_gpt.backends.runtime import Description
 from pytest_gpt.core import routes
 from pytest_gpt.core.limits import Latency
-from pytest_gpt.core.matched import Footprint, LatencySpec, MatchedSet, Source
+from pytest_gpt.core.matched import DETERMINISM, Footprint, LatencySpec, MatchedSet, Source
 from pytest_gpt.core.problem import Problem, nearest, undeclared
 from pytest_gpt.core.routes import Knob, Route
 from pytest_gpt.core.rules import rules_for
@@ -87,6 +87,7 @@ def prepare(
     """What `pin` says of an unchanged model is not worked out again."""
     backend = worker.describe()
     latency, search = _latency(declared.latency), _search(declared.search)
+    determinism = _determinism(declared.determinism)
     footprint = Footprint(
         _megabytes("max_engine_mb", declared.max_engine_mb), _megabytes("max_memory_mb", declared.max_memory_mb)
     )
@@ -112,7 +113,9 @@ def prepare(
     if declared.holdout is not None:
         source = SampleSource("holdout", declared.holdout, paths)
         holdout = samples.spool(source, source, signature, spans, paths.scratch, stack)
-    spans = shapes.spans_for([*data.items, *(holdout.items if holdout else ())], spans)
+    spans = shapes.spans_for(
+        [*data.items, *(holdout.items if holdout else ())], spans, pin.matched.shapes if pin else {}
+    )
 
     matched = MatchedSet(
         model={name: model.fingerprint for name, model in variants.items()},
@@ -129,6 +132,7 @@ def prepare(
         plugins=[Source(paths.shown(path), files.sha256(path)) for path in plugins],
         footprint=footprint,
         supplied=supplied is not None,
+        determinism=determinism,
     )
     workload = Workload(paths, variants, backend.formats, signature, data, holdout, rules, spans, groups, plugins)
     case = Case(workload, matched, backend, knobs, Space.of(terms, knobs, auto), max_routes, supplied)
@@ -177,6 +181,12 @@ def _latency(declared: object) -> LatencySpec:
             f"latency: {latency!r} is not a Latency", "Write latency=Latency(max_regression=0.05, budget_ms=80)."
         )
     return LatencySpec(latency.max_regression, latency.budget_ms, latency.percentile)
+
+
+def _determinism(declared: object) -> str | None:
+    if declared is None or (isinstance(declared, str) and declared in DETERMINISM):
+        return declared
+    raise Problem(f"determinism: there is no level {declared!r}", nearest(str(declared), filter(None, DETERMINISM)))
 
 
 def _search(declared: object) -> str:

@@ -17,6 +17,7 @@ class Declaration:
     holdout: object = None
     tolerance: object = None
     latency: object = None
+    determinism: object = None
     routes: object = None
     engine: object = None
     search: object = None

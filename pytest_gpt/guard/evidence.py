@@ -6,6 +6,7 @@ import statistics
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pytest_gpt.core.creep import Drift
 from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.race import GAIN
@@ -19,6 +20,7 @@ _GATE_OF = {
     **dict.fromkeys((Verdict.NO_PIN, Verdict.STALE, Verdict.WEAKER, Verdict.BROKEN_PIN), GateName.PIN),
     Verdict.INACCURATE: GateName.ACCURACY,
     Verdict.MOVED: GateName.ACCURACY,
+    Verdict.NONDETERMINISTIC: GateName.DETERMINISM,
     Verdict.OVER_BUDGET: GateName.SIZE,
 }
 """For a failure that came before any engine reached its gates."""
@@ -37,6 +39,8 @@ class Evidence(Remarks):
     candidate: Candidate | None = None
     results: list[GateResult] = field(default_factory=list)
     accepted: list[str] = field(default_factory=list)
+    drift: Drift | None = None
+    """Set if this run adds to the pin's, or ends it."""
     planned: list[str] = field(default_factory=list)
 
     def add(self, result: GateResult) -> None:
@@ -54,6 +58,7 @@ class Evidence(Remarks):
         if self.pin_status:
             pin = self.pin_status.pin
             measured["creep"] = pin.creep.after({}, pin.speedup)
+            measured["drift"] = self.drift or pin.drift
         for result in self.results:
             measured |= result.figures.measured()
         return Figures(**measured)
@@ -67,6 +72,12 @@ class Evidence(Remarks):
             gain = f"; the speed-up over the default route was {best:.2f}x at best" if best and best > GAIN else ""
             lines = self.warnings if creep.worst > 1 + max_regression else self.notes
             lines.append(f"creep: this engine is {creep}{gain}")
+        if figures.drift and figures.drift.updates > 1 and figures.drift.share >= 1:
+            self.warnings.append(
+                f"creep: {figures.drift}; check the model at its task, and accept `moved` at its next update"
+            )
+        elif figures.drift and figures.drift.updates > 1:
+            self.notes.append(f"creep: {figures.drift}")
 
     def record(self, test: str, mode: str, problem: Problem | None, stopped: bool) -> Record:
         """`problem` is why the verdict is not `OK`. Unless it `stopped` the guard, it is only a doubt."""

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import tempfile
+import uuid
 import warnings
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 from pytest_gpt.core.advice import Term
+from pytest_gpt.core.creep import Drift
+from pytest_gpt.core.findings import share_of
+from pytest_gpt.core.limits import SQUARED_METRICS
+from pytest_gpt.core.matched import changes
 from pytest_gpt.core.problem import Problem, counted, disk_problem
-from pytest_gpt.core.record import SUPPLIED_ROUTE, GateResult, Trial
+from pytest_gpt.core.record import SUPPLIED_ROUTE, Trial
 from pytest_gpt.core.routes import text_of
 from pytest_gpt.core.verdicts import Origin, Status, Verdict
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.gates.accuracy import AccuracyGate
 from pytest_gpt.gates.budget import BudgetGate
-from pytest_gpt.gates.determinism import SteadinessGate
+from pytest_gpt.gates.determinism import DeterminismGate, SteadinessGate
 from pytest_gpt.gates.gate import Candidate, Gate, Incumbent
 from pytest_gpt.gates.resources import ResourceGate
 from pytest_gpt.gates.speed import SpeedGate
@@ -39,9 +44,12 @@ from pytest_gpt.measure.references import References
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.search.finals import MORE_TIME
 from pytest_gpt.search.progress import Progress
+from pytest_gpt.store import orphans
 from pytest_gpt.store.arrays import Archive
+from pytest_gpt.store.names import stem
 from pytest_gpt.store.pin import Pin
-from pytest_gpt.store.pins import PinStore
+from pytest_gpt.store.pins import PinStore, same_subject
+from pytest_gpt.store.scratch import Scratch
 
 
 class Guard:
@@ -55,14 +63,13 @@ class Guard:
         self._store = PinStore(settings.pins, settings.root, settings.store) if settings.pins else None
         self._evidence = Evidence()
         self._policy = Policy(settings, self._evidence)
+        self._ending = ExitStack()
 
     def run(self, keywords: Mapping[str, object], base: Path) -> GuardResult:
         """Whatever goes wrong is in the result. It writes no pin. Relative paths start at `base`."""
         evidence, passed = self._evidence, None
         try:
-            # Exporters and converters warn freely, and a filter that makes errors of that must not change a verdict.
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with _without_warnings():
                 passed = self._run(Declaration.of(keywords), base)
             problem = evidence.undecided.problem() if evidence.undecided else None
         except (Problem, WorkerError, OSError) as error:
@@ -75,21 +82,23 @@ class Guard:
 
     def _run(self, declared: Declaration, base: Path) -> Passed:
         settings, evidence = self._settings, self._evidence
-        scratch = tempfile.TemporaryDirectory(prefix="pytest-gpt-", ignore_cleanup_errors=True)
-        paths = Paths(base, settings.root, Path(self._stack.enter_context(scratch)))
+        paths = Paths(base, settings.root, self._stack.enter_context(closing(Scratch())).path)
         if declared.engine is None:
             worker, own = self._runtimes.choose(declared.backend), None
         else:
             worker, own = supplied.resolve(declared.engine, declared.backend, paths, self._runtimes)
+        worker.say = self._progress.say
         evidence.platform = worker.describe().device.platform
         pin = self._read_pin(evidence.platform.target)
         passed = None
         try:
             self._case = case = cases.prepare(declared, paths, worker, own, pin, settings.max_routes, self._stack)
-            self._bench = Bench(case.workload, worker)
+            pin = pin or self._former_pin()
+            self._bench = Bench(case.workload, worker, pin.latency_ms if pin else ())
             if settings.mode is modes.DRY_RUN:
                 raise self._plan(case)
-            passed = self._check(self._origin(pin))
+            with self._ending, self._blaming_the_model():
+                passed = self._check(self._origin(pin))
             return passed
         finally:
             if evidence.pin_status:
@@ -101,6 +110,30 @@ class Guard:
             return None
         self._evidence.pin_name = self._store.name(self._store.path(self._test, target))
         return self._store.read(self._test, target)
+
+    def _former_pin(self) -> Pin | None:
+        """The pin of a test that is gone and was much like this one. A plain check does not guess so."""
+        settings, today = self._settings, self._case.matched
+        if self._store is None or settings.mode in (modes.CHECK, modes.DRY_RUN):
+            return None
+        gone = [
+            pin
+            for pin in self._store.lookalikes(self._test, today)
+            if orphans.why_gone(pin.test, settings.root)
+            or (settings.is_uncollected(pin.test) and same_subject(pin.matched, today))
+        ]
+        pin = min(gone, key=lambda pin: len(changes(pin.matched.unprobed(), today)), default=None)
+        if pin:
+            self._evidence.notes.append(f"held to the pin of {pin.test}, which is gone; an update moves that pin here")
+        return pin
+
+    @contextmanager
+    def _blaming_the_model(self) -> Iterator[None]:
+        try:
+            yield
+        except Problem as problem:
+            remedies.blame_the_model(problem, self._evidence, self._case.workload)
+            raise
 
     def _plan(self, case: Case) -> Problem:
         case.check_groups()
@@ -122,6 +155,9 @@ class Guard:
             assert self._store is not None
             status = evidence.pin_status = PinStatus.of(pin, case, self._store, self._settings.stale_on, self._stack)
             evidence.warnings += status.warnings()
+            if unwatched := [part for part in ("model", "data") if part not in self._settings.stale_on]:
+                parts = " or the ".join(unwatched)
+                evidence.warnings.append(f"trt_stale_on lets this pin pass whatever becomes of the {parts}")
             for damage in status.damage:
                 self._policy.raise_unless_accepted(damage)
             if status.stale and mode.with_stale_pin is None:
@@ -159,9 +195,9 @@ class Guard:
             figures, notes = evidence.figures(), "; ".join(candidate.engine.notes)
             own = Trial(candidate.route, Verdict.OK, figures.loss, figures.latency_ms, speedup, notes)
             evidence.trials = list({trial.route: trial for trial in (*evidence.trials, default, own) if trial}.values())
-        old, stored = status.pin if status else None, candidates.references.archives[-1].path
+        old, stored = status.pin if status else None, candidates.references.archives[-1]
         pin = make_pin(self._test, case, candidate, evidence, stored)
-        pending = PendingPin(self._store, stored, old) if self._store and self._settings.mode.pins else None
+        pending = PendingPin(self._store, stored.path, old) if self._store and self._settings.mode.pins else None
         return Passed(pin, candidate.engine, case.workload, self._bench.worker, pending)
 
     def _check_pinned(self) -> Passed:
@@ -175,10 +211,15 @@ class Guard:
                 f"{Term.BUDGET} cut the search behind this pin; finish it with {Term.SEARCH} {Term.UPDATE}"
             )
         try:
-            self._pass_gates(Candidate(pin.route, status.engine, Origin.PINNED, pin.speedup), self._pinned_references())
+            self._bench.time_only_pinned_shapes()
+            candidate = Candidate(pin.route, status.engine, Origin.PINNED, pin.speedup)
+            self._pass_gates(candidate, SteadinessGate(self._pinned_references()))
         except WorkerError as fault:
             raise remedies.pinned_engine_fails(status, self._case.matched, fault) from None
-        return Passed(pin, status.engine, self._case.workload, self._bench.worker, None)
+        pending = None
+        if self._store and status.references and self._settings.mode.pins and stem(pin.test) != stem(self._test):
+            pending = PendingPin(self._store, status.references.path, pin)
+        return Passed(replace(pin, test=self._test), status.engine, self._case.workload, self._bench.worker, pending)
 
     def _build_and_check(self, origin: Origin) -> tuple[Candidate, Candidates]:
         """A new engine, held to the pin if there is one."""
@@ -191,7 +232,18 @@ class Guard:
             self._check_drift(status)
         judge = self._pinned_references() if status and not settings.mode.pins else References([self._today])
         evidence.warnings += references.doubts(case.workload, judge)
-        candidates = Candidates(self._test, case, self._bench, judge, settings, self._progress, evidence)
+        steadiness = SteadinessGate(judge)
+        candidates = Candidates(
+            self._test,
+            case,
+            self._bench,
+            settings,
+            self._progress,
+            evidence,
+            steadiness,
+            self._determinism,
+            self._ending,
+        )
         if origin is Origin.SUPPLIED:
             candidate = self._supplied()
         elif origin is Origin.REBUILT:
@@ -201,7 +253,7 @@ class Guard:
             candidate = candidates.searched(status.pin if status else None)
         evidence.notes += filter(None, [candidate.note])
         evidence.warnings += candidate.engine.notes
-        self._pass_gates(candidate, judge)
+        self._pass_gates(candidate, steadiness)
         return candidate, candidates
 
     def _supplied(self) -> Candidate:
@@ -213,12 +265,13 @@ class Guard:
         own.check_fit(self._bench)
         return Candidate(route, own.engine, Origin.SUPPLIED, note=note, label=own.name)
 
-    def _pass_gates(self, candidate: Candidate, judge: References) -> None:
+    def _pass_gates(self, candidate: Candidate, steadiness: SteadinessGate) -> None:
         matched, self._evidence.candidate = self._case.matched, candidate
         pinning = self._settings.mode.pins and candidate.origin is not Origin.PINNED
-        gates: list[Gate] = [AccuracyGate(judge, self._case.workload.sets)]
-        if pinning and candidate.origin is not Origin.SEARCHED:  # A search has tried its winner's steadiness.
-            gates.append(SteadinessGate(judge))
+        gates: list[Gate] = [
+            AccuracyGate(steadiness.references, self._case.workload.sets),
+            self._determinism or steadiness,
+        ]
         for_a_pin = pinning or self._store is None
         gates += [ResourceGate(matched.footprint), BudgetGate(matched.latency, for_a_pin), SpeedGate(matched.latency)]
         incumbent = self._incumbent(candidate)
@@ -238,13 +291,21 @@ class Guard:
         return Incumbent(status.pin, status.engine, old_runtime)
 
     def _check_drift(self, status: PinStatus) -> None:
-        result: GateResult | None = references.drift(self._case.workload, status, lambda: self._today)
+        evidence, policy = self._evidence, self._policy
+        result = references.drift(self._case.workload, status, lambda: self._today)
         if result and result.status is Status.FAILED:
-            if not self._settings.accept:
-                self._evidence.add(result)
-            self._policy.raise_unless_accepted(result.problem())
+            if not policy.accepts(Verdict.MOVED):
+                evidence.add(result)
+            policy.raise_unless_accepted(result.problem())
+            evidence.drift = Drift()
         elif result and self._settings.mode.pins:
-            self._evidence.notes.append(result.message)
+            evidence.notes.append(result.message)
+            figures = result.figures
+            step = share_of(figures.loss or 0, figures.threshold or 0)
+            evidence.drift = status.pin.drift.after(step, squared=figures.metric in SQUARED_METRICS)
+            if evidence.drift.share >= 1 and policy.accepts(Verdict.MOVED):
+                policy.raise_unless_accepted(Problem(str(evidence.drift), verdict=Verdict.MOVED))
+                evidence.drift = Drift()
 
     def _pinned_references(self) -> References:
         status = self._evidence.pin_status
@@ -252,6 +313,11 @@ class Guard:
         assert status.references is not None
         lacks_some = references.missing_from(status.references, self._case.workload)
         return References([status.references, *([self._today] if lacks_some else [])])
+
+    @cached_property
+    def _determinism(self) -> DeterminismGate | None:
+        level = self._case.matched.determinism
+        return DeterminismGate(level) if level else None
 
     @cached_property
     def _today(self) -> Archive:
@@ -262,6 +328,21 @@ class Guard:
         if python is None or platform.runtime == self._bench.platform.runtime:
             return None
         return self._runtimes.as_pinned(platform, python)
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Exporters warn freely, and a filter that makes errors of that must not change a verdict.
+
+    `catch_warnings` would leave the wrong filters behind where two threads overlap.
+    """
+    warnings.filterwarnings("ignore", f"(?#{uuid.uuid4()})")
+    ours = warnings.filters[0]
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            cast(list[object], warnings.filters).remove(ours)
 
 
 def _as_problem(error: Problem | WorkerError | OSError) -> Problem:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from pytest_gpt.core import matched
+from pytest_gpt.core import format_1, matched, probes
 from pytest_gpt.core.advice import Action, Step
+from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.guard import references
+from pytest_gpt.guard import modules, references
 from pytest_gpt.guard.case import Case
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.engine import Engine
@@ -44,17 +45,21 @@ class PinStatus:
         except DamagedBlob as problem:
             damage.append(problem)
 
-        changes = matched.changes(pin.matched, case.matched)
         workload, stale_on = case.workload, set(stale_on)
-        if pinned and (other := references.other_outputs(pinned, workload)):
+        other = references.other_outputs(pinned, workload) if pinned else None
+        before, today = pin.matched, _comparable(pin, case, None if other else pinned)
+        changes = matched.changes(before, today)
+        if other:
             # No engine can be judged by rules for other outputs, whatever trt_stale_on says.
             changes["model"] = f"model ({other})"
             stale_on.add("model")
-        elif pinned and not changes.keys() & {"model", "tolerance"} and references.eager_moved(workload, pinned):
-            changes["model"] = f"model ({workload.reference.fingerprint.name} gives other outputs)"
+        elif (
+            pinned and "model" not in changes and (name := modules.moved(workload, pin, pinned, "tolerance" in changes))
+        ):
+            changes["model"] = f"model ({name} gives other outputs)"
         gone = references.gone_from(pinned, workload) if pinned else {}
         stale = [part for part in changes if part in stale_on]
-        return cls(pin, engine, pinned, damage, changes, stale, matched.weakenings(pin.matched, case.matched, gone))
+        return cls(pin, engine, pinned, damage, changes, stale, matched.weakenings(before, today, gone))
 
     @property
     def staleness(self) -> str:
@@ -74,6 +79,15 @@ class PinStatus:
             return None
         return Problem(
             f"the guard is {'stale, and ' if self.stale else ''}weaker than its pin: {'; '.join(self.weakenings)}",
-            Step("Undo that, or accept it:", Action.ACCEPT),
+            Step("Undo that, or accept it:", Action.ACCEPT, Verdict.WEAKER),
             verdict=Verdict.WEAKER,
         )
+
+
+def _comparable(pin: Pin, case: Case, pinned: Archive | None) -> MatchedSet:
+    """Today's matched set, with its functions known in the same way as the pin's."""
+    rules = case.workload.rules
+    if pin.format == 1:
+        return replace(case.matched, tolerance=list(map(format_1.spec, rules)))
+    samples = references.probed(case.workload, pinned, pin.matched.probed) if pinned else {}
+    return replace(case.matched, tolerance=[probes.spec(rule, list(samples.values())) for rule in rules])

@@ -9,13 +9,17 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_gpt.core.creep import Creep
+from pytest_gpt.core import probes
+from pytest_gpt.core.creep import Creep, Drift
+from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.record import Trial
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.gates.gate import Candidate
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.evidence import Evidence
+from pytest_gpt.guard.references import probed
 from pytest_gpt.models import outline
+from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import blob_of
 
@@ -23,7 +27,7 @@ _MOST_TRIALS = 256
 _MOST_ACCEPTED = 32
 
 
-def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, references: Path) -> Pin:
+def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, references: Archive) -> Pin:
     figures, workload = evidence.figures(), case.workload
     assert figures.loss is not None
     places = [workload.paths.scratch, workload.paths.root, Path(sys.prefix), Path(tempfile.gettempdir()), Path.home()]
@@ -43,12 +47,12 @@ def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, re
     accepted = [*earlier, *(_without_paths(text, places) for text in evidence.accepted)]
     return Pin(
         test=test,
-        matched=case.matched,
+        matched=_with_probes(case, references, evidence),
         route=candidate.route,
         recipe=candidate.engine.recipe,
         engine=[blob_of(path) for path in candidate.engine.files],
         engine_names=candidate.engine.names,
-        references=blob_of(references),
+        references=blob_of(references.path),
         loss=_rounded(figures.loss),
         latency_ms={shape: _rounded(ms) for shape, ms in figures.shape_ms.items()},
         speedup=candidate.speedup and _rounded(candidate.speedup),
@@ -59,9 +63,21 @@ def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, re
             name: outline.of(model.fingerprint.sha256, model.stated or workload.signature, model.weight_files)
             for name, model in workload.variants.items()
         },
+        spread=figures.spread,
+        drift=figures.drift or Drift(),
         reasons=candidate.reasons,
         cut=candidate.cut,
     )
+
+
+def _with_probes(case: Case, references: Archive, evidence: Evidence) -> MatchedSet:
+    samples, specs = probed(case.workload, references), []
+    for rule in case.workload.rules:
+        spec, repeats = probes.repeatable_spec(rule, list(samples.values()))
+        specs.append(spec)
+        if not repeats:
+            evidence.warnings.append(f"{spec} gives other losses each time, so a change to its function cannot be seen")
+    return dataclasses.replace(case.matched, tolerance=specs, probed=list(samples))
 
 
 def _telling(trials: list[Trial], winner: str) -> list[Trial]:

@@ -7,12 +7,10 @@ from dataclasses import dataclass, replace
 from pytest_gpt.core.advice import ACCEPTING, Action, Step
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import GateResult
-from pytest_gpt.core.verdicts import Status, Verdict
+from pytest_gpt.core.verdicts import ACCEPTABLE, Status, Verdict
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.evidence import Evidence
 from pytest_gpt.guard.settings import Settings
-
-_NEVER_ACCEPTED = (Verdict.INACCURATE, Verdict.OVER_BUDGET)
 
 
 @dataclass(frozen=True)
@@ -30,22 +28,22 @@ class Policy:
             doubt = result.status is Status.NOT_CHECKED and result.verdict is not Verdict.OK
             self.evidence.add(replace(result, warnings=(result.message,)) if doubt else result)
             return
-        accepted = pinning and self._accepts(result.verdict)
+        accepted = pinning and self.accepts(result.verdict)
         self.evidence.add(replace(result, status=Status.WAIVED) if accepted else result)
-        if result.verdict in _NEVER_ACCEPTED:
+        if result.verdict not in ACCEPTABLE:
             raise result.problem()
         self.raise_unless_accepted(result.problem(), pinning)
 
     def raise_unless_accepted(self, problem: Problem, can_accept: bool = True) -> None:
-        if can_accept and self._accepts(problem.verdict):
+        if can_accept and self.accepts(problem.verdict):
             self.evidence.accepted.append(f"{problem.verdict}: {problem.headline}")
             return
         if not any(step.action in ACCEPTING for step in problem.steps):
             # An update leaves a fresh pin alone, unless it is told to search.
             as_it_ran = can_accept or self.settings.mode is modes.REPLAY
             action = Action.ACCEPT if as_it_ran else Action.SEARCH_AND_ACCEPT
-            problem.steps.append(Step("If this is intended, accept it:", action))
+            problem.steps.append(Step("If this is intended, accept it:", action, problem.verdict))
         raise problem
 
-    def _accepts(self, verdict: Verdict) -> bool:
-        return self.settings.mode.pins and self.settings.accept and verdict not in _NEVER_ACCEPTED
+    def accepts(self, verdict: Verdict) -> bool:
+        return self.settings.mode.pins and verdict in self.settings.accept

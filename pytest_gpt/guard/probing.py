@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Span
-from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.signature import Signature, Tensor, as_array
 from pytest_gpt.guard.supplied import SuppliedEngine
-from pytest_gpt.measure.bench import untimed_use
+from pytest_gpt.measure.locks import untimed_use
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.models.opaque import OpaqueFile
 from pytest_gpt.models.source import ModelSource
@@ -27,7 +28,7 @@ def signature(
     paths: Paths,
 ) -> Signature:
     """An engine that cannot state it is given the whole `first` sample. What it does not return are its inputs."""
-    with untimed_use(worker.describe().device):
+    with untimed_use(worker):
         try:
             if isinstance(model, OpaqueFile):
                 folder = Path(tempfile.mkdtemp(dir=paths.scratch))
@@ -51,7 +52,15 @@ def signature(
                 "Correct the sample or the model. Give each input by name, in the type that the model takes.",
                 details=[("reason", str(fault))],
             ) from None
+        inputs = {name: array for name, array in arrays.items() if name not in outputs}
+        for name in inputs if len(inputs) > 1 else ():
+            with suppress(WorkerError), worker.load(engine, plugins, fresh=False) as loaded:
+                worker.ask("run", loaded.handle, {other: array for other, array in inputs.items() if other != name})
+                raise Problem(
+                    f'data: the samples have "{name}", which the engine neither needs nor returns, so nothing checks it',
+                    f"If it is a reference, the engine lacks that output: it gives {listing(list(outputs))}. Or remove it.",
+                )
     return Signature(
-        {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in arrays.items() if name not in outputs},
+        {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in inputs.items()},
         {name: Tensor(array.dtype, None) for name, array in outputs.items()},
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_gpt.backends import registry
-from pytest_gpt.core import accuracy, blind_spots
+from pytest_gpt.core import accuracy, blind_spots, probes
 from pytest_gpt.core.findings import AccuracySummary
 from pytest_gpt.core.identity import arrays_digest
 from pytest_gpt.core.metrics import Arrays
@@ -20,18 +21,21 @@ from pytest_gpt.core.verdicts import GateName, Status, Verdict
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.gates import thin_data
 from pytest_gpt.gates.accuracy import result_of
+from pytest_gpt.guard import modules
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.references import References
 from pytest_gpt.measure.worker.client import Loaded, WorkerError
 from pytest_gpt.measure.workload import Workload
 from pytest_gpt.models.source import ONNX
+from pytest_gpt.search.finals import MORE_TIME
 from pytest_gpt.store import files
 from pytest_gpt.store.arrays import Archive, write_archive
 
 if TYPE_CHECKING:
     from pytest_gpt.guard.pin_status import PinStatus
 
+_PROBED_SAMPLES, _PROBED_ELEMENTS = 3, 20_000
 _BRING_REFERENCES = "give each sample its references, under the names of the outputs"
 
 
@@ -39,7 +43,8 @@ def take(bench: Bench, runtimes: Runtimes) -> Path:
     """Write today's references: those that came with the samples, and the source model's outputs for the rest."""
     path = bench.workload.paths.scratch / "references.zip"
     with ExitStack() as stack:
-        write_archive(path, _entries(bench.workload, cache(lambda: _load_source(bench, runtimes, stack))))
+        entries = _entries(bench.workload, cache(lambda: _load_source(bench, runtimes, stack)))
+        write_archive(path, itertools.chain(entries, modules.own_outputs(bench.workload)))
     return files.name_by_content(path, path.parent)
 
 
@@ -83,7 +88,11 @@ def drift(workload: Workload, status: PinStatus, today: Callable[[], Archive]) -
         return None
     if other := other_outputs(pinned, workload):
         return GateResult(GateName.ACCURACY, Status.FAILED, f"{what}: {other}", verdict=Verdict.MOVED)
-    summary = _against_pin(workload, pinned, lambda sample, inputs, supplied: today()[sample.key])
+    summary = AccuracySummary()
+    for part, sample in workload.each_sample():
+        if sample.key in pinned.entries:
+            findings = accuracy.judge(workload.rules, today()[sample.key], pinned[sample.key], part.inputs(sample))
+            summary.add(sample.label, findings, sample.part)
     if summary.worst is None:
         return None
     result = result_of(summary)
@@ -99,35 +108,27 @@ def drift(workload: Workload, status: PinStatus, today: Callable[[], Archive]) -
     return replace(result, message=message, verdict=Verdict.MOVED, advice=())
 
 
-def eager_moved(workload: Workload, pinned: Archive) -> bool:
-    """A module can change through code that its digest does not cover, so the samples are run through it."""
-    eager = workload.reference.eager
-    if eager is None:
-        return False
-
-    def outputs(sample: Sample, inputs: Arrays, supplied: Arrays) -> Arrays:
-        reference = pinned[sample.key] if supplied else {}
-        return {**eager(inputs), **{name: reference[name] for name in supplied}}
-
-    summary = _against_pin(workload, pinned, outputs)
-    return summary.seen > 0 and not summary.passed
-
-
-def _against_pin(
-    workload: Workload, pinned: Archive, outputs: Callable[[Sample, Arrays, Arrays], Arrays]
-) -> AccuracySummary:
-    """`outputs` gets each pinned sample, its inputs, and the references that came with it."""
-    summary = AccuracySummary()
-    for part, sample in workload.each_sample():
-        if sample.key in pinned.entries:
-            inputs = part.inputs(sample)
-            found = outputs(sample, inputs, part.supplied(sample))
-            summary.add(sample.label, accuracy.judge(workload.rules, found, pinned[sample.key], inputs), sample.part)
-    return summary
+def probed(workload: Workload, references: Archive, keys: Sequence[str] | None = None) -> dict[str, probes.Pair]:
+    """The samples that functions are known by: those with these keys, if all are still there; or else a new choice."""
+    samples = {sample.key: sample for sample in workload.data.items}
+    if not any(rule.has_function for rule in workload.rules) or not samples.keys() >= set(keys or ()):
+        return {}
+    found: dict[str, probes.Pair] = {}
+    for key in sorted(key for key in samples if "-" not in key)[:_PROBED_SAMPLES] if keys is None else keys:
+        found[key] = workload.inputs(samples[key]), references[key]
+        if keys is None and sum(array.size for _, one in found.values() for array in one.values()) > _PROBED_ELEMENTS:
+            break
+    return found
 
 
 def _entries(workload: Workload, source: Callable[[], Loaded]) -> Iterator[tuple[str, Arrays]]:
     model, names = workload.reference, workload.signature.outputs
+    first: tuple[Sample, Arrays] | None = None
+
+    def computed(sample: Sample) -> Arrays:
+        inputs = workload.inputs(sample)
+        return model.eager(inputs) if model.eager else _run_source(source(), inputs, sample)
+
     for part, sample in workload.each_sample():
         outputs: Arrays = part.supplied(sample)
         if lacking := [name for name in names if name not in outputs]:
@@ -136,8 +137,8 @@ def _entries(workload: Workload, source: Callable[[], Loaded]) -> Iterator[tuple
                     f'there is no model=, and {sample.label} brings no reference for the output "{lacking[0]}"',
                     f"Add the model that the engine was built from, or {_BRING_REFERENCES}.",
                 )
-            inputs = part.inputs(sample)
-            outputs = {**(model.eager(inputs) if model.eager else _run_source(source(), inputs, sample)), **outputs}
+            outputs = {**(own := computed(sample)), **outputs}
+            first = first or (sample, own)
         for name in names:
             if name not in outputs:
                 raise Problem(
@@ -149,6 +150,24 @@ def _entries(workload: Workload, source: Callable[[], Loaded]) -> Iterator[tuple
                     "Nothing can be judged against NaN. Correct the sample or the model, or remove the sample.",
                 )
         yield sample.key, {name: outputs[name] for name in names}
+    if first:
+        sample, before = first
+        _require_a_repeat(workload, sample, before, computed(sample))
+
+
+def _require_a_repeat(workload: Workload, sample: Sample, before: Arrays, again: Arrays) -> None:
+    """The model's second outputs for its first sample, after all the others, must pass as an engine's would."""
+    if arrays_digest(before) == arrays_digest(again) or before.keys() < workload.signature.outputs.keys():
+        return
+    summary = AccuracySummary()
+    summary.add(sample.label, accuracy.judge(workload.rules, again, before, workload.inputs(sample)))
+    if not summary.passed:
+        raise Problem(
+            "the model's own outputs vary from call to call by more than the tolerance, so no engine can match them",
+            "Make the model repeat, or give each sample its references.",
+            verdict=Verdict.NONDETERMINISTIC,
+            details=[("again", f"{summary.worst}, at {sample.label}")],
+        )
 
 
 def _load_source(bench: Bench, runtimes: Runtimes, stack: ExitStack) -> Loaded:
@@ -166,6 +185,8 @@ def _load_source(bench: Bench, runtimes: Runtimes, stack: ExitStack) -> Loaded:
         raise Problem(
             f"model: {worker.backend.name} cannot load {model.fingerprint.name} to compute the references",
             f"Repair the model, or {_BRING_REFERENCES}.",
+            *([MORE_TIME] if fault.status is Verdict.TIMEOUT else []),
+            verdict=Verdict.TIMEOUT if fault.status is Verdict.TIMEOUT else Verdict.INVALID,
             details=[("reason", str(fault))],
         ) from None
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import shlex
+from contextlib import suppress
 from dataclasses import replace
 
 from pytest_gpt.core.advice import ACCEPTING, PINNING, Action, Step
 from pytest_gpt.core.matched import PLATFORM_PARTS, MatchedSet
-from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.record import route_label
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
 from pytest_gpt.guard.evidence import Evidence
 from pytest_gpt.guard.pin_status import PinStatus
 from pytest_gpt.measure.worker.client import WorkerError
-from pytest_gpt.store.pins import PinStore
+from pytest_gpt.measure.workload import Workload
+from pytest_gpt.store.pins import PinStore, same_subject
+
+MAKE_IT_REPEAT = Step("Make the model repeat: give it its noise or state as an input, and turn dropout off.")
 
 _SEARCH_AND_PIN = Step("Search again and pin the winner:", Action.UPDATE)
 _WIDEN = Step('This is the best route that the search found. Widen routes=, or try routes="auto".')
@@ -24,7 +28,7 @@ def no_pin(test: str, matched: MatchedSet, store: PinStore) -> Problem:
     target, others = matched.platform.target, store.targets(test)
     renames = [
         f"If {old} was renamed to this test, keep its pin:  {shlex.join(['pytest-gpt', 'rename', old, test])}"
-        for old, _ in store.lookalikes(test, matched)[:3]
+        for old in [pin.test for pin in store.lookalikes(test, matched) if same_subject(pin.matched, matched)][:3]
     ]
     return Problem(
         f"there is no pin for this test on {target}, so nothing was checked",
@@ -42,7 +46,7 @@ def no_pin(test: str, matched: MatchedSet, store: PinStore) -> Problem:
 def pinned_engine_fails(status: PinStatus, today: MatchedSet, fault: WorkerError) -> Problem:
     return Problem(
         f"the pinned engine does not run: {fault}",
-        Step("Build and pin it again:", Action.SEARCH_AND_ACCEPT),
+        Step("Build and pin it again:", Action.SEARCH_AND_ACCEPT, Verdict.INCONCLUSIVE),
         verdict=Verdict.STALE if status.changes.keys() & set(PLATFORM_PARTS) else Verdict.BROKEN_PIN,
         details=[("runtime", f"pinned with {status.pin.matched.platform.runtime}, now {today.platform.runtime}")],
     )
@@ -75,12 +79,24 @@ def stale(status: PinStatus, evidence: Evidence, found: Problem | None, supplied
 def name_the_engine(problem: Problem, evidence: Evidence) -> None:
     """Add to a gate's failure of accuracy which engine it was."""
     candidate, status = evidence.candidate, evidence.pin_status
-    if candidate is None or problem.verdict is not Verdict.INACCURATE:
+    if candidate is None or problem.verdict not in (Verdict.INACCURATE, Verdict.NONDETERMINISTIC):
         return
     problem.details.append(("engine", f"{candidate.origin.value} {candidate.label or route_label(candidate.route)}"))
     if status:
         problem.details.append(("pinned", f"loss {status.pin.loss:.3g} ({evidence.pin_name})"))
-    problem.details.append((GateName.SPEED.value, "not raced: the engine is inaccurate"))
+    problem.details.append((GateName.SPEED.value, f"not raced: the engine is {problem.verdict}"))
+
+
+def blame_the_model(problem: Problem, evidence: Evidence, workload: Workload) -> None:
+    """No precision makes an engine match a model that does not match itself."""
+    none_is_accurate = problem.verdict is Verdict.INACCURATE and all(
+        t.status is not Verdict.OK for t in evidence.trials
+    )
+    if none_is_accurate or problem.verdict is Verdict.NONDETERMINISTIC:
+        with suppress(Problem):
+            if causes := workload.reference.sources_of_variation(workload.inputs(workload.data.items[0])):
+                problem.headline += f"; in the model, {listing(causes, 3)}"
+                problem.steps = [MAKE_IT_REPEAT]
 
 
 def fit_to_run(problem: Problem, evidence: Evidence, supplied: bool) -> None:

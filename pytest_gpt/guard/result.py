@@ -11,7 +11,7 @@ from pytest_gpt.backends.runtime import Runtime
 from pytest_gpt.core.problem import Problem, disk_problem
 from pytest_gpt.core.record import GateSummary, Record
 from pytest_gpt.core.verdicts import GateName, Outcome, Status
-from pytest_gpt.measure.bench import untimed_use
+from pytest_gpt.measure.locks import untimed_use
 from pytest_gpt.measure.worker.client import Worker
 from pytest_gpt.measure.workload import Workload
 from pytest_gpt.store.engine import Engine
@@ -43,7 +43,7 @@ class Passed:
         return LoadedEngine(Runtime(self.worker.backend), self.engine, workload.plugins, workload.signature, name)
 
     def using_device(self) -> AbstractContextManager[object]:
-        return untimed_use(self.worker.describe().device)
+        return untimed_use(self.worker)
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,12 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.measure.worker.client import Worker, WorkerError
+from pytest_gpt.store import scratch
 
 
 class Runtimes:
     def __init__(self, settings: Settings) -> None:
+        scratch.remove_abandoned()
         self._settings = settings
         self._workers: dict[tuple[str, str], Worker] = {}
         self._faults: dict[str, WorkerError] = {}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import Mode
 
 
@@ -26,7 +28,8 @@ class Settings:
     store: str | None = None
     """The URL at which engines and references are kept, if not beside the pins."""
     journals: Path | None = None
-    accept: bool = False
+    accept: tuple[Verdict, ...] = ()
+    """What an update may pin all the same."""
     strict: bool = False
     backend: str = "auto"
     require: tuple[str, ...] = ()
@@ -39,3 +42,5 @@ class Settings:
     scheduler: str | None = None
     pinned_python: str | None = None
     imported: Import | None = None
+    is_uncollected: Callable[[str], bool] = lambda test: False
+    """Whether this run would have collected a test, and did not."""

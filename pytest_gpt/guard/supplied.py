@@ -15,7 +15,8 @@ from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.signature import Signature, kind_of
 from pytest_gpt.guard.runtimes import Runtimes
-from pytest_gpt.measure.bench import Bench, untimed_use
+from pytest_gpt.measure.bench import Bench
+from pytest_gpt.measure.locks import untimed_use
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.measure.workload import Workload
 from pytest_gpt.store import export, files
@@ -34,7 +35,7 @@ class SuppliedEngine:
         """Refuse an engine that does not load, or that does not take the samples and give the model's outputs."""
         workload, worker = bench.workload, bench.worker
         try:
-            with untimed_use(bench.device), worker.load(self.engine, workload.plugins, fresh=False) as loaded:
+            with untimed_use(worker), worker.load(self.engine, workload.plugins, fresh=False) as loaded:
                 stated: Signature | None = worker.ask("signature", loaded.handle)
                 if stated:
                     self._check_inputs(stated, workload)
@@ -75,6 +76,11 @@ def resolve(declared: object, backend: object, paths: Paths, runtimes: Runtimes)
     worker = None if runtimes.wanted(backend) == "auto" else runtimes.choose(backend)
     given = _paths(declared, paths)
     name = paths.shown(given[0])
+    if len(given) > 1 and (given[0].is_dir() or any(_owners(path) for path in given[1:])):
+        raise Problem(
+            f"engine: a list is the files of one engine, and {name} would be the only one checked",
+            "Give each engine a guard of its own.",
+        )
     if not given[0].is_dir():
         for path in given:
             files.require_file(path, paths.shown(path), "engine")

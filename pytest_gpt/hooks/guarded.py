@@ -9,7 +9,6 @@ from typing import Any
 import pytest
 
 from pytest_gpt.core.advice import Action, Step
-from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Record
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.core.text import printable
@@ -26,7 +25,9 @@ from pytest_gpt.report.run import explanation
 
 
 class GuardedTest:
-    def __init__(self, item: pytest.Item, settings: Settings, runtimes: Runtimes) -> None:
+    def __init__(self, item: pytest.Item, settings: Settings, runtimes: Runtimes, pins: list[str]) -> None:
+        """`pins` are the test's, on every target."""
+        self._pins = pins
         self._item = item
         self._settings = settings
         self._runtimes = runtimes
@@ -79,10 +80,7 @@ class GuardedTest:
 
     def _run(self) -> GuardResult:
         item = self._item
-        if any(mark.args for mark in item.iter_markers(marker.NAME)):
-            problem = Problem(
-                "trt_tune takes keywords only", 'Write trt_tune(model="model.onnx", data=..., tolerance=...).'
-            )
+        if problem := marker.fault(item, self._pins):
             return GuardResult(replace(self._record, verdict=problem.verdict), problem, None)
         keywords = marker.keywords(item)
         fixtures: dict[str, Any] = getattr(item, "funcargs", {})

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import pytest
+
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.verdicts import Verdict
 
 NAME = "trt_tune"
 
@@ -17,6 +20,35 @@ def keywords(node: pytest.Item | pytest.Collector, nearer: Iterable[pytest.Mark]
     inherited = [mark for part in node.listchain() for mark in part.own_markers]
     marks = [mark for mark in (*inherited, *nearer) if mark.name == NAME]
     return {keyword: value for mark in marks for keyword, value in mark.kwargs.items()}
+
+
+def fault(item: pytest.Item, pins: Sequence[str]) -> Problem | None:
+    """What is wrong with the markers of a test that has one, or has pins."""
+    if not item.get_closest_marker(NAME):
+        return Problem(
+            "this test has a pin and no trt_tune marker, so nothing checks its engine",
+            "Put the marker back. If the guard is meant to go, delete its pin; pytest-gpt diff will show that.",
+            verdict=Verdict.NO_MARKER,
+            details=[("pin", pin) for pin in pins],
+        )
+    if any(mark.args for mark in item.iter_markers(NAME)):
+        return Problem("trt_tune takes keywords only", 'Write trt_tune(model="model.onnx", data=..., tolerance=...).')
+    own = getattr(getattr(item, "function", None), "pytestmark", [])
+    given: dict[str, object] = {}
+    for keyword, value in (pair for mark in own if mark.name == NAME for pair in mark.kwargs.items()):
+        if not _is_same(given.setdefault(keyword, value), value):
+            return Problem(
+                f"two trt_tune markers on this function disagree about {keyword}=, and only one could be checked",
+                "Merge them. For several guards, give each case of a parametrize its own, as pytest.param(marks=...).",
+            )
+    return None
+
+
+def _is_same(one: object, other: object) -> bool:
+    try:
+        return one is other or bool(one == other)
+    except (ValueError, RuntimeError):  # Arrays have no truth.
+        return False
 
 
 def fixtures_needed(given: Mapping[str, object]) -> list[str]:

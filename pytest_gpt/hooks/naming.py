@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_gpt.hooks import options
 from pytest_gpt.report.spelling import Spelling, for_pytest
 
 _CARRIED_FLAGS = ("trt_pins", "trt_store", "trt_pinned_python")
@@ -27,7 +28,7 @@ def names(item: pytest.Item) -> list[str]:
 
 def spelling(item: pytest.Item, selected: Sequence[str] | None = None) -> Spelling:
     mode = " ".join(f"--trt-{name}" for name in ("replay", "tune") if item.config.getoption(f"trt_{name}"))
-    return for_pytest(lambda flags: command(item, flags, selected), mode)
+    return for_pytest(lambda flags: command(item, flags, selected), mode, options.accepted_kinds(item.config))
 
 
 def command(item: pytest.Item, flags: str = "", selected: Sequence[str] | None = None) -> str:

@@ -12,12 +12,14 @@ import pytest
 from pytest_gpt.backends import registry
 from pytest_gpt.core.matched import KEYWORDS, PLATFORM_PARTS
 from pytest_gpt.core.problem import Problem, nearest
+from pytest_gpt.core.verdicts import ACCEPTABLE, Verdict
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.settings import Import, Settings
 from pytest_gpt.store.remote import check_url
 
 IMPORT = pytest.StashKey[Import]()
 
+_STALE_ON = (*KEYWORDS, "runtime")
 _CLASHES = (("replay", "tune"), ("dry_run", "update"), ("dry_run", "replay"))
 _PATHS = {
     **dict.fromkeys(("trt_json", "trt_junit", "trt_html"), False),
@@ -32,8 +34,9 @@ def _check(config: pytest.Config) -> None:
     for one, other in _CLASHES:
         if getattr(given, f"trt_{one}") and getattr(given, f"trt_{other}"):
             raise pytest.UsageError(f"--trt-{one.replace('_', '-')} and --trt-{other} cannot be combined. Choose one.")
-    if given.trt_accept and not given.trt_update:
-        raise pytest.UsageError("--trt-accept only applies to an update. Add --trt-update.")
+    if (given.trt_accept or given.trt_accept_only is not None) and not given.trt_update:
+        flag = "--trt-accept" if given.trt_accept else "--trt-accept-only"
+        raise pytest.UsageError(f"{flag} only applies to an update. Add --trt-update.")
     in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
     if given.trt_update and in_ci and not given.trt_update_in_ci:
         raise pytest.UsageError(
@@ -77,7 +80,7 @@ def settings(config: pytest.Config) -> Settings:
         root=config.rootpath,
         pins=path_of(config, "trt_pins") or Path(os.path.abspath(config.rootpath / config.getini("trt_pins"))),
         store=given.trt_store or config.getini("trt_store") or None,
-        accept=given.trt_accept,
+        accept=ACCEPTABLE if given.trt_accept else accepted_kinds(config),
         strict=given.trt_strict,
         backend=given.trt_backend,
         require=tuple(given.trt_require),
@@ -105,7 +108,22 @@ def _mode(config: pytest.Config) -> modes.Mode:
 
 
 def _stale_on(config: pytest.Config) -> tuple[str, ...]:
-    return tuple(" ".join(config.getini("trt_stale_on")).replace(",", " ").split())
+    """A list of nothing but parts that are off by default adds them."""
+    parts = tuple(" ".join(config.getini("trt_stale_on")).replace(",", " ").split())
+    return (*_STALE_ON, *parts) if parts and set(parts).isdisjoint(_STALE_ON) else parts
+
+
+def accepted_kinds(config: pytest.Config) -> tuple[Verdict, ...]:
+    text = config.option.trt_accept_only
+    if text is None:
+        return ()
+    if config.option.trt_accept:
+        raise pytest.UsageError("--trt-accept accepts every kind, so it cannot be combined with --trt-accept-only.")
+    kinds = text.lower().replace(",", " ").split() or [""]
+    for kind in kinds:
+        if kind not in ACCEPTABLE:
+            raise pytest.UsageError(f"--trt-accept-only: {kind!r} cannot be accepted. {nearest(kind, ACCEPTABLE)}")
+    return tuple(map(Verdict, kinds))
 
 
 def _number(config: pytest.Config, name: str, given: str) -> float:

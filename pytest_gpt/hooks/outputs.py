@@ -62,7 +62,7 @@ def _content(flag: str, run: Run) -> str:
     if flag == "--trt-json":
         from pytest_gpt.report import json_file
 
-        return json_file.document(run.records)
+        return json_file.document(run)
     if flag == "--trt-junit":
         from pytest_gpt.report import junit
 

@@ -8,22 +8,27 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_gpt.core.problem import counted
+from pytest_gpt.core.text import one_line
 from pytest_gpt.core.verdicts import Outcome
 from pytest_gpt.hooks import benchmark_table
 from pytest_gpt.hooks.outputs import Outputs
 
 if TYPE_CHECKING:
-    from pytest_gpt.core.record import Record
+    from pytest_gpt.core.record import Orphan, Record
+    from pytest_gpt.hooks.pin_watch import PinWatch
     from pytest_gpt.hooks.topk_grids import Grids
     from pytest_gpt.report.run import Run
 
 _COLOURS = {Outcome.FAILED: "red", Outcome.SKIPPED: "yellow", Outcome.PASSED: "green"}
+_ORPHAN_ADVICE = "Move such a pin with pytest-gpt rename OLD NEW, or delete it. --trt-strict fails on one."
 _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
 
 
 class Reports:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, watch: PinWatch) -> None:
         self._config = config
+        self._watch = watch
+        self._orphans: list[Orphan] = []
         self._outputs = Outputs(config)
         self._is_worker = hasattr(config, "workerinput")
         self._guards: dict[str, pytest.TestReport] = {}
@@ -52,7 +57,11 @@ class Reports:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         """A wrapper, to come before pytest-benchmark's."""
-        about_guards = bool(self._guards) or self._has_mode
+        if not self._is_worker and not self._config.option.collectonly and session.exitstatus not in _CUT_SHORT:
+            self._orphans = self._watch.orphans({r.platform.target for r in self._records() if r.platform})
+            if self._orphans and self._config.option.trt_strict:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        about_guards = bool(self._guards or self._orphans) or self._has_mode
         if not self._is_worker and (about_guards or self._outputs.files):
             run = self._run(session)
             if run.records:
@@ -82,6 +91,9 @@ class Reports:
             terminalreporter.line(
                 "pytest-gpt: no test with the trt_tune marker ran, so no engine was checked", yellow=True
             )
+        colour = {"red" if given.trt_strict else "yellow": True}
+        for line in [*map(str, self._orphans), *([_ORPHAN_ADVICE] if self._orphans else [])]:
+            terminalreporter.line(one_line(f"pytest-gpt: {line}"), **colour)
         for complaint in self._complaints:
             terminalreporter.line(complaint, red=True)
 
@@ -105,7 +117,7 @@ class Reports:
 
         grids = self._grids.gathered() if self._grids else []
         seconds = {_test(report): report.duration for report in self._guards.values()}
-        return Run(self._records(), grids, seconds, list(self._caveats(session)))
+        return Run(self._records(), grids, seconds, list(self._caveats(session)), self._orphans)
 
     def _caveats(self, session: pytest.Session) -> Iterator[str]:
         """A guard has no record if its file could not be imported, its xdist worker died, or it was never reached."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_gpt.hooks import marker, options
+from pytest_gpt.hooks.pin_watch import PinWatch
 from pytest_gpt.hooks.reports import Reports
 
 if TYPE_CHECKING:
@@ -19,10 +20,14 @@ if TYPE_CHECKING:
 class Session:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._settings = options.settings(config)
+        settings = options.settings(config)
+        assert settings.pins is not None
+        self._watch = PinWatch(config, settings.pins)
+        self._settings = dataclasses.replace(settings, is_uncollected=self._watch.is_uncollected)
         self._runtimes: Runtimes | None = None
         self._running: dict[pytest.Item, GuardedTest] = {}
-        config.pluginmanager.register(Reports(config), "gpt-reports")
+        config.pluginmanager.register(self._watch, "gpt-pins")
+        config.pluginmanager.register(Reports(config, self._watch), "gpt-reports")
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
         """The header's last line says what `auto` comes to."""
@@ -45,7 +50,7 @@ class Session:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        if not item.get_closest_marker(marker.NAME):
+        if not item.get_closest_marker(marker.NAME) and not self._watch.pins_of(item):
             return (yield)
         test = self._running[item] = self._guarded(item)
         test.run()
@@ -75,7 +80,7 @@ class Session:
         from pytest_gpt.hooks.guarded import GuardedTest
 
         runtimes = self._started()
-        return GuardedTest(item, self._settings, runtimes)
+        return GuardedTest(item, self._settings, runtimes, self._watch.pins_of(item))
 
     def _started(self) -> Runtimes:
         from pytest_gpt.guard.runtimes import Runtimes

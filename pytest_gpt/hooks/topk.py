@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.hooks import naming, options
 from pytest_gpt.hooks.topk_case import TopkCase
 from pytest_gpt.topk import devices
@@ -125,7 +126,7 @@ class Cases:
         entries = {
             name: found
             for name, found in case.entries().items()
-            if pins.needs_writing(name, found, settings.mode.pins, settings.accept)
+            if pins.needs_writing(name, found, settings.mode.pins, Verdict.CHANGED in settings.accept)
         }
         if entries:
             pins.write(entries)

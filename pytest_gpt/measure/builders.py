@@ -18,7 +18,8 @@ from pytest_gpt.core.job import Job
 from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.measure.bench import Bench, untimed_use
+from pytest_gpt.measure.bench import Bench
+from pytest_gpt.measure.locks import untimed_use
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.store.engine import Engine
 
@@ -78,8 +79,8 @@ class LocalBuilders:
         if not batch:
             return {}
         jobs = [workload.job(parse_route(text), Path(tempfile.mkdtemp(dir=workload.paths.scratch))) for text in batch]
-        samples = list(map(workload.data.inputs, workload.timed.values())) if device.compiles_on_load else []
-        with untimed_use(device):
+        samples = list(map(workload.inputs, workload.by_size.values())) if device.compiles_on_load else []
+        with untimed_use(self._bench.worker):
             return dict(zip(batch, self._threads.map(lambda job: self._build(job, samples), jobs), strict=True))
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Span
+from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.rules import Rule
 from pytest_gpt.data import shapes
@@ -40,8 +41,16 @@ class Workload:
         return [self.data, self.holdout] if self.holdout else [self.data]
 
     @cached_property
-    def timed(self) -> dict[str, Sample]:
-        return shapes.timed_samples(self.data.items)
+    def by_shape(self) -> dict[str, Sample]:
+        return shapes.by_shape(self.data.items)
+
+    @property
+    def by_size(self) -> dict[str, Sample]:
+        """The smallest, the middle and the largest shape."""
+        return {label: self.by_shape[label] for label in shapes.ends_and_middle(list(self.by_shape))}
+
+    def inputs(self, sample: Sample) -> dict[str, Array]:
+        return (self.holdout if self.holdout and sample.part == "holdout" else self.data).inputs(sample)
 
     @property
     def reference(self) -> ModelSource:

@@ -28,6 +28,9 @@ class OpaqueFile:
     def signature(self, first: Mapping[str, object]) -> None:
         return None
 
+    def sources_of_variation(self, example: Arrays) -> list[str]:
+        return []
+
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         return Graph(self.path)
 
@@ -45,6 +48,9 @@ class NoModel:
 
     def signature(self, first: Mapping[str, object]) -> None:
         return None
+
+    def sources_of_variation(self, example: Arrays) -> list[str]:
+        return []
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         raise AssertionError("it has no formats")

@@ -23,6 +23,7 @@ class Graph:
     node_names: list[str] = field(default_factory=list)
     layers: list[str] = field(default_factory=list)
     quantised: bool = False
+    random_nodes: list[str] = field(default_factory=list)
 
 
 class ModelSource(Protocol):
@@ -47,3 +48,6 @@ class ModelSource(Protocol):
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         """The model in one of its `formats`. The other arguments guide a tracer."""
+
+    def sources_of_variation(self, example: Arrays) -> list[str]:
+        """What in it can make two calls on one sample differ, in words."""

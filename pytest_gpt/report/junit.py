@@ -44,7 +44,7 @@ def properties(record: Record) -> dict[str, str]:
 
 def document(run: Run) -> str:
     suites = [_suite(record, run.seconds.get(record.test, 0.0)) for record in run.records]
-    if caveats := [*([] if run.records else [NOTHING_RAN]), *run.caveats]:
+    if caveats := [*([] if run.records else [NOTHING_RAN]), *run.caveats, *map(str, run.orphans)]:
         suites.append(
             _element(TestSuite("pytest-gpt", [_case("pytest-gpt", "run", Status.NOT_CHECKED, " ".join(caveats))]), 0)
         )

@@ -74,6 +74,8 @@ def pin(stored: Pin) -> Iterator[str]:
             ["latency", ", ".join(f"{figures.number(ms)} ms at {shape}" for shape, ms in stored.latency_ms.items())],
             ["speed-up", figures.speedup(stored.speedup)],
             *([["creep", str(stored.creep)]] if stored.creep.over_best else []),
+            *([["drift", str(stored.drift)]] if stored.drift.updates else []),
+            *([["determinism", matched.determinism]] if matched.determinism else []),
             ["limits", f"{matched.latency}" + (f"; {matched.footprint}" if matched.footprint != Footprint() else "")],
             ["files", "in a store" if stored.in_store else "beside the pin"],
             *(

@@ -23,6 +23,7 @@ def summary(run: Run) -> str:
     records = worst_first(run.records)
     parts = [f"## pytest-gpt: {totals_of(records) or 'nothing was checked'}"]
     parts += [f"**{caveat}**" for caveat in run.caveats]
+    parts += [code_block("\n".join(map(one_line, map(str, run.orphans[:100]))))] if run.orphans else []
     if records:
         rows = list(_fitting([_row(record) for record in records]))
         details = [_details(record) for record in records if record.message or remarks(record)]

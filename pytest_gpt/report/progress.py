@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from pytest_gpt.core.record import route_label
-from pytest_gpt.core.text import printable
+from pytest_gpt.core.text import one_line
 from pytest_gpt.report import figures
 from pytest_gpt.search.progress import Position
 
@@ -32,5 +32,5 @@ class ProgressLines:
         self.say(", ".join(parts))
 
     def say(self, text: str) -> None:
-        self._write(printable(f"{self._name}: {text}"))
+        self._write(one_line(f"{self._name}: {text}"))
         self._last = time.monotonic()

@@ -46,6 +46,18 @@ class Result:
         self._found = found
         self._is_ready = is_ready
 
+    @classmethod
+    def of(cls, found: Found) -> Result:
+        return cls(lambda: found)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that a failure can come back from a pool of processes."""
+        if self._found().winner:
+            raise TypeError(
+                "A result's engine lives in this process's temporary files. Export it, and pass the folder."
+            )
+        return Result.of, (self._found(),)
+
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write the engine, and what it was checked against, to a new or empty folder that `load` opens."""
         __tracebackhide__ = True

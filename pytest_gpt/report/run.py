@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from pytest_gpt.core.matched import Footprint
-from pytest_gpt.core.record import Record, route_label
+from pytest_gpt.core.record import Orphan, Record, route_label
 from pytest_gpt.core.verdicts import Outcome, Status, Verdict
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class Run:
     """How long each guard's test took."""
     caveats: Sequence[str] = ()
     """Why the records may not be the whole story, as sentences."""
+    orphans: Sequence[Orphan] = ()
 
 
 def worst_first(records: Sequence[Record]) -> list[Record]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.advice import ACCEPTING, Action, Step, Term
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Record
-from pytest_gpt.core.text import printable
+from pytest_gpt.core.text import one_line, printable
 from pytest_gpt.core.verdicts import NOTHING_CHECKED, Verdict
 
 _PYTEST_FLAGS = {
@@ -17,8 +17,8 @@ _PYTEST_FLAGS = {
     Action.SHOW_TRIALS: "--trt-tune -v",
     Action.UPDATE: "--trt-update",
     Action.UPDATE_BY_REPLAY: "--trt-update --trt-replay",
-    Action.UPDATE_AND_ACCEPT: "--trt-update --trt-accept",
-    Action.SEARCH_AND_ACCEPT: "--trt-update --trt-tune --trt-accept",
+    Action.UPDATE_AND_ACCEPT: "--trt-update",
+    Action.SEARCH_AND_ACCEPT: "--trt-update --trt-tune",
 }
 _PYTEST_TERMS = {
     Term.TIMEOUT: "--trt-timeout",
@@ -40,8 +40,8 @@ _PYTEST_TERMS = {
 @dataclass(frozen=True)
 class Spelling:
     terms: Mapping[Term, str]
-    command: Callable[[Action], str | None]
-    """What to run for an action: nothing if the step's text says it all, and None if there is no such action."""
+    command: Callable[[Step], str | None]
+    """What to run for a step's action: nothing if the step's text says it all, and None if there is no such action."""
     keywords_as_flags: bool = False
 
     def text(self, text: str) -> str:
@@ -52,7 +52,7 @@ class Spelling:
         return text
 
     def steps(self, problem: Problem) -> list[str]:
-        return [printable(line) for line in map(self._step, problem.steps) if line]
+        return [one_line(line) for line in map(self._step, problem.steps) if line]
 
     def describe(self, problem: Problem, verdict: bool = True) -> str:
         """A line that stands alone, then the labelled details."""
@@ -62,7 +62,7 @@ class Spelling:
         lines = [f"{problem.verdict}: {headline}" if verdict and problem.verdict is not Verdict.SKIPPED else headline]
         if problem.details:
             width = max(len(label) for label, _ in problem.details)
-            lines += ["", *(f"  {label:<{width}}  {text}" for label, text in problem.details)]
+            lines += ["", *(f"  {label:<{width}}  {one_line(text)}" for label, text in problem.details)]
         return printable(self.text("\n".join(lines)))
 
     def in_full(self, problem: Problem, verdict: bool = True) -> str:
@@ -80,20 +80,29 @@ class Spelling:
         )
 
     def _step(self, step: Step) -> str | None:
-        command = self.command(step.action) if step.action else ""
+        command = self.command(step) if step.action else ""
         if command is None or any(str(term) in step.text for term in Term if term not in self.terms):
             return None
         return f"{self.text(step.text)}  {command}".rstrip()
 
 
-def for_pytest(command: Callable[[str], str], mode_flags: str = "") -> Spelling:
-    """`command` gives the command that runs this test with some flags. `mode_flags` made this run replay or tune."""
+def for_pytest(command: Callable[[str], str], mode_flags: str = "", accepted: Sequence[str] = ()) -> Spelling:
+    """`command` gives the command that runs this test with some flags. The other arguments are this run's own."""
     flags = {
         **_PYTEST_FLAGS,
-        Action.ACCEPT: f"--trt-update {mode_flags} --trt-accept",
+        Action.ACCEPT: f"--trt-update {mode_flags}",
         Action.FORBID_SKIP: f"--trt-strict {mode_flags}",
     }
-    return Spelling(_PYTEST_TERMS, lambda action: command(" ".join(flags[action].split())) if action in flags else "")
+
+    def spell(step: Step) -> str:
+        if step.action not in flags:
+            return ""
+        words = flags[step.action].split()
+        if step.action in ACCEPTING:
+            words.append(f"--trt-accept-only={','.join(dict.fromkeys([*accepted, str(step.accepts)]))}")
+        return command(" ".join(words))
+
+    return Spelling(_PYTEST_TERMS, spell)
 
 
 UPKEEP = for_pytest(lambda flags: f"pytest {flags}")
@@ -107,7 +116,7 @@ PYTHON = Spelling(
         Term.DECLARATION: "the call",
         Term.BASE_FOLDER: "the working folder",
     },
-    {Action.SHOW_TRIALS: "print(error.result)"}.get,
+    lambda step: "print(error.result)" if step.action is Action.SHOW_TRIALS else None,
 )
 
 COMMAND = Spelling(
@@ -118,6 +127,6 @@ COMMAND = Spelling(
         Term.DECLARATION: "the command",
         Term.BASE_FOLDER: "the working folder",
     },
-    lambda action: None,
+    lambda step: None,
     keywords_as_flags=True,
 )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record, Trial, route_label
-from pytest_gpt.core.text import printable
+from pytest_gpt.core.text import one_line
 from pytest_gpt.core.verdicts import Outcome
 from pytest_gpt.report import figures
 from pytest_gpt.report.run import headline, remarks, totals_of, worst_first
@@ -32,9 +32,9 @@ def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, Out
     head, *lines = table([["verdict", "test", *figures.COLUMNS], *rows], (3, 4))
     yield head, None
     for record, line in zip(ordered, lines, strict=True):
-        yield printable(line), record.outcome
+        yield one_line(line), record.outcome
         for extra in _extras(record, verbose):
-            yield printable(f"  {extra}"), None
+            yield one_line(f"  {extra}"), None
     yield "", None
     for line in _footer(ordered):
         yield line, None
@@ -44,9 +44,9 @@ def single(record: Record) -> Iterator[str]:
     """One guard by itself, with every trial."""
     yield title([record])
     yield from map(
-        printable, table([["verdict", *figures.COLUMNS[:3]], [record.verdict, *figures.columns(record)[:3]]], (2, 3))
+        one_line, table([["verdict", *figures.COLUMNS[:3]], [record.verdict, *figures.columns(record)[:3]]], (2, 3))
     )
-    yield from (printable(f"  {extra}") for extra in _extras(record, verbose=True))
+    yield from (one_line(f"  {extra}") for extra in _extras(record, verbose=True))
 
 
 def _extras(record: Record, verbose: bool) -> Iterator[str]:

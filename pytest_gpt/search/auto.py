@@ -73,6 +73,7 @@ class AutoSearch:
     def _refine(self, evaluator: Evaluator, rows: Sequence[Measurement]) -> None:
         """Of the recipes that are about the fastest, the most accurate; then the same among the other ones."""
         left = [row for row in rows if row.ratio and row.identity != evaluator.default.identity]
+        left = list(filter(evaluator.is_deterministic, left))
         while left and len(self._searches) < _MOST_RECIPES_REFINED:
             fastest = min(map(_time, left))
             best = _best(evaluator)

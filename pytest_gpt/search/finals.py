@@ -17,14 +17,18 @@ from pytest_gpt.store.journal import Measurement
 MORE_TIME = Step(f"Or give each route more time, with {Term.TIMEOUT}.")
 
 _FINALISTS = 4
+_WORTH_VARYING = 1.1
 
 
 class Finals:
-    def __init__(self, sweep: Sweep, pinned_route: str | None, max_regression: float) -> None:
+    def __init__(
+        self, sweep: Sweep, pinned_route: str | None, max_regression: float, steadiness: SteadinessGate
+    ) -> None:
         """The pinned route keeps its place in a doubt, or noise could choose a winner that then loses to the pin."""
         self._sweep = sweep
         self._pinned_route = pinned_route
         self._max_regression = max_regression
+        self._steadiness = steadiness
         self.warnings: list[str] = []
 
     def winner(self) -> Candidate:
@@ -32,11 +36,28 @@ class Finals:
         sweep = self._sweep
         while True:
             candidate = self._fastest()
-            failure = sweep.first_failure(sweep.rows[candidate.route], [SteadinessGate(sweep.references)])
+            failure = sweep.first_failure(sweep.rows[candidate.route], [self._steadiness])
             if failure is None:
-                return candidate
+                return self._steady_rival(candidate) if self._steadiness.varies(candidate.engine) else candidate
             if failure is Verdict.INACCURATE:
                 self.warnings.append(f"{route_label(candidate.route)} was the fastest, but {UNSTEADY}")
+
+    def _steady_rival(self, varying: Candidate) -> Candidate:
+        """An engine whose outputs vary loses to a steady one that is only a little slower."""
+        sweep, lead = self._sweep, self._sweep.rows[varying.route]
+        for row in sweep.ranked():
+            if row.identity == lead.identity or row.timed.low > lead.timed.high * _WORTH_VARYING * GAIN:
+                continue
+            if not sweep.admit(row) or sweep.first_failure(row, [self._steadiness]):
+                continue
+            if not self._steadiness.varies(sweep.engine(row)) and sweep.paired_timer(row, lead).beats(_WORTH_VARYING):
+                note = f"{route_label(lead.route)} was a little faster, but {UNSTEADY}"
+                if row.identity == sweep.default.identity or sweep.default.ratio is None:
+                    return self._candidate(row, sweep.speedup(row), note)
+                timer = sweep.paired_timer(row, sweep.default)
+                timer.beats(1 / GAIN)
+                return self._candidate(row, 1 / timer.total().value, note)
+        return varying
 
     def _fastest(self) -> Candidate:
         sweep = self._sweep
@@ -121,6 +142,14 @@ def _no_route(sweep: Sweep) -> Problem:
             *steps,
             verdict=Verdict.OVER_BUDGET,
             details=[("route", route_label(large[-1].route)), tried],
+        )
+    if varying := [row for row in rows if row.status is Verdict.NONDETERMINISTIC]:
+        return Problem(
+            f"no route is both accurate and deterministic: {varying[0].message}",
+            "Add other routes, such as static int8 for dynamic, or ask for less with determinism=.",
+            *steps,
+            verdict=Verdict.NONDETERMINISTIC,
+            details=[("route", route_label(varying[0].route)), tried],
         )
     if not misses:
         headline = f"no route runs; the default route: {sweep.default.message}"

@@ -26,7 +26,10 @@ class Evaluator(Protocol):
         """Whether it is accurate on `data`, with the strategy's margin."""
 
     def admit(self, row: Measurement) -> bool:
-        """Whether it also passes the holdout and the budgets for size and memory."""
+        """Whether it also passes the holdout, `determinism=` and the budgets for size and memory."""
+
+    def is_deterministic(self, row: Measurement) -> bool:
+        """As far as `determinism=` asks."""
 
     def ranked(self) -> list[Measurement]:
         """The timed rows that fit, fastest first. A tie keeps the earlier."""

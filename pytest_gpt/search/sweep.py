@@ -41,6 +41,8 @@ class SweepLimits:
     budget: float | None
     """The seconds after which no new route starts."""
     footprint: Footprint
+    determinism: Gate | None
+    """The gate for `determinism=`."""
 
 
 class Sweep:
@@ -130,12 +132,16 @@ class Sweep:
         sets = workload.sets if row.elsewhere else workload.sets[1:]
         gates: list[Gate] = [ResourceGate(footprint)] if footprint != Footprint() else []
         gates += [AccuracyGate(self.references, sets)] if sets else []
+        gates += filter(None, [self._limits.determinism])
         failure = self.first_failure(row, gates)
         if failure is None:
             self._admitted.add(row.route)
         elif failure is Verdict.INACCURATE and not row.elsewhere:
             self.held_back += 1
         return failure is None
+
+    def is_deterministic(self, row: Measurement) -> bool:
+        return self._limits.determinism is None or self.first_failure(row, [self._limits.determinism]) is None
 
     def first_failure(self, row: Measurement, gates: Iterable[Gate]) -> Verdict | None:
         """Put a row's engine through gates. If it fails one, so does every row with that engine."""
@@ -275,6 +281,8 @@ def judged(row: Measurement, result: GateResult) -> Measurement:
     """The row with a gate's result."""
     if result.gate is GateName.SIZE:
         return replace(row, message=f"over budget: {result.message}", too_large=True)
+    if result.gate is GateName.DETERMINISM:
+        return replace(row, status=result.verdict, message=result.message)
     figures = result.figures
     assert figures.loss is not None
     assert figures.threshold is not None

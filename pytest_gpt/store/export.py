@@ -18,6 +18,9 @@ _AGAIN = "Copy the whole folder again as binary files, or export it again."
 def require_unused(folder: Path) -> None:
     if os.path.lexists(os.path.realpath(folder)) and (not folder.is_dir() or any(folder.iterdir())):
         raise Problem(f"{folder} is in use, and was left as it is", "Name a new or empty folder.")
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise Problem(f"{folder} cannot be made, since {nearest} is not a folder that takes files", "Name another.")
 
 
 def write(folder: Path, pin: Pin, engine: Engine) -> dict[str, str]:

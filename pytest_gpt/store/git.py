@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_gpt.core.problem import Problem
+
+_OWN_PLACES = (["--show-cdup"], ["--git-path", "info/attributes"])
 
 
 def _git(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
@@ -44,6 +48,36 @@ def having(folder: Path, paths: Sequence[Path], attribute: str, value: str) -> l
     """Those to which `.gitattributes` gives this value."""
     fields = _fields(_git(folder, "check-attr", "-z", "--stdin", attribute, stdin=_input(paths)).stdout)
     return [Path(name) for name, found in zip(fields[::3], fields[2::3], strict=True) if found == value]
+
+
+def merge_rule(root: Path, pins: Path) -> str:
+    """The line of a `.gitattributes` in `root` that makes two branches' changes to one pin a conflict."""
+    pattern = re.sub(r"([*?\[\\])", r"\\\1", pins.relative_to(root).as_posix()) + "/*.json"
+    pattern = "/" + pattern.removeprefix("./")
+    return (json.dumps(pattern, ensure_ascii=False) if " " in pattern else pattern) + " -merge"
+
+
+def merges_by_lines(root: Path, pins: Path) -> bool:
+    return not any(having(root, [pins / "any.json"], "merge", value) for value in ("unset", "binary"))
+
+
+def forbid_merges(root: Path, pins: Path, attributes: Path) -> bool:
+    """Add the rule to a file of attributes whose patterns start at `root`. False if that was not needed or possible."""
+    if not pins.is_relative_to(root) or not merges_by_lines(root, pins):
+        return False
+    line, before = merge_rule(root, pins).encode(), attributes.read_bytes() if attributes.exists() else b""
+    if line in before.splitlines():
+        return False
+    attributes.parent.mkdir(parents=True, exist_ok=True)
+    with attributes.open("ab") as file:
+        file.write((b"" if before.endswith(b"\n") or not before else b"\n") + line + b"\n")
+    return True
+
+
+def forbid_merges_in_this_clone(root: Path, pins: Path) -> bool:
+    """Through git's own folder, so that no tracked file changes."""
+    up, own = (os.fsdecode(_git(root, "rev-parse", *ask).stdout.strip()) for ask in _OWN_PLACES)
+    return forbid_merges(Path(os.path.normpath(root / up)), pins, root / own)
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import Ratio
 from pytest_gpt.core.schema import from_plain, to_plain
 from pytest_gpt.core.verdicts import Verdict
@@ -62,6 +65,7 @@ class Journal:
         self.engine_dir = folder / "engines"
         self._path = folder / "journal.jsonl"
         self._header = {"format": FORMAT, "key": key}
+        self.damage = ""
         self.rows = self._read()
         if not self.rows:
             self.discard()
@@ -76,16 +80,24 @@ class Journal:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _read(self) -> dict[str, Measurement]:
+        """A torn last line is what a kill leaves. Any other line that cannot be read is damage."""
         try:
             whole, newline, _torn = self._path.read_bytes().rpartition(b"\n")
-            header, *lines = map(json.loads, whole.split(b"\n"))
-            if header != self._header:
-                return {}
-            rows = [from_plain(Measurement, line) for line in lines]
             os.truncate(self._path, len(whole + newline))
             self.engine_dir.mkdir(exist_ok=True)
-        except (OSError, ValueError):
+        except OSError:
             return {}
+        header, *lines = whole.split(b"\n")
+        if header != json.dumps(self._header).encode():
+            if whole and not re.fullmatch(rb'\{"format": \d+, "key": "\w+"\}', header):
+                self.damage = "the journal of an earlier sweep is damaged, so the sweep started again"
+            return {}
+        rows = []
+        for line in lines:
+            with suppress(ValueError, RecursionError):
+                rows.append(from_plain(Measurement, json.loads(line)))
+        if lost := len(lines) - len(rows):
+            self.damage = f"the journal of an earlier sweep has {counted(lost, 'damaged line')}; such routes ran again"
         return {row.route: row for row in rows}
 
     def _write(self, line: object) -> None:

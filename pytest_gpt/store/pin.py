@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pytest_gpt.core.creep import Creep
+from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Trial
-from pytest_gpt.core.schema import from_plain, overlaid, to_plain, unknown_keys
+from pytest_gpt.core.schema import FORMAT_2, from_plain, overlaid, to_plain, unknown_keys
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import documents, files
 from pytest_gpt.store.engine import MOST_FILES, check_names, exported_names
 
 FORMAT = 2
-"""The newest that is read. A pin is written in the oldest format that holds all of it."""
+"""Of a new pin. One that was read is written back in its own format."""
 ENGINES, REFERENCES = "engines", "references"
 MOST_BLOB_BYTES = 10**12
+
+_SEALED = ("matched", "route", "recipe", "engine", "engine_names", "references")
 
 BLOB_NAME = re.compile(r"[0-9a-f]{64}\.[a-z0-9]{1,16}")
 
@@ -91,8 +94,11 @@ class Pin:
     """Why the automatic search kept each layer in fp32."""
     cut: bool = False
     """Whether the time for the search ran out."""
-    engine_names: list[str] = field(default_factory=list)
+    engine_names: list[str] = field(default_factory=list, metadata=FORMAT_2)
     """What each file of `engine` is called. Empty if they need no names but their hashes."""
+    spread: float | None = field(default=None, metadata=FORMAT_2)
+    """How far the engine's outputs varied from call to call, if at all."""
+    drift: Drift = field(default_factory=Drift, metadata=FORMAT_2)
     document: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """As it was read, so that a later release's notes are written back."""
 
@@ -111,6 +117,10 @@ class Pin:
         if any(ms <= 0 for ms in self.latency_ms.values()):
             raise ValueError('"latency_ms" has a time that is not above 0')
         check_target(self.target)
+
+    @property
+    def format(self) -> int:
+        return int(self.document.get("format", FORMAT))
 
     @property
     def target(self) -> str:
@@ -134,10 +144,9 @@ class Pin:
 
 
 def encode(pin: Pin) -> bytes:
-    document = {**overlaid(pin.document, to_plain(pin)), "format": FORMAT}
-    if not (pin.engine_names or pin.matched.supplied or pin.document.get("format", 1) > 1):
-        del document["engine_names"], document["matched"]["supplied"]
-        document["format"] = 1
+    document = {**overlaid(pin.document, to_plain(pin, pin.format)), "format": pin.format}
+    if pin.format > 1:
+        document["seal"] = _seal(document)
     text = json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False)
     # A shape reads better on one line. No string can match, since JSON escapes the newlines in strings.
     text = re.sub(r"\[\n[\d,\s]+\]", lambda found: json.dumps(json.loads(found[0])), text)
@@ -148,13 +157,26 @@ def decode(content: bytes, name: str) -> Pin:
     """Read a pin, or raise a Problem that says what is wrong with it."""
     pin = documents.decode(lambda data: replace(from_plain(Pin, data), document=data), FORMAT, content, name)
     unknown = next(unknown_keys(pin.document["matched"], to_plain(pin.matched), "matched"), None)
-    if unknown and pin.document["format"] > 1:
+    if unknown and pin.format > 1:
         raise Problem(
             f"{name} has {unknown[:80]!r}, which this pytest-gpt does not know and so cannot check",
             "Upgrade pytest-gpt. The pin was left as it is.",
             verdict=Verdict.BROKEN_PIN,
         )
+    if (pin.format > 1 or "seal" in pin.document) and pin.document.get("seal") != _seal(pin.document):
+        raise Problem(
+            f"{name} is not whole: its parts do not match its seal, as after an edit or a merge of two branches' lines",
+            "Take one side's file whole, with git checkout BRANCH -- FILE, and update. Or delete it and pin again.",
+            "To have git refuse such merges, run:  pytest-gpt doctor",
+            verdict=Verdict.BROKEN_PIN,
+        )
     return pin
+
+
+def _seal(document: dict[str, Any]) -> str:
+    """Of what is stored, so that a later release's new fields do not break it. A tool may rewrite 50.0 as 50."""
+    parts = json.loads(json.dumps([document.get(key) for key in _SEALED]), parse_int=float)
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def load(path: Path, name: str) -> Pin:

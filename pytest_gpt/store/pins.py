@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import re
 import shlex
-import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +20,7 @@ from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import files, git
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.engine import Engine
+from pytest_gpt.store.names import folder_name, stem
 from pytest_gpt.store.pin import ENGINES, REFERENCES, Blob, Pin, decode, encode, load
 from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure, check_url
 
@@ -66,7 +65,7 @@ class PinStore:
 
     def targets(self, test: str) -> list[str]:
         """The targets for which this test has a pin."""
-        return sorted(path.name.split(".")[1] for path in self.folder.glob(f"{_stem(test)}.*.json"))
+        return sorted(path.name.split(".")[1] for path in self.folder.glob(f"{stem(test)}.*.json"))
 
     def read(self, test: str, target: str) -> Pin | None:
         path = self.path(test, target)
@@ -87,15 +86,15 @@ class PinStore:
             )
         return pin
 
-    def lookalikes(self, test: str, matched: MatchedSet) -> list[tuple[str, Path]]:
-        """The ids and files of other tests' pins on this target with the same model and data."""
+    def lookalikes(self, test: str, matched: MatchedSet) -> list[Pin]:
+        """Other tests' pins on this target with the same model or the same data. Those with both come first."""
         found = []
-        for path in self.folder.glob(f"*.{matched.platform.target}.json"):
+        for path in sorted(self.folder.glob(f"*.{matched.platform.target}.json")):
             with suppress(Problem):  # That is its own test's failure.
                 pin = self.load(path)
-                if _stem(pin.test) != _stem(test) and same_subject(pin.matched, matched):
-                    found.append((pin.test, path))
-        return sorted(found)
+                if stem(pin.test) != stem(test) and any(likeness(pin.matched, matched)):
+                    found.append(pin)
+        return sorted(found, key=lambda pin: not same_subject(pin.matched, matched))
 
     def engine(self, pin: Pin) -> Engine:
         """With its files in one folder, and their hashes checked."""
@@ -132,7 +131,7 @@ class PinStore:
         return files.machine_lock(str(self.folder.resolve()))
 
     def write(self, pin: Pin, engine: Sequence[Path], references: Path, replaces: Pin | None) -> None:
-        """Store the files, then the pin. `replaces` is the pin that the guard judged against."""
+        """Store the files, then the pin. `replaces` is the pin that the guard judged against, under any test's id."""
         pin = dataclasses.replace(pin, in_store=self.remote is not None)
         path, content = self.path(pin.test, pin.target), encode(pin)
         decode(content, f"the new {self.name(path)}")
@@ -143,7 +142,8 @@ class PinStore:
             for (kind, blob), source in parts:
                 self.remote.put(blob, kind, source)
         with self.lock():
-            if self.read(pin.test, pin.target) != replaces:
+            renamed = replaces is not None and stem(replaces.test) != stem(pin.test)
+            if self.read(pin.test, pin.target) != (None if renamed else replaces):
                 raise Problem(
                     f"{self.name(path)} was changed by something else during this update, and was left as it is",
                     Step("Judge against the new pin:", Action.UPDATE),
@@ -155,6 +155,8 @@ class PinStore:
                     self.beside_pins(blob, kind)
             with files.atomic(path) as writer:
                 writer.write(content)
+            if replaces and renamed:
+                self.path(replaces.test, replaces.target).unlink(missing_ok=True)
 
     def size_warnings(self, pin: Pin) -> list[str]:
         """For large files that are about to be committed as they are."""
@@ -201,7 +203,7 @@ class PinStore:
         return DamagedBlob(
             f"the pinned {_NOUNS[kind]} {fault}",
             f"Restore it from version control. All of {self.name(self.folder)}/ must be committed.",
-            Step("Or pin again without it:", Action.UPDATE_AND_ACCEPT),
+            Step("Or pin again without it:", Action.UPDATE_AND_ACCEPT, Verdict.BROKEN_PIN),
             verdict=Verdict.BROKEN_PIN,
             details=[("file", self.name(path))],
         )
@@ -209,18 +211,9 @@ class PinStore:
 
 def same_subject(one: MatchedSet, other: MatchedSet) -> bool:
     """Whether both guard the same model on the same data and target, whatever their files are called."""
-    first, second = (
-        (part.model[part.reference].sha256, part.data.sha256, part.platform.target) for part in (one, other)
-    )
-    return first == second
+    return one.platform.target == other.platform.target and all(likeness(one, other))
 
 
-def _stem(test: str) -> str:
-    """The readable end of a test's id, and a digest of all of it, since ids can differ in case or punctuation alone."""
-    whole = unicodedata.normalize("NFC", test).encode(errors="backslashreplace")
-    return f"{files.slug(test.partition('::')[2]) or 'test'}-{hashlib.sha256(whole).hexdigest()[:10]}"
-
-
-def folder_name(test: str, target: str) -> str:
-    """A name for the files that a guard keeps elsewhere, which matches its pin's."""
-    return f"{_stem(test)}.{target}"
+def likeness(one: MatchedSet, other: MatchedSet) -> tuple[bool, bool]:
+    """Whether they have the same model, and the same data."""
+    return one.model[one.reference].same_as(other.model[other.reference]), one.data.same_as(other.data)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from pytest_gpt.core import matched
-from pytest_gpt.core.identity import arrays_digest, function_id
+from pytest_gpt.core.format_1 import function_id
+from pytest_gpt.core.identity import arrays_digest
 from pytest_gpt.core.matched import LatencySpec, MatchedSet, Platform, RuleSpec, Source, Span
 
 RULE = RuleSpec("l0", 0.1, ["a", "b"], 1e-3, 1e-3)

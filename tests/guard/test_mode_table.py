@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from pytest_gpt import Latency, Tolerance
+from pytest_gpt.core.verdicts import ACCEPTABLE
 from pytest_gpt.guard.modes import CHECK, DRY_RUN, REPLAY, TUNE, UPDATE, UPDATE_BY_REPLAY, UPDATE_BY_SEARCH
 
 from fake import sample
@@ -73,7 +74,7 @@ def test_a_slower_build(lab):
     lab.run(REPLAY).fails("slower", "accept it:  pytest --trt-update --trt-accept")
     lab.run(TUNE).fails("slower", "Widen routes=", "pytest --trt-update --trt-tune --trt-accept")
     assert gates(lab.run(UPDATE_BY_SEARCH).fails("slower"))["speed"] == "failed"
-    assert gates(lab.run(UPDATE_BY_SEARCH, accept=True).passes())["speed"] == "waived"
+    assert gates(lab.run(UPDATE_BY_SEARCH, accept=ACCEPTABLE).passes())["speed"] == "waived"
     assert lab.pin.accepted[0].startswith("slower: ")
 
 
@@ -81,7 +82,7 @@ def test_accepted_slowdowns_add_up_in_every_later_report(lab):
     lab.pinned()
     for ms in (6, 7.5):
         lab.script.by_label({"on0": ms})
-        lab.run(UPDATE_BY_REPLAY, accept=True).passes()
+        lab.run(UPDATE_BY_REPLAY, accept=ACCEPTABLE).passes()
     assert lab.run().passes("creep: this engine is 50% slower", "in 2 steps").creep.over_best == {"16x1": 1.5}
     lab.script.by_label({"on0": 4})
     assert "creep" not in lab.run(UPDATE_BY_REPLAY).text
@@ -102,7 +103,7 @@ def test_a_weaker_guard_fails_in_every_mode_until_it_is_accepted(lab, change, wo
     lab.declare(**change)
     for mode in (CHECK, REPLAY, TUNE, UPDATE):
         assert gates(lab.run(mode).fails("weaker", "stale, and weaker", words, "--trt-accept"))["pin"] == "failed"
-    lab.run(UPDATE, accept=True).passes()
+    lab.run(UPDATE, accept=ACCEPTABLE).passes()
     assert words in lab.pin.accepted[0]
     lab.run().passes()
 
@@ -129,7 +130,7 @@ def test_replay_cannot_pin_a_route_that_drops_a_fixed_knob(lab):
 def test_no_acceptance_pins_an_inaccurate_engine_or_one_over_its_budget(lab, change, verdict):
     lab.pinned(latency=Latency(budget_ms=20))
     lab.script.by_label(**change)
-    record = lab.run(UPDATE_BY_REPLAY, accept=True).fails(verdict)
+    record = lab.run(UPDATE_BY_REPLAY, accept=ACCEPTABLE).fails(verdict)
     assert (record.accepted, gates(record)["speed"]) == ([], "not checked")
 
 
@@ -141,7 +142,7 @@ def test_a_race_that_cannot_decide_never_passes(lab):
     assert gates(lab.run(REPLAY).ends("skipped", "inconclusive", "quieter"))["speed"] == "undecided"
     assert gates(lab.run(REPLAY, strict=True).fails("inconclusive"))["speed"] == "failed"
     lab.run(UPDATE_BY_REPLAY).fails("inconclusive", "--trt-accept")
-    lab.run(UPDATE_BY_REPLAY, accept=True).passes("accepted")
+    lab.run(UPDATE_BY_REPLAY, accept=ACCEPTABLE).passes("accepted")
 
 
 @pytest.mark.parametrize(("slower", "outcome"), [(1, "passed"), (1.5, "skipped"), (3, "failed")])

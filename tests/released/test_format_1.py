@@ -89,7 +89,7 @@ def edited(**matched):
     document |= {"format": 2, "later": "kept"}
     document["trials"][0]["later"] = "kept too"
     document["matched"]["latency"] |= matched
-    return json.dumps(document).encode()
+    return json.dumps({**document, "seal": pin._seal(document)}).encode()
 
 
 def test_from_format_2_on_an_unknown_note_is_kept_and_an_unknown_limit_refused():

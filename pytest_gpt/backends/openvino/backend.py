@@ -76,8 +76,20 @@ class OpenVinoBackend(Backend):
         return _Request(core.compile_model(model, "CPU", properties))
 
     def engine_files(self, path: Path) -> list[Path]:
-        weights = path.with_suffix(".bin")
-        return [path, weights] if path.suffix.lower() == ".xml" and weights.is_file() else [path]
+        if path.suffix.lower() != ".onnx":
+            return [path, *filter(Path.is_file, [path.with_suffix(".bin")])]
+        import onnx
+
+        weights = onnx.load(path, load_external_data=False).graph.initializer
+        places = {entry.value for tensor in weights for entry in tensor.external_data if entry.key == "location"}
+        return [
+            path,
+            *(
+                path.parent / place
+                for place in sorted(places)
+                if (path.parent / place).parent.is_relative_to(path.parent) and ".." not in place
+            ),
+        ]
 
 
 class _Request:

@@ -108,6 +108,13 @@ class TrtRunner(Runner):
 
         return timed
 
+    def time_once(self, inputs: Arrays) -> float:
+        try:
+            return self.timer(inputs)().ms
+        finally:
+            self._current = None
+            self._timed.pop().free()
+
     def device_memory(self) -> int:
         """By TensorRT's own account, since other processes share the device: weights, activations and buffers."""
         buffers = max((sum(buffer.size for buffer in call.buffers) for call in self._timed), default=0)

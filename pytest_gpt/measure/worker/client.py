@@ -49,7 +49,7 @@ class Worker:
         """An `untimed` worker measures neither time nor memory, so it may allocate as a server would not."""
         self.backend = backend
         self._variables = {**NO_TELEMETRY, **(_REUSE_MEMORY if untimed else {})}
-        self._timeout = timeout
+        self.timeout = timeout
         self._python = python
         self._process: Process | None = None
         self._description: Description | None = None
@@ -58,12 +58,14 @@ class Worker:
         self._busy = threading.Lock()
         self._retired = False
         self._kept: dict[tuple[str, ...], Loaded] = {}
+        self.say: Callable[[str], None] = lambda text: None
+        """Tells the user of a wait."""
         self.load_seconds = 0.0
         """Of the latest load."""
 
     def twin(self, untimed: bool = False) -> Worker:
         """Another worker of this kind. The caller closes it."""
-        return Worker(self.backend, self._timeout, self._python, untimed)
+        return Worker(self.backend, self.timeout, self._python, untimed)
 
     def describe(self) -> Description:
         """A WorkerError here means that the backend cannot run on this machine."""
@@ -84,9 +86,7 @@ class Worker:
                     meanwhile()
             start = time.monotonic()
             try:
-                return self._answer(
-                    process, method, self._timeout if self._seconds_left is None else self._seconds_left
-                )
+                return self._answer(process, method, self.timeout if self._seconds_left is None else self._seconds_left)
             finally:
                 if self._seconds_left is not None:
                     self._seconds_left -= time.monotonic() - start
@@ -94,7 +94,7 @@ class Worker:
     @contextlib.contextmanager
     def one_timeout(self) -> Iterator[None]:
         """Share one timeout among the requests within. Waiting for a lock or for a new worker does not count."""
-        self._seconds_left = self._timeout
+        self._seconds_left = self.timeout
         try:
             yield
         finally:
@@ -171,7 +171,7 @@ class Worker:
             try:
                 reply = process.receive(seconds)
             except queue.Empty:
-                limit = _START_SECONDS if method == "start" else self._timeout
+                limit = _START_SECONDS if method == "start" else self.timeout
                 raise WorkerError(f"timed out after {limit:g} s", Verdict.TIMEOUT) from None
             if reply is None:
                 raise WorkerError(process.exit_reason())

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 import pytest_gpt
 from pytest_gpt.measure.worker import wire
+from pytest_gpt.store.scratch import Scratch
 
 LOG_CHARACTERS = 20_000
 
@@ -37,7 +38,7 @@ class Process:
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as the process
         self._read_to = 0
         # A process that is killed deletes nothing, so its temporary files go in a folder of ours.
-        self._temporary = tempfile.TemporaryDirectory(prefix="pytest-gpt-", ignore_cleanup_errors=True)
+        self._temporary = Scratch()
         command = [python, "-c", _BOOTSTRAP, pytest_gpt.__file__]
         if python == sys.executable:  # Build tools and conftest files extend the path in this process only.
             command += map(str, filter(None, sys.path))
@@ -47,11 +48,11 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env={**variables, **os.environ, wire.FOLDER_VARIABLE: self._temporary.name},
+                env={**variables, **os.environ, wire.FOLDER_VARIABLE: str(self._temporary.path)},
             )
         except OSError:
             self._log.close()
-            self._temporary.cleanup()
+            self._temporary.close()
             raise
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(self._popen.stdout,), daemon=True).start()
@@ -97,7 +98,7 @@ class Process:
         """Returns the output that had not been read."""
         self._popen.kill()
         self._popen.wait()
-        self._temporary.cleanup()
+        self._temporary.close()
         with contextlib.suppress(OSError):
             assert self._popen.stdin is not None
             self._popen.stdin.close()

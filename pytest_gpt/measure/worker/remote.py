@@ -17,7 +17,7 @@ from pytest_gpt.backends import registry
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.measure.bench import untimed_use
+from pytest_gpt.measure.locks import untimed_use
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.store.engine import Engine
@@ -87,7 +87,7 @@ def build_and_run(request: BuildRequest) -> BuildReply:
             shared=home,
         )
         try:
-            with untimed_use(worker.describe().device), worker.one_timeout():
+            with untimed_use(worker), worker.one_timeout():
                 engine = worker.ask("build", job)
                 write_archive(job.folder / "outputs.zip", _outputs(worker, engine, job, request.inputs))
         except WorkerError as fault:

@@ -102,6 +102,9 @@ class Server:
         if shape not in load.timers:
             load.timers[shape] = load.runner.timer(inputs)
 
+    def time_once(self, handle: int, inputs: Arrays) -> float:
+        return self._loads[handle].runner.time_once(inputs)
+
     def memory(self, handle: int) -> int:
         """It must be the first engine of this process."""
         load = self._loads[handle]

@@ -39,6 +39,9 @@ class OnnxModel:
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         return self._parsed[0]
 
+    def sources_of_variation(self, example: Arrays) -> list[str]:
+        return [f"the node {node} draws random numbers" for node in self._parsed[0].random_nodes]
+
     @functools.cached_property
     def _parsed(self) -> tuple[Graph, Signature, list[str]]:
         from pytest_gpt.models.onnx import onnx_files

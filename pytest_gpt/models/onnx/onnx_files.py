@@ -19,6 +19,7 @@ from pytest_gpt.store import files
 INLINE_BYTES = 1_500_000_000
 """Weights beyond this go to a file of their own, since protobuf stops at 2 GB."""
 
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _QUANTISED = re.compile("[Qq]uantize|^QLinear|^QAttention|^QGemm|Integer|NBits|Bnb4")
 _EXPORT_AGAIN = "Export the model again, or restore it from version control."
 
@@ -120,9 +121,18 @@ def save(model: onnx.ModelProto, path: Path) -> list[Path]:
 
 
 def describe(path: Path, model: onnx.ModelProto) -> Graph:
-    operators = {node.op_type for graph in graphs(model.graph) for node in graph.node}
-    quantised = any(map(_QUANTISED.search, operators))
-    return Graph(path, [node.name for node in model.graph.node], layers.names(model.graph), quantised)
+    nodes = [node for graph in graphs(model.graph) for node in graph.node]
+    nodes += [node for function in model.functions for node in function.node]
+    quantised = any(_QUANTISED.search(node.op_type) for node in nodes)
+    switched_off = {
+        t.name for t in model.graph.initializer if t.data_type == t.BOOL and not any(t.raw_data or t.int32_data)
+    }
+    random = [
+        f"{node.name or node.output[0]} ({node.op_type})"
+        for node in nodes
+        if node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and set(node.input[2:]) - {"", *switched_off})
+    ]
+    return Graph(path, [node.name for node in model.graph.node], layers.names(model.graph), quantised, random)
 
 
 def signature(model: onnx.ModelProto, name: str) -> Signature:

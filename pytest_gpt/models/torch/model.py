@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_gpt.core.matched import Source, Span
+from pytest_gpt.core.matched import Span
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, listing, nearest, user_code
 from pytest_gpt.data.formats import UNNAMED
 from pytest_gpt.data.signature import Signature, Tensor, as_array, fit, kind_of
 from pytest_gpt.models.source import Graph
+from pytest_gpt.models.torch import variation
 from pytest_gpt.models.torch.export import EXPORTERS
 from pytest_gpt.models.torch.identity import fingerprint
 from pytest_gpt.store.arrays import dtype_named
@@ -44,7 +45,7 @@ class TorchModel:
             parameters = inspect.signature(module.forward).parameters.values()
         self._parameters = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         with user_code(f"model: reading the weights of {self._name}"):
-            self.fingerprint = Source(self._name, fingerprint(module))
+            self.fingerprint = fingerprint(module)
 
     def signature(self, first: Mapping[str, object]) -> Signature:
         lone = next(iter(self._parameters), "input")
@@ -74,6 +75,9 @@ class TorchModel:
                     self._module, self._call, self._tensors(example), spans, outputs if unnamed else own, self._folder
                 )
         return self._graphs[format]
+
+    def sources_of_variation(self, example: Arrays) -> list[str]:
+        return variation.causes(self._module, lambda: self.eager(example))
 
     def _input_names(self, sample: Mapping[str, object]) -> list[str]:
         required = [name for name, p in self._parameters.items() if p.default is p.empty]

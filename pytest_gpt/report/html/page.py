@@ -35,7 +35,7 @@ def document(run: Run) -> str:
     main = tag(
         "main",
         tag("header", tag("h1", "pytest-gpt"), tag("p", " ".join(totals), id="totals")),
-        *(tag("p", badge(Status.WAIVED, caveat), class_="caveat") for caveat in run.caveats),
+        *(tag("p", badge(Status.WAIVED, caveat), class_="caveat") for caveat in (*run.caveats, *map(str, run.orphans))),
         _overview(records) if records else None,
         *(guard.section(record, f"guard-{number}") for number, record in enumerate(records, 1)),
         *(heat_map.section(test, grid) for test, grid in run.grids),

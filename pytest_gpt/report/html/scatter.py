@@ -81,7 +81,7 @@ def _points(record: Record) -> Iterator[_Point]:
     trials = _without_drift(record.trials)
     for number, trial in enumerate(trials, 1):
         if trial.status not in DID_NOT_RUN:
-            yield _Point(trial.status, str(number), trial)
+            yield _Point("ok" if trial.status is Verdict.OK else "inaccurate", str(number), trial)
     if record.pinned:
         yield _Point("pin", "pin", record.pinned)
     if record.threshold is not None and (record.route is not None or record.worst_samples):

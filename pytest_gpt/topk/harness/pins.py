@@ -14,7 +14,8 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import files
 from pytest_gpt.store.answers import FOLDER, Answers, encode, load
-from pytest_gpt.store.pins import PinStore, folder_name
+from pytest_gpt.store.names import folder_name
+from pytest_gpt.store.pins import PinStore
 from pytest_gpt.topk import devices
 from pytest_gpt.topk.cases.inputs import Inputs
 from pytest_gpt.topk.cases.suite import Suite
@@ -55,7 +56,7 @@ class Pins:
             if not accept:
                 raise Problem(
                     f"the answer to {case} is valid, but it is not the pinned one: the kernel breaks ties another way",
-                    Step("If that is meant, pin it:", Action.UPDATE_AND_ACCEPT),
+                    Step("If that is meant, pin it:", Action.UPDATE_AND_ACCEPT, Verdict.CHANGED),
                     verdict=Verdict.CHANGED,
                     details=details,
                 )
