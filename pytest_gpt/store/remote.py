@@ -171,9 +171,7 @@ class Remote:
             raise StoreFailure(f"the store {self.name} is not a folder", "Mount or create it, or correct trt_store.")
         with self._errors("be opened"):
             try:
-                import fsspec
-
-                system, base = fsspec.core.url_to_fs(self._url, use_listings_cache=False)
+                system, base = _without_listings_cache(self._url)
             except ImportError as error:
                 needed = _PACKAGES.get(self._protocol) or (error.name and error.name.partition(".")[0])
                 advice = f"Install it with:  pip install {needed}" if needed else str(error)
@@ -194,6 +192,21 @@ class Remote:
                 "Check the URL, the network and the credentials, then run it again. No pin was changed.",
                 reason=without_secrets(reason(error, 100_000))[:500],
             ) from None
+
+
+def _without_listings_cache(url: str) -> tuple[Any, str]:
+    """A remembered listing would hide what another machine has stored since."""
+    import fsspec
+
+    try:
+        system, base = fsspec.core.url_to_fs(url, use_listings_cache=False)
+    except Exception as error:
+        # Some file systems, such as SFTP's, hand every option on to a client that does not know this one.
+        if not isinstance(error, TypeError) and "use_listings_cache" not in str(error):
+            raise
+        system, base = fsspec.core.url_to_fs(url)
+        system.dircache = fsspec.dircache.DirCache(use_listings_cache=False)
+    return system, base
 
 
 @contextmanager
