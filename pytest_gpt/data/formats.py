@@ -1,10 +1,13 @@
-"""Readers for the files that samples come in. None of them unpickles."""
+"""Readers for the files that samples come in. None of them runs code from a file."""
 
 from __future__ import annotations
 
 import base64
 import io
 import json
+import os
+import pickle
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -16,6 +19,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from pytest_gpt.core.problem import Problem, reason
+from pytest_gpt.data.signature import as_array
 from pytest_gpt.store import files
 from pytest_gpt.store.arrays import dtype_named
 
@@ -36,6 +40,10 @@ class RawBytes:
     content: bytes
 
 
+class _Refused(Exception):
+    """A fault and its remedy, from a reader that does not know how its file is shown."""
+
+
 def is_data_file(path: Path) -> bool:
     return path.suffix.lower() in (*_READERS, *_PICKLES)
 
@@ -46,6 +54,10 @@ def holds_one_array(path: Path) -> bool:
 
 def read(path: Path, name: str, what: str) -> list[Values]:
     """The samples in one file."""
+    if os.path.islink(path) and not os.path.exists(path):
+        raise Problem(
+            f"{what}: {name} is a broken link to {os.readlink(path)}", "Restore what it points to, or delete the link."
+        )
     files.require_file(path, name, what)
     suffix = path.suffix.lower()
     if suffix in _PICKLES:
@@ -54,6 +66,9 @@ def read(path: Path, name: str, what: str) -> list[Values]:
         raise Problem(f"{what}: {name} is not in a known format", f"Use one of: {', '.join(_READERS)}.")
     try:
         return _READERS[suffix](path)
+    except _Refused as refusal:
+        fault, remedy = refusal.args
+        raise Problem(f"{what}: {name} {fault}", remedy) from None
     except (
         ValueError,
         TypeError,
@@ -122,7 +137,32 @@ def _json(path: Path) -> list[Values]:
 def _json_array(value: Any) -> object:
     if not isinstance(value, dict):
         return value
+    if "tensor" in value:
+        return _torch_tensor(base64.b64decode(value["tensor"], validate=True))
+    if "array" not in value:
+        raise ValueError("expected nested lists, or an array or tensor that Polygraphy saved")
     return np.lib.format.read_array(io.BytesIO(base64.b64decode(value["array"], validate=True)), allow_pickle=False)
+
+
+def _torch_tensor(content: bytes) -> object:
+    install = 'Install it with:  pip install "torch>=2.6". Or save the inputs as NumPy arrays.'
+    try:
+        import torch
+    except ImportError:
+        raise _Refused("holds PyTorch tensors, and PyTorch is not installed", install) from None
+    if torch.__version__ < "2.6":  # Compared as versions. Before it, weights_only could run code: CVE-2025-32434.
+        raise _Refused(f"holds PyTorch tensors, which PyTorch {torch.__version__} cannot load safely", install)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tensor = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(f"it holds a {type(tensor).__name__} in place of a tensor")
+        return as_array(tensor, "a tensor")
+    except pickle.UnpicklingError:
+        raise _Refused("holds a damaged tensor, or pickled objects that could run code", _SAVE_AS_NPZ) from None
+    except Exception as error:  # PyTorch has many kinds for a damaged file.
+        raise ValueError(str(error)) from None
 
 
 _READERS: dict[str, Callable[[Path], list[Values]]] = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import itertools
 import os
 import re
@@ -96,11 +95,10 @@ class SampleSource:
 
     def _path(self, text: str) -> Iterator[Found]:
         path = self._paths.resolve(text)
-        if path.exists() or not re.search(r"[*?\[]", text):
-            yield from self._entry(path)
+        if os.path.lexists(path) or not folders.is_pattern(text):
+            yield from self._entry(path, folders.tree([path]) if path.is_dir() else set())
             return
-        matches = glob.glob(os.path.expanduser(text), root_dir=self._paths.base, recursive=True)
-        paths = _in_order(self._paths.base / match for match in matches)
+        paths = _in_order(folders.matches(os.path.expanduser(text), self._paths.base))
         if not paths:
             raise Problem(
                 f"{self.what}: there are no samples, since no file matches {text}",
@@ -109,20 +107,30 @@ class SampleSource:
         # A pattern such as data/** matches a folder and also the files in it.
         whole = {match for match in paths if match.is_dir()}
         paths = [match for match in paths if whole.isdisjoint(match.parents)]
-        for _, siblings in itertools.groupby(paths, key=lambda match: match.parent):
-            yield from self._entries(list(siblings), listed=True)
+        tree = folders.tree(whole.intersection(paths))
+        wanted = [match for match in paths if match in tree or folders.is_wanted_file(match)]
+        empty = True
+        entered = set(map(os.path.realpath, tree))
+        for parent, siblings in itertools.groupby(wanted, key=lambda match: match.parent):
+            again = os.path.realpath(parent) in entered  # Its files are read through a link to it.
+            for found in self._entries([e for e in siblings if e in tree or not again], tree, listed=True):
+                empty = False
+                yield found
+        if empty and (unknown := [match for match in paths if match not in whole]):
+            yield from self._entry(unknown[0], tree)  # For its message.
 
-    def _entry(self, path: Path) -> Iterator[Found]:
+    def _entry(self, path: Path, tree: set[Path]) -> Iterator[Found]:
+        """`tree` has the folders to enter."""
         name = self._paths.shown(path)
-        if not path.is_dir():
+        if path not in tree:
             yield from ((name, sample) for sample in formats.read(path, name, self.what))
             return
-        entries = _in_order(entry for entry in path.iterdir() if not entry.name.startswith("."))
-        yield from self._entries([e for e in entries if e.is_dir() or formats.is_data_file(e)], listed=False)
+        wanted = (entry for entry in folders.entries(path) if entry in tree or folders.is_wanted_file(entry))
+        yield from self._entries(_in_order(wanted), tree, listed=False)
 
-    def _entries(self, entries: list[Path], listed: bool) -> Iterator[Found]:
+    def _entries(self, entries: list[Path], tree: set[Path], listed: bool) -> Iterator[Found]:
         """Some entries of one folder. `listed` says that a glob chose them."""
-        arrays = [entry for entry in entries if entry.is_file() and formats.holds_one_array(entry)]
+        arrays = [entry for entry in entries if entry not in tree and formats.holds_one_array(entry)]
         samples = folders.samples_in(arrays, listed, self.what)
         for sample in samples:
             values = {}
@@ -134,7 +142,7 @@ class SampleSource:
         taken = set(arrays) if samples else set()
         for entry in entries:
             if entry not in taken:
-                yield from self._entry(entry)
+                yield from self._entry(entry, tree)
 
     def _one_array(self, path: Path) -> tuple[str, object]:
         ((name, value),) = formats.read(path, self._paths.shown(path), self.what)[0].items()
