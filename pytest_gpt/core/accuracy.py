@@ -143,7 +143,7 @@ def _by_task(rule: Rule, subject: str, output: Array, reference: Array, scores: 
         row = int(rows.argmax())
         ours, theirs = (side.reshape(len(rows), -1)[row] for side in (output, reference))
         if scores is None and (t.k or "float" in reference.dtype.name):
-            ours, theirs = (np.argsort(-metrics.widen(side), kind="stable")[: t.k or 1] for side in (ours, theirs))
+            ours, theirs = (task_metrics.best(side[None], t.k or 1)[0] for side in (ours, theirs))
         element = (
             f"row {row} chose {listing(list(map(str, ours)), 8)}, the reference {listing(list(map(str, theirs)), 8)}"
         )
@@ -157,17 +157,22 @@ def _compare(rule: Rule, subject: str, name: str, output: Array, reference: Arra
     if t.metric in POOLED_METRICS or scores is not None:
         return _by_task(rule, subject, output, reference, scores)
     exact = metrics.is_exact(output) or metrics.is_exact(reference)
-    gap = (output != reference).reshape(-1) if exact else metrics.distance(output, reference)
-    if not gap.any():
+    if exact:
+        differs = (output != reference).reshape(-1)
+        index = int(differs.argmax()) if differs.any() else None
+    else:
+        gap = metrics.distance(output, reference) if output.size <= metrics.BLOCK else None
+        index = metrics.farthest(output, reference, gap)
+    if index is None:
         return Finding(subject, rule.metric, 0.0, t.threshold)
-    element = _element(name, output, reference, int(gap.argmax()) * output.size // gap.size)
+    element = _element(name, output, reference, index)
     if not isinstance(t.metric, str):
         loss = custom_loss(rule, output, reference)
         if math.isnan(loss):
             return Finding(subject, rule.metric, math.inf, t.threshold, f"has {rule.metric} loss NaN", element)
         return Finding(subject, rule.metric, max(loss, 0.0), t.threshold, element=element)
     if exact:
-        fault = f"must match exactly, and differs in {int(gap.sum())} of {gap.size} elements"
+        fault = f"must match exactly, and differs in {int(differs.sum())} of {differs.size} elements"
         return Finding(subject, rule.metric, math.inf, t.threshold, fault, element)
     loss = metrics.loss(t.metric, output, reference, t.atol or 0, t.rtol or 0, gap)
     return Finding(subject, rule.metric, loss, t.threshold, element=element)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
+
+BLOCK = 1 << 16
+"""The elements that are widened at a time, so that a long output needs little more memory than it has."""
 
 
 def is_exact(array: Array) -> bool:
@@ -39,6 +43,23 @@ def distance(output: Array, reference: Array) -> Array:
     return gap
 
 
+def row_blocks(rows: int, width: int) -> list[slice]:
+    """Whole rows, a block of elements at a time. There is always one slice."""
+    step = max(1, BLOCK // max(1, width))
+    return [slice(start, start + step) for start in range(0, max(1, rows), step)]
+
+
+def farthest(output: Array, reference: Array, gap: Array | None = None) -> int | None:
+    """The flat index of the first element with the greatest distance, or None if all match. `gap` is as in `loss`."""
+    index, top, start = None, 0.0, 0
+    for a, r in _blocks(output, reference) if gap is None else [(output, reference)]:
+        part = distance(a, r) if gap is None else gap
+        if part.size and part[place := int(part.argmax())] > top:
+            index, top = start + place * a.size // part.size, part[place]
+        start += a.size
+    return index
+
+
 def loss(
     metric: str, output: Array, reference: Array, atol: float = 1e-5, rtol: float = 1e-5, gap: Array | None = None
 ) -> float:
@@ -46,21 +67,30 @@ def loss(
 
     `gap` is their `distance`, if the caller has it.
     """
-    gap = distance(output, reference) if gap is None else gap
-    if not gap.any():
-        return 0.0
-    if not np.isfinite(gap).all():
-        return np.inf
+    top, total, count = 0.0, 0.0, 0
     with np.errstate(over="ignore"):
-        if metric == "l1":
-            return float(gap.mean())
-        if metric == "l2":
-            return float(np.square(gap).mean())
-        if metric == "lInf":
-            return float(gap.max())
-        if metric == "l0":
-            return float((gap > atol + rtol * np.abs(_finite(reference))).mean())
-        return _cosine(_finite(output), _finite(reference))
+        for a, r in _blocks(output, reference) if gap is None else [(output, reference)]:
+            part = distance(a, r) if gap is None else gap
+            most = float(part.max(initial=0))
+            if not math.isfinite(most):
+                return math.inf
+            top, count = max(top, most), count + part.size
+            if metric == "l1":
+                total += float(part.sum())
+            elif metric == "l2":
+                total += float(np.square(part).sum())
+            elif metric == "l0":
+                total += int(np.count_nonzero(part > atol + rtol * np.abs(_finite(r))))
+        if top == 0 or metric == "lInf":
+            return top
+        return total / count if metric in ("l0", "l1", "l2") else _cosine(output, reference)
+
+
+def _blocks(output: Array, reference: Array) -> list[tuple[Array, Array]]:
+    if output.size <= BLOCK:
+        return [(output, reference)]
+    a, r = output.reshape(-1), reference.reshape(-1)
+    return [(a[part], r[part]) for part in row_blocks(a.size, 1)]
 
 
 def _finite(array: Array) -> Array:
@@ -70,17 +100,26 @@ def _finite(array: Array) -> Array:
     return wide
 
 
-def _cosine(a: Array, r: Array) -> float:
-    """This overwrites both arrays."""
+def _cosine(output: Array, reference: Array) -> float:
+    kept = [(_finite(output), _finite(reference))] if output.size <= BLOCK else None
+
+    def pairs() -> Iterable[tuple[Array, Array]]:
+        return kept or ((_finite(a), _finite(r)) for a, r in _blocks(output, reference))
+
     # Scaled to at most 1, so that the squares of huge values do not overflow.
-    top_a, top_r = (float(max(side.max(), -side.min())) for side in (a, r))
+    top_a = top_r = product = squares_a = squares_r = 0.0
+    for a, r in pairs():
+        top_a, top_r = float(max(top_a, a.max(), -a.min())), float(max(top_r, r.max(), -r.min()))
     if top_a == 0 or top_r == 0:
         return 1.0
-    a /= top_a
-    r /= top_r
-    # Not np.dot: the threads that BLAS starts keep spinning while the next engine is timed.
-    product = float((a * r).sum())
-    norms = float(np.sqrt(np.square(a, out=a).sum() * np.square(r, out=r).sum()))
+    for a, r in pairs():
+        a /= top_a
+        r /= top_r
+        # Not np.dot: the threads that BLAS starts keep spinning while the next engine is timed.
+        product += float((a * r).sum())
+        squares_a += float(np.square(a, out=a).sum())
+        squares_r += float(np.square(r, out=r).sum())
+    norms = math.sqrt(squares_a * squares_r)
     if norms * top_a * top_r < 1e-12:
         return 1.0
     return max(0.0, 1.0 - product / norms)

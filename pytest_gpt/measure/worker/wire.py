@@ -44,9 +44,14 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Path):
             return _path, (str(value),)
         if isinstance(value, np.ndarray):
-            content = value.reshape(-1).tolist() if value.dtype.kind == "O" else value.tobytes()
+            content = value.reshape(-1).tolist() if value.dtype.kind == "O" else _bytes(value)
             return _array, (content, value.dtype.name, value.shape)
         return NotImplemented
+
+
+def _bytes(array: Array) -> pickle.PickleBuffer:
+    """It arrives as `bytes`, and is written without a copy."""
+    return pickle.PickleBuffer(array.ravel().view(np.uint8).data.toreadonly())
 
 
 def _path(text: str) -> Path:
