@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_gpt.core.record import Record
@@ -12,15 +13,54 @@ from pytest_gpt.report.run import Place, explanation, status_of, worst_first
 _IN_MESSAGE = {ord(sign): f"%{ord(sign):02X}" for sign in "%\r\n"}
 _IN_PROPERTY = {ord(sign): f"%{ord(sign):02X}" for sign in "%\r\n:,"}
 
+_MOST = 4096
+"""The runner drops the rest of a message, which it unescapes and counts in UTF-16. The whole command is held to it."""
+
+_MOST_IN_TITLE = 255
+_CUT = " [...]"
+
 
 def commands(records: Sequence[Record], places: Mapping[str, Place]) -> Iterator[str]:
     """A line for each guard that did not pass. GitHub shows only the first few, so the worst come first."""
     for record in worst_first(records):
         if record.outcome is Outcome.PASSED:
             continue
-        fields = {"title": f"pytest-gpt, {status_of(record)}: {record.test}"}
+        fields = {"title": _cut(printable(f"pytest-gpt, {status_of(record)}: {record.test}"), _MOST_IN_TITLE)}
         if place := places.get(record.test):
             fields = {"file": place.file, "line": str(place.line), **fields}
         listed = ",".join(f"{name}={printable(text).translate(_IN_PROPERTY)}" for name, text in fields.items())
         level = "error" if record.outcome is Outcome.FAILED else "warning"
-        yield f"::{level} {listed}::{printable(explanation(record)).translate(_IN_MESSAGE)}"
+        start = f"::{level} {listed}::"
+        yield start + _message(record, _MOST - _units(start)).translate(_IN_MESSAGE)
+
+
+def _message(record: Record, room: int) -> str:
+    """The details give way first. The headline and the next steps are cut only if they alone are too long."""
+    whole = printable(explanation(record))
+    if _length(whole) <= room:
+        return whole
+    steps = [printable(step) for step in record.next_steps]
+    headline = printable(record.message).strip().partition("\n")[0] + _CUT
+    for_steps = room - min(_length(headline), room // 2)
+    left = for_steps - _length("\n" * (len(steps) + 1))
+    for place, index in enumerate(sorted(range(len(steps)), key=lambda index: _length(steps[index]))):
+        steps[index] = _cut(steps[index], left // (len(steps) - place))
+        left -= _length(steps[index])
+    end = _cut("\n".join(["", "", *steps]).rstrip(), for_steps)
+    return _cut(printable(record.message).strip(), room - _length(end)) + end
+
+
+def _cut(text: str, room: int) -> str:
+    """Text is cut before it is escaped, so no escape is split."""
+    if _length(text) <= room:
+        return text
+    ends = range(1, min(len(text), room) + 1)
+    return text[: bisect.bisect(ends, room - len(_CUT), key=lambda end: _length(text[:end]))] + _CUT
+
+
+def _length(text: str) -> int:
+    return _units(text.translate(_IN_MESSAGE))
+
+
+def _units(text: str) -> int:
+    return len(text.encode("utf-16-le")) // 2
