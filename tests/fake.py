@@ -38,6 +38,7 @@ class Script:
     def __init__(self):
         self.knobs = {"-fuse": Knob("on", ("on", "off")), "-tile": Knob("1", ("0", "1", "2"))}
         self.recipes = []
+        self.formats = ("onnx",)
         self.version, self.device, self.driver = "1.0", "A", ""
         self.label = lambda route: route["-fuse"] + route["-tile"]
         self.ms = lambda route: 10
@@ -45,8 +46,10 @@ class Script:
         self.holdout_loss = lambda route: self.loss(route)
         self.timed_ms = lambda label, ms: ms
         """One call's time today, given the time at the build."""
-        self.extra_loss = lambda label: 0
+        self.extra_loss = lambda label, inputs: 0
         """Called for each untimed call."""
+        self.sample_ms = lambda inputs: 0
+        """What a sample adds to a call's time."""
         self.on_load = lambda label: None
         self.built = []
         self.timed = collections.Counter()
@@ -60,6 +63,7 @@ class Script:
 class FakeBackend(GraphBackend):
     script = None
     suffixes = (".fake",)
+    formats = property(lambda self: self.script.formats)
 
     def version(self):
         return self.script.version
@@ -97,13 +101,13 @@ class FakeRunner(Runner):
         self.script, self.label, self.ms, self.losses, self.scale = script, label, ms, losses, scale
 
     def __call__(self, inputs):
-        loss = self.losses[bool(inputs["x"].min() < 0)] + self.script.extra_loss(self.label)
+        loss = self.losses[bool(inputs["x"].min() < 0)] + self.script.extra_loss(self.label, inputs)
         return {"y": inputs["x"] * self.scale + loss}
 
     def timer(self, inputs):
         def call():
             self.script.timed[self.label] += 1
-            return Call(self.script.timed_ms(self.label, self.ms))
+            return Call(self.script.timed_ms(self.label, self.ms) + self.script.sample_ms(inputs))
 
         return call
 
@@ -168,6 +172,7 @@ class Lab:
         self.settings = Settings(modes.CHECK, path, path / "trt_pins", journals=path / "journals")
         self.settings = dataclasses.replace(self.settings, stale_on=(*KEYWORDS, "runtime"))
         self.store = PinStore(self.settings.pins, path)
+        self.said = []
         self.keywords = {
             "model": "model.onnx",
             "data": [sample(1), sample(2)],
@@ -180,7 +185,7 @@ class Lab:
     def model(self, scale=1.0, layers=("only",)):
         values = ["x", *(f"after {name}" for name in layers[:-1]), "y"]
         nodes = [helper.make_node("MatMul", [values[i], f"w{i}"], [values[i + 1]], n) for i, n in enumerate(layers)]
-        weights = {f"w{index}": np.full((1, 1), 1.0 if index else scale) for index in range(len(layers))}
+        weights = {f"w{index}": np.full((1, 1), 1.0 if index else float(scale)) for index in range(len(layers))}
         kind = (TensorProto.DOUBLE, ["rows", 1])
         onnx.save(model_of(nodes, {"x": kind}, {"y": kind}, weights), self.path / "model.onnx")
 
@@ -189,7 +194,7 @@ class Lab:
 
     def run(self, mode=modes.CHECK, **settings):
         settings = dataclasses.replace(self.settings, mode=mode, **settings)
-        progress = SimpleNamespace(route=lambda position: None, say=lambda text: None)
+        progress = SimpleNamespace(route=lambda position: None, say=self.said.append)
         before = self.stored()
         with ExitStack() as stack:
             result = Guard("test.py::test", settings, Runtimes(settings), progress, stack).run(self.keywords, self.path)

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -100,7 +101,7 @@ def test_a_failure_has_its_verdict_and_advice_for_python(project, keywords, verd
         tune(**{**COMMON, **keywords})
     failure = caught.value
     assert (isinstance(failure, AssertionError), failure.verdict) == (True, verdict)
-    assert failure.result.trials
+    assert pickle.loads(pickle.dumps(failure)).result.trials == failure.result.trials != []
     assert not any(word in f"{failure}{failure.result}" for word in ("--trt", "pytest ", "⟨"))
     with pytest.raises(ValueError, match="no engine passed"):
         failure.result.export("deploy")
@@ -188,6 +189,7 @@ def test_the_command_exports_its_winner(project, capsys):
         (["--tolerance=cos:1e-12", "--routes=-precision=int8"], 1, "inaccurate: no route passes"),
         (["--tolerance=0.01"], 2, "Write it as in --tolerance=cos:0.01"),
         (["--tolerance=cosine:0.01"], 2, "Did you mean cos?"),
+        (["--tolerance=cos:0.01", "--output=model.onnx/x"], 2, "cannot be made"),
         (["--tolerance=cos:0.01", "--output=data"], 2, "data is in use"),
         (["--tolerance=cos:0.01", "--engine=model.onnx", "--routes=auto"], 2, "--engine= and --routes= cannot be"),
     ],

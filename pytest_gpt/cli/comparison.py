@@ -17,7 +17,7 @@ from pytest_gpt.store.names import composed
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import same_subject
 
-STATUSES = ("broken", "deleted", "weaker", "accepted", "orphaned", "changed", "renamed", "added", "same")
+STATUSES = ("broken", "deleted", "weaker", "accepted", "changed", "renamed", "added", "same")
 """Worst first."""
 
 SampleKeys = Callable[[Pin], set[str] | None]

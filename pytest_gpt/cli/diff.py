@@ -14,6 +14,7 @@ from pytest_gpt.cli import comparison, output
 from pytest_gpt.cli.comparison import STATUSES, Difference
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.record import Orphan
 from pytest_gpt.core.text import one_line
 from pytest_gpt.report.markdown import code_block
 from pytest_gpt.store import answers, documents, files, orphans
@@ -31,15 +32,18 @@ _MOST_MARKDOWN = 60_000
 def run(arguments: Namespace) -> int:
     if arguments.json and arguments.markdown:
         raise Problem("--json and --markdown cannot be combined", "Choose one.")
-    found = _of_files(arguments) if arguments.new else _since_revision(arguments)
+    found, unchecked = (_of_files(arguments), []) if arguments.new else _since_revision(arguments)
     found.sort(key=lambda one: (STATUSES.index(one.status), one.test, one.target))
     counts = Counter(one.status for one in found)
-    failing = {"broken", "deleted", "weaker", *(["accepted", "orphaned"] if arguments.strict else [])} & counts.keys()
+    failing = {"broken", "deleted", "weaker", *(["accepted"] if arguments.strict else [])} & counts.keys()
+    failing |= {"orphaned"} if unchecked and arguments.strict else set()
+    counts += Counter(orphaned=len(unchecked))
     verdict = ", ".join(f"{count} {status}" for status, count in counts.items()) + ". "
     verdict += "This needs a review." if failing else "No guard got weaker, and no pin was deleted."
     details = [one_line(line) for one in found if one.status != "same" for line in _lines(one)]
+    details += [one_line(str(orphan)) for orphan in unchecked]
     lines = _markdown(verdict, details) if arguments.markdown else [*details, f"Pins: {verdict}"]
-    return output.result(arguments, {"ok": not failing, "pins": found}, lines, int(bool(failing)))
+    return output.result(arguments, {"ok": not failing, "pins": found, "orphans": unchecked}, lines, int(bool(failing)))
 
 
 def _of_files(arguments: Namespace) -> list[Difference]:
@@ -55,7 +59,7 @@ def _of_files(arguments: Namespace) -> list[Difference]:
     return [comparison.of_pair(old, new, lambda pin: _sample_keys(pin, stores, None))]
 
 
-def _since_revision(arguments: Namespace) -> list[Difference]:
+def _since_revision(arguments: Namespace) -> tuple[list[Difference], list[Orphan]]:
     if arguments.old.endswith(".json") and os.path.isfile(arguments.old):
         raise Problem(f"{arguments.old} is a file, and there is none to compare it with", "Add the new pin's file.")
     project = Project.of(arguments)
@@ -74,11 +78,10 @@ def _since_revision(arguments: Namespace) -> list[Difference]:
                 found.append(Difference("broken", store.name(path), "", changes=[problem.headline]))
     if not (old or found or contents):
         raise project.no_pins()
-    for pin in contents.pins.values():
-        if why := orphans.why_gone(pin.test, store.root):
-            found.append(Difference("orphaned", pin.test, pin.target, changes=[f"nothing checks it: {why}"]))
     new: list[Pin | Answers] = [*contents.pins.values(), *contents.answers.values()]
-    return found + comparison.between(old, new, lambda pin: _sample_keys(pin, [store], revision))
+    gone = {path: orphans.why_gone(pin.test, store.root) for path, pin in contents.pins.items()}
+    unchecked = [Orphan(contents.pins[path].test, store.name(path), why) for path, why in gone.items() if why]
+    return found + comparison.between(old, new, lambda pin: _sample_keys(pin, [store], revision)), unchecked
 
 
 def _was_a_pin(path: Path, store: PinStore) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_gpt.core.problem import Problem, listing, nearest
 from pytest_gpt.hooks import asking
-from pytest_gpt.store import answers
+from pytest_gpt.store import answers, files
 from pytest_gpt.store import pin as pin_format
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.names import composed
@@ -91,5 +91,8 @@ class Project:
         pins = list(contents.pins.values())
         if found := [pin for pin in pins if composed(pin.test).endswith(composed(f"::{wanted}"))]:
             return found
+        for path, problem in contents.broken.items():
+            if path.name.startswith(f"{files.slug(wanted)}-"):
+                raise problem
         advice = [nearest(wanted, sorted({pin.test for pin in pins}))] if pins else []
         raise Problem(f"{wanted} is not a file, nor a test with a pinned engine", *advice, "See:  pytest-gpt list")

@@ -17,7 +17,8 @@ from pytest_gpt.core.rules import Rule
 Samples = Callable[[], Iterable[tuple[Arrays, Arrays]]]
 """Gives each sample's inputs and references."""
 
-_DWARFED = 30
+_HUGE, _DWARFED = 30, 150
+"""Huge elements are within the first factor of the largest, and the second above the others."""
 _ROWS_TO_SHOW_A_CONSTANT = 4
 _NEIGHBOURS = 8
 _NEIGHBOUR_BYTES = 32 << 20
@@ -50,10 +51,10 @@ def _huge_or_constant_only(output: _Output) -> Array | None:
     kept = np.isinf(array)
     if len(peers) >= _ROWS_TO_SHOW_A_CONSTANT:
         kept = kept | (peers == peers[0]).all(axis=0)
-    huge = size >= size.max() / _DWARFED
+    huge = size >= size.max() / _HUGE
     rest = size[~huge & (size > 0)]
     # Up to 1 they may be probabilities, whose small ones do not matter.
-    if size.max() > 1 and rest.size > array.size / 20 and rest.mean() * _DWARFED < np.median(size[huge]):
+    if size.max() > 1 and rest.size > array.size / 20 and np.median(rest) * _DWARFED < np.median(size[huge]):
         kept = kept | huge
     return np.where(kept, array, 0) if size[kept].any() else None
 
@@ -139,7 +140,7 @@ def _passes(
     samples: Samples,
     neighbours: list[Arrays],
 ) -> bool:
-    """On every sample for which the decoy differs from the reference, of which there must be some."""
+    """On every sample for which the decoy differs from the reference, which most must."""
     summary = AccuracySummary()
     for index, (inputs, references) in enumerate(samples()):
         broken = {}
@@ -154,6 +155,6 @@ def _passes(
                 return False
             if summary.failed:
                 return False
-        elif index >= _NEIGHBOURS and not summary.seen:
+        elif index >= _NEIGHBOURS and summary.seen < index / 2:
             return False
-    return summary.passed
+    return summary.passed and summary.seen > index / 2

@@ -57,8 +57,8 @@ def signature(
             with suppress(WorkerError), worker.load(engine, plugins, fresh=False) as loaded:
                 worker.ask("run", loaded.handle, {other: array for other, array in inputs.items() if other != name})
                 raise Problem(
-                    f'data: the samples have "{name}", which the engine neither needs nor returns, so nothing checks it',
-                    f"If it is a reference, the engine lacks that output: it gives {listing(list(outputs))}. Or remove it.",
+                    f'data: the samples have "{name}", which the engine neither needs nor returns',
+                    f"Remove it. If it is a reference, the engine lacks that output: it has {listing(list(outputs))}.",
                 )
     return Signature(
         {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in inputs.items()},

@@ -9,7 +9,7 @@ from pytest_gpt.data.shapes import ends_and_middle
 MOST_SHAPES = 3
 
 _CONFIRMING_CALLS = 3
-_MUCH_SLOWER = 1.25
+_MUCH_SLOWER, _JITTER_MS = 1.25, 0.05
 
 
 def slowest(keys: Sequence[str], time_once: Callable[[str], float]) -> tuple[str, dict[str, float]]:
@@ -24,15 +24,24 @@ def slowest(keys: Sequence[str], time_once: Callable[[str], float]) -> tuple[str
     return confirmed.pop(), times
 
 
-def shapes_to_time(shapes: Sequence[str], pinned: Collection[str], time_once: Callable[[str], float]) -> list[str]:
-    """The fastest, the middle and the slowest. A pin's shapes stay, so that its times can be compared."""
-    worst, times = slowest(shapes, time_once)
-    ordered = sorted(shapes, key=lambda shape: (shape == worst, times[shape]))
-    kept = [shape for shape in ordered if shape in pinned]
-    if len(kept) < MOST_SHAPES:
-        chosen = {*kept, *ends_and_middle(ordered)}
-    else:
-        chosen = set(ends_and_middle(kept))
-        kept_ms = max(min(times[shape], time_once(shape)) for shape in chosen)
-        chosen |= {worst} if times[worst] > kept_ms * _MUCH_SLOWER else set()
-    return [shape for shape in shapes if shape in chosen]
+def shapes_to_time(by_size: Sequence[str], pinned: Collection[str], time_once: Callable[[str], float]) -> list[str]:
+    """The fastest, a middling and the slowest shape. Where times are alike, a pin's shapes or the sizes decide.
+
+    A pin's shapes all stay, so that its times can be compared, and a shape that has become the slowest joins them.
+    """
+    worst, times = slowest(by_size, time_once)
+    kept = [shape for shape in by_size if shape in pinned]
+    chosen = set(kept if len(kept) >= MOST_SHAPES else [*kept, *ends_and_middle(by_size)])
+    best = min(by_size, key=times.__getitem__)
+    for shape in {*chosen, best}:
+        times[shape] = min(times[shape], *(time_once(shape) for _ in range(_CONFIRMING_CALLS)))
+    if _is_slower(times[worst], max(times[shape] for shape in chosen)):
+        chosen.add(worst)
+    if _is_slower(min(times[shape] for shape in chosen), times[best]) and not kept:
+        chosen.add(best)
+    chosen = {*ends_and_middle(sorted(chosen, key=times.__getitem__)), *chosen.intersection(kept)}
+    return [shape for shape in by_size if shape in chosen]
+
+
+def _is_slower(ms: float, other_ms: float) -> bool:
+    return ms > other_ms * _MUCH_SLOWER + _JITTER_MS

@@ -10,7 +10,7 @@ import pytest
 from pytest_gpt import Tolerance, load, tune
 from pytest_gpt.testing import BackendContract
 
-from support import batch, parsed
+from support import batch, mlp, parsed
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="openvino is not installed")
 
@@ -51,6 +51,13 @@ def test_a_replay_gives_the_same_bytes_and_outputs_keep_their_names(project):
     project.run("--trt-replay").passes("byte for byte")
     project.declare(backend='"openvino"', groups='{"g": "*"}', routes='"-precision:g=bf16"')
     project.run("--trt-tune").fails("invalid", "openvino has no precision for a group or a layer")
+
+
+def test_an_own_engine_brings_its_weights_and_must_give_every_reference(project):
+    project.model(mlp(), "own.onnx", save_as_external_data=True, location="own.data")
+    keywords = {"engine": "own.onnx", "backend": "openvino", "tolerance": Tolerance("cos", 0.01)}
+    with pytest.raises(ValueError, match='"z", which the engine neither needs nor returns'):
+        tune(**keywords, data=dict.fromkeys("xyz", batch(0)))
 
 
 def test_an_export_loads_without_pytest_onnx_or_another_runtime(project):

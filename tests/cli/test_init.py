@@ -37,7 +37,11 @@ def test_the_first_test_pins_and_passes(project):
         (project.path / name).unlink()
     (project.path / "tests").mkdir()
     project.model(mixed(), "My 'é' [1].onnx")
-    assert command("init", "My 'é' [1].onnx", "--json")["written"] == ["tests/test_my_e_1.py", "pytest.ini"]
+    assert command("init", "My 'é' [1].onnx", "--json")["written"] == [
+        "tests/test_my_e_1.py",
+        "pytest.ini",
+        ".gitattributes",
+    ]
     sample = first_sample("tests/test_my_e_1.py")
     assert (sample["ids"].max(), sample["attention_mask"].min(), sample[ODD].shape) == (49, 1, (2, 3, 32, 32))
     project.run("--trt-update", "--trt-backend=onnxruntime").passes("1 pin written")

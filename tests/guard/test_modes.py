@@ -98,7 +98,7 @@ def test_an_update_is_refused_under_ci(project, monkeypatch):
     project.run("--trt-update", "--trt-update-in-ci").passes("1 pin written")
     project.declare(tolerance='Tolerance("cos", 0.02)')
     run = project.run("--trt-update", "--trt-update-in-ci", "-c", "tox.ini", "--rootdir=.")
-    run.fails("weaker", "--trt-accept --trt-update-in-ci -c tox.ini --rootdir=.")
+    run.fails("weaker", "--trt-accept-only=weaker --trt-update-in-ci -c tox.ini --rootdir=.")
 
 
 def test_references_that_cos_cannot_tell_apart_still_count_as_moved(project):

@@ -115,6 +115,7 @@ def test_without_a_model_the_samples_must_bring_references(project):
         (("own.ort", None), "own.ort does not load or run with onnxruntime"),
         (("own.plan", "onnxruntime"), "is an engine for tensorrt, and this guard's backend is onnxruntime"),
         (("own.xml", None), "Name its backend with backend=: openvino"),
+        (["model.onnx", "model.onnx"], "the only one checked"),
         (Path("data"), "is not an export"),
         (Path("gone.onnx"), "does not exist"),
         (lambda: None, "returned None, which is not a path"),

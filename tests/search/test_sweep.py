@@ -87,7 +87,7 @@ def test_a_winner_that_fails_the_holdout_gives_way_to_the_next(lab):
 
 def test_a_winner_that_is_wrong_now_and_then_gives_way(lab):
     calls = itertools.count()
-    lab.script.extra_loss = lambda label: 5 if label == "on0" and next(calls) == 40 else 0
+    lab.script.extra_loss = lambda label, _: 5 if label == "on0" and next(calls) == 40 else 0
     record = tune(lab, {"on0": 2, "on2": 5}).passes("-tile=0 was the fastest, but its outputs vary from call to call")
     assert record.route == "-fuse=on -tile=2"
 
@@ -145,7 +145,7 @@ def test_a_cut_search_goes_on_and_its_pin_says_so_until_then(lab):
 def test_a_journal_of_another_model_is_not_used(lab):
     tune(lab, {}, budget=1e-9).passes()
     lab.model(scale=2)
-    assert "resum" not in tune(lab, {}).text
+    assert "resum" not in tune(lab, {}).passes().notes[0]
 
 
 @pytest.mark.parametrize(("pinned", "winner"), [(False, "-fuse=on -tile=0"), (True, "-fuse=off -tile=2")])

@@ -128,7 +128,7 @@ def test_tolerances_by_function_list_and_output(project):
     project.pinned(prelude=prelude, tolerance=f'{{"a": {both}, "b": Tolerance(largest, 0.01)}}')
     project.run().passes()
     project.declare(prelude=prelude.replace("max", "mean"), tolerance=f'{{"a": {both}, "b": Tolerance(largest, 0.01)}}')
-    project.run().fails("weaker", "largest@")
+    project.run().fails("weaker", "largest() < 0.01 on b gives lower losses")
 
 
 def test_a_hopeless_route_stops_at_its_first_failing_sample_once_another_passes(project, monkeypatch):

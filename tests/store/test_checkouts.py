@@ -81,12 +81,12 @@ def test_a_link_to_nowhere_is_a_broken_pin_and_not_a_missing_one(project):
         store_of(project).read(TEST, pin.target)
 
 
-def test_lookalikes_have_the_same_model_data_and_target(project):
-    pin, store, path = pinned(project), store_of(project), project.pin_path
+def test_lookalikes_have_the_same_model_or_data_and_those_with_both_come_first(project):
+    pin, store = pinned(project), store_of(project)
     save(project, with_matched(pin, data=pin.matched.model["default"]), test="test_guard.py::test_other_data")
     store.path("test_guard.py::test_broken", pin.target).write_text("{")
-    assert store.lookalikes("test_guard.py::test_renamed", pin.matched) == [(TEST, path)]
-    assert store.lookalikes(TEST, pin.matched) == []
+    found = store.lookalikes("test_guard.py::test_renamed", pin.matched)
+    assert [other.test for other in found] == [TEST, "test_guard.py::test_other_data"]
 
 
 def test_an_engine_that_git_would_drop_or_rewrite_is_pointed_out(project):

@@ -1,0 +1,136 @@
+"""A project is edited at random. Whenever everything is green, what would ship meets the first tolerance.
+
+For a long run, set PYTEST_GPT_HISTORIES to a number of histories.
+"""
+
+import collections
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import hypothesis
+import onnxruntime
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+
+from pytest_gpt import load
+from pytest_gpt.cli import main
+
+from store.helpers import commit, git
+from support import ONE_THREAD, batch, mlp
+
+LIMIT, ATOL = 0.1, 0.01
+FIRST_SAMPLES = range(4)
+METRIC = "def beyond(a, r):\n    return float(np.maximum(abs(a - r) - ATOL, 0).max())\n"
+MODES = [[], ["--trt-replay"], ["--trt-tune"], ["--trt-update"], ["--trt-update", "--trt-replay"]]
+
+EDITS = st.one_of(
+    st.tuples(st.just("weights"), st.sampled_from([1.0, 1.001, 1.02, 1.04, 1.5])),
+    st.tuples(st.just("sample"), st.integers(0, 5)),
+    st.tuples(st.just("limit"), st.sampled_from([0.08, LIMIT, 0.5])),
+    st.tuples(st.just("atol"), st.sampled_from([0.005, ATOL, 0.4])),
+    st.tuples(st.just("name"), st.sampled_from(["test_model", "test_renamed"])),
+    st.tuples(st.just("marked"), st.booleans()),
+    st.tuples(st.just("routes"), st.sampled_from(["", "-precision=int8", "-ort:enable_mem_pattern=off"])),
+)
+
+
+def quietly(*words):
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        return main(words)
+
+
+class History(RuleBasedStateMachine):
+    """Each keyword of the guard is a file of its own, so that git merges edits as it would lines."""
+
+    def __init__(self, project, counts):
+        super().__init__()
+        self.project, self.counts = project, counts
+        git("reset", "--hard", "first")
+        git("clean", "-fdq")
+
+    @rule(edit=EDITS, mode=st.sampled_from(MODES))
+    def edit_and_run(self, edit, mode):
+        apply(self.project, *edit)
+        self.run(mode)
+        self.check()
+
+    @rule(ours=EDITS, theirs=EDITS, accept=st.booleans(), side=st.sampled_from(["ours", "theirs"]))
+    def merge(self, ours, theirs, accept, side):
+        """A branch may accept what it likes: the merge must not hide that."""
+        commit()
+        for branch, edit in (("other", theirs), ("main", ours)):
+            git("checkout", "-q", *(["-B"] if branch == "other" else []), branch)
+            apply(self.project, *edit)
+            self.run(["--trt-update", *(["--trt-accept"] if accept else [])])
+            commit()
+        try:
+            git("merge", "-q", "-X", side, "-X", "no-renames", "-m", "Merge", "other")
+        except subprocess.CalledProcessError:  # One side deleted a file that the other changed.
+            commit()
+        write_test(self.project)
+        self.check()
+
+    def run(self, flags):
+        return self.project.run(*flags, "--benchmark-disable").result.ret
+
+    def check(self):
+        self.counts["checks"] += 1
+        if quietly("diff", "first", "--strict") or self.run([]):
+            return
+        self.counts["green"] += 1
+        (pin,) = Path("trt_pins").glob("*.json")
+        assert json.loads(pin.read_text())["accepted"] == []
+        shutil.rmtree("out", ignore_errors=True)
+        assert quietly("export", str(pin), "out") == 0
+        today = onnxruntime.InferenceSession("model.onnx")
+        with load("out") as engine:
+            for x in map(batch, FIRST_SAMPLES):
+                assert abs(engine(x=x)["y"] - today.run(None, {"x": x})[0]).max() - ATOL < LIMIT + 1e-6
+
+
+def apply(project, what, value):
+    if what == "weights":
+        project.model(mlp(scale=value))
+    elif what == "sample" and Path(f"data/{value}.npz").exists():
+        Path(f"data/{value}.npz").unlink()
+    elif what == "sample":
+        project.sample(value, x=batch(value))
+    else:
+        Path(f"{what}.json").write_text(json.dumps(value))
+    write_test(project)
+
+
+def write_test(project):
+    now = {path.stem: json.loads(path.read_text()) for path in Path().glob("*.json")}
+    marker = project.marker(
+        tolerance=f"Tolerance(beyond, {now['limit']})",
+        routes=repr(f"{ONE_THREAD} {now['routes']}"),
+        latency="Latency(9)",
+    )
+    project.source(
+        f"ATOL = {now['atol']}\n{METRIC}\n{'@' if now['marked'] else '# '}{marker}\ndef {now['name']}(): pass"
+    )
+
+
+def test_green_means_that_the_export_meets_the_first_tolerance(project, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for name, value in {"limit": LIMIT, "atol": ATOL, "name": "test_model", "marked": True, "routes": ""}.items():
+        Path(f"{name}.json").write_text(json.dumps(value))
+    Path(".gitignore").write_text("record.json\nout/\ntest_guard.py\n.pytest_cache/\n")
+    write_test(project)
+    project.run("--trt-update").passes()
+    commit()
+    git("tag", "first")
+    counts, histories = collections.Counter(), int(os.environ.get("PYTEST_GPT_HISTORIES", 3))
+    quick = hypothesis.settings(
+        max_examples=histories, stateful_step_count=5, suppress_health_check=list(hypothesis.HealthCheck)
+    )
+    run_state_machine_as_test(lambda: History(project, counts), settings=quick)
+    print(dict(counts))
+    assert counts["green"] > 0
