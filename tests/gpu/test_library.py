@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pytest_gpt import Tolerance, load, tune
+from pytest_gpt import Latency, Tolerance, load, tune
 from pytest_gpt.testing import BackendContract
 
 from support import batch, mlp
@@ -69,3 +69,9 @@ def test_a_file_that_is_no_plan_is_refused(project):
         tune(**COMMON, engine="own.plan")
     with pytest.raises(ValueError, match="is an engine for onnxruntime"):
         tune(**COMMON, engine="model.onnx", backend="tensorrt")
+
+
+def test_determinism_and_a_budget_over_many_shapes(project):
+    keywords = {**COMMON, "data": [batch(rows, rows) for rows in range(1, 7)], "latency": Latency(budget_ms=50)}
+    result = tune(**keywords, routes="-precision=fp16 -cuda:graph=on", determinism="batch")
+    assert (result.warnings, 0 < result.latency_ms < 50) == ([], True)
