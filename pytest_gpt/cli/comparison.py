@@ -58,7 +58,10 @@ def of_pair(old: Pin | Answers, new: Pin | Answers, keys: SampleKeys) -> Differe
         if old.format != new.format or (
             old.format > 1 and (old.references, before.probed) != (new.references, after.probed)
         ):
-            before, after = before.unprobed(), after.unprobed()  # The update has compared the functions.
+            before, after = before.unprobed(), after.unprobed()
+            # An update has compared the functions, unless the pin was deleted first.
+            if old.lineage != new.lineage and any(rule.has_function for rule in before.tolerance):
+                doubts.append("the pin was made anew on other references, so it is unknown if a function was loosened")
         weaker = [*matched.weakenings(before, after, gone), *doubts]
         accepted = list((Counter(new.accepted) - Counter(old.accepted)).elements())
         kind = f"{Verdict.WEAKER}: "

@@ -78,7 +78,7 @@ def run(arguments: Namespace) -> int:
         )
     steps = [
         f"Tune and pin it:  {shlex.join(['pytest', test.as_posix(), '--trt-update'])}",
-        f"Then commit the test, the model and {project.store.name(project.store.folder)}/.",
+        f"Then commit what was written, the model and {project.store.name(project.store.folder)}/.",
     ]
     document = {"written": written, "notes": notes}
     return output.result(arguments, document, [f"Wrote {', '.join(written)}.", *notes, *steps])

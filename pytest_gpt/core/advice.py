@@ -40,6 +40,7 @@ class Term(Enum):
     PINS = auto()
     UPDATE = auto()
     SEARCH = auto()
+    RESET_DRIFT = auto()
     BACKEND = auto()
     DECLARATION = auto()
     """Where the keywords are written."""

@@ -79,6 +79,10 @@ class RuleSpec:
     def is_equal_to(self, other: RuleSpec) -> bool:
         return self.outputs == other.outputs and self.is_as_strict_as(other) and other.is_as_strict_as(self)
 
+    @property
+    def has_function(self) -> bool:
+        return "()" in self._kind()
+
     def unprobed(self) -> RuleSpec:
         """For a comparison in which nothing is known of what its functions do."""
         metric, on, scores = (text and re.sub(r"@[0-9a-f]{12}$", "()", text) for text in self._functions())

@@ -166,7 +166,7 @@ class Orphan:
     why: str
 
     def __str__(self) -> str:
-        return f"Nothing checks {self.pin}, the pin of {self.test}: {self.why}."
+        return f"Nothing checks {self.pin}: {self.why}."
 
 
 def route_label(route: str) -> str:

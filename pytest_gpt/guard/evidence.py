@@ -6,6 +6,7 @@ import statistics
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pytest_gpt.core.advice import Term
 from pytest_gpt.core.creep import Drift
 from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.problem import Problem
@@ -74,10 +75,10 @@ class Evidence(Remarks):
             lines.append(f"creep: this engine is {creep}{gain}")
         if figures.drift and figures.drift.updates > 1 and figures.drift.share >= 1:
             self.warnings.append(
-                f"creep: {figures.drift}; check the model at its task, and accept `moved` at its next update"
+                f"drift: {figures.drift}; check the model at its task, then reset this with {Term.RESET_DRIFT}"
             )
         elif figures.drift and figures.drift.updates > 1:
-            self.notes.append(f"creep: {figures.drift}")
+            self.notes.append(f"drift: {figures.drift}")
 
     def record(self, test: str, mode: str, problem: Problem | None, stopped: bool) -> Record:
         """`problem` is why the verdict is not `OK`. Unless it `stopped` the guard, it is only a doubt."""

@@ -63,6 +63,7 @@ def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, re
             name: outline.of(model.fingerprint.sha256, model.stated or workload.signature, model.weight_files)
             for name, model in workload.variants.items()
         },
+        first_seal=evidence.pin_status.pin.lineage if evidence.pin_status else "",
         spread=figures.spread,
         drift=figures.drift or Drift(),
         reasons=candidate.reasons,

@@ -71,7 +71,9 @@ class PinWatch:
                         # A case for another machine's GPU may well be collected only there.
                         is_ours = stored.target in targets or stored.target.endswith(cpu_architecture())
                         if why or is_ours:
-                            found.append(Orphan(stored.test, files.shown(path, root), why or "it is not collected"))
+                            found.append(
+                                Orphan(stored.test, files.shown(path, root), why or f"{stored.test} is not collected")
+                            )
         return sorted(found, key=lambda orphan: orphan.pin)
 
     @cached_property

@@ -31,6 +31,7 @@ _PYTEST_TERMS = {
     Term.PINS: "--trt-pins",
     Term.UPDATE: "--trt-update",
     Term.SEARCH: "--trt-tune",
+    Term.RESET_DRIFT: "--trt-update --trt-replay --trt-accept-only=moved",
     Term.BACKEND: "backend=",
     Term.DECLARATION: "the marker",
     Term.BASE_FOLDER: "the test file's folder",

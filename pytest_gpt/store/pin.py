@@ -99,6 +99,8 @@ class Pin:
     spread: float | None = field(default=None, metadata=FORMAT_2)
     """How far the engine's outputs varied from call to call, if at all."""
     drift: Drift = field(default_factory=Drift, metadata=FORMAT_2)
+    first_seal: str = field(default="", metadata=FORMAT_2)
+    """Of the earliest pin that this one follows by updates alone. Empty if that is itself."""
     document: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """As it was read, so that a later release's notes are written back."""
 
@@ -121,6 +123,11 @@ class Pin:
     @property
     def format(self) -> int:
         return int(self.document.get("format", FORMAT))
+
+    @property
+    def lineage(self) -> str:
+        """The same for pins of which each was held to the one before."""
+        return self.first_seal or _seal(to_plain(self, self.format))[:16]
 
     @property
     def target(self) -> str:

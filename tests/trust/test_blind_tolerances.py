@@ -7,7 +7,7 @@ from pytest_gpt.cli import main
 from pytest_gpt.core import decoys
 from pytest_gpt.core.rules import rules_for
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.guard.modes import TUNE, UPDATE
+from pytest_gpt.guard.modes import TUNE, UPDATE, UPDATE_BY_REPLAY
 
 from fake import sample
 from support import WIDTH, batch, model_of
@@ -80,10 +80,9 @@ def test_small_moves_of_the_model_add_up_until_one_is_accepted(lab):
     for step in (1, 2):
         lab.model(scale=1 + 0.02 * step)
         run = lab.run(UPDATE)
-    run.passes("warning  creep: the references have moved by up to 158% of the tolerance, in 2 updates")
-    assert lab.run().passes("creep: the references").drift.share == pytest.approx(1.58)
-    lab.model(scale=1.041)
-    assert lab.run(UPDATE, accept=(Verdict.MOVED,)).passes("accepted moved: the references").warnings == []
+    run.passes("warning  drift: the references have moved by up to 158% of the tolerance, in 2 updates")
+    assert lab.run().passes("drift: the references").drift.share == pytest.approx(1.58)
+    assert lab.run(UPDATE_BY_REPLAY, accept=(Verdict.MOVED,)).passes("accepted moved: the references").warnings == []
     assert lab.pin.drift.updates == 0
 
 

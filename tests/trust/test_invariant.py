@@ -35,6 +35,7 @@ EDITS = st.one_of(
     st.tuples(st.just("limit"), st.sampled_from([0.08, LIMIT, 0.5])),
     st.tuples(st.just("atol"), st.sampled_from([0.005, ATOL, 0.4])),
     st.tuples(st.just("name"), st.sampled_from(["test_model", "test_renamed"])),
+    st.tuples(st.just("pins"), st.none()),
     st.tuples(st.just("marked"), st.booleans()),
     st.tuples(st.just("routes"), st.sampled_from(["", "-precision=int8", "-ort:enable_mem_pattern=off"])),
 )
@@ -97,6 +98,8 @@ class History(RuleBasedStateMachine):
 def apply(project, what, value):
     if what == "weights":
         project.model(mlp(scale=value))
+    elif what == "pins":
+        shutil.rmtree("trt_pins", ignore_errors=True)
     elif what == "sample" and Path(f"data/{value}.npz").exists():
         Path(f"data/{value}.npz").unlink()
     elif what == "sample":

@@ -10,7 +10,7 @@ from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import UPDATE
 
 from store.helpers import command, commit, git, pinned
-from support import mlp
+from support import batch, mlp
 
 
 @pytest.mark.parametrize("part", ["matched", "engine", "references"])
@@ -95,6 +95,17 @@ def test_a_renamed_test_is_held_to_its_old_pin_and_takes_it_along(project, retra
     renamed()
     project.run("--trt-update", "--trt-strict", "--trt-accept-only=inconclusive").passes("1 pin written")
     assert project.pin["test"] == "test_guard.py::test_renamed"
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_diff_cannot_vouch_for_a_function_whose_pin_was_made_anew(project, deleted):
+    project.pinned(tolerance="Tolerance(lambda a, r: abs(a - r).max(), 0.01)")
+    commit()
+    project.sample(9, x=batch(9))
+    if deleted:
+        project.pin_path.unlink()
+    project.run("--trt-update").passes()
+    assert ("unknown if a function was loosened" in command("diff", "HEAD", status=int(deleted))) == deleted
 
 
 def test_two_markers_may_add_to_each_other_but_not_disagree(project):
