@@ -12,14 +12,10 @@ from pathlib import Path
 from typing import cast
 
 from pytest_gpt.core.advice import Term
-from pytest_gpt.core.creep import Drift
-from pytest_gpt.core.findings import share_of
-from pytest_gpt.core.limits import SQUARED_METRICS
-from pytest_gpt.core.matched import changes
 from pytest_gpt.core.problem import Problem, counted, disk_problem
 from pytest_gpt.core.record import SUPPLIED_ROUTE, Trial
 from pytest_gpt.core.routes import text_of
-from pytest_gpt.core.verdicts import Origin, Status, Verdict
+from pytest_gpt.core.verdicts import Origin, Verdict
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.gates.accuracy import AccuracyGate
 from pytest_gpt.gates.budget import BudgetGate
@@ -33,7 +29,7 @@ from pytest_gpt.guard.candidates import SEARCH_AGAIN, Candidates
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.declaration import Declaration
 from pytest_gpt.guard.evidence import Evidence
-from pytest_gpt.guard.pin_status import PinStatus
+from pytest_gpt.guard.pin_status import PinStatus, pin_of_renamed
 from pytest_gpt.guard.pinning import make_pin
 from pytest_gpt.guard.policy import Policy
 from pytest_gpt.guard.result import GuardResult, Passed, PendingPin
@@ -44,11 +40,10 @@ from pytest_gpt.measure.references import References
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.search.finals import MORE_TIME
 from pytest_gpt.search.progress import Progress
-from pytest_gpt.store import orphans
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.names import stem
 from pytest_gpt.store.pin import Pin
-from pytest_gpt.store.pins import PinStore, same_subject
+from pytest_gpt.store.pins import PinStore
 from pytest_gpt.store.scratch import Scratch
 
 
@@ -112,17 +107,10 @@ class Guard:
         return self._store.read(self._test, target)
 
     def _former_pin(self) -> Pin | None:
-        """The pin of a test that is gone and was much like this one. A plain check does not guess so."""
-        settings, today = self._settings, self._case.matched
-        if self._store is None or settings.mode in (modes.CHECK, modes.DRY_RUN):
+        """A plain check does not guess at a renamed test."""
+        if self._store is None or self._settings.mode in (modes.CHECK, modes.DRY_RUN):
             return None
-        gone = [
-            pin
-            for pin in self._store.lookalikes(self._test, today)
-            if orphans.why_gone(pin.test, settings.root)
-            or (settings.is_uncollected(pin.test) and same_subject(pin.matched, today))
-        ]
-        pin = min(gone, key=lambda pin: len(changes(pin.matched.unprobed(), today)), default=None)
+        pin = pin_of_renamed(self._test, self._case.matched, self._store, self._settings.is_uncollected)
         if pin:
             self._evidence.notes.append(f"held to the pin of {pin.test}, which is gone; an update moves that pin here")
         return pin
@@ -229,7 +217,8 @@ class Guard:
             self._store.require_writable()
         # A plain check runs no source model for a pin that is fresh.
         if status and (settings.mode is not modes.CHECK or status.stale):
-            self._check_drift(status)
+            if drift := references.drift(case.workload, status, lambda: self._today):
+                self._policy.apply_drift(drift, status.pin.drift)
         judge = self._pinned_references() if status and not settings.mode.pins else References([self._today])
         evidence.warnings += references.doubts(case.workload, judge)
         steadiness = SteadinessGate(judge)
@@ -289,23 +278,6 @@ class Guard:
             return None
         old_runtime = None if candidate.origin is Origin.PINNED else self._old_runtime(status.pin)
         return Incumbent(status.pin, status.engine, old_runtime)
-
-    def _check_drift(self, status: PinStatus) -> None:
-        evidence, policy = self._evidence, self._policy
-        result = references.drift(self._case.workload, status, lambda: self._today)
-        if result and result.status is Status.FAILED:
-            if not policy.accepts(Verdict.MOVED):
-                evidence.add(result)
-            policy.raise_unless_accepted(result.problem())
-            evidence.drift = Drift()
-        elif result and self._settings.mode.pins:
-            evidence.notes.append(result.message)
-            figures = result.figures
-            step = share_of(figures.loss or 0, figures.threshold or 0)
-            evidence.drift = status.pin.drift.after(step, squared=figures.metric in SQUARED_METRICS)
-            if evidence.drift.share >= 1 and policy.accepts(Verdict.MOVED):
-                policy.raise_unless_accepted(Problem(str(evidence.drift), verdict=Verdict.MOVED))
-                evidence.drift = Drift()
 
     def _pinned_references(self) -> References:
         status = self._evidence.pin_status

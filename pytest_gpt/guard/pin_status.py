@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -13,10 +13,11 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard import modules, references
 from pytest_gpt.guard.case import Case
+from pytest_gpt.store import orphans
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import Pin
-from pytest_gpt.store.pins import DamagedBlob, PinStore
+from pytest_gpt.store.pins import DamagedBlob, PinStore, same_subject
 
 
 @dataclass(frozen=True)
@@ -91,3 +92,13 @@ def _comparable(pin: Pin, case: Case, pinned: Archive | None) -> MatchedSet:
         return replace(case.matched, tolerance=list(map(format_1.spec, rules)))
     samples = references.probed(case.workload, pinned, pin.matched.probed) if pinned else {}
     return replace(case.matched, tolerance=[probes.spec(rule, list(samples.values())) for rule in rules])
+
+
+def pin_of_renamed(test: str, today: MatchedSet, store: PinStore, is_uncollected: Callable[[str], bool]) -> Pin | None:
+    """Of the pins whose test is gone, the one that is most like this test's declaration."""
+    gone = [
+        pin
+        for pin in store.lookalikes(test, today)
+        if orphans.why_gone(pin.test, store.root) or (is_uncollected(pin.test) and same_subject(pin.matched, today))
+    ]
+    return min(gone, key=lambda pin: len(matched.changes(pin.matched.unprobed(), today)), default=None)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from pytest_gpt.core.advice import ACCEPTING, Action, Step
+from pytest_gpt.core.creep import Drift
+from pytest_gpt.core.findings import share_of
+from pytest_gpt.core.limits import SQUARED_METRICS
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import GateResult
 from pytest_gpt.core.verdicts import ACCEPTABLE, Status, Verdict
@@ -33,6 +36,22 @@ class Policy:
         if result.verdict not in ACCEPTABLE:
             raise result.problem()
         self.raise_unless_accepted(result.problem(), pinning)
+
+    def apply_drift(self, result: GateResult, so_far: Drift) -> None:
+        """`result` is of today's references against the pin's. A move that is accepted ends the count."""
+        evidence, figures = self.evidence, result.figures
+        if result.status is Status.FAILED:
+            if not self.accepts(Verdict.MOVED):
+                evidence.add(result)
+            self.raise_unless_accepted(result.problem())
+            evidence.drift = Drift()
+        elif self.settings.mode.pins:
+            evidence.notes.append(result.message)
+            step = share_of(figures.loss or 0, figures.threshold or 0)
+            evidence.drift = so_far.after(step, squared=figures.metric in SQUARED_METRICS)
+            if evidence.drift.share >= 1 and self.accepts(Verdict.MOVED):
+                self.raise_unless_accepted(Problem(str(evidence.drift), verdict=Verdict.MOVED))
+                evidence.drift = Drift()
 
     def raise_unless_accepted(self, problem: Problem, can_accept: bool = True) -> None:
         if can_accept and self.accepts(problem.verdict):
