@@ -17,9 +17,18 @@ from pytest_gpt.core.rules import Rule
 
 
 def judge(rules: Sequence[Rule], outputs: Arrays, references: Arrays, inputs: Arrays) -> list[Finding]:
-    """Every rule's findings on one sample. Names, shapes and finiteness come first, on every raw output."""
+    """Every rule's findings on one sample. Names, shapes and finiteness come first, on every raw output.
+
+    An output that is judged only through `on=` may change its shape, as a detector's boxes do.
+    """
     for name, reference in references.items():
-        fault = _fault(name, outputs[name], reference) if name in outputs else ("is missing", "")
+        output = outputs.get(name)
+        if output is None:
+            fault: tuple[str, str] | None = "is missing", ""
+        elif output.shape != reference.shape and all(rule.tolerance.on or name not in rule.outputs for rule in rules):
+            fault = ("has NaN", "") if has_nan(output) else None
+        else:
+            fault = _fault(name, output, reference)
         if fault:
             rule = next((rule for rule in rules if name in rule.outputs), rules[0])
             return [Finding(f'output "{name}"', rule.metric, math.inf, rule.tolerance.threshold, *fault)]

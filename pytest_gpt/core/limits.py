@@ -13,9 +13,9 @@ from pytest_gpt.core.problem import nearest
 POOLED_METRICS = ("labels", "overlap")
 """These are averaged over all rows of a set. Under any other the worst sample decides."""
 METRICS = ("l0", "l1", "l2", "lInf", "cos")
-SQUARED_METRICS = ("l2", "cos")
+SQUARED_METRICS = ("l2", "cos", "kl")
 """These grow with the square of a small error."""
-_NAMES = (*METRICS, *POOLED_METRICS, "indices")
+_NAMES = (*METRICS, "kl", *POOLED_METRICS, "indices")
 
 LossFunction = Callable[[Any, Any], float]
 View = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
@@ -26,8 +26,8 @@ class Tolerance:
     """How far an engine's outputs may be from the references. It fails at `loss >= threshold`; loss 0 passes.
 
     Args:
-        metric: `l0`, `l1`, `l2`, `lInf`, `cos`, `labels`, `overlap` or `indices` in any letter case, or a function
-            `(output, reference) -> loss`.
+        metric: `l0`, `l1`, `l2`, `lInf`, `cos`, `kl`, `labels`, `overlap` or `indices` in any letter case, or a
+            function `(output, reference) -> loss`.
         threshold: The limit for the worst output of the worst sample; for `labels` and `overlap`, for a whole set.
         atol: For `l0`: an element differs when it is more than `atol + rtol * abs(reference)` away. Default 1e-5.
         rtol: See `atol`. Default 1e-5.

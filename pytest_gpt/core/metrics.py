@@ -1,4 +1,4 @@
-"""The five losses of the tuner, for one output of one sample."""
+"""The five losses of the tuner, and the KL divergence, for one output of one sample."""
 
 from __future__ import annotations
 
@@ -83,6 +83,8 @@ def loss(
                 total += int(np.count_nonzero(part > atol + rtol * np.abs(_finite(r))))
         if top == 0 or metric == "lInf":
             return top
+        if metric == "kl":
+            return _divergence(output, reference)
         return total / count if metric in ("l0", "l1", "l2") else _cosine(output, reference)
 
 
@@ -98,6 +100,23 @@ def _finite(array: Array) -> Array:
     wide = widen(array)
     wide[np.isinf(wide)] = 0.0
     return wide
+
+
+def _divergence(output: Array, reference: Array) -> float:
+    """The mean over rows of KL(softmax(reference) || softmax(output)). A row with no finite score adds nothing."""
+    width = reference.shape[-1] if reference.ndim else 1
+    ours, theirs, total = output.reshape(-1, width), reference.reshape(-1, width), 0.0
+    with np.errstate(invalid="ignore"):
+        for rows in row_blocks(len(theirs), width):
+            log_q, log_p = (_log_softmax(side[rows].astype(np.float64)) for side in (ours, theirs))
+            p = np.exp(log_p)
+            total += float(np.where(p > 0, p * (log_p - log_q), 0).sum())
+    return max(0.0, total / len(theirs))
+
+
+def _log_softmax(rows: Array) -> Array:
+    rows = rows - rows.max(axis=1, keepdims=True)
+    return np.asarray(rows - np.log(np.exp(rows).sum(axis=1, keepdims=True)))
 
 
 def _cosine(output: Array, reference: Array) -> float:

@@ -136,3 +136,32 @@ def test_zeros_that_pass_one_output_warn_and_zeros_that_pass_all_are_refused():
 def test_bad_limits(make, words):
     with pytest.raises((ValueError, TypeError), match=words):
         make()
+
+
+def kl(output, reference):
+    (finding,) = accuracy.judge(rules_for(Tolerance("KL", 1), ["y"]), {"y": output}, {"y": reference}, {})
+    return finding.loss
+
+
+def test_kl_runs_from_the_reference_to_the_output_and_is_a_mean_over_rows():
+    reference, output = np.log([[0.5, 0.5], [0.2, 0.8]]), np.log([[0.9, 0.1], [0.2, 0.8]])
+    assert kl(output, reference) == pytest.approx((0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(0.5 / 0.1)) / 2)
+
+
+@given(st.integers(0, 99), st.floats(-1e4, 1e4), st.sampled_from([-np.inf, -1e30]))
+def test_kl_ignores_a_shift_and_masked_scores(seed, shift, mask):
+    reference, output = np.random.default_rng(seed).normal(size=(2, 3, 5))
+    masked = (np.pad(side, ((0, 0), (0, 2)), constant_values=mask) for side in (output + shift, reference))
+    assert kl(*masked) == pytest.approx(kl(output, reference))
+
+
+def test_only_an_output_behind_on_may_change_its_shape():
+    best = Tolerance("lInf", 0.1, on=lambda outputs, _: outputs["boxes"].max())
+    references = {"boxes": np.array([0.9, 0.2])}
+
+    def passes(tolerance, boxes):
+        findings = accuracy.judge(rules_for(tolerance, ["boxes"]), {"boxes": np.array(boxes)}, references, {})
+        return all(finding.passed for finding in findings)
+
+    assert passes(best, [0.9])
+    assert not any([passes(best, [0.2]), passes(best, [0.9, 0.1, np.nan]), passes([best, Tolerance("l1", 9)], [0.9])])
