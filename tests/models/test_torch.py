@@ -93,9 +93,23 @@ def test_plain_modules_variants_and_mistakes(project):
 
         @pytest.mark.trt_tune(model=lambda: torch.export.export(torch.nn.Tanh(), (torch.ones(8, 32),)).module())
         def test_i_exported(): pass
+
+        class Cell(torch.nn.Module):
+            def forward(self, x, state, **more):
+                return {{"mean": x - x.mean(0), "state": x + state * more.get("gain", 1)}}
+
+        x = support.batch(0)
+        with_state = {{"x": x, "state": x, "gain": x, "mean": x - x.mean(0)}}
+
+        @pytest.mark.trt_tune(model=torch.nn.DataParallel(Cell()), data=with_state)
+        def test_j_wrapped_with_kwargs_and_names_that_clash(trt_engine):
+            np.testing.assert_allclose(trt_engine(x=x, state=x, gain=-x)["output_state"], x - x * x, atol=1e-5)
+
+        @pytest.mark.trt_tune(model=torch.compile(Cell(), backend="eager"), data={{"x": x, "state": None}})
+        def test_k_compiled_with_none(): pass
     """)
     project.model(parsed("g (float[n, 32] x) => (float[n, 32] y) { y = Tanh (x) }"), "tanh.onnx")
     run = project.run("--trt-update", "-W", "error", "--show-capture=no", subprocess=True)
     run.says("/0/Gemm", "Branching cannot be exported to ONNX", "Sequential.forward() raised RuntimeError")
-    run.says("TorchScript module cannot be exported", "LazyLinear has lazy weights")
-    assert [guard["verdict"] == "ok" for guard in run.guards] == [letter in "abfi" for letter in "abcdefghi"]
+    run.says("TorchScript module cannot be exported", "LazyLinear has lazy weights", "state=None")
+    assert [guard["verdict"] == "ok" for guard in run.guards] == [letter in "abfij" for letter in "abcdefghijk"]

@@ -47,7 +47,7 @@ def _to_onnx(
     level = log.level
     log.setLevel(logging.ERROR)  # It warns of every optional package that is not installed.
     try:
-        model = torch.onnx.export(
+        program = torch.onnx.export(
             Positional(),
             tuple(arguments.values()),
             dynamo=True,
@@ -55,7 +55,9 @@ def _to_onnx(
             input_names=list(example),
             output_names=outputs,
             dynamic_shapes=(tuple(dynamic.values()),) if any(dynamic.values()) else None,
-        ).model_proto
+        )
+        _reserve_names(program.model.graph, {*example, *outputs})
+        model = program.model_proto
     except Exception as error:
         raise Problem(
             f"model: {type(module).__name__} cannot be exported to ONNX: {reason(error.__cause__ or error, 600)}",
@@ -107,6 +109,14 @@ def _traced_with(example: Mapping[str, Any], spans: Mapping[str, Span]) -> tuple
         arguments[name] = tensor
         dynamic[name] = dict.fromkeys(free, torch.export.Dim.DYNAMIC) or None
     return arguments, dynamic
+
+
+def _reserve_names(graph: Any, names: set[str]) -> None:
+    """The exporter names inner values after their operators, even if an input or output is called `mean` too."""
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            if value.name in names and value not in graph.outputs:
+                value.name += "/inner"
 
 
 def _name_nodes(graph: onnx.GraphProto) -> None:
