@@ -6,7 +6,7 @@ Pins store these losses, so the perturbations and their order are part of the fo
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +21,8 @@ _SCALES = [10 ** (half / 2) for half in range(-12, 5)]
 _FEW_SCALES = [1e-3, 1e-1, 1e1]
 _SLABS = {-1: 8, 0: 4}
 """By axis: into how many parts it is cut, to see whether the rule still looks at each."""
+_FLIGHTS, _STEPS = 8, 10
+_FEW_FLOATS = 256
 
 Pair = tuple[Arrays, Arrays]
 """A sample's inputs and its references."""
@@ -42,15 +44,22 @@ def repeatable_spec(rule: Rule, samples: Sequence[Pair]) -> tuple[RuleSpec, bool
 def _losses(rule: Rule, inputs: Arrays, references: Arrays) -> Iterator[float]:
     """First how much the rule looks at, then its loss on each perturbation."""
     yield float(sum(array.size for array in accuracy.subjects(rule, references, inputs).values()))
-    for outputs in _perturbed(references):
+
+    def loss(outputs: Arrays) -> float:
         try:
-            yield sum(finding.loss for finding in accuracy.apply(rule, outputs, references, inputs))
+            return sum(finding.loss for finding in accuracy.apply(rule, outputs, references, inputs))
         except Problem:  # A function that cannot digest an error does not pass it.
-            yield math.inf
+            return math.inf
 
-
-def _perturbed(references: Arrays) -> Iterator[Arrays]:
     errors = {name: _Errors(array) for name, array in sorted(references.items())}
+    yield from map(loss, _perturbed(references, errors))
+    coarse = {name: one for name, one in errors.items() if one.is_coarse}
+    for flight in range(_FLIGHTS):
+        steps = range(flight * _STEPS, (flight + 1) * _STEPS) if coarse else ()
+        yield sum(loss({**references, **{name: one.stepped(step) for name, one in coarse.items()}}) for step in steps)
+
+
+def _perturbed(references: Arrays, errors: Mapping[str, _Errors]) -> Iterator[Arrays]:
     for scale in _SCALES:
         yield {name: one.added(scale * one.noise) for name, one in errors.items()}
         yield {name: one.multiplied(scale * one.noise) for name, one in errors.items()}
@@ -87,6 +96,17 @@ class _Errors:
             return self._replaced(share, by=max(1, int(np.abs(share).max(initial=0))))
         with np.errstate(all="ignore"):
             return self._as_it_was(self._array + self._array * share)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether noise gives it errors of only a few sizes, between which a bound could move unseen."""
+        return self._array.dtype.kind in "iu" or (self._is_float and self._array.size < _FEW_FLOATS)
+
+    def stepped(self, step: int) -> Array:
+        """Every element moved alike, a little further with each step."""
+        if self._is_float:
+            return self.added(10 ** (step / 10 - 6))
+        return self._replaced(2, by=min(max(step + 1, round(1.125**step)), np.iinfo(self._array.dtype).max // 2))
 
     def slab(self, axis: int, index: int, count: int) -> Array:
         if not self._array.ndim:

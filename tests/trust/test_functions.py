@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import random
 
 import numpy as np
@@ -52,6 +53,23 @@ def test_any_looser_bound_at_any_scale_is_seen(power, factor, size):
 
 
 @pytest.mark.parametrize(
+    ("reference", "bounds"),
+    [
+        (np.arange(256, dtype="uint8"), [0.5, 1, 2, 3, 4, 8, 10, 30, 40, 100]),
+        (np.arange(-9000, 9000, 50, dtype="int16"), [1, 2, 150, 200, 1000, 2000]),
+        (np.array(0.7, "f"), [1e-4, 1.3e-4, 0.1, 0.13, 0.2, 5, 7]),
+    ],
+    ids=["pixels", "sound", "one score"],
+)
+def test_a_looser_bound_is_seen_on_integers_and_on_few_floats(reference, bounds):
+    def over(bound):
+        return spec(lambda a, r: float(np.mean(abs(a.astype(float) - r) > bound)), reference=reference)
+
+    for strict, loose in itertools.pairwise(map(over, bounds)):
+        assert (strict.is_as_strict_as(loose), loose.is_as_strict_as(strict)) == (True, False)
+
+
+@pytest.mark.parametrize(
     ("metric", "on"),
     [
         (lambda a, r: abs(a - r).mean(), None),
@@ -80,4 +98,4 @@ def test_every_type_and_shape_is_perturbed(kind, shape):
 
 def test_the_perturbations_are_part_of_the_pin_format():
     found = spec("l1", lambda out, _: out["y"], np.arange(1.0, 13).reshape(3, 4)).probes.split()
-    assert (len(found), found[:3], found[-1]) == (54, ["12", "2.155e-06", "2.448e-06"], "2.155")
+    assert (len(found), found[:3], found[53], found[-1]) == (62, ["12", "2.155e-06", "2.448e-06"], "2.155", "2259")
