@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class _Output:
     rows: int | None
     """The inputs' first axis."""
     others: list[Array]
-    """The same output of other samples with this shape."""
+    """The same output of other samples, cut or repeated to this shape."""
 
     @property
     def is_batch(self) -> bool:
@@ -54,7 +54,7 @@ def _huge_or_constant_only(output: _Output) -> Array | None:
     huge = size >= size.max() / _HUGE
     rest = size[~huge & (size > 0)]
     # Up to 1 they may be probabilities, whose small ones do not matter.
-    if size.max() > 1 and rest.size > array.size / 20 and np.median(rest) * _DWARFED < np.median(size[huge]):
+    if size.max() > 1 and rest.size > array.size / 20 and np.median(rest) < np.median(size[huge] / _DWARFED):
         kept = kept | huge
     return np.where(kept, array, 0) if size[kept].any() else None
 
@@ -129,8 +129,19 @@ def _output(name: str, index: int, inputs: Arrays, references: Arrays, neighbour
     array = references[name]
     kind = np.float64 if array.dtype == np.float64 else np.float32
     rows = next((len(given) for given in inputs.values() if given.ndim), None)
-    others = [one[name] for at, one in enumerate(neighbours) if at != index and one[name].shape == array.shape]
-    return _Output(array.astype(kind, copy=False), rows, [other.astype(kind, copy=False) for other in others])
+    output = _Output(array.astype(kind, copy=False), rows, [])
+    if output.is_batch:
+        return output
+    others = [one[name] for at, one in enumerate(neighbours) if at != index and one[name].ndim == array.ndim]
+    others = [other for other in others if other.size][: max(1, _NEIGHBOUR_BYTES // max(1, array.nbytes))]
+    return replace(output, others=[_resized(other, array.shape).astype(kind, copy=False) for other in others])
+
+
+def _resized(array: Array, shape: tuple[int, ...]) -> Array:
+    for axis, size in enumerate(shape):
+        if array.shape[axis] != size:
+            array = array.take(np.arange(size), axis, mode="wrap")
+    return array
 
 
 def _passes(

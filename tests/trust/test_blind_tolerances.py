@@ -62,6 +62,17 @@ def test_an_ordinary_output_gets_no_warning(make, tolerance, rows):
     assert warnings(make, tolerance, rows) == []
 
 
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [(lambda x: x, None), (lambda x: x + 100, "mixed up"), (lambda x: np.where(np.arange(WIDTH) < 2, -300, x), "huge")],
+)
+def test_sequences_that_all_differ_in_length_have_decoys_too(make, words):
+    inputs = [batch(length, length)[None] for length in range(3, 12)]
+    samples = [({"x": x}, {"y": make(x).astype("f")}) for x in inputs]
+    found = list(decoys.warnings(rules_for(COS, ["y"]), lambda: samples))
+    assert [words in warning for warning in found] == ([True] if words else [])
+
+
 def test_init_writes_a_tolerance_that_sees_past_a_mask(project):
     nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node("Where", ["open", "h", "fill"], ["y"])]
     weights = {"w": np.eye(WIDTH, dtype="f"), "open": np.arange(WIDTH) > 1, "fill": np.float32(-1e4)}
