@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -95,10 +96,20 @@ def _comparable(pin: Pin, case: Case, pinned: Archive | None) -> MatchedSet:
 
 
 def pin_of_renamed(test: str, today: MatchedSet, store: PinStore, is_uncollected: Callable[[str], bool]) -> Pin | None:
-    """Of the pins whose test is gone, the one that is most like this test's declaration."""
+    """Of the pins whose test is gone, the one that is most like this test: by parameters, name and declaration."""
     gone = [
         pin
         for pin in store.lookalikes(test, today)
         if orphans.why_gone(pin.test, store.root) or (is_uncollected(pin.test) and same_subject(pin.matched, today))
     ]
-    return min(gone, key=lambda pin: len(matched.changes(pin.matched.unprobed(), today)), default=None)
+
+    def distance(pin: Pin) -> tuple[int, ...]:
+        other_names = map(operator.ne, _parameters_and_function(pin.test), _parameters_and_function(test))
+        return *other_names, len(matched.changes(pin.matched.unprobed(), today))
+
+    return min(gone, key=distance, default=None)
+
+
+def _parameters_and_function(test: str) -> tuple[str, str]:
+    names, _, parameters = test.partition("::")[2].partition("[")
+    return parameters, names.rpartition("::")[2]

@@ -15,14 +15,14 @@ from pytest_gpt.report.spelling import Spelling, for_pytest
 _CARRIED_FLAGS = ("trt_pins", "trt_store", "trt_pinned_python")
 
 
-def pin_id(item: pytest.Item) -> str:
+def pin_id(item: pytest.Item | pytest.Collector) -> str:
     """The node id, less what depends on the run: xdist's group suffix, and the checkout's path in a parameter."""
     root = item.config.rootpath
     path = Path(os.path.relpath(item.path, root)).as_posix()
     return "::".join([path, *names(item)]).replace(f"{root}{os.sep}", "")
 
 
-def names(item: pytest.Item) -> list[str]:
+def names(item: pytest.Item | pytest.Collector) -> list[str]:
     return [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
 
 

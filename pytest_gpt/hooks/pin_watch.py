@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Generator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -24,40 +25,53 @@ class PinWatch:
         self._config = config
         self._folder = folder
         self._tests: set[str] = set()
-        self._files: set[str] = set()
-        """Those that were collected, neither skipped nor broken."""
+        self._holders: dict[str, bool] = {}
+        """Files and classes, and whether their tests were listed: they were opened, and neither skipped nor broken."""
 
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        """This comes before -k and -m deselect anything."""
-        self._tests.add(composed(pin_id(item)))
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
+        """This comes before a node id, -k or -m leaves anything out."""
+        outcome = yield
+        if not outcome.excinfo and outcome.get_result().passed and isinstance(collector, pytest.File | pytest.Class):
+            self._holders[composed(pin_id(collector))] = True
+            for node in outcome.get_result().result:
+                if isinstance(node, pytest.Item):
+                    self._tests.add(composed(pin_id(node)))
+                elif isinstance(node, pytest.Class):
+                    self._holders.setdefault(composed(pin_id(node)), False)
 
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.passed:
-            self._files.add(composed(report.nodeid))
-
-    def pytest_collection_finish(self) -> None:
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._tests.update(composed(pin_id(item)) for item in session.items)  # A plugin may have renamed them.
         if hasattr(self._config, "workeroutput"):  # xdist's controller collects nothing itself.
             pinned = [test for test in self._tests if stem(test) in self._pins_by_stem]
-            self._config.workeroutput["trt_collected"] = pinned, list(self._files)
+            self._config.workeroutput["trt_collected"] = pinned, self._holders
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        tests, collected_files = getattr(node, "workeroutput", {}).get("trt_collected", ((), ()))
+        tests, holders = getattr(node, "workeroutput", {}).get("trt_collected", ((), {}))
         self._tests.update(tests)
-        self._files.update(collected_files)
+        self._holders.update(holders)
 
     def pins_of(self, item: pytest.Item) -> list[str]:
         paths = self._pins_by_stem.get(stem(pin_id(item)), []) if self._pins_by_stem else []
         return [files.shown(path, self._config.rootpath) for path in paths]
 
     def is_uncollected(self, test: str) -> bool:
-        """Whether this run would have collected the test, if it existed."""
-        given, root, file = self._config.option, self._config.rootpath, test.partition("::")[0]
-        if composed(test) in self._tests or getattr(given, "lf", False) or given.pyargs:
+        """Whether this run has seen that the test is not where it was."""
+        if composed(test) in self._tests or getattr(self._config.option, "lf", False):
             return False
-        path, start = root / file, self._config.invocation_params.dir
-        asked = any(path.is_relative_to(os.path.abspath(start / argument)) for argument in self._config.args)
-        return asked and (composed(file) in self._files or not path.exists())
+        around = list(itertools.accumulate(composed(test).split("::"), "{}::{}".format))
+        innermost = next((holder for holder in reversed(around) if holder in self._holders), None)
+        return self._holders[innermost] if innermost else not (self._config.rootpath / test.partition("::")[0]).exists()
+
+    def _is_asked_for(self, test: str) -> bool:
+        file, _, name = test.partition("::")
+        path, start = self._config.rootpath / file, self._config.invocation_params.dir
+        return not self._config.option.pyargs and any(
+            path.is_relative_to(os.path.abspath(start / place))
+            and (inside in ("", name) or name.startswith((f"{inside}::", f"{inside}[")))
+            for place, _, inside in (argument.partition("::") for argument in self._config.args)
+        )
 
     def orphans(self, targets: Collection[str]) -> list[Orphan]:
         """`targets` are those that this run's guards were on."""
@@ -66,7 +80,7 @@ class PinWatch:
             for path in self._pins_by_stem[name]:
                 with suppress(Problem):  # An update has moved it, or `verify` will report it.
                     stored = pin.load(path, path.name)
-                    if self.is_uncollected(stored.test):
+                    if self._is_asked_for(stored.test) and self.is_uncollected(stored.test):
                         why = orphans.why_gone(stored.test, root)
                         # A case for another machine's GPU may well be collected only there.
                         is_ours = stored.target in targets or stored.target.endswith(cpu_architecture())

@@ -97,6 +97,28 @@ def test_a_renamed_test_is_held_to_its_old_pin_and_takes_it_along(project, retra
     assert project.pin["test"] == "test_guard.py::test_renamed"
 
 
+def in_class(project, name, limits):
+    markers = {case: project.marker(tolerance=f'Tolerance("cos", {limit})') for case, limit in limits.items()}
+    marks = ", ".join(f"pytest.param(0, id={case!r}, marks={marker})" for case, marker in markers.items())
+    project.source(f"class {name}:\n    @pytest.mark.parametrize('n', [{marks}])\n    def test_x(self, n): pass")
+
+
+def test_a_run_by_node_id_sees_the_cases_that_are_gone(project):
+    in_class(project, "TestA", {"tight": 0.01})
+    project.run("--trt-update").passes()
+    in_class(project, "TestA", {"loose": 0.1})
+    project.run("--trt-update", "test_guard.py::TestA::test_x[loose]").fails("weaker", "held to the pin of")
+    for asked, reported in {"TestA": True, "TestA::test_x": True, "TestA::test_x[loose]": False}.items():
+        assert ("Nothing checks" in project.run(f"test_guard.py::{asked}").result.stdout.str()) == reported
+
+
+def test_the_cases_of_a_renamed_class_keep_their_own_pins(project):
+    in_class(project, "TestA", {"a": 0.01, "b": 0.1})
+    project.run("--trt-update")
+    in_class(project, "TestB", {"a": 0.1, "b": 0.1})
+    assert [guard["verdict"] for guard in project.run("--trt-update").guards] == ["weaker", "ok"]
+
+
 @pytest.mark.parametrize("deleted", [False, True])
 def test_diff_cannot_vouch_for_a_function_whose_pin_was_made_anew(project, deleted):
     project.pinned(tolerance="Tolerance(lambda a, r: abs(a - r).max(), 0.01)")
