@@ -15,9 +15,10 @@ from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.findings import AccuracySummary
 from pytest_gpt.core.identity import arrays_digest
 from pytest_gpt.core.metrics import Arrays
-from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.record import Figures, GateResult
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
+from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.gates.accuracy import result_of
 from pytest_gpt.gates.gate import Candidate, Incumbent
@@ -104,12 +105,14 @@ class DeterminismGate:
         if self.level != "batch":
             return _result(Status.PASSED, "the same bits on every call and load")
         with bench.running(engine) as run:
-            summary = _alone_against_batched(bench.workload, run)
+            summary, unchecked = _alone_against_batched(bench.workload, run)
         assert summary.worst is not None
         message = f"a row alone and in a batch differs by {summary.worst.share:.2%} of the tolerance, limit 1%"
         if summary.worst.share > _BATCH_SHARE:
             return failed(message, details=(("worst", f"{summary.sample}: {summary.worst.element}"),))
-        return _result(Status.PASSED, f"the same bits on every call and load; {message}")
+        warning = f'determinism="batch" did not check {listing(unchecked)}, since no axis has an entry for each row'
+        warnings = (warning,) if unchecked else ()
+        return _result(Status.PASSED, f"the same bits on every call and load; {message}", warnings=warnings)
 
 
 def _varying(spread: float) -> GateResult:
@@ -160,23 +163,20 @@ def _apart(one: metrics.Array | None, other: metrics.Array) -> float:
     return min(metrics.loss("lInf", one, other), _FAR)
 
 
-def _alone_against_batched(workload: Workload, run: Callable[[Arrays], Arrays]) -> AccuracySummary:
-    """Rows run alone, and beside other neighbours, judged against their outputs in the batch."""
-    summary = AccuracySummary()
+def _alone_against_batched(workload: Workload, run: Callable[[Arrays], Arrays]) -> tuple[AccuracySummary, list[str]]:
+    """Rows run alone, and beside other neighbours, judged against the batch; and the outputs that have no rows."""
+    summary, checked = AccuracySummary(), set[str]()
     try:
-        for label, batch, rows in itertools.islice(_batches(workload), _MOST_BATCHES):
-            outputs, kept = run(batch), slice(0, min(rows, _MOST_ROWS))
-            by_row = [name for name, array in outputs.items() if array.shape[:1] == (rows,)]
-            if not by_row:
-                continue
-            alone = [run(_rows(batch, rows, [row])) for row in range(kept.stop)]
-            backwards = run(_rows(batch, rows, slice(None, None, -1)))
-            expected, inputs = _rows(outputs, rows, kept), _rows(batch, rows, kept)
-            for other in (
-                {name: np.concatenate([one[name] for one in alone]) for name in by_row},
-                {name: backwards[name][::-1][kept] for name in by_row},
-            ):
-                summary.add(label, accuracy.judge(workload.rules, {**expected, **other}, expected, inputs))
+        for label, inputs, batch in itertools.islice(_batches(workload), _MOST_BATCHES):
+            together, kept, flipped = run(inputs), range(min(batch.rows, _MOST_ROWS)), range(batch.rows)[::-1]
+            alone = [run(batch.take(inputs, [row])) for row in kept]
+            by_row = batch.in_outputs(together, alone[0])
+            checked.update(by_row.axes)
+            expected, their_inputs = by_row.take(together, kept), batch.take(inputs, kept)
+            backwards = by_row.take(run(batch.take(inputs, flipped)), flipped[: len(kept)])
+            for other in (by_row.join(alone), backwards) if by_row.axes else ():
+                outputs = {**expected, **{name: other[name] for name in by_row.axes}}
+                summary.add(label, accuracy.judge(workload.rules, outputs, expected, their_inputs))
     except (WorkerError, ValueError) as fault:
         raise Problem(
             'determinism: "batch" cannot be checked, since the engine does not run both one row and a batch',
@@ -188,26 +188,20 @@ def _alone_against_batched(workload: Workload, run: Callable[[Arrays], Arrays]) 
             'determinism: "batch" cannot be checked, since no two rows make a batch with an output for each',
             "Add a sample of several rows, or two samples of one shape. The first axis must be the batch.",
         )
-    return summary
+    return summary, [name for name in workload.signature.outputs if name not in checked]
 
 
-def _batches(workload: Workload) -> Iterator[tuple[str, Arrays, int]]:
+def _batches(workload: Workload) -> Iterator[tuple[str, Arrays, Batch]]:
     """The samples of several rows; then samples of one row and one shape, joined."""
     singles: dict[str, list[Sample]] = {}
     for sample in _shapes_first(workload):
-        rows = next((shape[0] for shape in sample.shapes.values() if shape), 0)
-        if rows > 1:
-            yield sample.label, workload.inputs(sample), rows
-        elif rows:
+        batch = workload.batch(sample)
+        if batch.rows > 1:
+            yield sample.label, workload.inputs(sample), batch
+        elif batch.rows:
             singles.setdefault(repr(sample.shapes), []).append(sample)
     for first, *others in singles.values():
         if others:
             joined = list(map(workload.inputs, [first, *others[: _MOST_ROWS // 4 - 1]]))
-            batch = {
-                n: np.concatenate([s[n] for s in joined]) if a.shape[:1] == (1,) else a for n, a in joined[0].items()
-            }
-            yield first.label, batch, len(joined)
-
-
-def _rows(arrays: Arrays, count: int, chosen: slice | list[int]) -> Arrays:
-    return {name: np.ascontiguousarray(a[chosen]) if a.shape[:1] == (count,) else a for name, a in arrays.items()}
+            batch = replace(workload.batch(first), rows=len(joined))
+            yield first.label, batch.join(joined), batch

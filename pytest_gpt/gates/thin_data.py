@@ -28,7 +28,7 @@ def warnings(workload: Workload) -> Iterator[str]:
     distinct = {sample.identity: sample for sample in items}
     seen: set[int] = set()
     for sample in distinct.values():
-        seen |= _rows(workload.data, sample)
+        seen |= _rows(workload, sample)
         if len(seen) >= _FEW_ROWS and not workload.holdout:  # Only a holdout is compared with all of them.
             break
     if len(items) > 1 and _all_alike(workload):
@@ -36,9 +36,7 @@ def warnings(workload: Workload) -> Iterator[str]:
     elif len(seen) < _FEW_ROWS:
         rows = counted(len(seen), "distinct row")
         yield f"thin data: {counted(len(distinct), 'distinct sample')} with {rows} in all; add samples"
-    if workload.holdout and (
-        repeats := sum(seen.issuperset(_rows(workload.holdout, one)) for one in workload.holdout.items)
-    ):
+    if workload.holdout and (repeats := sum(seen.issuperset(_rows(workload, one)) for one in workload.holdout.items)):
         total = counted(len(workload.holdout.items), "holdout sample")
         yield f"thin data: {repeats} of {total} also in the tuning data"
     elif workload.holdout and _nearly_repeats(workload.data, workload.holdout):
@@ -52,15 +50,16 @@ def warnings(workload: Workload) -> Iterator[str]:
             )
 
 
-def _rows(part: Samples, sample: Sample) -> set[int]:
+def _rows(workload: Workload, sample: Sample) -> set[int]:
     """A hash for each entry of the batch. A lone vector is not known to be a batch, so its entries all differ."""
-    count = min((shape[0] for shape in sample.shapes.values() if shape), default=1)
+    batch = workload.batch(sample)
+    count = batch.rows
     if count < 1 or count > _MOST_ROWS or all(len(shape) < 2 for shape in sample.shapes.values()):
         return {hash((sample.identity, index)) for index in range(max(1, min(count, _FEW_ROWS)))}
-    arrays = [array for _, array in sorted(part.inputs(sample).items())]
-    batched = [array for array in arrays if array.shape[:1] == (count,)]
-    common = tuple(_hash(array) for array in arrays if array.shape[:1] != (count,))
-    return {hash((common, *(_hash(array[index : index + 1]) for array in batched))) for index in range(count)}
+    inputs = workload.inputs(sample)
+    batched = {name: inputs[name] for name in batch.axes}
+    common = tuple(_hash(array) for name, array in inputs.items() if name not in batched)
+    return {hash((common, *map(_hash, batch.take(batched, [row]).values()))) for row in range(count)}
 
 
 def _hash(array: Array) -> int:

@@ -14,6 +14,7 @@ from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.rules import Rule
 from pytest_gpt.data import shapes
+from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.samples import Sample, Samples
 from pytest_gpt.data.signature import Signature
@@ -48,6 +49,9 @@ class Workload:
     def by_size(self) -> dict[str, Sample]:
         """The smallest, the middle and the largest shape."""
         return {label: self.by_shape[label] for label in shapes.ends_and_middle(list(self.by_shape))}
+
+    def batch(self, sample: Sample) -> Batch:
+        return Batch.of_inputs(sample.shapes, self.signature, self.spans)
 
     def inputs(self, sample: Sample) -> dict[str, Array]:
         return (self.holdout if self.holdout and sample.part == "holdout" else self.data).inputs(sample)

@@ -69,6 +69,34 @@ def test_batch_that_cannot_be_checked_never_passes(lab):
     lab.run(TUNE).fails("invalid", "Use one of: repeat, batch")
 
 
+def batched(graph, **shapes):
+    rng = np.random.default_rng(0)
+    data = [{name: rng.uniform(1, 2, shape).astype("f") for name, shape in shapes.items()} for _ in range(6)]
+    tolerance = Tolerance("lInf", 0.001)
+    return tune(model=parsed(graph), data=data, tolerance=tolerance, determinism="batch", backend="onnxruntime")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "shapes"),
+    [
+        ("float[1] t, float[n, 4] x", {"t": 1, "x": (4, 4)}),
+        ("float[n, 4] x, float[1] t", {"t": 1, "x": (1, 4)}),
+        ("float[n, 4] x, float[4] t", {"t": 4, "x": (4, 4)}),
+    ],
+)
+def test_batch_leaves_an_input_that_serves_all_rows_whole(inputs, shapes):
+    result = batched(f"g ({inputs}) => (float[n, 4] y) {{ y = Div (x, t) }}", **shapes)
+    assert any("thin data" in warning for warning in result.warnings) == (shapes["x"][0] == 1)
+
+
+def test_batch_finds_rows_on_any_axis_and_names_an_output_that_has_none():
+    graph = "g (float[n, 4] x, float[1, n, 4] h) => (float[n, 4] y, {}) {{ y = Relu (x)  z = {} }}"
+    with pytest.raises(GuardFailed, match="a row alone and in a batch differs"):
+        batched(graph.format("float[1, n, 4] z", "Softmax <axis = 1> (h)"), x=(3, 4), h=(1, 3, 4))
+    result = batched(graph.format("float[1, 1, 1] z", "ReduceSum (h)"), x=(3, 4), h=(1, 3, 4))
+    assert any('"batch" did not check z' in warning for warning in result.warnings)
+
+
 def test_dynamic_int8_depends_on_its_batch_and_static_does_not(project):
     data = [batch(seed) * np.arange(1, 9, dtype="f")[:, None] for seed in range(2)]
     keywords = {"data": data, "tolerance": Tolerance("cos", 0.02), "determinism": "batch", "backend": "onnxruntime"}
