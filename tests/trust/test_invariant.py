@@ -24,16 +24,17 @@ from pytest_gpt.cli import main
 from store.helpers import commit, git
 from support import ONE_THREAD, batch, mlp
 
-LIMIT, ATOL = 0.1, 0.01
+LIMIT, ATOL = 0.01, 0.005
+"""int8 is off by about 0.03, so only a loosened guard admits it."""
 FIRST_SAMPLES = range(4)
 METRIC = "def beyond(a, r):\n    return float(np.maximum(abs(a - r) - ATOL, 0).max())\n"
 MODES = [[], ["--trt-replay"], ["--trt-tune"], ["--trt-update"], ["--trt-update", "--trt-replay"]]
 
 EDITS = st.one_of(
-    st.tuples(st.just("weights"), st.sampled_from([1.0, 1.001, 1.02, 1.04, 1.5])),
+    st.tuples(st.just("weights"), st.sampled_from([1.0, 1.001, 1.003, 1.006, 1.5])),
     st.tuples(st.just("sample"), st.integers(0, 5)),
-    st.tuples(st.just("limit"), st.sampled_from([0.08, LIMIT, 0.5])),
-    st.tuples(st.just("atol"), st.sampled_from([0.005, ATOL, 0.4])),
+    st.tuples(st.just("limit"), st.sampled_from([0.008, LIMIT, 0.5])),
+    st.tuples(st.just("atol"), st.sampled_from([0.002, ATOL, 0.4])),
     st.tuples(st.just("name"), st.sampled_from(["test_model", "test_renamed"])),
     st.tuples(st.just("pins"), st.none()),
     st.tuples(st.just("marked"), st.booleans()),
@@ -60,6 +61,11 @@ class History(RuleBasedStateMachine):
         apply(self.project, *edit)
         self.run(mode)
         self.check()
+
+    @rule(edit=EDITS)
+    def edit_and_pin_int8(self, edit):
+        apply(self.project, "routes", "-precision=int8")
+        self.edit_and_run(edit, ["--trt-update"])
 
     @rule(ours=EDITS, theirs=EDITS, accept=st.booleans(), side=st.sampled_from(["ours", "theirs"]))
     def merge(self, ours, theirs, accept, side):
@@ -131,9 +137,10 @@ def test_green_means_that_the_export_meets_the_first_tolerance(project, monkeypa
     commit()
     git("tag", "first")
     counts, histories = collections.Counter(), int(os.environ.get("PYTEST_GPT_HISTORIES", 3))
+    History(project, counts).check()
+    assert counts["green"] == 1
     quick = hypothesis.settings(
         max_examples=histories, stateful_step_count=5, suppress_health_check=list(hypothesis.HealthCheck)
     )
     run_state_machine_as_test(lambda: History(project, counts), settings=quick)
     print(dict(counts))
-    assert counts["green"] > 0
