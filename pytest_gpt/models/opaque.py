@@ -12,17 +12,13 @@ from pytest_gpt.models.source import Graph
 from pytest_gpt.store import files
 
 
-class OpaqueFile:
-    """The backend's default route gives its signature and its references."""
-
+class _Opaque:
     eager = None
     stated = None
 
-    def __init__(self, path: Path, name: str, format: str) -> None:
-        files.require_file(path, name, "model")
-        self.path = path
-        self.formats = (format,)
-        self.fingerprint = Source(name, files.sha256(path))
+    def __init__(self, fingerprint: Source, formats: tuple[str, ...]) -> None:
+        self.fingerprint = fingerprint
+        self.formats = formats
         self.weight_files: list[str] = []
 
     def signature(self, first: Mapping[str, object]) -> None:
@@ -30,27 +26,25 @@ class OpaqueFile:
 
     def sources_of_variation(self, example: Arrays) -> list[str]:
         return []
+
+
+class OpaqueFile(_Opaque):
+    """The backend's default route gives its signature and its references."""
+
+    def __init__(self, path: Path, name: str, format: str) -> None:
+        files.require_file(path, name, "model")
+        super().__init__(Source(name, files.sha256(path)), (format,))
+        self.path = path
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         return Graph(self.path)
 
 
-class NoModel:
+class NoModel(_Opaque):
     """The user's engine gives the signature, and the samples bring the references."""
 
-    eager = None
-    stated = None
-    formats = ()
-
     def __init__(self) -> None:
-        self.fingerprint = Source("(none)", digest(None))
-        self.weight_files: list[str] = []
-
-    def signature(self, first: Mapping[str, object]) -> None:
-        return None
-
-    def sources_of_variation(self, example: Arrays) -> list[str]:
-        return []
+        super().__init__(Source("(none)", digest(None)), ())
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         raise AssertionError("it has no formats")
