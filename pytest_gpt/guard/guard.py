@@ -216,8 +216,11 @@ class Guard:
         if self._store and settings.mode.pins:
             self._store.require_writable()
         # A plain check runs no source model for a pin that is fresh.
-        runs_the_model = status and (settings.mode is not modes.CHECK or status.stale)
-        if status and runs_the_model and (drift := references.drift(case.workload, status, lambda: self._today)):
+        if (
+            status
+            and (settings.mode is not modes.CHECK or status.stale)
+            and (drift := references.drift(case.workload, status, lambda: self._today))
+        ):
             self._policy.apply_drift(drift, status.pin.drift)
         judge = self._pinned_references() if status and not settings.mode.pins else References([self._today])
         evidence.warnings += references.doubts(case.workload, judge)
