@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from pytest_gpt.core.problem import Problem, listing, nearest
 
 Route = dict[str, str]
 """One value per knob, in expression order."""
 
+T = TypeVar("T")
+
+PART_NAME = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}"
+
+_OF_PART = re.compile(rf"({PART_NAME}):(-.+)")
 _SYNTAX = "Write each knob as -name=value or -name=[a|b], with spaces only between knobs."
 _SWITCH = {"on": "on", "true": "on", "1": "on", "off": "off", "false": "off", "0": "off"}
 
@@ -84,6 +90,26 @@ def fixed_terms(route: Route) -> list[Term]:
 
 def text_of(route: Route) -> str:
     return " ".join(f"{knob}={value}" for knob, value in route.items())
+
+
+def of_part(part: str, knob: str) -> str:
+    """A part's knob, as in `decoder:-precision`. A lone model is the part without a name."""
+    return f"{part}:{knob}" if part else knob
+
+
+def split(knob: str) -> tuple[str, str]:
+    """The inverse of `of_part`."""
+    found = _OF_PART.fullmatch(knob)
+    return (found[1], found[2]) if found else ("", knob)
+
+
+def for_parts(parts: Iterable[str], by_knob: Mapping[str, T]) -> dict[str, T]:
+    return {of_part(part, knob): value for part in parts for knob, value in by_knob.items()}
+
+
+def within(part: str, by_knob: Mapping[str, T]) -> dict[str, T]:
+    """One part's entries, under its backend's own names."""
+    return {split(knob)[1]: value for knob, value in by_knob.items() if split(knob)[0] == part}
 
 
 def check(terms: list[Term], knobs: Mapping[str, Knob], backend: str) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from pytest_gpt.core.routes import Knob, Route, Term
+from pytest_gpt.core.routes import Knob, Route, Term, of_part, split
 
 SEARCHES = ("fast", "mixed", "full")
 
@@ -18,8 +18,8 @@ class Space:
 
     terms: tuple[Term, ...]
     baseline: Route
-    auto: bool = False
-    """Whether the search may set any knob that is not fixed."""
+    auto: tuple[str, ...] = ()
+    """The parts in which the search may set any knob that is not fixed."""
 
     @classmethod
     def of(cls, terms: list[Term], knobs: Mapping[str, Knob], auto: bool = False) -> Space:
@@ -31,7 +31,15 @@ class Space:
             value = fixed.get("-precision", knob.default) if term.knob.startswith("-precision:") else knob.default
             return next((listed for listed in term.values if knob.meaning(listed) == value), value or term.values[0])
 
-        return cls(tuple(terms), {term.knob: fixed.get(term.knob) or default(term) for term in terms}, auto)
+        baseline = {term.knob: fixed.get(term.knob) or default(term) for term in terms}
+        return cls(tuple(terms), baseline, ("",) if auto else ())
+
+    @classmethod
+    def joined(cls, parts: Mapping[str, Space]) -> Space:
+        """One search of several parts."""
+        terms = [replace(term, knob=of_part(part, term.knob)) for part, own in parts.items() for term in own.terms]
+        baseline = {of_part(part, knob): value for part, own in parts.items() for knob, value in own.baseline.items()}
+        return cls(tuple(terms), baseline, tuple(part for part, own in parts.items() if own.auto))
 
     @property
     def fixed(self) -> Route:
@@ -45,7 +53,7 @@ class Space:
     def allows(self, route: Route) -> bool:
         """Whether a search of this space could have chosen an engine with these settings."""
         values = {term.knob: {*term.values, self.baseline[term.knob]} for term in self.terms}
-        listed = self.auto or all(value in values.get(knob, ()) for knob, value in route.items())
+        listed = all(split(knob)[0] in self.auto or value in values.get(knob, ()) for knob, value in route.items())
         return self.fixed.items() <= route.items() and listed
 
     def fast(self) -> Iterator[Route]:
