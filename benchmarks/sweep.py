@@ -53,14 +53,13 @@ def prepared(folder: Path, keywords: dict, stack: ExitStack) -> tuple[Case, list
     from pytest_gpt.guard.declaration import Declaration
     from pytest_gpt.guard.runtimes import Runtimes
     from pytest_gpt.guard.settings import Settings
-    from pytest_gpt.measure.bench import Bench
     from pytest_gpt.store.arrays import Archive
 
     with closing(Runtimes(Settings(modes.TUNE, folder))) as runtimes:
         worker = runtimes.choose(keywords["backend"])
-        case = prepare(Declaration(**keywords), Paths(folder, folder, folder), worker, None, None, 99, stack)
+        case = prepare(Declaration(**keywords), Paths(folder, folder, folder), worker, {}, None, 99, runtimes, stack)
         data = case.workload.data
-        with Archive(references.take(Bench(case.workload, worker), runtimes)) as expected:
+        with Archive(references.take(case)) as expected:
             return case, [(data.inputs(sample), expected[sample.key]) for sample in data.items]
 
 
@@ -98,14 +97,14 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs, ExitStack() as stack:
         case, checked = prepared(Path(theirs), getattr(workloads, given.workload)(given.backend), stack)
-        model = str(case.workload.graph(case.workload.reference).path)
+        model = str(case.workload.graph("", case.workload.parts[""].reference).path)
         source = f"dict(workloads.{given.workload}({given.backend!r}), model={model!r})"
         our_seconds, guard = workloads.run_guard(Path(ours), source, "--trt-update")
         print(guard["platform"], dict(Counter(trial["status"] for trial in guard["trials"])), sep="\n")
         print(f"ours     {our_seconds:6.1f} s  {guard['route']}", flush=True)
         their_seconds, route, engine = as_trtexec(case, checked)
         print(f"trtexec  {their_seconds:6.1f} s  {route}", flush=True)
-        samples = list(map(case.workload.data.inputs, case.workload.by_size.values()))
+        samples = [replay[0].inputs() for replay in case.workload.traffic().by_size.values()]
         ratio = time_ratio(given.backend, pinned_engine(Path(ours)), engine, samples)
     print(f"{their_seconds / our_seconds:.2f}x as fast; our winner takes {ratio:.3f} times as long as theirs")
 

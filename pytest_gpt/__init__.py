@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_gpt.api import GuardFailed, load, tune
     from pytest_gpt.backends.protocol import Backend
-    from pytest_gpt.core.limits import Latency, Tolerance
+    from pytest_gpt.core.limits import Latency, Score, Throughput, Tolerance
+    from pytest_gpt.core.part import Part
     from pytest_gpt.topk.harness.check import check_topk, replay_topk
     from pytest_gpt.topk.oracle.assertion import assert_topk
     from pytest_gpt.topk.speed.grid import compare_kernels
@@ -19,6 +20,9 @@ __all__ = [
     "Backend",
     "GuardFailed",
     "Latency",
+    "Part",
+    "Score",
+    "Throughput",
     "Tolerance",
     "assert_topk",
     "check_topk",
@@ -33,6 +37,9 @@ _HOMES = {
     "Backend": "backends.protocol",
     "GuardFailed": "api",
     "Latency": "core.limits",
+    "Part": "core.part",
+    "Score": "core.limits",
+    "Throughput": "core.limits",
     "Tolerance": "core.limits",
     "assert_topk": "topk.oracle.assertion",
     "check_topk": "topk.harness.check",

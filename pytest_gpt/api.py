@@ -10,10 +10,10 @@ import weakref
 from collections.abc import Sequence
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pytest_gpt.backends import registry
-from pytest_gpt.backends.loaded import LoadedEngine
+from pytest_gpt.backends.loaded import LoadedEngine, LoadedParts
 from pytest_gpt.backends.protocol import Unavailable
 from pytest_gpt.backends.runtime import Runtime
 from pytest_gpt.core.problem import Problem, listing, reason
@@ -39,10 +39,13 @@ class GuardFailed(AssertionError):
 def tune(
     *,
     model: object = None,
+    parts: object = None,
+    run: object = None,
     data: object = None,
     tolerance: object = None,
     holdout: object = None,
     latency: object = None,
+    throughput: object = None,
     determinism: str | None = None,
     routes: object = None,
     engine: object = None,
@@ -53,6 +56,7 @@ def tune(
     plugins: object = None,
     max_engine_mb: float | None = None,
     max_memory_mb: float | None = None,
+    max_load_ms: float | None = None,
     budget: float | None = None,
     timeout: float = 1800,
 ) -> Result:
@@ -89,8 +93,10 @@ def tune(
     raise failure
 
 
-def load(folder: str | os.PathLike[str], *, plugins: Sequence[str | os.PathLike[str]] = ()) -> LoadedEngine:
+def load(folder: str | os.PathLike[str], *, plugins: Sequence[str | os.PathLike[str]] = ()) -> Any:
     """Open an export, with the settings that its engine was checked under. Use the result in a `with`, or close it.
+
+    An export with parts gives a mapping from each name to its engine.
 
     Args:
         folder: What `result.export`, `pytest-gpt export` or `pytest-gpt tune` wrote.
@@ -107,12 +113,15 @@ def load(folder: str | os.PathLike[str], *, plugins: Sequence[str | os.PathLike[
         libraries = _libraries(pin, [plugins] if isinstance(plugins, str | os.PathLike) else plugins)
     except Problem as problem:
         raise ValueError(PYTHON.in_full(problem, verdict=False)) from None
-    known = pin.outlines.get(pin.matched.reference)
+    engines = Engine([file.absolute() for file in paths], parts=pin.engine_parts).split()
+
+    def loaded(part: str) -> LoadedEngine:
+        known = pin.outlines.get((pin.of_part(part) if part else pin).matched.reference)
+        signature = outline.signature(known) if known else None
+        return LoadedEngine(runtime, engines[part], libraries, signature, part or "engine", pin.matched.supplied)
+
     try:
-        engine = Engine([file.absolute() for file in paths])
-        return LoadedEngine(
-            runtime, engine, libraries, outline.signature(known) if known else None, "engine", pin.matched.supplied
-        )
+        return LoadedParts(loaded, engines) if pin.engine_parts else loaded("")
     except Exception as error:  # A runtime raises anything.
         advice = f"It was checked with {pin.matched.platform.runtime}. Install that, or tune and export it again."
         if len(libraries) < len(pin.matched.plugins):

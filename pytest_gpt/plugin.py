@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_gpt.hooks.fixtures import Engine
+    from pytest_gpt.hooks.fixtures import Engine, Engines
     from pytest_gpt.hooks.topk_case import TopkCase
     from pytest_gpt.report.result import Result
 
@@ -123,16 +123,16 @@ def _wake(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def trt_engine(request: pytest.FixtureRequest) -> Engine:
-    """The engine under test: call it with keyword arrays or a dict, and get a dict of outputs."""
-    from pytest_gpt.hooks.fixtures import Engine
+def trt_engine(request: pytest.FixtureRequest) -> Engine | Engines:
+    """The engine under test: call it with keyword arrays or a dict, and get a dict of outputs. By name, for parts."""
+    from pytest_gpt.hooks.fixtures import engine_of
 
-    return Engine(_marked(request))
+    return engine_of(_marked(request))
 
 
 @pytest.fixture
 def trt_result(request: pytest.FixtureRequest) -> Result:
-    """What the guard measured: route, backend, loss, latency_ms, speedup, ratio, trials and warnings."""
+    """What the guard measured: route, backend, loss, latency_ms, speedup, ratio, scores, trials and warnings."""
     from pytest_gpt.hooks.fixtures import result_of
 
     return result_of(_marked(request))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -15,6 +16,7 @@ from pytest_gpt.backends.runtime import Runtime
 from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.device import on_device
+from pytest_gpt.data.nesting import Named
 from pytest_gpt.data.signature import Signature, Tensor, as_array, fit
 from pytest_gpt.store.engine import Engine
 
@@ -34,7 +36,11 @@ class LoadedEngine:
         """`name` is what messages call it. An engine that `is_own`, the user's, may take less than its model does."""
         with ExitStack() as stack:
             runner = runtime.load(engine, plugins, stack)
-            self._signature = (runner.signature() or signature) if is_own else (signature or runner.signature())
+            own = runner.signature() if is_own or signature is None else None
+            self._signature = own or signature
+            if own and signature:
+                optional = {name: axes for name, axes in signature.optional.items() if name in own.inputs}
+                self._signature = replace(own, constants=signature.constants, optional=optional)
             self._stack = stack.pop_all()
         self._runner, self._name, self._closed = runner, name, False
         self._turn = nullcontext() if runner.thread_safe else threading.Lock()
@@ -50,7 +56,7 @@ class LoadedEngine:
             with self._turn:
                 if self._closed:
                     raise ValueError(f"{self._name} is closed. Call it inside its with block.")
-                return self._runner(bound)
+                return Named(self._runner(bound))
         except Problem as problem:
             raise ValueError(" ".join([f"{problem.headline}.", *(step.text for step in problem.steps)])) from None
 
@@ -72,10 +78,12 @@ class LoadedEngine:
         if signature is None:
             return {name: as_array(value, f'{self._name}: input "{name}"') for name, value in inputs.items()}
         if inputs.keys() != signature.inputs.keys():
-            signature.check_names(inputs, self._name)
+            inputs = self._rearranged(signature, inputs)
         bound: dict[str, Any] = {}
         for name, tensor in signature.inputs.items():
             value = inputs[name]
+            if value is None and name in signature.optional:
+                return self._bind(self._rearranged(signature, inputs))
             if type(value) is np.ndarray and _is_ready(value, tensor):
                 bound[name] = value
                 continue
@@ -83,6 +91,41 @@ class LoadedEngine:
             fits = resident and resident.dtype == tensor.dtype and tensor.takes(resident.shape)
             bound[name] = resident if fits else fit(value, tensor, f'{self._name}: input "{name}"')
         return bound
+
+    def _rearranged(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        flat = signature.flat(inputs, self._name, every_constant=False)
+        signature.check_names(flat, self._name)
+        return signature.completed(flat)
+
+
+class LoadedParts(Mapping[str, LoadedEngine]):
+    """The engines of a guard with `parts=`, by name, as its `run` takes them."""
+
+    def __init__(self, load: Callable[[str], LoadedEngine], names: Iterable[str]) -> None:
+        with ExitStack() as stack:
+            self._engines = {name: stack.enter_context(load(name)) for name in names}
+            self._stack = stack.pop_all()
+
+    def __getitem__(self, name: str) -> LoadedEngine:
+        return self._engines[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._engines)
+
+    def __len__(self) -> int:
+        return len(self._engines)
+
+    def __call__(self, *arguments: object, **named: object) -> dict[str, Any]:
+        raise TypeError(f"This engine has parts. Call one of them, as in engines[{next(iter(self))!r}](...).")
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> LoadedParts:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
 
 
 def _is_ready(array: Array, tensor: Tensor) -> bool:

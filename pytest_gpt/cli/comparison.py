@@ -11,6 +11,7 @@ from pytest_gpt.core import matched
 from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.record import route_label
 from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.data.samples import is_repeat
 from pytest_gpt.report import figures
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.names import composed
@@ -60,7 +61,7 @@ def of_pair(old: Pin | Answers, new: Pin | Answers, keys: SampleKeys) -> Differe
         ):
             before, after = before.unprobed(), after.unprobed()
             # An update has compared the functions, unless the pin was deleted first.
-            if old.lineage != new.lineage and any(rule.has_function for rule in before.tolerance):
+            if old.lineage != new.lineage and (before.scores or any(rule.has_function for rule in before.tolerance)):
                 doubts.append("the pin was made anew on other references, so it is unknown if a function was loosened")
         weaker = [*matched.weakenings(before, after, gone), *doubts]
         accepted = list((Counter(new.accepted) - Counter(old.accepted)).elements())
@@ -101,8 +102,7 @@ def _same_subject(old: Pin | Answers, new: Pin | Answers) -> bool:
 def _summary(pin: Pin | Answers) -> str:
     if isinstance(pin, Answers):
         return counted(len(pin.cases), "top-k answer")
-    rules = " and ".join(map(str, pin.matched.tolerance))
-    return f"route {route_label(pin.route)}; loss {pin.loss:.3g}, under {rules}"
+    return f"route {route_label(pin.route)}; loss {pin.loss:.3g}, under {pin.matched.accuracy}"
 
 
 def _samples_gone(old: Pin, new: Pin, keys: SampleKeys) -> tuple[dict[str, int], list[str]]:
@@ -115,8 +115,7 @@ def _samples_gone(old: Pin, new: Pin, keys: SampleKeys) -> tuple[dict[str, int],
         if now is None:
             gone[part] = was.count
         elif (before := keys(old)) is not None and (after := keys(new)) is not None:
-            # A key with a dash is a repeat of another sample.
-            gone[part] = sum(key.startswith(f"{part}/") and "-" not in key for key in before - after)
+            gone[part] = sum(key.startswith(f"{part}/") and not is_repeat(key) for key in before - after)
         else:
             doubts.append(f"the {part} changed, and without both pins' references it is unknown if a sample left")
     return gone, doubts
@@ -139,6 +138,7 @@ def _result_changes(old: Pin, new: Pin) -> Iterator[str]:
         if old.latency_ms.get(shape) != new.latency_ms.get(shape):
             was, now = (figures.number(pin.latency_ms.get(shape)) for pin in (old, new))
             yield f"recorded latency at {shape}: {was} -> {now} ms (two runs, not a race)"
+    yield from (f"score now: {score}" for score in new.scores if score not in old.scores)
     if old.speedup != new.speedup:
         yield f"speed-up over the default route {figures.speedup(old.speedup)} -> {figures.speedup(new.speedup)}"
     if old.creep.over_best != new.creep.over_best:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +20,7 @@ from pytest_gpt.core.rules import Rule
 def judge(rules: Sequence[Rule], outputs: Arrays, references: Arrays, inputs: Arrays) -> list[Finding]:
     """Every rule's findings on one sample. Names, shapes and finiteness come first, on every raw output.
 
-    An output that is judged only through `on=` may change its shape, as a detector's boxes do.
+    An output that is judged only through `on=` or a score may change its shape, as a detector's boxes do.
     """
     for name, reference in references.items():
         output = outputs.get(name)
@@ -30,9 +31,14 @@ def judge(rules: Sequence[Rule], outputs: Arrays, references: Arrays, inputs: Ar
         else:
             fault = _fault(name, output, reference)
         if fault:
-            rule = next((rule for rule in rules if name in rule.outputs), rules[0])
-            return [Finding(f'output "{name}"', rule.metric, math.inf, rule.tolerance.threshold, *fault)]
+            return [failure([rule for rule in rules if name in rule.outputs] or rules, f'output "{name}"', *fault)]
     return [finding for rule in rules for finding in apply(rule, outputs, references, inputs)]
+
+
+def failure(rules: Sequence[Rule], subject: str, fault: str, element: str = "") -> Finding:
+    """What no threshold forgives. A guard that has only scores has no rules."""
+    metric, limit = (rules[0].metric, rules[0].tolerance.threshold) if rules else ("score", 0.0)
+    return Finding(subject, metric, math.inf, limit, fault, element)
 
 
 def apply(rule: Rule, outputs: Arrays, references: Arrays, inputs: Arrays) -> Iterator[Finding]:
@@ -93,7 +99,8 @@ def has_nan(array: Array) -> bool:
 
 
 def _copies(arrays: Arrays) -> dict[str, Array]:
-    return {name: array.copy() for name, array in arrays.items()}
+    """The sample of a `run=` has more than arrays."""
+    return {name: copy.deepcopy(value) for name, value in arrays.items()}
 
 
 def _fault(name: str, output: Array, reference: Array) -> tuple[str, str] | None:

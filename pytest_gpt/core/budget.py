@@ -35,10 +35,10 @@ class Budget:
         )
 
 
-def time_alone(loader: Loader, shapes: int, calls: int = _CALLS) -> list[list[Call]]:
+def time_alone(loader: Loader, shapes: int, calls: int = _CALLS, warm_up: int = WARM_UP) -> list[list[Call]]:
     """Load side 0 afresh and time it at each shape."""
     with loader([0]) as stopwatch:
-        return [stopwatch.time(shape, [0] * (WARM_UP + calls))[WARM_UP:] for shape in range(shapes)]
+        return [stopwatch.time(shape, [0] * (warm_up + calls))[warm_up:] for shape in range(shapes)]
 
 
 def median_ms(calls: Sequence[Call]) -> float:
@@ -46,16 +46,18 @@ def median_ms(calls: Sequence[Call]) -> float:
 
 
 def gate(
-    loader: Loader, limits_ms: dict[str, float], percentile: float, doubt: float = 1.0
+    loader: Loader, limits_ms: dict[str, float], percentile: float, doubt: float = 1.0, brief: bool = False
 ) -> tuple[Budget, list[list[Call]]]:
     """Time until the percentile is known to be within the limit at every shape, or over it at one.
 
-    A time is only `over` at `doubt` times its limit. Also returns the calls of each shape.
+    A time is only `over` at `doubt` times its limit. Also returns the calls of each shape. Where calls are dear,
+    `brief` makes no more in a load than can bound the percentile.
     """
     share = percentile / 100
     pooled: list[list[Call]] = [[] for _ in limits_ms]
     for loads in range(1, MOST_LOADS + 1):
-        fresh = time_alone(loader, len(limits_ms), max(_CALLS, timing.calls_needed(share)))
+        calls = max(1 if brief else _CALLS, timing.calls_needed(share))
+        fresh = time_alone(loader, len(limits_ms), calls, 1 if brief else WARM_UP)
         pooled = [old + new for old, new in zip(pooled, fresh, strict=True)]
         results = [
             _judge(calls, loads, shape, limit, percentile, doubt)

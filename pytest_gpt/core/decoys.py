@@ -93,7 +93,7 @@ def warnings(rules: Sequence[Rule], samples: Samples, known_blind: Sequence[str]
     for names in [*([name] for name in direct), [name for name in floats if name not in direct]]:
         judging = [rule for rule in rules if rule.tolerance.on or set(names) & set(rule.outputs)]
         ranking_only = all(rule.tolerance.metric == "overlap" for rule in judging)
-        for make, what, advice in _DECOYS if names else ():
+        for make, what, advice in _DECOYS if names and judging else ():
             if not (make is _shifted and ranking_only) and _passes(make, names, judging, samples, neighbours):
                 limits = " and ".join(str(rule.spec()) for rule in judging)
                 yield f"blind tolerance: {listing(names)} {what} would pass {limits}; {advice}"
@@ -128,7 +128,7 @@ def _neighbours(samples: Samples) -> list[Arrays]:
 def _output(name: str, index: int, inputs: Arrays, references: Arrays, neighbours: list[Arrays]) -> _Output:
     array = references[name]
     kind = np.float64 if array.dtype == np.float64 else np.float32
-    rows = next((len(given) for given in inputs.values() if given.ndim), None)
+    rows = next((len(given) for given in inputs.values() if getattr(given, "ndim", 0)), None)
     output = _Output(array.astype(kind, copy=False), rows, [])
     if output.is_batch:
         return output

@@ -68,6 +68,10 @@ class AccuracySummary:
                 first = old.element or (new.element and f"first in {sample}: {new.element}")
                 self._pools[key] = dataclasses.replace(old, loss=loss, rows=rows, element=first)
 
+    def add_whole(self, part: str, finding: Finding) -> None:
+        """A finding on a whole set."""
+        self._pools[part, finding.subject, str(len(self._pools)), finding.limit] = finding
+
     @property
     def ranking(self) -> list[tuple[str, Finding]]:
         """The worst few samples and sets, each with its worst finding."""
@@ -76,7 +80,7 @@ class AccuracySummary:
 
     @property
     def worst(self) -> Finding | None:
-        return self.ranking[0][1] if self.seen else None
+        return next((finding for _, finding in self.ranking), None)
 
     @property
     def sample(self) -> str:

@@ -1,4 +1,4 @@
-"""`Tolerance` and `Latency`: the limits that a user declares."""
+"""`Tolerance`, `Score`, `Latency` and `Throughput`: the limits that a user declares."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ METRICS = ("l0", "l1", "l2", "lInf", "cos")
 SQUARED_METRICS = ("l2", "cos", "kl")
 """These grow with the square of a small error."""
 _NAMES = (*METRICS, "kl", *POOLED_METRICS, "indices")
+_MOST_CLIENTS = 256
 
 LossFunction = Callable[[Any, Any], float]
 View = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
@@ -91,20 +92,83 @@ class Tolerance:
 
 
 @dataclass(frozen=True, init=False)
+class Score:
+    """Your own metric, taken over the whole of `data` and again over the holdout. It goes in `tolerance=`.
+
+    Args:
+        metric: A function `(truth_rows, predicted_rows) -> score` of two lists.
+        on: The output that gives the predicted rows, or a function `(outputs, sample) -> rows`.
+        truth: The key of the samples that holds the true rows. By default the source model's rows are the truth.
+        max_drop: How much worse than the source model the engine may score, in the metric's own unit.
+        limit: The worst score that passes.
+        lower_is_better: For an error rate, a perplexity or the like.
+    """
+
+    metric: Callable[[list[Any], list[Any]], Any]
+    on: str | View
+    truth: str | None
+    max_drop: float | None
+    limit: float | None
+    lower_is_better: bool
+
+    def __init__(
+        self,
+        metric: Callable[[list[Any], list[Any]], Any],
+        *,
+        on: str | View,
+        truth: str | None = None,
+        max_drop: float | None = None,
+        limit: float | None = None,
+        lower_is_better: bool = False,
+    ) -> None:
+        __tracebackhide__ = True
+        if not callable(metric):
+            raise TypeError(f"Score: the metric is a function (truth_rows, predicted_rows) -> score, not {metric!r}.")
+        if not (isinstance(on, str) or callable(on)):
+            raise TypeError(f"Score: on= takes an output's name or a function (outputs, sample) -> rows, not {on!r}.")
+        if not isinstance(truth, str | None):
+            raise TypeError(f'Score: truth= takes a key of the samples, as in truth="label", not {repr(truth)[:60]}.')
+        if not isinstance(lower_is_better, bool):
+            raise TypeError(f"Score: lower_is_better is True or False, not {lower_is_better!r}.")
+        if max_drop is None and limit is None:
+            raise ValueError("Score: give max_drop=, limit= or both. Without them any engine would pass.")
+        max_drop = None if max_drop is None else _number("Score: max_drop", max_drop)
+        limit = None if limit is None else _number("Score: limit", limit, signed=True)
+        vars(self).update(
+            metric=metric, on=on, truth=truth, max_drop=max_drop, limit=limit, lower_is_better=lower_is_better
+        )
+
+
+@dataclass(frozen=True, init=False)
 class Latency:
-    """How slow an engine may be.
+    """How slow an engine may be. With `run=` it is about a whole run, unless `when` or `part` selects single calls.
 
     Args:
         max_regression: How much slower than the pinned engine it may be in a race; 0.05 is 5%.
         budget_ms: A limit on the time of one call, at every timed shape.
         percentile: The share of calls, in percent, that must be within `budget_ms`. Above 50, the race gates it too.
+        when: A function `(inputs) -> bool` that selects the calls that this is about.
+        part: The one of `parts=` whose calls this is about.
+        name: What reports call it.
     """
 
     max_regression: float
     budget_ms: float | None
     percentile: float
+    when: Callable[[Mapping[str, Any]], Any] | None
+    part: str | None
+    name: str | None
 
-    def __init__(self, max_regression: float = 0.05, budget_ms: float | None = None, percentile: float = 50) -> None:
+    def __init__(
+        self,
+        max_regression: float = 0.05,
+        budget_ms: float | None = None,
+        percentile: float = 50,
+        *,
+        when: Callable[[Mapping[str, Any]], Any] | None = None,
+        part: str | None = None,
+        name: str | None = None,
+    ) -> None:
         __tracebackhide__ = True
         max_regression = _number("Latency: max_regression", max_regression)
         if budget_ms is not None and (budget_ms := _number("Latency: budget_ms", budget_ms)) == 0:
@@ -112,13 +176,50 @@ class Latency:
         percentile = _number("Latency: percentile", percentile)
         if not 1 <= percentile <= 99.9:
             raise ValueError(f"Latency: percentile must be from 1 to 99.9, not {percentile:g}. The median is 50.")
-        vars(self).update(max_regression=max_regression, budget_ms=budget_ms, percentile=percentile)
+        if when is not None and not callable(when):
+            raise TypeError(f"Latency: when= takes a function (inputs) -> bool, not {when!r}.")
+        for keyword, text in (("part", part), ("name", name)):
+            if text is not None and not (isinstance(text, str) and text.strip()):
+                raise TypeError(f"Latency: {keyword}= takes a name, not {text!r}.")
+        vars(self).update(
+            max_regression=max_regression, budget_ms=budget_ms, percentile=percentile, when=when, part=part, name=name
+        )
+
+    @property
+    def selects(self) -> bool:
+        """Whether it is about some calls only."""
+        return self.when is not None or self.part is not None
 
 
-def _number(what: str, value: object) -> float:
+@dataclass(frozen=True, init=False)
+class Throughput:
+    """How many samples an engine must serve in a second while several clients call it at once.
+
+    Args:
+        clients: How many threads call it, each again as soon as it has its answer. At most 256.
+        min_per_second: A floor for the calls in a second, of all clients together; with `run=`, for whole runs.
+        max_regression: How much longer than the pinned engine it may take for the same work; 0.05 is 5%.
+    """
+
+    clients: int
+    min_per_second: float | None
+    max_regression: float
+
+    def __init__(self, clients: int = 4, min_per_second: float | None = None, max_regression: float = 0.05) -> None:
+        __tracebackhide__ = True
+        if isinstance(clients, bool) or not isinstance(clients, Integral) or not 1 <= int(clients) <= _MOST_CLIENTS:
+            raise ValueError(f"Throughput: clients must be a whole number from 1 to {_MOST_CLIENTS}, not {clients!r}.")
+        floor = None if min_per_second is None else _number("Throughput: min_per_second", min_per_second)
+        if floor == 0:
+            raise ValueError("Throughput: min_per_second must be above 0. Leave it out for no floor.")
+        max_regression = _number("Throughput: max_regression", max_regression)
+        vars(self).update(clients=int(clients), min_per_second=floor, max_regression=max_regression)
+
+
+def _number(what: str, value: object, signed: bool = False) -> float:
     __tracebackhide__ = True
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{what} must be a number, not {value!r}.")
-    if not math.isfinite(value) or float(value) < 0:
-        raise ValueError(f"{what} must be finite and not negative, not {value!r}.")
+    if not math.isfinite(value) or (float(value) < 0 and not signed):
+        raise ValueError(f"{what} must be finite{'' if signed else ' and not negative'}, not {value!r}.")
     return float(value)

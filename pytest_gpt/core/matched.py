@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from pytest_gpt.core.problem import counted, listing
-from pytest_gpt.core.schema import FORMAT_2
+from pytest_gpt.core.schema import FORMAT_2, UNLESS_EMPTY
+from pytest_gpt.core.specs import Footprint, LatencySpec, ScoreSpec, ThroughputSpec
 
 KEYWORDS = ("model", "data", "holdout", "tolerance", "latency", "routes", "search", "groups", "shapes")
 PLATFORM_PARTS = ("runtime", "driver", "device")
@@ -104,36 +105,6 @@ class RuleSpec:
 
 
 @dataclass(frozen=True)
-class LatencySpec:
-    max_regression: float
-    budget_ms: float | None
-    percentile: float
-
-    def __str__(self) -> str:
-        budget = f" within {self.budget_ms:g} ms" if self.budget_ms else ""
-        tail = f", p{self.percentile:g}" if budget or self.percentile != 50 else ""
-        return f"max_regression {self.max_regression:g}{tail}{budget}"
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """Megabytes, of 10**6 bytes: the limits that a guard declares, or what an engine takes."""
-
-    engine_mb: float | None = None
-    memory_mb: float | None = None
-
-    def over(self, limits: Footprint) -> list[str]:
-        pairs = {"the engine has": (self.engine_mb, limits.engine_mb), "it runs in": (self.memory_mb, limits.memory_mb)}
-        return [
-            f"{what} {mb:.4g} MB, limit {most:g} MB" for what, (mb, most) in pairs.items() if most and (mb or 0) > most
-        ]
-
-    def __str__(self) -> str:
-        parts = {"engine": self.engine_mb, "memory": self.memory_mb}
-        return ", ".join(f"{what} {mb:.4g} MB" for what, mb in parts.items() if mb is not None) or "none"
-
-
-@dataclass(frozen=True)
 class Span:
     """The shapes that one input takes."""
 
@@ -167,7 +138,7 @@ class MatchedSet:
     platform: Platform
     plugins: list[Source] = field(default_factory=list)
     """A runtime's plugin libraries, which count as part of the model."""
-    footprint: Footprint = Footprint()
+    footprint: Footprint = field(default_factory=Footprint)
     """The budgets for size and memory. `trt_stale_on` counts them with that for latency."""
     supplied: bool = field(default=False, metadata=FORMAT_2)
     """Whether the user builds the engine. `trt_stale_on` counts it with the routes."""
@@ -175,6 +146,17 @@ class MatchedSet:
     """`trt_stale_on` counts it with the tolerance."""
     probed: list[str] = field(default_factory=list, metadata=FORMAT_2)
     """The keys of the samples that the rules' `probes` are of."""
+    scores: list[ScoreSpec] = field(default_factory=list, metadata=UNLESS_EMPTY)
+    """`trt_stale_on` counts them with the tolerance."""
+    latencies: list[LatencySpec] = field(default_factory=list, metadata=UNLESS_EMPTY)
+    """Those beside `latency`, each with a name."""
+    throughput: ThroughputSpec | None = field(default=None, metadata=UNLESS_EMPTY)
+    run: str = field(default="", metadata=UNLESS_EMPTY)
+    """The name of the user's loop, for the reader. The loop is known by what it returns."""
+    parts: list[str] = field(default_factory=list, metadata=UNLESS_EMPTY)
+    """With these, `model` is by part, and `routes`, `groups` and `shapes` have the part before each name."""
+    witnesses: list[str] = field(default_factory=list, metadata=UNLESS_EMPTY)
+    """The keys of the few samples on which `run` and each `when` are tried in every check."""
 
     def __post_init__(self) -> None:
         if self.determinism not in DETERMINISM:
@@ -184,7 +166,16 @@ class MatchedSet:
                 raise ValueError('"probes" is empty')
 
     def unprobed(self) -> MatchedSet:
-        return replace(self, tolerance=[rule.unprobed() for rule in self.tolerance], probed=[])
+        scores = [replace(score, probes="") for score in self.scores]
+        return replace(self, tolerance=[rule.unprobed() for rule in self.tolerance], probed=[], scores=scores)
+
+    @property
+    def accuracy(self) -> str:
+        return " and ".join(map(str, (*self.tolerance, *self.scores)))
+
+    @property
+    def speed(self) -> str:
+        return "; ".join(map(str, filter(None, [self.latency, *self.latencies, self.throughput])))
 
 
 def changes(old: MatchedSet, new: MatchedSet) -> dict[str, str]:
@@ -195,13 +186,17 @@ def changes(old: MatchedSet, new: MatchedSet) -> dict[str, str]:
         "holdout": _sample_change("holdout", old.holdout, new.holdout),
     }
     if not (_each_is_among(old, new) and _each_is_among(new, old)):
-        found["tolerance"] = f"tolerance {_rules(old)} -> {_rules(new)}"
-        if _rules(old) == _rules(new):
-            found["tolerance"] = f"tolerance {_rules(new)} gives other losses"
+        found["tolerance"] = f"tolerance {old.accuracy} -> {new.accuracy}"
+        if old.accuracy == new.accuracy:
+            found["tolerance"] = f"tolerance {new.accuracy} gives other losses"
     if old.determinism != new.determinism:
         levels = f"determinism {old.determinism or 'none'} -> {new.determinism or 'none'}"
         found["tolerance"] = "; ".join(filter(None, [found.get("tolerance"), levels]))
-    for part in ("latency", "routes", "search"):
+    if old.speed != new.speed:
+        found["latency"] = f"latency {old.speed} -> {new.speed}"
+    elif _same_calls(old, new) and [one.selected for one in old.latencies] != [one.selected for one in new.latencies]:
+        found["latency"] = "latency (when= selects other calls)"
+    for part in ("routes", "search"):
         if getattr(old, part) != getattr(new, part):
             found[part] = f"{part} {getattr(old, part) or 'none'} -> {getattr(new, part) or 'none'}"
     if old.supplied != new.supplied:
@@ -232,23 +227,20 @@ def weakenings(old: MatchedSet, new: MatchedSet, gone: dict[str, int]) -> list[s
             if any(str(rule) == str(other) for other in new.tolerance):
                 found.append(f"the tolerance {rule} gives lower losses than it did for the same errors")
             else:
-                found.append(f"the tolerance was {rule}, and is now {_rules(new)}")
+                found.append(f"the tolerance was {rule}, and is now {new.accuracy}")
     if DETERMINISM.index(new.determinism) < DETERMINISM.index(old.determinism):
         found.append(f"determinism was {old.determinism}, and is now {new.determinism or 'gone'}")
-    before, after = old.latency, new.latency
-    if after.max_regression > before.max_regression:
-        found.append(f"max_regression grew from {before.max_regression:g} to {after.max_regression:g}")
-    if before.budget_ms is not None:
-        if after.budget_ms is None:
-            found.append(f"the budget of {before.budget_ms:g} ms is gone")
-        elif after.budget_ms > before.budget_ms:
-            found.append(f"budget_ms grew from {before.budget_ms:g} to {after.budget_ms:g}")
-    if after.percentile < before.percentile and (before.budget_ms is not None or before.percentile > 50):
-        found.append(f"the percentile fell from {before.percentile:g} to {after.percentile:g}")
-    for name in ("engine_mb", "memory_mb"):
-        was, now = getattr(old.footprint, name), getattr(new.footprint, name)
-        if was is not None and (now is None or now > was):
-            found.append(f"max_{name} was {was:g}, and is now {'gone' if now is None else format(now, 'g')}")
+    for score in old.scores:
+        if not any(other.is_as_strict_as(score) for other in new.scores):
+            same_text = any(str(score) == str(other) for other in new.scores)
+            found.append(
+                f"the score {score} drops less than it did for the same errors"
+                if same_text
+                else f"the score was {score}, and is now {' and '.join(map(str, new.scores)) or 'gone'}"
+            )
+    found += _weaker_latencies(old, new)
+    found += old.throughput.weakened_in(new.throughput) if old.throughput else []
+    found += old.footprint.weakened_in(new.footprint)
     for part, count in gone.items():
         if count and getattr(new, part) is None:
             found.append(f"the {part} is gone")
@@ -261,22 +253,40 @@ def weakenings(old: MatchedSet, new: MatchedSet, gone: dict[str, int]) -> list[s
 
 
 def _each_is_among(one: MatchedSet, other: MatchedSet) -> bool:
-    return all(any(map(rule.is_equal_to, other.tolerance)) for rule in one.tolerance)
+    rules = all(any(map(rule.is_equal_to, other.tolerance)) for rule in one.tolerance)
+    return rules and all(any(map(score.is_equal_to, other.scores)) for score in one.scores)
 
 
-def _rules(matched: MatchedSet) -> str:
-    return " and ".join(map(str, matched.tolerance))
+def _same_calls(old: MatchedSet, new: MatchedSet) -> bool:
+    """Whether what each `when` selected can be compared. Another model makes a loop take another course."""
+    return old.witnesses == new.witnesses and not (new.run and any(_model_changes(old, new)))
+
+
+def _weaker_latencies(old: MatchedSet, new: MatchedSet) -> Iterator[str]:
+    same_calls = _same_calls(old, new)
+    for was in (old.latency, *old.latencies):
+        covering = [now for now in (new.latency, *new.latencies) if now.covers(was, same_calls)]
+        if any(not now.weaker_than(was) for now in covering):
+            continue
+        if namesakes := [now for now in covering if now.name == was.name]:
+            yield from (f"{was.name}: {text}" if was.name else text for text in namesakes[0].weaker_than(was))
+        elif any(now.name == was.name for now in new.latencies):
+            yield f'the latency "{was.name}" no longer selects all the calls that it did'
+        else:
+            yield f"the latency {was} is gone"
 
 
 def _model_changes(old: MatchedSet, new: MatchedSet) -> Iterator[str]:
     for name in {**old.model, **new.model}:
-        label = "model" if name == "default" else f'model variant "{name}"'
+        label = "model" if name == "default" else f'model {"part" if old.parts or new.parts else "variant"} "{name}"'
         if name not in new.model or name not in old.model:
             yield f"{label} was {'added' if name in new.model else 'removed'}"
         elif not old.model[name].same_as(new.model[name]):
             yield f"{label} ({new.model[name].name})"
     if [plugin.sha256 for plugin in old.plugins] != [plugin.sha256 for plugin in new.plugins]:
         yield f"plugins ({listing([plugin.name for plugin in new.plugins]) or 'none'})"
+    if bool(old.run) != bool(new.run):
+        yield f"run= was {'added' if new.run else 'removed'}"
     if old.reference != new.reference:
         yield f"model: the reference variant {old.reference} -> {new.reference}"
 

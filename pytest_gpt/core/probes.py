@@ -41,6 +41,11 @@ def repeatable_spec(rule: Rule, samples: Sequence[Pair]) -> tuple[RuleSpec, bool
     return (first, True) if first == spec(rule, samples) else (replace(first, probes="nan"), False)
 
 
+def with_noise(references: Arrays, scale: float) -> Arrays:
+    errors = {name: _Errors(array) for name, array in references.items()}
+    return {name: one.added(scale * one.noise) for name, one in errors.items()}
+
+
 def _losses(rule: Rule, inputs: Arrays, references: Arrays) -> Iterator[float]:
     """First how much the rule looks at, then its loss on each perturbation."""
     yield float(sum(array.size for array in accuracy.subjects(rule, references, inputs).values()))

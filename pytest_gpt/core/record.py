@@ -8,9 +8,11 @@ from typing import Any
 from pytest_gpt.core.advice import Step
 from pytest_gpt.core.budget import Budget
 from pytest_gpt.core.creep import Creep, Drift
-from pytest_gpt.core.matched import Footprint, Platform
-from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.matched import Platform
+from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.race import Race
+from pytest_gpt.core.score import ScoreResult
+from pytest_gpt.core.specs import Footprint
 from pytest_gpt.core.verdicts import GateName, Outcome, Status, Verdict
 
 SUPPLIED_ROUTE = "(supplied)"
@@ -43,6 +45,19 @@ class SampleLoss:
     element: str
 
 
+@dataclass(frozen=True)
+class Rate:
+    """At the slowest of the timed shapes."""
+
+    clients: int
+    per_second: float
+    floor: float | None
+
+    def __str__(self) -> str:
+        floor = f", limit {self.floor:g}" if self.floor else ""
+        return f"{float(f'{self.per_second:.4g}'):g} a second with {counted(self.clients, 'client')}{floor}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Figures:
     """What gates measure, each with its limit. A figure that was not measured is None or empty."""
@@ -68,8 +83,14 @@ class Figures:
     creep: Creep | None = None
     drift: Drift | None = None
     footprint: Footprint | None = None
-    """What the engine takes. Memory is measured only where it has a budget."""
+    """What the engine takes. Memory and the load's time are measured only where they have a budget."""
     footprint_limits: Footprint | None = None
+    scores: list[ScoreResult] = field(default_factory=list)
+    throughput: Rate | None = None
+    budgets: dict[str, Budget] = field(default_factory=dict)
+    """These three are as `budget`, `race` and `shape_ms`, for each further latency and the throughput, by name."""
+    races: dict[str, Race] = field(default_factory=dict)
+    named_ms: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def measured(self) -> dict[str, Any]:
         values = {part.name: getattr(self, part.name) for part in fields(Figures)}

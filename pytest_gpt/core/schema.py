@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 FORMAT_2 = {"since": 2}
 """The metadata of a field that format 1 lacks."""
+UNLESS_EMPTY = {**FORMAT_2, "optional": True}
+"""The same, for a field that is stored only where it is set, so that a pin that does not use it is as it was."""
 
 _hints = functools.cache(get_type_hints)
 
@@ -27,6 +29,7 @@ def to_plain(value: Any, format: float = math.inf) -> Any:
     """With the fields of this `format`. Strict JSON has no infinity, so a number that is not finite becomes null."""
     if dataclasses.is_dataclass(value):
         fields = [field for field in _stored_fields(value) if field.metadata.get("since", 1) <= format]
+        fields = [field for field in fields if getattr(value, field.name) or not field.metadata.get("optional")]
         return {field.name: to_plain(getattr(value, field.name), format) for field in fields}
     if isinstance(value, Enum):
         return value.value

@@ -24,6 +24,11 @@ class Call:
     waited: float = 0.0
 
 
+def weighted_sum(calls: Sequence[Call], weights: Sequence[float]) -> Call:
+    columns = zip(*((call.ms, call.cpu_ms, call.waited) for call in calls), strict=True)
+    return Call(*(sum(ms * weight for ms, weight in zip(column, weights, strict=True)) for column in columns))
+
+
 def rank(count: int, share: float) -> int:
     """The largest k with `P(Binomial(count, share) < k) <= RISK`."""
     total = 0.0

@@ -74,6 +74,7 @@ class GateName(Word):
     SIZE = "size"
     BUDGET = "budget"
     SPEED = "speed"
+    THROUGHPUT = "throughput"
 
 
 class Status(Word):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
@@ -14,22 +13,23 @@ from pytest_gpt.data.signature import Signature
 _FORM = 'Write shapes={"x": ((1, 64), (8, 64), (32, 64))}: the least, the usual and the greatest shape.'
 
 
-def declared_spans(declared: object, signature: Signature) -> dict[str, Span]:
+def declared_spans(declared: object, signature: Signature | None) -> dict[str, Span]:
+    """Without a signature, only their form is checked."""
     if declared is None:
         return {}
     if not isinstance(declared, Mapping):
         raise Problem("shapes: not a dict by input name", _FORM)
     spans = {}
     for name, triple in declared.items():
-        if name not in signature.inputs:
+        if signature and name not in signature.inputs:
             raise Problem(f'shapes: the model has no input "{name}"', nearest(str(name), signature.inputs))
         if not (isinstance(triple, Sequence) and len(triple) == 3 and all(map(_is_shape, triple))):
             raise Problem(f'shapes: "{name}" has {triple!r}, which is not (min, opt, max)', _FORM)
         span = Span(*([int(size) for size in shape] for shape in triple))
         if len(span.min) != len(span.max) or not span.covers(span.opt, span.opt):
             raise Problem(f'shapes: "{name}" has {span}, where min <= opt <= max does not hold on every axis', _FORM)
-        tensor = signature.inputs[name]
-        if not (tensor.takes(tuple(span.min)) and tensor.takes(tuple(span.max))):
+        tensor = signature.inputs[name] if signature else None
+        if tensor and not (tensor.takes(tuple(span.min)) and tensor.takes(tuple(span.max))):
             raise Problem(f'shapes: "{name}" has {span}; the model takes {tensor}', "Only a free axis can vary.")
         spans[name] = span
     return spans
@@ -71,7 +71,7 @@ def by_shape(samples: Sequence[Sample]) -> dict[str, Sample]:
     firsts: dict[str, Sample] = {}
     for sample in samples:
         firsts.setdefault(label(sample), sample)
-    return dict(sorted(firsts.items(), key=lambda entry: sum(map(math.prod, entry[1].shapes.values()))))
+    return dict(sorted(firsts.items(), key=lambda entry: entry[1].size))
 
 
 def ends_and_middle(ordered: Sequence[str]) -> list[str]:

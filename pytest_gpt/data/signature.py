@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from pytest_gpt.core.identity import plain
 from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.problem import Problem, listing, nearest, reason
+from pytest_gpt.data import nesting
 from pytest_gpt.store.arrays import dtype_named
 
 
@@ -40,14 +42,57 @@ class Tensor:
 class Signature:
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
+    constants: dict[str, str] = field(default_factory=dict, kw_only=True)
+    """A module's plain arguments, as text. They are built into its engine."""
+    optional: dict[str, list[str]] = field(default_factory=dict, kw_only=True)
+    """Inputs that are zeros where a call leaves them out. Each axis is a size, or another input's as `name:axis`."""
+
+    def flat(self, values: Mapping[str, object], where: str, every_constant: bool = True) -> dict[str, object]:
+        """With each nested array under its path, and without the constants, which must be the model's."""
+        whole = [name for name in (*self.inputs, *self.outputs) if not isinstance(values.get(name), Mapping)]
+        found = nesting.leaves(dict(values), whole=frozenset(whole))
+        for name, text in self.constants.items():
+            given = constant_text(found.pop(name, None)) if every_constant or name in found else text
+            if given != text:
+                raise Problem(
+                    f'{where}: "{name}" is {given}, and the model is exported with the constant {text}',
+                    "An engine has one value of a plain argument. Give each value a guard or a part of its own.",
+                )
+        if not self.optional:
+            return found
+        # None, or a cache with nothing in it.
+        absent = [path for path, leaf in found.items() if not (nesting.is_array(leaf) or _is_numeric(leaf))]
+        return {path: leaf for path, leaf in found.items() if not (path in absent and self._is_optional(path))}
+
+    def can_stand_in_for(self, call: Signature) -> bool:
+        """Whether an engine with this signature takes a call that has that one."""
+        needed = self.inputs.keys() - self.optional.keys()
+        same = all(call.constants.get(name, "None") == text for name, text in self.constants.items())
+        others = [name for name in call.constants if name not in self.constants and not self._is_optional(name)]
+        return needed <= call.inputs.keys() <= self.inputs.keys() and same and not others
+
+    def _is_optional(self, path: str) -> bool:
+        return any(f"{name}_".startswith(f"{path}_") for name in self.optional)
+
+    def completed(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """With the optional inputs that are left out."""
+
+        def size(text: str) -> int:
+            name, _, number = text.rpartition(":")
+            shape = np.shape(inputs.get(name, ())) if name else ()
+            return shape[int(number)] if int(number) < len(shape) else 0 if name else int(number)
+
+        absent = {name: axes for name, axes in self.optional.items() if name not in inputs}
+        return {**inputs, **{n: np.zeros(list(map(size, axes)), self.inputs[n].dtype) for n, axes in absent.items()}}
 
     def bind(self, values: Mapping[str, object], where: str) -> dict[str, Array]:
-        """The inputs among `values`, by name, in the model's types. Any other key must name an output."""
+        """The inputs among the `flat` values, in the model's types. Any other key must name an output."""
         self.check_names(values, where)
-        return {name: fit(values[name], tensor, f'{where}: input "{name}"') for name, tensor in self.inputs.items()}
+        given = {name: tensor for name, tensor in self.inputs.items() if name in values}
+        return {name: fit(values[name], tensor, f'{where}: input "{name}"') for name, tensor in given.items()}
 
     def check_names(self, values: Mapping[str, object], where: str) -> None:
-        missing = [name for name in self.inputs if name not in values]
+        missing = [name for name in self.inputs if name not in values and name not in self.optional]
         sides = [("inputs", listing(list(self.inputs), 24)), ("outputs", listing(list(self.outputs), 24))]
         for name in values:
             if name not in self.inputs and name not in self.outputs:
@@ -55,6 +100,16 @@ class Signature:
                 raise Problem(f'{where}: the model has no input or output "{name}"', advice, details=sides)
         if missing:
             raise Problem(f'{where}: input "{missing[0]}" is missing', "Give every input by name.", details=sides)
+
+
+def constant_text(value: object) -> str:
+    if nesting.is_array(value):
+        return "an array"
+    return plain(value) or (type(value).__name__ if hasattr(value, "__dict__") else repr(value))
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, int | float | np.generic) or (isinstance(value, list | tuple) and len(value) > 0)
 
 
 def as_array(value: Any, where: str) -> Array:

@@ -1,4 +1,4 @@
-"""Every sample's outputs, against the references."""
+"""Every sample's outputs, against the references, and each set's scores."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.findings import AccuracySummary
 from pytest_gpt.core.flat_columns import FlatColumns
 from pytest_gpt.core.record import Figures, GateResult, SampleLoss
+from pytest_gpt.core.score_checks import too_few_rows
 from pytest_gpt.core.verdicts import GateName, Status, Verdict
 from pytest_gpt.data.samples import Samples
 from pytest_gpt.gates.gate import Candidate, Incumbent
@@ -23,16 +24,23 @@ SAFE_SHARE = 0.9
 class AccuracyGate:
     references: References
     sets: Sequence[Samples]
+    reported: bool = True
+    """Whether the scores' intervals are worth their time."""
 
     def check(self, bench: Bench, candidate: Candidate, incumbent: Incumbent | None) -> Iterator[GateResult]:
         flat = FlatColumns()
-        summary = bench.accuracy(candidate.engine, self.references, self.sets, flat)
-        warnings = flat.warnings()
+        judge = bench.accuracy(candidate.engine, self.references, self.sets, flat)
+        summary, warnings, scores = judge.summary, flat.warnings(), []
+        for scored, found in judge.scores if self.reported else ():
+            low, high = scored.interval() or (None, None)
+            scores.append(replace(found, low=low, high=high))
+            warnings += filter(None, [too_few_rows(scored, scores[-1])])
         if summary.passed and summary.worst and (share := summary.worst.share) > SAFE_SHARE:
             warnings.append(
                 f"this engine takes {share:.0%} of its tolerance, so other inputs or another device may miss it"
             )
-        yield replace(result_of(summary), warnings=tuple(warnings))
+        result = result_of(summary)
+        yield replace(result, figures=replace(result.figures, scores=scores), warnings=tuple(warnings))
 
 
 def result_of(summary: AccuracySummary) -> GateResult:

@@ -20,6 +20,7 @@ from pytest_gpt.core.record import Figures, GateResult
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample
+from pytest_gpt.data.shapes import by_shape, ends_and_middle
 from pytest_gpt.gates.accuracy import result_of
 from pytest_gpt.gates.gate import Candidate, Incumbent
 from pytest_gpt.measure.bench import Bench
@@ -80,7 +81,7 @@ class SteadinessGate:
                 result = result_of(summary)
                 return replace(result, message=f"{result.message}; it passed before, so {UNSTEADY}")
             spreads += [] if repeat.spread is None else [repeat.spread]
-        if spreads and not (summary := bench.accuracy(engine, self.references, workload.sets)).passed:
+        if spreads and not (summary := bench.accuracy(engine, self.references, workload.sets).summary).passed:
             result = result_of(summary)  # A loss over a whole set has failed.
             return replace(result, message=f"{result.message}; it passed before, so {UNSTEADY}")
         return _varying(max(spreads)) if spreads else None
@@ -151,7 +152,10 @@ def _repeats(bench: Bench, engine: Engine) -> Iterator[_Repeat]:
 
 def _shapes_first(workload: Workload) -> Iterator[Sample]:
     """A kernel is chosen by shape, so one sample of each comes before the second of any."""
-    leading = {sample.key: sample for sample in (*workload.by_size.values(), *workload.by_shape.values())}
+    every = by_shape(workload.data.items)
+    leading = {
+        sample.key: sample for sample in (*map(every.__getitem__, ends_and_middle(list(every))), *every.values())
+    }
     yield from leading.values()
     yield from (sample for _, sample in workload.each_sample() if sample.key not in leading)
 
@@ -188,7 +192,7 @@ def _alone_against_batched(workload: Workload, run: Callable[[Arrays], Arrays]) 
             'determinism: "batch" cannot be checked, since no two rows make a batch with an output for each',
             "Add a sample of several rows, or two samples of one shape. The first axis must be the batch.",
         )
-    return summary, [name for name in workload.signature.outputs if name not in checked]
+    return summary, [name for name in workload.outputs if name not in checked]
 
 
 def _batches(workload: Workload) -> Iterator[tuple[str, Arrays, Batch]]:

@@ -8,14 +8,15 @@ from functools import partial
 
 from pytest_gpt.core import budget
 from pytest_gpt.core.advice import Step, Term
-from pytest_gpt.core.matched import LatencySpec
 from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.record import Figures, GateResult
+from pytest_gpt.core.specs import LatencySpec
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Timing, Verdict
-from pytest_gpt.data.samples import Sample
 from pytest_gpt.gates.budget import FIND_FASTER, QUIETER
 from pytest_gpt.gates.gate import Candidate, Incumbent
 from pytest_gpt.measure.bench import Bench
+from pytest_gpt.measure.timed_calls import TimedCalls
+from pytest_gpt.measure.traffic import Replay
 from pytest_gpt.measure.worker.client import WorkerError
 from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import Pin
@@ -28,9 +29,17 @@ class SpeedGate:
     latency: LatencySpec
 
     def check(self, bench: Bench, candidate: Candidate, incumbent: Incumbent | None) -> Iterator[GateResult]:
-        if incumbent is None:
-            return
-        pin, engine = incumbent.pin, candidate.engine
+        name = self.latency.name
+        for result in self._results(bench, candidate, incumbent) if incumbent else ():
+            if not name:
+                yield result
+            elif result.status is not Status.NOT_CHECKED:  # The race of the whole has said why.
+                figures = Figures(races={name: result.figures.race} if result.figures.race else {})
+                notes = tuple(f"{name}: {note}" for note in result.notes)
+                yield replace(result, message=f"{name}: {result.message}", figures=figures, notes=notes)
+
+    def _results(self, bench: Bench, candidate: Candidate, incumbent: Incumbent) -> Iterator[GateResult]:
+        pin, engine, timing = incumbent.pin, candidate.engine, bench.timing(self.latency.name)
         before, today = pin.matched.platform, bench.platform
         new_driver = before.driver != today.driver
         upgraded = new_driver or before.runtime != today.runtime
@@ -45,21 +54,21 @@ class SpeedGate:
                 if upgraded
                 else _no_race("the engine is byte for byte the pinned one")
             )
-        elif fault := _cannot_run(bench, incumbent, bench.timed(engine)):
+        elif fault := _cannot_run(timing, incumbent, timing.timed(engine)):
             message = f"the pinned engine cannot be raced: {fault}"
             yield _result(Status.NOT_CHECKED, message, verdict=Verdict.INCONCLUSIVE)
             yield self._against_record(bench, engine, pin)
         else:
             notes = [f"the pinned engine raced under {before.runtime}"] if incumbent.old_runtime else []
-            if others := [shape for shape in bench.workload.by_shape if shape not in bench.timed(engine)]:
-                raced = ", ".join(bench.timed(engine))
+            if others := [shape for shape in timing.traffic.by_shape if shape not in timing.timed(engine)]:
+                raced = ", ".join(timing.timed(engine))
                 notes.append(f"raced at {raced}; {counted(len(others), 'shape')} not raced: {listing(others)}")
-            yield replace(self._race(bench, engine, incumbent), notes=tuple(notes))
+            yield replace(self._race(timing, engine, incumbent), notes=tuple(notes))
             if new_driver or (upgraded and not incumbent.old_runtime):
                 yield self._against_record(bench, engine, pin, raced=True)
 
-    def _race(self, bench: Bench, engine: Engine, incumbent: Incumbent) -> GateResult:
-        timer = bench.paired_timer(engine, incumbent.engine, incumbent.old_runtime)
+    def _race(self, timing: TimedCalls, engine: Engine, incumbent: Incumbent) -> GateResult:
+        timer = timing.paired_timer(engine, incumbent.engine, incumbent.old_runtime)
         race = timer.gate(1 + self.latency.max_regression, self.latency.percentile)
         figures = Figures(race=race, creep=incumbent.pin.creep.after(timer.by_shape(), incumbent.pin.speedup))
         message = f"the time over the pinned engine's is {race}"
@@ -79,16 +88,20 @@ class SpeedGate:
         before, today = pin.matched.platform, bench.platform
         hint = Step(f"For a true race, give {Term.PINNED_PYTHON} a Python that has {before.runtime}.")
         advice = (hint,) if before.runtime != today.runtime else ()
-        margin = 1 + self.latency.max_regression
-        limits = {shape: ms * margin for shape, ms in pin.latency_ms.items() if shape in bench.timed(engine)}
+        margin, timing = 1 + self.latency.max_regression, bench.timing(self.latency.name)
+        record = pin.named_ms.get(self.latency.name, pin.latency_ms)
+        limits = {shape: ms * margin for shape, ms in record.items() if shape in timing.timed(engine)}
         if before.device != today.device or not limits:
             why = f"it was recorded on {before.device}" if limits else "it was recorded at other shapes"
             message = f"speed was not compared with the pin's time: {why}"
             return _result(Status.UNDECIDED, message, verdict=Verdict.INCONCLUSIVE, advice=advice)
         timed, _ = budget.gate(
-            bench.alone(engine, {shape: bench.timed(engine)[shape] for shape in limits}), limits, 50, bench.device.drift
+            timing.alone(engine, {shape: timing.timed(engine)[shape] for shape in limits}),
+            limits,
+            50,
+            bench.device.drift,
         )
-        recorded = pin.latency_ms[timed.shape]
+        recorded = record[timed.shape]
         message = (
             f"{timed.ms:.3g} ms is {timed.ms / recorded:.2f} times the {recorded:.3g} ms recorded with "
             f"{before.runtime}, limit {margin:.2f}; a recorded time is weaker evidence than a race"
@@ -105,9 +118,9 @@ def _no_race(why: str) -> GateResult:
     return _result(Status.NOT_CHECKED, f"no race: {why}", notes=(f"no race: {why}",))
 
 
-def _cannot_run(bench: Bench, incumbent: Incumbent, timed: dict[str, Sample]) -> WorkerError | None:
+def _cannot_run(timing: TimedCalls, incumbent: Incumbent, timed: dict[str, Replay]) -> WorkerError | None:
     try:
-        budget.time_alone(bench.alone(incumbent.engine, timed, incumbent.old_runtime), len(timed), 1)
+        budget.time_alone(timing.alone(incumbent.engine, timed, incumbent.old_runtime), len(timed), 1)
     except WorkerError as fault:
         return fault
     return None

@@ -12,9 +12,10 @@ from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.problem import counted
 from pytest_gpt.data import shapes
 from pytest_gpt.data.samples import Sample, Samples
+from pytest_gpt.measure.one_call import OneCall
 from pytest_gpt.measure.workload import Workload
 
-_FEW_ROWS = 16
+_FEW_ROWS, _FEW_RUNS = 16, 4
 _MOST_ROWS = 1024
 """A larger batch is known only as a whole."""
 _SKETCH, _MOST_SKETCHES, _MOST_HELD_OUT = 32, 20_000, 64
@@ -24,6 +25,19 @@ _ALIKE = 0.01
 
 
 def warnings(workload: Workload) -> Iterator[str]:
+    return _of_calls(workload) if isinstance(workload, OneCall) else _of_runs(workload)
+
+
+def _of_runs(workload: Workload) -> Iterator[str]:
+    known = {sample.identity for sample in workload.data.items}
+    if len(known) < _FEW_RUNS:
+        yield f"thin data: {counted(len(known), 'distinct sample')}; add samples"
+    if workload.holdout and (repeats := sum(sample.identity in known for sample in workload.holdout.items)):
+        total = counted(len(workload.holdout.items), "holdout sample")
+        yield f"thin data: {repeats} of {total} also in the tuning data"
+
+
+def _of_calls(workload: OneCall) -> Iterator[str]:
     items = workload.data.items
     distinct = {sample.identity: sample for sample in items}
     seen: set[int] = set()

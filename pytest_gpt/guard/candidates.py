@@ -17,6 +17,7 @@ from pytest_gpt.core.record import Remarks, Trial, route_label
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.core.verdicts import DID_NOT_RUN, Origin, Verdict
 from pytest_gpt.gates import accuracy
+from pytest_gpt.gates.budget import BudgetGate
 from pytest_gpt.gates.determinism import SteadinessGate
 from pytest_gpt.gates.gate import Candidate, Gate
 from pytest_gpt.guard import exchange
@@ -61,7 +62,9 @@ class Candidates:
         case, settings, strategy = self.case, self.settings, self.case.strategy()
         name = folder_name(self.test, case.matched.platform.target)
         kept = KeptEngines(settings.keep_engines / name) if settings.keep_engines else None
-        limits = SweepLimits(settings.timeout, settings.budget, case.matched.footprint, self.determinism)
+        limits = SweepLimits(
+            settings.timeout, settings.budget, case.matched.footprint, self.determinism, self._budgets()
+        )
         pinned_route = pin.built_route if pin else None
         journal = self._journal(name)
         self.remarks.warnings += filter(None, [journal.damage])
@@ -108,15 +111,17 @@ class Candidates:
     def against_default(self, engine: Engine) -> tuple[float | None, Trial | None]:
         """An engine's speed-up over today's default route, and that route's trial unless it is the same engine."""
         bench, workload, route = self.bench, self.case.workload, self.case.strategy().default_route
-        if workload.format(workload.variant(route)) is None:
+        if any(
+            workload.format(one.variant(routes.within(part, route))) is None for part, one in workload.parts.items()
+        ):
             return None, None
         text = routes.text_of(route)
         try:
             default = bench.build(route, workload.paths.scratch)
             if default.identity == engine.identity:
                 return 1.0, None
-            result = accuracy.result_of(bench.accuracy(default, self.references, [workload.data]))
-            timer = bench.paired_timer(engine, default)
+            result = accuracy.result_of(bench.accuracy(default, self.references, [workload.data]).summary)
+            timer = bench.ranking.paired_timer(engine, default)
             while timer.loads < 3:
                 timer.run()
         except WorkerError as fault:
@@ -125,6 +130,11 @@ class Candidates:
             return None, Trial(text, Verdict.CRASHED, message=problem.headline)
         row = judged(Measurement(text, Verdict.OK), result)
         return 1 / timer.total().value, Trial(text, row.status, row.loss, timer.latency_ms(1), 1.0, row.message)
+
+    def _budgets(self) -> list[Gate]:
+        matched = self.case.matched
+        unranked = [*matched.latencies, *([matched.latency] if matched.throughput else [])]
+        return [BudgetGate(latency, for_a_pin=False) for latency in unranked if latency.budget_ms]
 
     def _journal(self, name: str) -> Journal:
         scratch, settings = self.case.workload.paths.scratch, self.settings
@@ -142,7 +152,9 @@ class Candidates:
 
     def _builders(self) -> AbstractContextManager[Builders]:
         settings = self.settings
-        if settings.scheduler:
+        if settings.scheduler and self.case.matched.run:
+            self.remarks.warnings.append(f"run= stays on this machine, so {Term.SCHEDULER} was not used")
+        elif settings.scheduler:
             from pytest_gpt.measure.cluster import connect
 
             return connect(settings.scheduler, self.bench, self.references, settings.timeout, self.remarks)

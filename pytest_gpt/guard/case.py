@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 
 from pytest_gpt.backends.runtime import Description
 from pytest_gpt.core import routes
-from pytest_gpt.core.limits import Latency
-from pytest_gpt.core.matched import DETERMINISM, Footprint, LatencySpec, MatchedSet, Source
-from pytest_gpt.core.problem import Problem, nearest, undeclared
-from pytest_gpt.core.routes import Knob, Route
-from pytest_gpt.core.rules import rules_for
+from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.matched import DETERMINISM, MatchedSet, Source
+from pytest_gpt.core.part import Part
+from pytest_gpt.core.problem import Problem, nearest
+from pytest_gpt.core.record import SUPPLIED_ROUTE
+from pytest_gpt.core.routes import Knob, Route, for_parts, of_part, within
 from pytest_gpt.core.search import SEARCHES, Space
-from pytest_gpt.data import samples, shapes
 from pytest_gpt.data.paths import Paths
-from pytest_gpt.data.sources import SampleSource
-from pytest_gpt.guard import expression, probing
+from pytest_gpt.guard import expression, scores
+from pytest_gpt.guard.budgets import Budgets
 from pytest_gpt.guard.declaration import Declaration
+from pytest_gpt.guard.runtimes import Runtimes
+from pytest_gpt.guard.source_models import SourceModels
 from pytest_gpt.guard.supplied import SuppliedEngine
+from pytest_gpt.guard.workloads import WorkloadReader
 from pytest_gpt.measure.worker.client import Worker
-from pytest_gpt.measure.workload import Workload
+from pytest_gpt.measure.workload import PartSource, Workload
 from pytest_gpt.models import groups as grouping
 from pytest_gpt.models import layers
 from pytest_gpt.models.opaque import NoModel
@@ -47,7 +47,15 @@ class Case:
     knobs: dict[str, Knob]
     space: Space
     max_routes: int
-    supplied: SuppliedEngine | None
+    own_engines: dict[str, SuppliedEngine]
+    """By part."""
+    source_models: SourceModels
+    has_declared_shapes: bool
+
+    @property
+    def supplied(self) -> SuppliedEngine | None:
+        """The user's own engine, if there is nothing left for us to build."""
+        return SuppliedEngine.joined(self.own_engines) if self.matched.supplied else None
 
     def strategy(self) -> Strategy:
         """A new one, which has measured nothing."""
@@ -56,104 +64,145 @@ class Case:
         return ListedSearch(self.space, self.matched.search, self.max_routes)
 
     def check_route(self, route: Route) -> None:
-        expression.check_terms(routes.fixed_terms(route), self.knobs, self.matched.platform, self.backend.by_layer)
+        for part in dict.fromkeys(routes.split(knob)[0] for knob in route):
+            if part not in self.workload.parts:
+                raise routes.BadRoute(f'there is no part "{part}"' if part else "its knobs belong to no part")
+            terms = routes.fixed_terms(within(part, route))
+            expression.check_terms(terms, within(part, self.knobs), self.matched.platform, self.backend.by_layer)
 
     def check_groups(self) -> None:
         """This exports a PyTorch module, if the declaration names any of its nodes."""
-        named = [term.knob for term in self.space.terms if term.knob.startswith(layers.PREFIX)]
-        if not (self.backend.by_layer and (named or self.matched.groups)) or self.supplied:
-            return
-        graphs = list(map(self.workload.graph, self.workload.variants.values()))
-        known = [layer for graph in graphs for layer in graph.layers]
-        for knob in named:
-            if not any(layers.covers(knob, layer) for layer in known):
-                advice = nearest(knob, map(layers.knob, known)) if known else "No node multiplies by weights."
-                raise Problem(f"routes: {knob} matches no layer", advice)
-        grouping.check_groups(self.matched.groups, [graph.node_names for graph in graphs])
+        for part, source in self.workload.parts.items():
+            named = [knob for knob in within(part, self.space.baseline) if knob.startswith(layers.PREFIX)]
+            if self.backend.by_layer and (named or source.groups) and part not in self.own_engines:
+                with _naming(part):
+                    graphs = [self.workload.graph(part, model) for model in source.variants.values()]
+                    _check_layers(named, [layer for graph in graphs for layer in graph.layers])
+                    grouping.check_groups(source.groups, graphs)
 
-    def _layers(self, route: Route) -> list[str]:
-        return self.workload.graph(self.workload.variant(route)).layers if self.backend.by_layer else []
+    def _layers(self, route: Route) -> dict[str, list[str]]:
+        """Of each part that is searched automatically."""
+        workload, by_layer = self.workload, self.backend.by_layer
+        return {
+            part: workload.graph(part, workload.parts[part].variant(within(part, route))).layers if by_layer else []
+            for part in self.space.auto
+        }
+
+
+@dataclass(frozen=True)
+class _ReadPart:
+    source: PartSource
+    knobs: dict[str, Knob]
+    space: Space
+    words: list[str]
+    """Of its routes, as a pin has them."""
 
 
 def prepare(
     declared: Declaration,
     paths: Paths,
     worker: Worker,
-    supplied: SuppliedEngine | None,
+    own_engines: dict[str, SuppliedEngine],
     pin: Pin | None,
     max_routes: int,
+    runtimes: Runtimes,
     stack: ExitStack,
 ) -> Case:
     """What `pin` says of an unchanged model is not worked out again."""
-    backend = worker.describe()
-    latency, search = _latency(declared.latency), _search(declared.search)
-    determinism = _determinism(declared.determinism)
-    footprint = Footprint(
-        _megabytes("max_engine_mb", declared.max_engine_mb), _megabytes("max_memory_mb", declared.max_memory_mb)
-    )
-    groups = grouping.declared_groups(declared.groups)
-    auto, terms = expression.declared_terms(declared.routes, backend.name, paths)
-    variants = _variants(declared, paths, backend, pin.outlines if pin else {})
-    knobs = _knobs(backend, terms, groups, list(variants))
+    backend, declared_parts = worker.describe(), declared.by_part()
+    budgets, search = Budgets.of(declared, declared_parts), _search(declared.search)
+    supplied = own_engines.keys() == declared_parts.keys()
+    parts = {}
+    for name, part in declared_parts.items():
+        with _naming(name):
+            known = _outlines_of(name, pin.outlines if pin else {})
+            variants = _variants(part, paths, backend, known, declared.run is not None)
+            parts[name] = _read_part(part, variants, None if supplied else own_engines.get(name), paths, backend)
     plugins = _plugins(declared.plugins, paths) if backend.takes_plugins else []
     if plugins:  # A library cannot be unloaded, and the next guard must not pass on it.
         stack.callback(worker.close)
 
-    if declared.data is None:
-        raise undeclared("no data is declared, so there are no samples", "data", '"samples/*.npz"')
-    source = SampleSource("data", declared.data, paths)
-    found = iter(source)
-    head = next(found)
-    reference = next(iter(variants.values()))
-    signature = reference.signature(head[1]) or probing.signature(reference, supplied, head[1], worker, plugins, paths)
-    rules = rules_for(declared.tolerance, list(signature.outputs))
-    spans = shapes.declared_spans(declared.shapes, signature)
-    data = samples.spool(source, itertools.chain([head], found), signature, spans, paths.scratch, stack)
-    holdout = None
-    if declared.holdout is not None:
-        source = SampleSource("holdout", declared.holdout, paths)
-        holdout = samples.spool(source, source, signature, spans, paths.scratch, stack)
-    spans = shapes.spans_for(
-        [*data.items, *(holdout.items if holdout else ())], spans, pin.matched.shapes if pin else {}
+    models, sources = SourceModels(worker, runtimes, paths, plugins), {name: one.source for name, one in parts.items()}
+    read = WorkloadReader(declared, declared_parts, sources, budgets.selections, models, pin, stack).read(
+        own_engines.get("")
     )
-
+    workload = read.workload
+    latency, latencies = budgets.specs(read.selected)
     matched = MatchedSet(
-        model={name: model.fingerprint for name, model in variants.items()},
-        reference=next(iter(variants)),
-        data=data.source,
-        holdout=holdout.source if holdout else None,
-        tolerance=[rule.spec() for rule in rules],
+        model={name: model.fingerprint for name, (_, model) in workload.models.items()},
+        reference=next(iter(workload.models)),
+        data=workload.data.source,
+        holdout=workload.holdout.source if workload.holdout else None,
+        tolerance=[rule.spec() for rule in workload.rules],
         latency=latency,
-        routes=" ".join([*(["auto"] if auto else []), *map(str, terms)]),
+        routes=" ".join(of_part(name, word) for name, one in parts.items() for word in one.words),
         search=search,
-        groups=groups,
-        shapes=spans,
+        groups={of_part(name, group): globs for name, one in sources.items() for group, globs in one.groups.items()},
+        shapes=read.shapes,
         platform=backend.device.platform,
         plugins=[Source(paths.shown(path), files.sha256(path)) for path in plugins],
-        footprint=footprint,
-        supplied=supplied is not None,
-        determinism=determinism,
+        footprint=budgets.footprint,
+        supplied=supplied,
+        determinism=_determinism(declared, workload),
+        scores=list(map(scores.spec, workload.scores)),
+        latencies=latencies,
+        throughput=budgets.throughput,
+        run=function_name(declared.run) if callable(declared.run) else "",
+        parts=list(filter(None, parts)),
+        witnesses=read.witnesses,
     )
-    workload = Workload(paths, variants, backend.formats, signature, data, holdout, rules, spans, groups, plugins)
-    case = Case(workload, matched, backend, knobs, Space.of(terms, knobs, auto), max_routes, supplied)
+    knobs = {knob: one for name, part in parts.items() for knob, one in for_parts([name], part.knobs).items()}
+    space = Space.joined({name: part.space for name, part in parts.items()})
+    case = Case(workload, matched, backend, knobs, space, max_routes, own_engines, models, bool(declared.shapes))
     case.strategy()  # It refuses too large a search.
     checked = pin and all(
         getattr(pin.matched, part) == getattr(matched, part) for part in ("model", "groups", "routes")
     )
     # For a module it waits for a build, which needs the export anyway.
-    if not checked and not any(model.eager for model in variants.values()):
+    if not checked and not any(model.eager for _, model in workload.models.values()):
         case.check_groups()
     return case
 
 
+@contextmanager
+def _naming(part: str) -> Iterator[None]:
+    try:
+        yield
+    except Problem as problem:
+        problem.headline = f'part "{part}": {problem.headline}' if part else problem.headline
+        raise
+
+
+def _read_part(
+    part: Part, variants: dict[str, ModelSource], own: SuppliedEngine | None, paths: Paths, backend: Description
+) -> _ReadPart:
+    groups = grouping.declared_groups(part.groups)
+    auto, terms = expression.declared_terms(part.routes, backend.name, paths)
+    knobs = _knobs(backend, terms, groups, list(variants))
+    words = [SUPPLIED_ROUTE] if own else [*(["auto"] if auto else []), *map(str, terms)]
+    return _ReadPart(
+        PartSource(variants, groups, own.engine if own else None), knobs, Space.of(terms, knobs, auto), words
+    )
+
+
+def _outlines_of(part: str, outlines: Mapping[str, Outline]) -> Mapping[str, Outline]:
+    """By variant."""
+    own = {name.partition(":")[2] or "default": one for name, one in outlines.items() if name.split(":")[0] == part}
+    return own if part else outlines
+
+
 def _variants(
-    declared: Declaration, paths: Paths, backend: Description, known: Mapping[str, Outline]
+    part: Part, paths: Paths, backend: Description, known: Mapping[str, Outline], in_a_loop: bool
 ) -> dict[str, ModelSource]:
-    if declared.model is None and declared.engine is not None:
+    if part.model is None and part.engine is not None:
+        if in_a_loop:
+            raise Problem(
+                "run= needs the model too, for the references", "Give the one that the engine was built from."
+            )
         return {"default": NoModel()}
-    variants = load_variants(declared.model, paths, known, backend.formats)
+    variants = load_variants(part.model, paths, known, backend.formats)
     for model in variants.values():
-        if declared.engine is None and set(backend.formats).isdisjoint(model.formats):
+        if part.engine is None and set(backend.formats).isdisjoint(model.formats):
             raise Problem(
                 f"model: {backend.name} cannot build from {model.fingerprint.name}",
                 f"Give a .{backend.formats[0]} file, or choose another backend.",
@@ -174,19 +223,23 @@ def _knobs(
     return knobs
 
 
-def _latency(declared: object) -> LatencySpec:
-    latency = Latency() if declared is None else declared
-    if not isinstance(latency, Latency):
+def _check_layers(knobs: list[str], known: list[str]) -> None:
+    for knob in knobs:
+        if not any(layers.covers(knob, layer) for layer in known):
+            advice = nearest(knob, map(layers.knob, known)) if known else "No node multiplies by weights."
+            raise Problem(f"routes: {knob} matches no layer", advice)
+
+
+def _determinism(declared: Declaration, workload: Workload) -> str | None:
+    level = declared.determinism
+    if level is not None and not (isinstance(level, str) and level in DETERMINISM):
+        raise Problem(f"determinism: there is no level {level!r}", nearest(str(level), filter(None, DETERMINISM)))
+    if level == "batch" and (declared.run is not None or not workload.rules):
         raise Problem(
-            f"latency: {latency!r} is not a Latency", "Write latency=Latency(max_regression=0.05, budget_ms=80)."
+            'determinism: "batch" compares the rows of single calls by a Tolerance, and this guard has no such pair',
+            'Use "repeat" here, and "batch" in a guard with a Tolerance and without run=.',
         )
-    return LatencySpec(latency.max_regression, latency.budget_ms, latency.percentile)
-
-
-def _determinism(declared: object) -> str | None:
-    if declared is None or (isinstance(declared, str) and declared in DETERMINISM):
-        return declared
-    raise Problem(f"determinism: there is no level {declared!r}", nearest(str(declared), filter(None, DETERMINISM)))
+    return level
 
 
 def _search(declared: object) -> str:
@@ -194,14 +247,6 @@ def _search(declared: object) -> str:
     if search not in SEARCHES:
         raise Problem(f"search: there is no search {search!r}", nearest(search, SEARCHES))
     return search
-
-
-def _megabytes(keyword: str, declared: object) -> float | None:
-    if declared is None:
-        return None
-    if isinstance(declared, bool) or not isinstance(declared, Real) or not 0 < float(declared) < math.inf:
-        raise Problem(f"{keyword}: {declared!r} is not a number above 0", f"Give megabytes, as in {keyword}=200.")
-    return float(declared)
 
 
 def _plugins(declared: object, paths: Paths) -> list[Path]:

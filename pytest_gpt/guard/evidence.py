@@ -25,6 +25,7 @@ _GATE_OF = {
     Verdict.OVER_BUDGET: GateName.SIZE,
 }
 """For a failure that came before any engine reached its gates."""
+_BY_NAME = {"budgets", "races", "named_ms"}
 _UNREACHED = {
     GateName.PIN: "no pin was read",
     GateName.ACCURACY: "no engine was judged",
@@ -61,7 +62,8 @@ class Evidence(Remarks):
             measured["creep"] = pin.creep.after({}, pin.speedup)
             measured["drift"] = self.drift or pin.drift
         for result in self.results:
-            measured |= result.figures.measured()
+            found = result.figures.measured()
+            measured |= found | {name: {**measured.get(name, {}), **found[name]} for name in _BY_NAME & found.keys()}
         return Figures(**measured)
 
     def note_creep(self, max_regression: float, pinning: bool) -> None:

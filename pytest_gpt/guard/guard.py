@@ -23,6 +23,7 @@ from pytest_gpt.gates.determinism import DeterminismGate, SteadinessGate
 from pytest_gpt.gates.gate import Candidate, Gate, Incumbent
 from pytest_gpt.gates.resources import ResourceGate
 from pytest_gpt.gates.speed import SpeedGate
+from pytest_gpt.gates.throughput import ThroughputGate
 from pytest_gpt.guard import case as cases
 from pytest_gpt.guard import exchange, modes, references, remedies, supplied
 from pytest_gpt.guard.candidates import SEARCH_AGAIN, Candidates
@@ -35,12 +36,14 @@ from pytest_gpt.guard.policy import Policy
 from pytest_gpt.guard.result import GuardResult, Passed, PendingPin
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
+from pytest_gpt.guard.supplied import SuppliedEngine
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.references import References
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.search.finals import MORE_TIME
 from pytest_gpt.search.progress import Progress
 from pytest_gpt.store.arrays import Archive
+from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.names import stem
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PinStore
@@ -78,18 +81,17 @@ class Guard:
     def _run(self, declared: Declaration, base: Path) -> Passed:
         settings, evidence = self._settings, self._evidence
         paths = Paths(base, settings.root, self._stack.enter_context(closing(Scratch())).path)
-        if declared.engine is None:
-            worker, own = self._runtimes.choose(declared.backend), None
-        else:
-            worker, own = supplied.resolve(declared.engine, declared.backend, paths, self._runtimes)
+        worker, own = supplied.resolve_parts(declared.by_part(), declared.backend, paths, self._runtimes)
         worker.say = self._progress.say
         evidence.platform = worker.describe().device.platform
         pin = self._read_pin(evidence.platform.target)
         passed = None
         try:
-            self._case = case = cases.prepare(declared, paths, worker, own, pin, settings.max_routes, self._stack)
+            case = cases.prepare(declared, paths, worker, own, pin, settings.max_routes, self._runtimes, self._stack)
+            self._case = case
             pin = pin or self._former_pin()
-            self._bench = Bench(case.workload, worker, pin.latency_ms if pin else ())
+            timed = {"": pin.latency_ms, **pin.named_ms} if pin else {}
+            self._bench = Bench(case.workload, worker, timed, case.matched.throughput)
             if settings.mode is modes.DRY_RUN:
                 raise self._plan(case)
             with self._ending, self._blaming_the_model():
@@ -158,9 +160,10 @@ class Guard:
                 evidence.warnings.append(
                     f"the pin is stale, and fails plain pytest until {Term.UPDATE}: {status.staleness}"
                 )
-            same_bytes = case.supplied and status.engine and case.supplied.engine.identity == status.engine.identity
-            if origin is Origin.PINNED and same_bytes and not self._settings.imported:
-                return origin
+            if origin is Origin.PINNED and status.engine and not self._settings.imported:
+                pinned = status.engine.split()
+                same = all(own.engine.identity == pinned[part].identity for part, own in case.own_engines.items())
+                return origin if same else Origin.SUPPLIED
         return Origin.SUPPLIED if case.supplied or self._settings.imported else origin
 
     def _stale(self, status: PinStatus) -> Problem:
@@ -199,7 +202,8 @@ class Guard:
                 f"{Term.BUDGET} cut the search behind this pin; finish it with {Term.SEARCH} {Term.UPDATE}"
             )
         try:
-            self._bench.time_only_pinned_shapes()
+            for timing in self._bench.timings.values():
+                timing.only_pinned_shapes = True
             candidate = Candidate(pin.route, status.engine, Origin.PINNED, pin.speedup)
             self._pass_gates(candidate, SteadinessGate(self._pinned_references()))
         except WorkerError as fault:
@@ -223,7 +227,7 @@ class Guard:
         ):
             self._policy.apply_drift(drift, status.pin.drift)
         judge = self._pinned_references() if status and not settings.mode.pins else References([self._today])
-        evidence.warnings += references.doubts(case.workload, judge)
+        evidence.warnings += references.doubts(case, judge)
         steadiness = SteadinessGate(judge)
         candidates = Candidates(
             self._test,
@@ -249,13 +253,23 @@ class Guard:
         return candidate, candidates
 
     def _supplied(self) -> Candidate:
-        own, route, note = self._case.supplied, SUPPLIED_ROUTE, ""
+        case, status, route, note = self._case, self._evidence.pin_status, SUPPLIED_ROUTE, ""
+        parts = case.own_engines
         if source := self._settings.imported:
-            own, route, self._evidence.trials = exchange.imported(self._case, self._bench.worker, source)
-            note = f"imported from {source.cache.name} and {own.name}"
-        assert own is not None
-        own.check_fit(self._bench)
-        return Candidate(route, own.engine, Origin.SUPPLIED, note=note, label=own.name)
+            if case.matched.parts:
+                raise Problem("a tuning cache has one engine, and this guard has parts", "Give it as Part(engine=).")
+            own, route, self._evidence.trials = exchange.imported(case, self._bench.worker, source)
+            parts, note = {"": own}, f"imported from {source.cache.name} and {own.name}"
+        for part, own in parts.items():
+            own.check_fit(self._bench, part)
+        own = SuppliedEngine.joined(parts)
+        if parts.keys() == case.workload.parts.keys():
+            return Candidate(route, own.engine, Origin.SUPPLIED, note=note, label=own.name)
+        # The other parts stay as they were pinned.
+        assert status is not None
+        assert status.engine is not None
+        engine = Engine.joined({**status.engine.split(), **own.engine.split()})
+        return Candidate(status.pin.route, engine, Origin.SUPPLIED, reasons=status.pin.reasons, label=own.name)
 
     def _pass_gates(self, candidate: Candidate, steadiness: SteadinessGate) -> None:
         matched, self._evidence.candidate = self._case.matched, candidate
@@ -265,7 +279,10 @@ class Guard:
             self._determinism or steadiness,
         ]
         for_a_pin = pinning or self._store is None
-        gates += [ResourceGate(matched.footprint), BudgetGate(matched.latency, for_a_pin), SpeedGate(matched.latency)]
+        latencies = [*matched.latencies, matched.latency]  # The more specific failure is the more telling.
+        gates += [ResourceGate(matched.footprint), *(BudgetGate(one, for_a_pin) for one in latencies)]
+        gates += map(SpeedGate, latencies)
+        gates += [ThroughputGate(matched.throughput, for_a_pin)] if matched.throughput else []
         incumbent = self._incumbent(candidate)
         try:
             for gate in gates:
@@ -296,7 +313,7 @@ class Guard:
 
     @cached_property
     def _today(self) -> Archive:
-        return self._stack.enter_context(Archive(references.take(self._bench, self._runtimes)))
+        return self._stack.enter_context(Archive(references.take(self._case)))
 
     def _old_runtime(self, pin: Pin) -> Worker | None:
         python, platform = self._settings.pinned_python, pin.matched.platform

@@ -1,4 +1,4 @@
-"""A module can change through code that no digest covers, so it is also known by its outputs."""
+"""A module or a loop can change through code that no digest covers, so each is also known by its outputs."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from pytest_gpt.core.identity import digest
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.samples import Sample
+from pytest_gpt.measure.loop import Loop
+from pytest_gpt.measure.one_call import OneCall
 from pytest_gpt.measure.workload import Workload
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
@@ -21,28 +23,32 @@ _ROUNDING = {2: 0.1}
 """How far another machine may move a float, by its bytes. Wider ones get 1%, for TF32."""
 
 
-def own_outputs(workload: Workload) -> Iterator[tuple[str, Arrays]]:
+def own_outputs(workload: OneCall) -> Iterator[tuple[str, Arrays]]:
     """For the archive of references: each module's outputs, wherever they are not the references themselves."""
-    for name, model in workload.variants.items():
+    for name, model in workload.parts[""].variants.items():
         eager = model.eager
-        samples = [s for part, s in workload.each_sample() if model is not workload.reference or part.supplied(s)]
+        samples = [
+            s for part, s in workload.each_sample() if model is not workload.parts[""].reference or part.supplied(s)
+        ]
         if eager and samples:
             with suppress(Problem):  # A variant that fails costs only its routes.
                 inputs = workload.inputs(samples[0])
-                if _agree(eager(inputs), eager(inputs)):
+                if agree(eager(inputs), eager(inputs)):
                     yield from ((_key(name, sample), eager(workload.inputs(sample))) for sample in samples)
 
 
 def moved(workload: Workload, pin: Pin, pinned: Archive, rules_changed: bool) -> str | None:
-    """The name of a module that gives other outputs than it did: beyond the tolerance, or beyond rounding."""
-    for name, model in workload.variants.items():
+    """The name of what gives other outputs than it did: beyond the tolerance, or beyond rounding."""
+    if isinstance(workload, Loop):
+        return workload.driver.name if _loop_moved(workload, pinned, rules_changed) else None
+    for name, model in workload.parts[""].variants.items():
         if model.eager is None:
             continue
         summary = AccuracySummary()
         for part, sample in workload.each_sample():
             supplied = part.supplied(sample)
             key = _key(name, sample)
-            if key not in pinned.entries and model is workload.reference:
+            if key not in pinned.entries and model is workload.parts[""].reference:
                 key = sample.key
             if key not in pinned.entries:
                 continue
@@ -50,29 +56,41 @@ def moved(workload: Workload, pin: Pin, pinned: Archive, rules_changed: bool) ->
             today = model.eager(inputs)
             if key == sample.key:
                 today = {**today, **{output: before[output] for output in supplied}}
-            if pin.format > 1 and not _agree(today, before):
+            if pin.format > 1 and not agree(today, before):
                 return model.fingerprint.name
-            if not rules_changed and before.keys() == workload.signature.outputs.keys():
+            if not rules_changed and before.keys() == set(workload.outputs):
                 summary.add(sample.label, accuracy.judge(workload.rules, today, before, inputs), sample.part)
         if summary.seen and not summary.passed:
             return model.fingerprint.name
     return None
 
 
+def _loop_moved(loop: Loop, pinned: Archive, rules_changed: bool) -> bool:
+    """On its witnesses. What it does with other samples is still judged against the pinned references."""
+    for sample in loop.data.items:
+        if sample.key in loop.witnessed and sample.key in pinned.entries:
+            today, before = loop.witnessed[sample.key], pinned[sample.key]
+            findings = [] if rules_changed else accuracy.judge(loop.rules, today, before, loop.inputs(sample))
+            if not agree(today, before, strict=True) or not all(one.passed for one in findings if one.rows is None):
+                return True
+    return False
+
+
 def _key(variant: str, sample: Sample) -> str:
     return f"module/{digest(variant)[:8]}/{sample.key}"
 
 
-def _agree(today: Arrays, before: Arrays) -> bool:
-    return today.keys() >= before.keys() and all(_is_close(today[name], array) for name, array in before.items())
+def agree(today: Arrays, before: Arrays, strict: bool = False) -> bool:
+    """`strict` forgives no other label or text."""
+    return today.keys() >= before.keys() and all(_is_close(today[n], array, strict) for n, array in before.items())
 
 
-def _is_close(today: Array, before: Array) -> bool:
+def _is_close(today: Array, before: Array, strict: bool) -> bool:
     """Rounding can flip a label or move a value at a step, so a few elements may differ."""
     if today.shape != before.shape or not before.size:
         return today.shape == before.shape
-    if "float" not in before.dtype.name:
-        return bool((today != before).sum() <= max(1, before.size // 100))
+    if "float" not in before.dtype.name or "float" not in today.dtype.name:
+        return bool((today != before).sum() <= (0 if strict else max(1, before.size // 100)))
     share, wide = _ROUNDING.get(before.itemsize, 0.01), before.astype(np.float64)
     sizes = np.abs(wide[np.isfinite(wide) & (wide != 0)])
     usual = float(np.median(sizes)) if sizes.size else 1.0

@@ -12,8 +12,9 @@ from pytest_gpt.core.advice import Action, Step
 from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.guard import modules, references
+from pytest_gpt.guard import modules, references, scores
 from pytest_gpt.guard.case import Case
+from pytest_gpt.measure.loop import Loop
 from pytest_gpt.store import orphans
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.engine import Engine
@@ -51,8 +52,13 @@ class PinStatus:
         other = references.other_outputs(pinned, workload) if pinned else None
         before, today = pin.matched, _comparable(pin, case, None if other else pinned)
         changes = matched.changes(before, today)
+        if not other and (before.parts != today.parts or bool(before.run) != bool(today.run)):
+            other = changes.get("model", "it has other parts")
+        if not other and isinstance(workload, Loop):
+            workload.hold_to(pin)
+            other = None if workload.pinned else f"{workload.driver.name} calls it with other arguments"
         if other:
-            # No engine can be judged by rules for other outputs, whatever trt_stale_on says.
+            # The pinned engine cannot be called or judged as today's would be, whatever trt_stale_on says.
             changes["model"] = f"model ({other})"
             stale_on.add("model")
         elif (
@@ -92,7 +98,8 @@ def _comparable(pin: Pin, case: Case, pinned: Archive | None) -> MatchedSet:
     if pin.format == 1:
         return replace(case.matched, tolerance=list(map(format_1.spec, rules)))
     samples = references.probed(case.workload, pinned, pin.matched.probed) if pinned else {}
-    return replace(case.matched, tolerance=[probes.spec(rule, list(samples.values())) for rule in rules])
+    tolerance = [probes.spec(rule, list(samples.values())) for rule in rules]
+    return replace(case.matched, tolerance=tolerance, scores=scores.probed_specs(case.workload, pinned))
 
 
 def pin_of_renamed(test: str, today: MatchedSet, store: PinStore, is_uncollected: Callable[[str], bool]) -> Pin | None:

@@ -18,6 +18,8 @@ from pytest_gpt.gates.gate import Candidate
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.evidence import Evidence
 from pytest_gpt.guard.references import probed
+from pytest_gpt.guard.scores import probed_specs
+from pytest_gpt.measure.loop import Loop
 from pytest_gpt.models import outline
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
@@ -60,14 +62,18 @@ def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, re
         accepted=accepted[-_MOST_ACCEPTED:],
         creep=figures.creep or Creep(),
         outlines={
-            name: outline.of(model.fingerprint.sha256, model.stated or workload.signature, model.weight_files)
-            for name, model in workload.variants.items()
+            name: outline.of(model.fingerprint.sha256, model.stated or workload.signature(part), model.weight_files)
+            for name, (part, model) in workload.models.items()
         },
         first_seal=evidence.pin_status.pin.lineage if evidence.pin_status else "",
         spread=figures.spread,
         drift=figures.drift or Drift(),
         reasons=candidate.reasons,
         cut=candidate.cut,
+        engine_parts=candidate.engine.parts,
+        most_calls=workload.source_pass.most_calls if isinstance(workload, Loop) else 0,
+        scores=figures.scores,
+        named_ms={name: {at: _rounded(ms) for at, ms in times.items()} for name, times in figures.named_ms.items()},
     )
 
 
@@ -78,7 +84,11 @@ def _with_probes(case: Case, references: Archive, evidence: Evidence) -> Matched
         specs.append(spec)
         if not repeats:
             evidence.warnings.append(f"{spec} gives other losses each time, so a change to its function cannot be seen")
-    return dataclasses.replace(case.matched, tolerance=specs, probed=list(samples))
+    first, again = (probed_specs(case.workload, references) for _ in range(2))
+    scores = [
+        one if one == other else dataclasses.replace(one, probes="") for one, other in zip(first, again, strict=True)
+    ]
+    return dataclasses.replace(case.matched, tolerance=specs, probed=list(samples), scores=scores)
 
 
 def _telling(trials: list[Trial], winner: str) -> list[Trial]:

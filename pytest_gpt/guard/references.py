@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_gpt.backends import registry
 from pytest_gpt.core import accuracy, blind_spots, probes
 from pytest_gpt.core.findings import AccuracySummary
 from pytest_gpt.core.identity import arrays_digest
@@ -18,17 +16,18 @@ from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.record import GateResult
 from pytest_gpt.core.verdicts import GateName, Status, Verdict
-from pytest_gpt.data.samples import Sample
+from pytest_gpt.data.samples import Sample, is_repeat
 from pytest_gpt.gates import thin_data
 from pytest_gpt.gates.accuracy import result_of
-from pytest_gpt.guard import modules
-from pytest_gpt.guard.runtimes import Runtimes
-from pytest_gpt.measure.bench import Bench
+from pytest_gpt.guard import modules, scores
+from pytest_gpt.guard.case import Case
+from pytest_gpt.guard.source_models import BRING_REFERENCES, RunSource
+from pytest_gpt.measure.judge import Judge
+from pytest_gpt.measure.loop import Loop
+from pytest_gpt.measure.one_call import OneCall
 from pytest_gpt.measure.references import References
-from pytest_gpt.measure.worker.client import Loaded, WorkerError
 from pytest_gpt.measure.workload import Workload
 from pytest_gpt.models.source import ONNX
-from pytest_gpt.search.finals import MORE_TIME
 from pytest_gpt.store import files
 from pytest_gpt.store.arrays import Archive, write_archive
 
@@ -36,31 +35,62 @@ if TYPE_CHECKING:
     from pytest_gpt.guard.pin_status import PinStatus
 
 _PROBED_SAMPLES, _PROBED_ELEMENTS = 3, 20_000
-_BRING_REFERENCES = "give each sample its references, under the names of the outputs"
 
 
-def take(bench: Bench, runtimes: Runtimes) -> Path:
-    """Write today's references: those that came with the samples, and the source model's outputs for the rest."""
-    path = bench.workload.paths.scratch / "references.zip"
+def take(case: Case) -> Path:
+    """Write today's references: those that came with the samples, and the source's outputs for the rest."""
+    workload, path = case.workload, case.workload.paths.scratch / "references.zip"
     with ExitStack() as stack:
-        entries = _entries(bench.workload, cache(lambda: _load_source(bench, runtimes, stack)))
-        write_archive(path, itertools.chain(entries, modules.own_outputs(bench.workload)))
+        entries: Iterable[tuple[str, Arrays]]
+        if isinstance(workload, OneCall):
+            run_source = stack.enter_context(case.source_models.running(workload.spans))
+            entries = itertools.chain(_entries(workload, run_source), modules.own_outputs(workload))
+        else:
+            assert isinstance(workload, Loop)
+            results = workload.source_pass.results
+            entries = ((key, results[key]) for key in results.entries)
+        write_archive(path, itertools.chain(entries, scores.truths(workload)))
     return files.name_by_content(path, path.parent)
 
 
-def doubts(workload: Workload, references: References) -> list[str]:
+def doubts(case: Case, references: References) -> list[str]:
     """Refuse a tolerance that guards nothing. Returns warnings for whatever else makes a pass mean less."""
-    found = blind_spots.refuse_vacuous_tolerance(
-        workload.rules, lambda: ((part.inputs(sample), references[sample]) for part, sample in workload.each_sample())
-    )
-    model, data = workload.reference, workload.data
-    computes = len(data.supplied(data.items[0])) < len(workload.signature.outputs)
-    if computes and not model.eager and ONNX in model.formats and workload.graph(model, ONNX).quantised:
-        found.append(
+    workload, found = case.workload, []
+    scores.refuse_vacuous(workload, references)
+    if workload.rules:
+        found += blind_spots.refuse_vacuous_tolerance(
+            workload.rules, lambda: ((workload.inputs(one), references[one]) for _, one in workload.each_sample())
+        )
+    data = workload.data
+    if len(data.supplied(data.items[0])) < len(workload.outputs):
+        found += [
             f"{model.fingerprint.name} is quantised already, so it is its own reference and the loss from quantising "
             "is not measured; give the float model as model=, and this file as engine="
-        )
+            for model in (source.reference for source in workload.parts.values())
+            if not model.eager and ONNX in model.formats and model.export(ONNX, {}, {}, []).quantised
+        ]
+    if isinstance(workload, Loop):
+        found += [
+            f'nonsense from the part "{part}" did not change what {workload.driver.name} returns, so it is not checked'
+            for part in workload.source_pass.unheard
+        ]
+    elif isinstance(workload, OneCall) and not (case.has_declared_shapes or case.supplied):
+        found += _fixed_batch(workload)
     return [*found, *thin_data.warnings(workload)]
+
+
+def _fixed_batch(workload: OneCall) -> list[str]:
+    """A module's export has a free axis only where the samples differ."""
+    batch = workload.batch(workload.data.items[0])
+    fixed = [
+        name for name, axis in batch.axes.items() if workload.spans[name].max[axis] == workload.spans[name].min[axis]
+    ]
+    if not workload.parts[""].reference.eager or not fixed or len(fixed) < len(batch.axes):
+        return []
+    return [
+        f'the batch axis of "{fixed[0]}" is fixed at {batch.rows}, since all samples agree, so the engine takes no '
+        "other; add a sample of another size, or say what you serve with shapes="
+    ]
 
 
 def missing_from(pinned: Archive, workload: Workload) -> bool:
@@ -70,14 +100,14 @@ def missing_from(pinned: Archive, workload: Workload) -> bool:
 def gone_from(pinned: Archive, workload: Workload) -> dict[str, int]:
     """How many of the pin's samples are no longer in `data` and in `holdout`. A repeat does not count."""
     today = {sample.key for _, sample in workload.each_sample()}
-    gone = [key.partition("/")[0] for key in pinned.entries if key not in today and "-" not in key]
+    gone = [key.partition("/")[0] for key in pinned.entries if key not in today and not is_repeat(key)]
     return {part: gone.count(part) for part in ("data", "holdout")}
 
 
 def other_outputs(pinned: Archive, workload: Workload) -> str | None:
     """The change in words, if the model's outputs are not the pinned ones by name."""
     before = sorted(name for name, _ in next(iter(pinned.entries.values())))
-    after = sorted(workload.signature.outputs)
+    after = sorted(workload.outputs)
     return None if before == after else f"its outputs were {listing(before)}, and are now {listing(after)}"
 
 
@@ -88,11 +118,11 @@ def drift(workload: Workload, status: PinStatus, today: Callable[[], Archive]) -
         return None
     if other := other_outputs(pinned, workload):
         return GateResult(GateName.ACCURACY, Status.FAILED, f"{what}: {other}", verdict=Verdict.MOVED)
-    summary = AccuracySummary()
-    for part, sample in workload.each_sample():
+    judge = Judge(workload)
+    for _, sample in workload.each_sample():
         if sample.key in pinned.entries:
-            findings = accuracy.judge(workload.rules, today()[sample.key], pinned[sample.key], part.inputs(sample))
-            summary.add(sample.label, findings, sample.part)
+            judge.add(sample, today()[sample.key], pinned[sample.key], workload.inputs(sample))
+    summary = judge.finish()
     if summary.worst is None:
         return None
     result = result_of(summary)
@@ -114,20 +144,19 @@ def probed(workload: Workload, references: Archive, keys: Sequence[str] | None =
     if not any(rule.has_function for rule in workload.rules) or not samples.keys() >= set(keys or ()):
         return {}
     found: dict[str, probes.Pair] = {}
-    for key in sorted(key for key in samples if "-" not in key)[:_PROBED_SAMPLES] if keys is None else keys:
+    for key in sorted(key for key in samples if not is_repeat(key))[:_PROBED_SAMPLES] if keys is None else keys:
         found[key] = workload.inputs(samples[key]), references[key]
         if keys is None and sum(array.size for _, one in found.values() for array in one.values()) > _PROBED_ELEMENTS:
             break
     return found
 
 
-def _entries(workload: Workload, source: Callable[[], Loaded]) -> Iterator[tuple[str, Arrays]]:
-    model, names = workload.reference, workload.signature.outputs
+def _entries(workload: OneCall, run_source: RunSource) -> Iterator[tuple[str, Arrays]]:
+    model, names = workload.parts[""].reference, workload.outputs
     first: tuple[Sample, Arrays] | None = None
 
     def computed(sample: Sample) -> Arrays:
-        inputs = workload.inputs(sample)
-        return model.eager(inputs) if model.eager else _run_source(source(), inputs, sample)
+        return run_source(model, workload.inputs(sample), sample.label)
 
     for part, sample in workload.each_sample():
         outputs: Arrays = part.supplied(sample)
@@ -135,7 +164,7 @@ def _entries(workload: Workload, source: Callable[[], Loaded]) -> Iterator[tuple
             if not model.formats:
                 raise Problem(
                     f'there is no model=, and {sample.label} brings no reference for the output "{lacking[0]}"',
-                    f"Add the model that the engine was built from, or {_BRING_REFERENCES}.",
+                    f"Add the model that the engine was built from, or {BRING_REFERENCES}.",
                 )
             outputs = {**(own := computed(sample)), **outputs}
             first = first or (sample, own)
@@ -157,7 +186,7 @@ def _entries(workload: Workload, source: Callable[[], Loaded]) -> Iterator[tuple
 
 def _require_a_repeat(workload: Workload, sample: Sample, before: Arrays, again: Arrays) -> None:
     """The model's second outputs for its first sample, after all the others, must pass as an engine's would."""
-    if arrays_digest(before) == arrays_digest(again) or before.keys() < workload.signature.outputs.keys():
+    if arrays_digest(before) == arrays_digest(again) or before.keys() < set(workload.outputs):
         return
     summary = AccuracySummary()
     summary.add(sample.label, accuracy.judge(workload.rules, again, before, workload.inputs(sample)))
@@ -168,36 +197,3 @@ def _require_a_repeat(workload: Workload, sample: Sample, before: Arrays, again:
             verdict=Verdict.NONDETERMINISTIC,
             details=[("again", f"{summary.worst}, at {sample.label}")],
         )
-
-
-def _load_source(bench: Bench, runtimes: Runtimes, stack: ExitStack) -> Loaded:
-    """ONNX runs unoptimised on the reference runtime. A backend's own format runs by that backend's default route."""
-    workload, model = bench.workload, bench.workload.reference
-    folder = workload.paths.scratch / "source"
-    folder.mkdir()
-    if ONNX in model.formats:
-        worker, job = runtimes.worker(registry.REFERENCE), workload.job(registry.REFERENCE_ROUTE, folder, ONNX)
-    else:
-        worker, job = bench.worker, workload.job({}, folder)
-    try:
-        return stack.enter_context(worker.load(worker.ask("build", job)))
-    except WorkerError as fault:
-        raise Problem(
-            f"model: {worker.backend.name} cannot load {model.fingerprint.name} to compute the references",
-            f"Repair the model, or {_BRING_REFERENCES}.",
-            *([MORE_TIME] if fault.status is Verdict.TIMEOUT else []),
-            verdict=Verdict.TIMEOUT if fault.status is Verdict.TIMEOUT else Verdict.INVALID,
-            details=[("reason", str(fault))],
-        ) from None
-
-
-def _run_source(loaded: Loaded, inputs: Arrays, sample: Sample) -> Arrays:
-    try:
-        outputs: Arrays = loaded.worker.ask("run", loaded.handle, inputs)
-    except WorkerError as fault:
-        raise Problem(
-            f"the source model fails on {sample.label}",
-            "Correct the sample or the model.",
-            details=[("reason", str(fault))],
-        ) from None
-    return outputs

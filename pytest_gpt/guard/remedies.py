@@ -13,6 +13,7 @@ from pytest_gpt.core.record import route_label
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
 from pytest_gpt.guard.evidence import Evidence
 from pytest_gpt.guard.pin_status import PinStatus
+from pytest_gpt.measure.one_call import OneCall
 from pytest_gpt.measure.worker.client import WorkerError
 from pytest_gpt.measure.workload import Workload
 from pytest_gpt.store.pins import PinStore, same_subject
@@ -92,9 +93,10 @@ def blame_the_model(problem: Problem, evidence: Evidence, workload: Workload) ->
     none_is_accurate = problem.verdict is Verdict.INACCURATE and all(
         t.status is not Verdict.OK for t in evidence.trials
     )
-    if none_is_accurate or problem.verdict is Verdict.NONDETERMINISTIC:
+    if isinstance(workload, OneCall) and (none_is_accurate or problem.verdict is Verdict.NONDETERMINISTIC):
+        model = workload.parts[""].reference
         with suppress(Problem):
-            if causes := workload.reference.sources_of_variation(workload.inputs(workload.data.items[0])):
+            if causes := model.sources_of_variation(workload.inputs(workload.data.items[0])):
                 problem.headline += f"; in the model, {listing(causes, 3)}"
                 problem.steps = [MAKE_IT_REPEAT]
 

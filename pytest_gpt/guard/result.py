@@ -37,10 +37,10 @@ class Passed:
     pending: PendingPin | None
     """Set if this run is to store the pin."""
 
-    def load(self, name: str) -> LoadedEngine:
+    def load(self, name: str, part: str = "") -> LoadedEngine:
         """In this process. The worker has shown that this is safe."""
-        workload = self.workload
-        return LoadedEngine(Runtime(self.worker.backend), self.engine, workload.plugins, workload.signature, name)
+        workload, engine = self.workload, self.engine.split()[part]
+        return LoadedEngine(Runtime(self.worker.backend), engine, workload.plugins, workload.signature(part), name)
 
     def using_device(self) -> AbstractContextManager[object]:
         return untimed_use(self.worker)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_gpt.backends import registry
 from pytest_gpt.core.advice import Term
 from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.part import Part
 from pytest_gpt.core.problem import Problem, listing, user_code
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.paths import Paths
@@ -18,8 +20,9 @@ from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.locks import untimed_use
 from pytest_gpt.measure.worker.client import Worker, WorkerError
-from pytest_gpt.measure.workload import Workload
+from pytest_gpt.measure.workload import Usage
 from pytest_gpt.store import export, files
+from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.engine import Engine
 
 _SAME_MODEL = "Build it from the model that the samples are for."
@@ -31,18 +34,25 @@ class SuppliedEngine:
     engine: Engine
     """A copy, so that what is pinned is what was checked."""
 
-    def check_fit(self, bench: Bench) -> None:
+    @classmethod
+    def joined(cls, parts: Mapping[str, SuppliedEngine]) -> SuppliedEngine:
+        engine = Engine.joined({part: own.engine for part, own in parts.items()})
+        return cls(" and ".join(own.name for own in parts.values()), engine)
+
+    def check_fit(self, bench: Bench, part: str) -> None:
         """Refuse an engine that does not load, or that does not take the samples and give the model's outputs."""
-        workload, worker = bench.workload, bench.worker
+        workload, worker, usage = bench.workload, bench.worker, bench.workload.usage(part)
         try:
             with untimed_use(worker), worker.load(self.engine, workload.plugins, fresh=False) as loaded:
                 stated: Signature | None = worker.ask("signature", loaded.handle)
                 if stated:
-                    self._check_inputs(stated, workload)
-                outputs = worker.ask("run", loaded.handle, workload.data.inputs(workload.data.items[0]))
+                    self._check_inputs(stated, usage)
+                with Archive(usage.archives[0]) as calls:
+                    first = calls[next(iter(calls.entries))]
+                outputs = worker.ask("run", loaded.handle, {name: first[name] for name in usage.signature.inputs})
         except WorkerError as fault:
             raise self.does_not_run(worker, fault) from None
-        if missing := [name for name in workload.signature.outputs if name not in outputs]:
+        if missing := [name for name in usage.signature.outputs if name not in outputs]:
             headline = f'engine: {self.name} has no output "{missing[0]}"; it gives {listing(list(outputs))}'
             raise Problem(headline, _SAME_MODEL)
 
@@ -55,8 +65,8 @@ class SuppliedEngine:
             details=[("reason", str(fault))],
         )
 
-    def _check_inputs(self, stated: Signature, workload: Workload) -> None:
-        given = workload.signature.inputs
+    def _check_inputs(self, stated: Signature, usage: Usage) -> None:
+        given = usage.signature.inputs
         for name, tensor in stated.inputs.items():
             if name not in given:
                 headline = f'engine: {self.name} takes an input "{name}"; the model takes {listing(list(given))}'
@@ -64,13 +74,25 @@ class SuppliedEngine:
             if kind_of(tensor.dtype) != kind_of(given[name].dtype):
                 headline = f'engine: {self.name} takes "{name}" as {tensor.dtype}, and the model as {given[name].dtype}'
                 raise Problem(headline, _SAME_MODEL)
-            for _, sample in workload.each_sample():
-                if not tensor.takes(shape := sample.shapes[name]):
-                    headline = f'engine: {self.name} takes "{name}" as {tensor}, and {sample.label} has {shape}'
+            for label, shapes in usage.shapes.items():
+                if not tensor.takes(shape := shapes[name]):
+                    headline = f'engine: {self.name} takes "{name}" as {tensor}, and {label} has {shape}'
                     raise Problem(headline, "Build it for every sample's shape.")
 
 
-def resolve(declared: object, backend: object, paths: Paths, runtimes: Runtimes) -> tuple[Worker, SuppliedEngine]:
+def resolve_parts(
+    parts: Mapping[str, Part], backend: object, paths: Paths, runtimes: Runtimes
+) -> tuple[Worker, dict[str, SuppliedEngine]]:
+    """The backend's worker, and the engines of the parts that have one. The first of them may choose the backend."""
+    engines = {}
+    for name, part in parts.items():
+        if part.engine is not None:
+            worker, engines[name] = _resolve(part.engine, backend, paths, runtimes)
+            backend = worker.backend.name
+    return runtimes.choose(backend), engines
+
+
+def _resolve(declared: object, backend: object, paths: Paths, runtimes: Runtimes) -> tuple[Worker, SuppliedEngine]:
     """The engine, and its backend's worker. Where that is left to `auto`, the file decides."""
     # A backend that is absent skips the guard before the user's function needs it.
     worker = None if runtimes.wanted(backend) == "auto" else runtimes.choose(backend)
@@ -89,6 +111,9 @@ def resolve(declared: object, backend: object, paths: Paths, runtimes: Runtimes)
         return worker, copy_in(given, name, worker, paths)
 
     pin, exported = export.read(given[0])
+    if pin.engine_parts:
+        advice = f'Give each part its folder, as in Part(model, engine="{name}/{pin.engine_parts[0]}").'
+        raise Problem(f"engine: the export {name} has several parts", advice)
     worker = worker or runtimes.choose(pin.matched.platform.backend)
     if (target := worker.describe().device.platform.target) != pin.target:
         raise Problem(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_gpt.hooks import marker
 from pytest_gpt.report.result import Found, Result
 
 if TYPE_CHECKING:
@@ -30,8 +31,9 @@ def _passed(node: pytest.Item, fixture: str) -> tuple[Passed, Record]:
 class Engine:
     """The engine under test. Call it with keyword arrays or a dict; it returns a dict from output name to array."""
 
-    def __init__(self, node: pytest.Item) -> None:
+    def __init__(self, node: pytest.Item, part: str = "") -> None:
         self._node = node
+        self._part = part
         self._loaded: LoadedEngine | None = None
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
@@ -39,12 +41,25 @@ class Engine:
         passed, _ = _passed(self._node, "trt_engine")
         with passed.using_device():
             if self._loaded is None:
-                self._loaded = passed.load("trt_engine")
+                self._loaded = passed.load(repr(self).strip("<>"), self._part)
                 self._node.addfinalizer(self._loaded.close)
             return self._loaded(inputs, **named)
 
     def __repr__(self) -> str:
-        return "<trt_engine>"
+        return f"<trt_engine[{self._part!r}]>" if self._part else "<trt_engine>"
+
+
+class Engines(dict[str, Engine]):
+    """For a guard with `parts=`: each part's engine by its name."""
+
+    def __call__(self, *arguments: object, **named: object) -> None:
+        __tracebackhide__ = True
+        raise TypeError(f"This guard has parts. Call one of them, as in trt_engine[{next(iter(self))!r}](...).")
+
+
+def engine_of(node: pytest.Item) -> Engine | Engines:
+    parts = marker.keywords(node).get("parts")
+    return Engines({name: Engine(node, name) for name in parts}) if isinstance(parts, Mapping) else Engine(node)
 
 
 def result_of(node: pytest.Item) -> Result:

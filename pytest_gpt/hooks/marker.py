@@ -52,7 +52,8 @@ def _is_same(one: object, other: object) -> bool:
 
 
 def fixtures_needed(given: Mapping[str, object]) -> list[str]:
-    return [f"trt_{keyword}" for keyword in _FROM_FIXTURES if keyword not in given]
+    known = {*given, "model"} if "parts" in given else given
+    return [f"trt_{keyword}" for keyword in _FROM_FIXTURES if keyword not in known]
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import queue
 import tempfile
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.locks import untimed_use
+from pytest_gpt.measure.worker.bursts import usable_cores
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.store.engine import Engine
 
@@ -70,6 +70,8 @@ class LocalBuilders:
         self._threads = ThreadPoolExecutor(_MOST_PROCESSES)
 
     def prebuild(self, routes: Sequence[str]) -> dict[str, Prebuilt]:
+        if "" not in self._bench.workload.parts:  # Most routes of several parts share all builds but one.
+            return {}
         if len(routes) >= _FEWEST_ROUTES and (count := min(self._processes(), len(routes))) > 1:
             while len(self._workers) < count:
                 self._workers.append(self._bench.worker.twin(untimed=True))
@@ -79,7 +81,8 @@ class LocalBuilders:
         if not batch:
             return {}
         jobs = [workload.job(parse_route(text), Path(tempfile.mkdtemp(dir=workload.paths.scratch))) for text in batch]
-        samples = list(map(workload.inputs, workload.by_size.values())) if device.compiles_on_load else []
+        replays = workload.traffic().by_size.values() if device.compiles_on_load else ()
+        samples = [step.inputs() for replay in replays for step in replay]
         with untimed_use(self._bench.worker):
             return dict(zip(batch, self._threads.map(lambda job: self._build(job, samples), jobs), strict=True))
 
@@ -96,8 +99,7 @@ class LocalBuilders:
         slow = len(builds) >= 3 and min(seconds for seconds, _ in builds[1:]) >= _SLOW_SECONDS
         if not (slow or any(size >= _LARGE_BYTES for _, size in builds) or device.compiles_on_load):
             return 1
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(_MOST_PROCESSES, cores, cpu.free_memory() // 2 // self._bytes_a_process())
+        return min(_MOST_PROCESSES, usable_cores(), cpu.free_memory() // 2 // self._bytes_a_process())
 
     def _bytes_a_process(self) -> int:
         return _PROCESS_BYTES + _COPIES * max(size for _, size in self._bench.builds)

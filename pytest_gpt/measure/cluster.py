@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt import __version__
-from pytest_gpt.core import accuracy
 from pytest_gpt.core.advice import Term
-from pytest_gpt.core.findings import AccuracySummary
 from pytest_gpt.core.problem import Problem, counted, listing, reason
 from pytest_gpt.core.record import Remarks
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Prebuilt
+from pytest_gpt.measure.judge import Judge
 from pytest_gpt.measure.references import References
 from pytest_gpt.measure.worker import remote
 from pytest_gpt.measure.worker.client import WorkerError
@@ -133,7 +132,7 @@ class Cluster:
     def _request(self, text: str) -> remote.BuildRequest:
         workload = self._bench.workload
         job = workload.job(parse_route(text), Path())
-        if job.model not in self._sent and workload.format(workload.variant(parse_route(text))) == ONNX:
+        if job.model not in self._sent and workload.format(workload.parts[""].variant(parse_route(text))) == ONNX:
             from pytest_gpt.models.onnx import onnx_files
 
             graph = onnx_files.read_graph(job.model, job.model.name)
@@ -143,7 +142,7 @@ class Cluster:
             [Path(self._send(path)) for path in paths] for paths in ([job.model], job.samples, job.plugins)
         )
         job = dataclasses.replace(job, model=model[0], samples=samples, plugins=plugins, shared=Path())
-        inputs = list(workload.signature.inputs)
+        inputs = list(workload.signature("").inputs)
         return remote.BuildRequest(self._sweep, self._bench.platform.backend, self._timeout, job, inputs)
 
     def _send(self, path: Path, name: str | None = None, remember: bool = True) -> str:
@@ -167,7 +166,7 @@ class Cluster:
         self._done[reply.worker] = self._done.get(reply.worker, 0) + 1
         if reply.engine is None:
             return Prebuilt(fault=WorkerError(reply.message, reply.status), log=reply.log)
-        workload, paths, summary = self._bench.workload, [], AccuracySummary()
+        workload, paths, judge = self._bench.workload, [], Judge(self._bench.workload)
         folder = Path(tempfile.mkdtemp(dir=workload.paths.scratch))
         for path, content in zip(reply.engine.files, reply.contents, strict=True):
             (folder / f"part{path.suffix}").write_bytes(content)
@@ -175,7 +174,6 @@ class Cluster:
         (folder / "outputs.zip").write_bytes(reply.outputs)
         with Archive(folder / "outputs.zip") as outputs:
             for sample in workload.data.items:
-                inputs, reference = workload.data.inputs(sample), self._references[sample]
-                summary.add(sample.label, accuracy.judge(workload.rules, outputs[sample.key], reference, inputs))
+                judge.add(sample, outputs[sample.key], self._references[sample], workload.inputs(sample))
         (folder / "outputs.zip").unlink()
-        return Prebuilt(dataclasses.replace(reply.engine, files=paths), summary, log=reply.log)
+        return Prebuilt(dataclasses.replace(reply.engine, files=paths), judge.finish(), log=reply.log)

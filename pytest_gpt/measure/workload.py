@@ -2,90 +2,151 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pytest_gpt.core.job import Job
+from pytest_gpt.core.limits import Latency, Score
 from pytest_gpt.core.matched import Span
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.rules import Rule
-from pytest_gpt.data import shapes
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.samples import Sample, Samples
 from pytest_gpt.data.signature import Signature
+from pytest_gpt.measure.traffic import Replay, Traffic
+from pytest_gpt.measure.worker.client import Loaded
 from pytest_gpt.models import groups as grouping
 from pytest_gpt.models.source import Graph, ModelSource
+from pytest_gpt.store.engine import Engine
 
 
 @dataclass(frozen=True)
-class Workload:
-    paths: Paths
+class PartSource:
+    """What one engine comes from. A lone model is the part without a name."""
+
     variants: dict[str, ModelSource]
     """The first gives the references."""
-    formats: Sequence[str]
-    """Those that the backend builds from."""
-    signature: Signature
-    data: Samples
-    holdout: Samples | None
-    rules: list[Rule]
-    spans: dict[str, Span]
     groups: grouping.Groups = field(default_factory=dict)
-    plugins: list[Path] = field(default_factory=list)
-
-    @property
-    def sets(self) -> list[Samples]:
-        return [self.data, self.holdout] if self.holdout else [self.data]
-
-    @cached_property
-    def by_shape(self) -> dict[str, Sample]:
-        return shapes.by_shape(self.data.items)
-
-    @property
-    def by_size(self) -> dict[str, Sample]:
-        """The smallest, the middle and the largest shape."""
-        return {label: self.by_shape[label] for label in shapes.ends_and_middle(list(self.by_shape))}
-
-    def batch(self, sample: Sample) -> Batch:
-        return Batch.of_inputs(sample.shapes, self.signature, self.spans)
-
-    def inputs(self, sample: Sample) -> dict[str, Array]:
-        return (self.holdout if self.holdout and sample.part == "holdout" else self.data).inputs(sample)
+    supplied: Engine | None = None
+    """The user's own engine, where other parts are searched."""
 
     @property
     def reference(self) -> ModelSource:
         return self.variant({})
 
+    def variant(self, route: Route) -> ModelSource:
+        return self.variants[route.get("-model") or next(iter(self.variants))]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How one part is called: all that a build must know of that."""
+
+    signature: Signature
+    spans: dict[str, Span]
+    archives: list[Path]
+    """Of its inputs. Only the first may be calibrated on."""
+    example: Callable[[], Arrays]
+    """For a tracer."""
+    shapes: Mapping[str, Mapping[str, tuple[int, ...]]]
+    """Of the samples or the recorded calls, by label."""
+
+
+@dataclass(kw_only=True)
+class Workload(ABC):
+    paths: Paths
+    parts: dict[str, PartSource]
+    formats: Sequence[str]
+    """Those that the backend builds from."""
+    data: Samples
+    holdout: Samples | None
+    outputs: list[str]
+    rules: list[Rule]
+    scores: list[Score]
+    selections: Mapping[str, Latency]
+    """The latencies that select calls, by name."""
+    plugins: list[Path]
+
+    @abstractmethod
+    def signature(self, part: str) -> Signature: ...
+
+    @abstractmethod
+    def usage(self, part: str) -> Usage: ...
+
+    @abstractmethod
+    def inputs(self, sample: Sample) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def call(
+        self, loaded: Loaded, inputs: Arrays, sample: Sample | None = None, meanwhile: Callable[[], None] | None = None
+    ) -> Arrays:
+        """One sample's outputs. `sample` is given in a pass over a whole set. `meanwhile` is work for any wait."""
+
+    @abstractmethod
+    def traffic(self, selection: str = "") -> Traffic:
+        """The calls that may be timed: all, or those of one of the `selections`."""
+
+    def largest_calls(self) -> dict[str, Replay]:
+        """Among them are those that take the most memory."""
+        return self.traffic().by_size
+
+    @abstractmethod
+    def batch(self, sample: Sample) -> Batch: ...
+
+    @property
+    def moves_in_jumps(self) -> bool:
+        """Whether a small error may leave the loss as it is, or change it a lot."""
+        return bool(self.scores)
+
+    @property
+    def sets(self) -> list[Samples]:
+        return [self.data, self.holdout] if self.holdout else [self.data]
+
+    def set_of(self, sample: Sample) -> Samples:
+        return self.holdout if self.holdout and sample.part == "holdout" else self.data
+
     def each_sample(self) -> Iterator[tuple[Samples, Sample]]:
         return ((part, sample) for part in self.sets for sample in part.items)
 
-    def variant(self, route: Route) -> ModelSource:
-        return self.variants[route.get("-model") or next(iter(self.variants))]
+    @property
+    def models(self) -> dict[str, tuple[str, ModelSource]]:
+        """Every variant with its part, by its name in a pin."""
+        return {
+            stored_name(part, name): (part, model)
+            for part, source in self.parts.items()
+            for name, model in source.variants.items()
+        }
 
     def format(self, model: ModelSource) -> str | None:
         """The first of the backend's formats that the model has."""
         return next((name for name in self.formats if name in model.formats), None)
 
-    def graph(self, model: ModelSource, format: str | None = None) -> Graph:
+    def graph(self, part: str, model: ModelSource) -> Graph:
         """This exports a PyTorch module, the first time."""
-        format = format or self.format(model)
+        format, usage = self.format(model), self.usage(part)
         assert format is not None
-        largest = max(self.data.items, key=lambda sample: sum(map(math.prod, sample.shapes.values())))
-        return model.export(format, self.data.inputs(largest), self.spans, list(self.signature.outputs))
+        return model.export(format, usage.example(), usage.spans, list(usage.signature.outputs))
 
-    def job(self, route: Route, folder: Path, format: str | None = None) -> Job:
-        graph = self.graph(self.variant(route), format)
+    def job(self, route: Route, folder: Path, part: str = "") -> Job:
+        """`route` is the part's own."""
+        source, usage = self.parts[part], self.usage(part)
+        graph = self.graph(part, source.variant(route))
         return Job(
             model=graph.path,
             route={knob: value for knob, value in route.items() if knob != "-model"},
-            groups={name: grouping.members(globs, graph.node_names) for name, globs in self.groups.items()},
-            spans=self.spans,
-            samples=[part.archive.path for part in self.sets],
+            groups=grouping.nodes_by_group(source.groups, graph),
+            spans=usage.spans,
+            samples=usage.archives,
             folder=folder,
             shared=self.paths.scratch,
             plugins=self.plugins,
         )
+
+
+def stored_name(part: str, variant: str) -> str:
+    return variant if not part else part if variant == "default" else f"{part}:{variant}"

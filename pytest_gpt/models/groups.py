@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from pytest_gpt.core.problem import Problem, listing
+from pytest_gpt.models.source import Graph
 
 Groups = dict[str, list[str]]
 
@@ -38,9 +39,17 @@ def members(globs: Iterable[str], node_names: Iterable[str]) -> list[str]:
     return [name for name in node_names if name and any(name == glob or fnmatchcase(name, glob) for glob in patterns)]
 
 
-def check_groups(groups: Groups, graphs: Sequence[Sequence[str]]) -> None:
+def nodes_by_group(groups: Groups, graph: Graph) -> dict[str, list[str]]:
+    """A node that no group has by its name may be in one by its alias."""
+    found = {group: members(globs, graph.node_names) for group, globs in groups.items()}
+    free = graph.aliases.keys() - {name for names in found.values() for name in names}
+    aliased = {alias: name for name, alias in graph.aliases.items() if name in free}
+    return {group: [*found[group], *map(aliased.__getitem__, members(groups[group], aliased))] for group in groups}
+
+
+def check_groups(groups: Groups, graphs: Sequence[Graph]) -> None:
     """Every glob must match a node in one of the graphs, and no node may be in two groups."""
-    names = [name for graph in graphs for name in graph if name]
+    names = [name for graph in graphs for name in (*graph.node_names, *graph.aliases.values()) if name]
     for group, globs in groups.items():
         for glob in globs:
             if not names:
@@ -56,7 +65,8 @@ def check_groups(groups: Groups, graphs: Sequence[Sequence[str]]) -> None:
                         ("nodes", f"{listing(difflib.get_close_matches(glob, names, 6, 0))} ({len(names)} in all)")
                     ],
                 )
-    matched = {group: set(members(globs, names)) for group, globs in groups.items()}
+    by_graph = [nodes_by_group(groups, graph) for graph in graphs]
+    matched = {group: {name for found in by_graph for name in found[group]} for group in groups}
     for one, other in itertools.combinations(groups, 2):
         if shared := sorted(matched[one] & matched[other]):
             raise Problem(

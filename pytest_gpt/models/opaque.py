@@ -24,6 +24,9 @@ class _Opaque:
     def signature(self, first: Mapping[str, object]) -> None:
         return None
 
+    def signature_of_call(self, arguments: Mapping[str, object]) -> None:
+        return None
+
     def sources_of_variation(self, example: Arrays) -> list[str]:
         return []
 

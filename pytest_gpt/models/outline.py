@@ -16,7 +16,7 @@ from pytest_gpt.store.pin import Outline
 
 def of(sha256: str, signature: Signature, weights: list[str]) -> Outline:
     inputs, outputs = ([_text(*entry) for entry in side.items()] for side in (signature.inputs, signature.outputs))
-    unsealed = Outline(inputs, outputs, weights, "")
+    unsealed = Outline(inputs, outputs, weights, "", signature.constants, signature.optional)
     return replace(unsealed, seal=_seal(sha256, unsealed))
 
 
@@ -33,7 +33,8 @@ def recall(outline: Outline, folder: Path, sha256: Callable[[list[str]], str]) -
 
 
 def signature(outline: Outline) -> Signature:
-    return Signature(*(dict(map(_tensor, side)) for side in (outline.inputs, outline.outputs)))
+    inputs, outputs = (dict(map(_tensor, side)) for side in (outline.inputs, outline.outputs))
+    return Signature(inputs, outputs, constants=outline.constants, optional=outline.optional)
 
 
 def _seal(sha256: str, outline: Outline) -> str:

@@ -24,6 +24,8 @@ class Graph:
     layers: list[str] = field(default_factory=list)
     quantised: bool = False
     random_nodes: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    """For a node that two modules were fused into: its name after the other."""
 
 
 class ModelSource(Protocol):
@@ -45,6 +47,9 @@ class ModelSource(Protocol):
 
     def signature(self, first: Mapping[str, object]) -> Signature | None:
         """Stated, or as the `first` sample shows it. None if only an engine can tell."""
+
+    def signature_of_call(self, arguments: Mapping[str, object]) -> Signature | None:
+        """The same for one call of a loop, which has no references among its arguments."""
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         """The model in one of its `formats`. The other arguments guide a tracer."""

@@ -6,8 +6,10 @@ import copy
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, undeclared, user_code
@@ -17,7 +19,7 @@ from pytest_gpt.models.opaque import OpaqueFile
 from pytest_gpt.models.source import ONNX, ModelSource
 from pytest_gpt.store.pin import Outline
 
-_FORMS = "Give an ONNX path, a ModelProto, a torch.nn.Module, a function that returns one, or a dict of them by name."
+_FORMS = "Give an ONNX path, a ModelProto, a module, an ExportedProgram, a function that returns one, or a dict."
 
 
 def load_variants(
@@ -28,7 +30,7 @@ def load_variants(
         raise undeclared("no model is declared", "model", '"model.onnx"')
     declared = _called(declared)
     if not isinstance(declared, Mapping):
-        return {"default": _model(declared, paths, paths.scratch / "model", known.get("default"), formats)}
+        declared = {"default": declared}
     if not declared:
         raise Problem("model: the dict of variants is empty", _FORMS)
     for name in declared:
@@ -36,14 +38,15 @@ def load_variants(
             raise Problem(
                 f"model: {name!r} cannot name a variant in a route", 'Use text without spaces, "[", "]" or "|".'
             )
+    forms: dict[Any, Any] = {}
     return {
-        name: _model(_called(variant), paths, paths.scratch / f"model-{index}", known.get(name), formats)
-        for index, (name, variant) in enumerate(declared.items())
+        name: _model(_called(variant), paths, known.get(name), formats, forms) for name, variant in declared.items()
     }
 
 
 def _is_module(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module | torch.export.ExportedProgram)
 
 
 def _called(declared: object) -> object:
@@ -53,7 +56,9 @@ def _called(declared: object) -> object:
         return declared()
 
 
-def _model(declared: object, paths: Paths, folder: Path, known: Outline | None, formats: Sequence[str]) -> ModelSource:
+def _model(
+    declared: object, paths: Paths, known: Outline | None, formats: Sequence[str], forms: dict[Any, Any]
+) -> ModelSource:
     if isinstance(declared, str | os.PathLike):
         path = paths.resolve(os.fspath(declared))
         suffix = path.suffix.lower().removeprefix(".")
@@ -62,7 +67,7 @@ def _model(declared: object, paths: Paths, folder: Path, known: Outline | None, 
         if ONNX not in formats and suffix != ONNX:
             raise Problem(f"model: this backend cannot build from {paths.shown(path)}", f"Give a .{formats[0]} file.")
         return OnnxModel(path, paths.shown(path), known)
-    folder.mkdir()
+    folder = Path(tempfile.mkdtemp(prefix="model-", dir=paths.scratch))
     if "onnx" in sys.modules and isinstance(declared, sys.modules["onnx"].ModelProto):
         from pytest_gpt.models.onnx import onnx_files
 
@@ -74,5 +79,5 @@ def _model(declared: object, paths: Paths, folder: Path, known: Outline | None, 
     if _is_module(declared):
         from pytest_gpt.models.torch.model import TorchModel
 
-        return TorchModel(declared, folder)
+        return TorchModel(declared, folder, forms)
     raise Problem(f"model: a {type(declared).__name__} is not a model", _FORMS)

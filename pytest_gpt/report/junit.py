@@ -38,8 +38,16 @@ def properties(record: Record) -> dict[str, str]:
         "budget_ms": budget and budget.limit_ms,
         "engine_mb": size and size.engine_mb,
         "memory_mb": size and size.memory_mb,
+        "load_ms": size and size.load_ms,
+        "per_second": record.throughput and record.throughput.per_second,
+        "min_per_second": record.throughput and record.throughput.floor,
+        **{f"ratio[{name}]": one.ratio.value for name, one in record.races.items()},
+        **{f"budget_measured_ms[{name}]": one.ms for name, one in record.budgets.items()},
+        **{f"budget_ms[{name}]": one.limit_ms for name, one in record.budgets.items()},
+        **{f"score[{one.name}, {one.set}]": one.score for one in record.scores},
+        **{f"source_score[{one.name}, {one.set}]": one.source for one in record.scores},
     }
-    return {f"trt_{name}": printable(str(value)) for name, value in found.items() if value is not None}
+    return {printable(f"trt_{name}"): printable(str(value)) for name, value in found.items() if value is not None}
 
 
 def document(run: Run) -> str:

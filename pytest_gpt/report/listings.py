@@ -5,9 +5,9 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.record import route_label
 from pytest_gpt.core.routes import Knob
+from pytest_gpt.core.specs import Footprint
 from pytest_gpt.report import figures
 from pytest_gpt.report.terminal import table, trial_table
 from pytest_gpt.store.answers import Answers
@@ -67,16 +67,22 @@ def pin(stored: Pin) -> Iterator[str]:
             ["test", stored.test],
             ["platform", "; ".join(filter(None, [platform.runtime, platform.device, platform.driver]))],
             *([label, f"{source.name} ({source.sha256[:12]})"] for label, source in sources.items()),
+            *([["run", f"{matched.run}()"]] if matched.run else []),
             ["route", route_label(stored.route)],
             *(["why", text] for text in stored.reasons),
             *([["search", "cut by --trt-budget"]] if stored.cut else []),
-            ["loss", f"{stored.loss:.3g}, under {' and '.join(map(str, matched.tolerance))}"],
+            ["loss", f"{stored.loss:.3g}, under {matched.accuracy}"],
+            *(["score", str(score)] for score in stored.scores),
             ["latency", ", ".join(f"{figures.number(ms)} ms at {shape}" for shape, ms in stored.latency_ms.items())],
+            *(
+                [name, ", ".join(f"{figures.number(ms)} ms at {at}" for at, ms in times.items())]
+                for name, times in stored.named_ms.items()
+            ),
             ["speed-up", figures.speedup(stored.speedup)],
             *([["creep", str(stored.creep)]] if stored.creep.over_best else []),
             *([["drift", str(stored.drift)]] if stored.drift.updates else []),
             *([["determinism", matched.determinism]] if matched.determinism else []),
-            ["limits", f"{matched.latency}" + (f"; {matched.footprint}" if matched.footprint != Footprint() else "")],
+            ["limits", matched.speed + (f"; {matched.footprint}" if matched.footprint != Footprint() else "")],
             ["files", "in a store" if stored.in_store else "beside the pin"],
             *(
                 ["engine", f"{blob.file}, {blob.bytes:,} bytes, exported as {name}"]

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Record, Trial
+from pytest_gpt.core.score import ScoreResult
 from pytest_gpt.report import terminal
 from pytest_gpt.report.run import Run
 from pytest_gpt.report.spelling import PYTHON
@@ -38,6 +39,8 @@ class Result:
     """Over the default route. In a plain check it is the pin's figure."""
     ratio: float | None
     """This engine's time over the pinned engine's; None when there was no race."""
+    scores: list[ScoreResult]
+    """For `data` and the holdout. Each has its `score`, the `source` model's, the `drop`, and its `low` and `high`."""
     trials: list[Trial]
     warnings: list[str]
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.record import Orphan, Record, route_label
+from pytest_gpt.core.specs import Footprint
 from pytest_gpt.core.verdicts import Outcome, Status, Verdict
 
 if TYPE_CHECKING:
@@ -65,9 +65,15 @@ def explanation(record: Record) -> str:
 def remarks(record: Record) -> list[tuple[str, str]]:
     """Labelled lines for what a row of figures leaves out."""
     limits = record.footprint_limits
+    unlimited = {name: ms for name, ms in record.named_ms.items() if name not in (*record.budgets, "throughput")}
     labelled = [
         ("route", "" if record.route is None else route_label(record.route)),
+        *(("score", str(score)) for score in record.scores),
         ("budget", str(record.budget or "")),
+        *(("budget", f"{name}: {budget}") for name, budget in record.budgets.items()),
+        *(("latency", f"{name}: {max(times.values()):.3g} ms") for name, times in unlimited.items()),
+        ("rate", f"the throughput is {record.throughput}" if record.throughput else ""),
+        *(("race", f"{name}: the time over the pin's is {race}") for name, race in record.races.items()),
         ("size", f"{record.footprint}; limits: {limits}" if record.footprint and limits != Footprint() else ""),
         ("pinned", record.pin if record.pin_written else ""),
         *(("accepted", text) for text in record.accepted if record.pin_written),

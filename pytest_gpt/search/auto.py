@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN
-from pytest_gpt.core.routes import Knob, Route, parse_route, text_of
+from pytest_gpt.core.routes import Knob, Route, for_parts, of_part, parse_route, split, text_of
 from pytest_gpt.core.search import Space
 from pytest_gpt.gates.accuracy import SAFE_SHARE
 from pytest_gpt.models import layers
@@ -25,9 +25,13 @@ class AutoSearch:
     needs_gains = True
 
     def __init__(
-        self, space: Space, knobs: Mapping[str, Knob], recipes: Sequence[Route], layers_of: Callable[[Route], list[str]]
+        self,
+        space: Space,
+        knobs: Mapping[str, Knob],
+        recipes: Sequence[Route],
+        layers_of: Callable[[Route], dict[str, list[str]]],
     ) -> None:
-        """`recipes` are the backend's. `layers_of` gives the layers that can have a precision of their own."""
+        """`recipes` are the backend's. `layers_of` gives the layers that can have a precision of their own, by part."""
         self._space, self._knobs, self._recipes, self._layers_of = space, knobs, recipes, layers_of
         self._searches: list[LayerSearch] = []
         self.default_route = space.fixed
@@ -41,7 +45,7 @@ class AutoSearch:
         pinned = [] if pinned_route is None else [parse_route(pinned_route)]
         evaluator.measure([self.default_route, *filter(self._space.allows, pinned)])
         rows = evaluator.measure(self._whole_graph_routes())
-        if rows and self._layers_of(self.default_route):
+        if rows and (len(self._space.auto) > 1 or any(self._layers_of(self.default_route).values())):
             self._refine(evaluator, rows)
         self._try_knobs(evaluator)
 
@@ -50,25 +54,34 @@ class AutoSearch:
         knobs = parse_route(route)
         reasons = {knob: why for search in self._searches for knob, why in search.reasons(knobs).items()}
         lines = []
-        for knob in (knob for knob, value in knobs.items() if knob.startswith(layers.PREFIX) and value == "fp32"):
-            count = sum(layers.covers(knob, name) for name in self._layers_of(knobs))
+        for full_name in (knob for knob, value in knobs.items() if layers.PREFIX in knob and value == "fp32"):
+            part, knob = split(full_name)
+            count = sum(layers.covers(knob, name) for name in self._layers_of(knobs).get(part, ()))
             size = f" ({counted(count, 'layer')})" if "#" in knob else ""
-            why = reasons.get(knob, "the pinned route has it so, and no other was clearly faster")
-            lines.append(f"{knob.removeprefix(layers.PREFIX)}{size} stays in fp32: {why}")
+            why = reasons.get(full_name, "the pinned route has it so, and no other was clearly faster")
+            lines.append(f"{of_part(part, knob.removeprefix(layers.PREFIX))}{size} stays in fp32: {why}")
         return lines
 
     def _whole_graph_routes(self) -> list[Route]:
-        """The backend's recipes; or, if the expression lists precisions, each of those under its recipes."""
-        recipes, fixed = list(self._recipes), self._space.fixed
-        if listed := next((term.values for term in self._space.terms if term.knob == "-precision"), None):
+        """All parts under their first recipe, then all under their second, and so on."""
+        fixed, by_part = self._space.fixed, list(filter(None, map(self._recipes_of, self._space.auto)))
+        routes = [
+            {**fixed, **{knob: v for own in by_part for knob, v in own[min(index, len(own) - 1)].items()}, **fixed}
+            for index in range(max(map(len, by_part), default=0))
+        ]
+        return list({text_of(route): route for route in routes}.values())
+
+    def _recipes_of(self, part: str) -> list[Route]:
+        """The backend's; or, if the expression lists precisions, each of those under its recipes."""
+        recipes, knob = list(self._recipes), of_part(part, "-precision")
+        if listed := next((term.values for term in self._space.terms if term.knob == knob), None):
             recipes = [
                 recipe
                 for precision in listed
-                if precision != self._knobs["-precision"].default
+                if precision != self._knobs[knob].default
                 for recipe in [r for r in recipes if r.get("-precision") == precision] or [{"-precision": precision}]
             ]
-        routes = [{**fixed, **recipe, **fixed} for recipe in recipes]
-        return list({text_of(route): route for route in routes}.values())
+        return [for_parts([part], recipe) for recipe in recipes]
 
     def _refine(self, evaluator: Evaluator, rows: Sequence[Measurement]) -> None:
         """Of the recipes that are about the fastest, the most accurate; then the same among the other ones."""
@@ -92,9 +105,11 @@ class AutoSearch:
         best = _best(evaluator)
         if best is None:
             return
-        values = {name: knob.promising for name, knob in self._knobs.items()}
+        auto = self._space.auto
+        values = {name: knob.promising for name, knob in self._knobs.items() if split(name)[0] in auto}
         values.update({term.knob: term.values if term.variable else () for term in self._space.terms})
-        values.pop("-precision", None)
+        for part in auto:
+            values.pop(of_part(part, "-precision"), None)
         for name, options in values.items():
             for value in options:
                 knob, route = self._knobs[name], parse_route(best.route)

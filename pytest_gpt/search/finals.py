@@ -135,7 +135,7 @@ def _no_route(sweep: Sweep) -> Problem:
     statuses = [row.status for row in rows]
     tried = ("tried", ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)))
     steps = [Step("See every trial:", Action.SHOW_TRIALS), *([MORE_TIME] if Verdict.TIMEOUT in statuses else [])]
-    if large := [row for row in rows if row.too_large]:
+    if large := [row for row in rows if row.over_budget]:
         return Problem(
             f"every accurate route is {large[-1].message}",
             "Add routes of a lower precision, or raise the budget.",

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pytest_gpt.core.race import GAIN
-from pytest_gpt.core.routes import Route, parse_route
+from pytest_gpt.core.routes import Route, of_part, parse_route, split, within
 from pytest_gpt.models import layers
 from pytest_gpt.search.strategy import Evaluator
 from pytest_gpt.store.journal import Measurement
@@ -15,6 +16,8 @@ from pytest_gpt.store.journal import Measurement
 _MOST_RELEASES = 8
 _MOST_AIMS = 6
 _TIGHTER = 0.8
+_LEAST_SHARE, _MOST_SHARE = 0.05, 20.0
+"""A loss that moves in jumps may be 0 or infinite by chance."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,15 @@ class _Unit:
 
 
 class LayerSearch:
-    def __init__(self, evaluator: Evaluator, whole: Measurement, names: list[str], margin: float) -> None:
-        """`whole` has the whole graph in low precision, and `names` are its layers."""
+    def __init__(self, evaluator: Evaluator, whole: Measurement, names: Mapping[str, list[str]], margin: float) -> None:
+        """`whole` has the whole graph in low precision, and `names` are its layers by part."""
         self._evaluator = evaluator
         self._whole = whole
         self._recipe = parse_route(whole.route)
-        self._precision = self._recipe["-precision"]
-        self._families = layers.families(names)
+        self._precisions = {p: self._recipe[knob] for p in names if (knob := of_part(p, "-precision")) in self._recipe}
+        self._families = {knob: own for part in self._precisions for knob, own in _families(part, names[part]).items()}
+        """Each one's knob, with the knobs of its layers."""
+        self._scales: dict[str, tuple[float, float]] = {}
         self._aim = margin
         """The share of the tolerance that a mix may use on `data`."""
         self._slower: list[str] = []
@@ -80,10 +85,10 @@ class LayerSearch:
             looks_faster = ratio.value * GAIN < whole.ratio.value and ratio.high < whole.ratio.low
             if looks_faster and self._evaluator.is_faster(row, whole):
                 self._slower.append(family)
-                self._reasons[family] = f"it is slower in {self._precision}"
+                self._reasons[family] = f"it is slower in {self._precision(family)}"
             else:
                 gains[family] = max(ratio.value - whole.ratio.value, least * len(members))
-                self._reasons[family] = f"no route with it in {self._precision} was clearly faster"
+                self._reasons[family] = f"no route with it in {self._precision(family)} was clearly faster"
         return gains
 
     def _by_cost_for_gain(self, gains: dict[str, float]) -> list[_Unit]:
@@ -92,26 +97,55 @@ class LayerSearch:
         total = sum(unit.cost for unit in families)
         # Losses do not quite add up, so the sum is scaled to what the whole graph measured.
         scale = self._whole.share / total if self._whole.share and 0 < total < math.inf else 1.0
-        split: dict[str, float] = {}
+        singles: dict[str, float] = {}
         kept = []
         for index, family in enumerate(families):
             members = self._families[family.knob]
             rest = sum(unit.cost for unit in families[index:]) * scale
             if len(members) > 1 and (index == 0 or rest > self._aim):
-                split.update({layers.knob(layer): family.gain / len(members) for layer in members})
+                singles.update(dict.fromkeys(members, family.gain / len(members)))
             else:
                 kept.append(family)
-        return _dearest_first([*kept, *self._priced(split)])
+        return _dearest_first([*kept, *self._priced(singles)])
 
     def _priced(self, gains: dict[str, float]) -> list[_Unit]:
-        alone = [{**self._recipe, "-precision": "fp32", knob: self._precision} for knob in gains]
-        units = []
-        for (knob, gain), row in zip(gains.items(), self._evaluator.measure(alone, timed=False), strict=True):
-            cost = math.inf if row.share is None else row.share
-            effect = f"it takes {cost:.0%} of the tolerance" if cost < math.inf else row.message
-            self._reasons[knob] = f"alone in {self._precision}, {effect}"
-            units.append(_Unit(knob, gain, cost))
+        if (units := self._priced_smoothly(gains)) is None:
+            units = []
+            rows = self._evaluator.measure(list(map(self._alone, gains)), timed=False)
+            for (knob, gain), row in zip(gains.items(), rows, strict=True):
+                cost = math.inf if row.share is None else row.share
+                effect = f"it takes {cost:.0%} of the tolerance" if cost < math.inf else row.message
+                self._reasons[knob] = f"alone in {self._precision(knob)}, {effect}"
+                units.append(_Unit(knob, gain, cost))
         return _dearest_first(units)
+
+    def _priced_smoothly(self, gains: dict[str, float]) -> list[_Unit] | None:
+        """Each takes as much of its part's real loss as it has of its part's smooth one."""
+        units = []
+        for knob, gain in gains.items():
+            if (loss := self._evaluator.smooth_loss(self._alone(knob))) is None:
+                return None
+            whole, share = self._scale(split(knob)[0])
+            fraction = loss / whole if 0 < whole < math.inf else loss
+            self._reasons[knob] = f"alone in {self._precision(knob)}, it gives {fraction:.0%} of the error in a call"
+            units.append(_Unit(knob, gain, fraction * share))
+        return units
+
+    def _scale(self, part: str) -> tuple[float, float]:
+        """The smooth loss and the share of the tolerance, with this part alone in low precision."""
+        if part not in self._scales:
+            route = self._alone(of_part(part, "-precision"))
+            (row,) = self._evaluator.measure([route], timed=False)
+            share = min(max(_MOST_SHARE if row.share is None else row.share, _LEAST_SHARE), _MOST_SHARE)
+            self._scales[part] = self._evaluator.smooth_loss(route) or 0.0, share
+        return self._scales[part]
+
+    def _alone(self, knob: str) -> Route:
+        floats = {of_part(part, "-precision"): "fp32" for part in self._precisions}
+        return {**self._recipe, **floats, knob: self._precision(knob)}
+
+    def _precision(self, knob: str) -> str:
+        return self._precisions[split(knob)[0]]
 
     def _fewest(self, units: list[_Unit]) -> int:
         """How many of the first units must stay, by doubling and then halving. One more than all if none will do."""
@@ -147,9 +181,19 @@ class LayerSearch:
         knobs = {*self._slower, *(unit.knob for unit in kept)}
         route = dict(self._recipe)
         for family, members in self._families.items():
-            own = [knob for knob in map(layers.knob, members) if knob in knobs]
+            own = [knob for knob in members if knob in knobs]
             route.update(dict.fromkeys([family] if family in knobs or len(own) == len(members) else own, "fp32"))
+        for part in filter(None, self._precisions):  # A part that keeps every layer is simply left as it is.
+            if all(route.get(of_part(part, family)) == "fp32" for family in within(part, self._families)):
+                route = {knob: v for knob, v in route.items() if not knob.startswith(of_part(part, "-precision"))}
         return route
+
+
+def _families(part: str, names: list[str]) -> dict[str, list[str]]:
+    """A part without layers of its own counts as one."""
+    found = {knob: list(map(layers.knob, members)) for knob, members in layers.families(names).items()}
+    found = found or ({"-precision": ["-precision"]} if part else {})
+    return {of_part(part, knob): [of_part(part, member) for member in members] for knob, members in found.items()}
 
 
 def _dearest_first(units: list[_Unit]) -> list[_Unit]:

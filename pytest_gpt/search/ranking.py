@@ -24,7 +24,7 @@ _ONE_LOAD_GAIN = 0.9
 
 def first_time(bench: Bench, engine: Engine) -> tuple[Ratio, float]:
     """For the engine that the others will be timed against."""
-    return Ratio(1.0, 1.0, 1.0), statistics.fmean(map(median_ms, bench.calls(engine).values()))
+    return Ratio(1.0, 1.0, 1.0), statistics.fmean(map(median_ms, bench.ranking.calls(engine).values()))
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Contest:
     def time(self, bench: Bench, engine: Engine, baseline: Engine, baseline_ms: float) -> tuple[Ratio, float]:
         """The engine's time over the baseline's, and its own in milliseconds."""
         if not self.strategy.adaptive and baseline_ms > LONG_CALL_MS:
-            timer = bench.paired_timer(engine, baseline, warm=True)
+            timer = bench.ranking.paired_timer(engine, baseline, warm=True)
             if (ratio := timer.quick_ratio()) and self._is_out(ratio):
                 # It may yet be a finalist, if the leaders fail the holdout or a budget.
                 return Ratio(ratio.value, ratio.low / _QUICK_DOUBT, ratio.high * _QUICK_DOUBT), timer.latency_ms(0)
-        timer, start = bench.paired_timer(engine, baseline, warm=True), time.monotonic()
+        timer, start = bench.ranking.paired_timer(engine, baseline, warm=True), time.monotonic()
         timer.run(_FIRST_PAIRS)
         while timer.loads < _MOST_LOADS:
             cheap = time.monotonic() - start + 2 * bench.worker.load_seconds <= _CHEAP_SECONDS

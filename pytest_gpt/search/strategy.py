@@ -22,11 +22,14 @@ class Evaluator(Protocol):
     def measure(self, routes: Sequence[Route], timed: bool = True, early: str | None = None) -> list[Measurement]:
         """A route that is known costs nothing. `early` goes first, so that a search that is cut still has it."""
 
+    def smooth_loss(self, route: Route) -> float | None:
+        """To compare routes by, where their losses move in jumps; else None. Such a route is no candidate."""
+
     def fits(self, row: Measurement) -> bool:
         """Whether it is accurate on `data`, with the strategy's margin."""
 
     def admit(self, row: Measurement) -> bool:
-        """Whether it also passes the holdout, `determinism=` and the budgets for size and memory."""
+        """Whether it also passes the holdout, `determinism=` and the budgets."""
 
     def is_deterministic(self, row: Measurement) -> bool:
         """As far as `determinism=` asks."""

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from pytest_gpt.core.findings import AccuracySummary, share_of
-from pytest_gpt.core.matched import Footprint
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN, PairedTimer
 from pytest_gpt.core.record import GateResult, Trial, route_label
 from pytest_gpt.core.routes import Route, parse_route, text_of
+from pytest_gpt.core.specs import Footprint
 from pytest_gpt.core.verdicts import DID_NOT_RUN, GateName, Origin, Status, Verdict
 from pytest_gpt.gates import accuracy
 from pytest_gpt.gates.accuracy import AccuracyGate
@@ -22,6 +25,7 @@ from pytest_gpt.gates.resources import ResourceGate
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Builders, Prebuilt
 from pytest_gpt.measure.references import References
+from pytest_gpt.measure.smooth_loss import SmoothLoss
 from pytest_gpt.measure.worker.client import WorkerError
 from pytest_gpt.search import ranking
 from pytest_gpt.search.progress import Position, Progress
@@ -43,6 +47,8 @@ class SweepLimits:
     footprint: Footprint
     determinism: Gate | None
     """The gate for `determinism=`."""
+    budgets: Sequence[Gate] = ()
+    """Those that the fastest route may miss and a slower one meet."""
 
 
 class Sweep:
@@ -78,6 +84,7 @@ class Sweep:
         self._builders = builders
         self._kept = kept
         self._seconds: list[float] = []
+        self._smooth: SmoothLoss | None = None
 
     def run(self, pinned_route: str | None) -> None:
         with suppress(OutOfTime):
@@ -96,9 +103,7 @@ class Sweep:
         waiting = [text for text in order if text not in self.rows or (timed and _is_untimed(self.rows[text]))]
         prebuilt: dict[str, Prebuilt] = {}
         for index, text in enumerate(waiting):
-            budget = self._limits.budget
-            if budget is not None and self.rows and sum(self._seconds) >= budget:
-                self.cut = True
+            if self._is_out_of_time():
                 break
             self._progress.route(self._position())
             start = time.monotonic()
@@ -117,6 +122,23 @@ class Sweep:
             raise OutOfTime
         return [self.rows[text] for text in texts]
 
+    def smooth_loss(self, route: Route) -> float | None:
+        baseline = self._baseline()
+        if not self.bench.workload.moves_in_jumps or baseline is None:
+            return None
+        if self._is_out_of_time():
+            raise OutOfTime
+        self._progress.route(self._position())
+        start = time.monotonic()
+        try:
+            with self.bench.worker.one_timeout(), TemporaryDirectory(dir=self.bench.workload.paths.scratch) as folder:
+                self._smooth = self._smooth or SmoothLoss(self.bench, self.engine(baseline))
+                return self._smooth(self.bench.build(route, Path(folder)))
+        except WorkerError:
+            return math.inf
+        finally:
+            self._seconds.append(time.monotonic() - start)
+
     def fits(self, row: Measurement) -> bool:
         within = (row.share or 0) <= self._strategy.margin or row.route == self.default.route
         return row.status is Verdict.OK and within
@@ -127,12 +149,14 @@ class Sweep:
     def admit(self, row: Measurement) -> bool:
         if row.route in self._admitted:
             return True
+        if self.rows[row.route].over_budget:
+            return False
         workload, footprint = self.bench.workload, self._limits.footprint
         # Another machine's CPU can give other int8 results.
         sets = workload.sets if row.elsewhere else workload.sets[1:]
         gates: list[Gate] = [ResourceGate(footprint)] if footprint != Footprint() else []
-        gates += [AccuracyGate(self.references, sets)] if sets else []
-        gates += filter(None, [self._limits.determinism])
+        gates += [AccuracyGate(self.references, sets, reported=False)] if sets else []
+        gates += filter(None, [self._limits.determinism, *self._limits.budgets])
         failure = self.first_failure(row, gates)
         if failure is None:
             self._admitted.add(row.route)
@@ -161,15 +185,17 @@ class Sweep:
         return self.paired_timer(row, other).beats(1 / GAIN)
 
     def paired_timer(self, row: Measurement, other: Measurement) -> PairedTimer:
-        return self.bench.paired_timer(self.engine(row), self.engine(other))
+        return self.bench.ranking.paired_timer(self.engine(row), self.engine(other))
 
     def engine(self, row: Measurement) -> Engine:
         row = self.rows[row.route]
         paths = [self._journal.engine_dir / name for name in row.engine]
         if all(path.is_file() for path in paths):
-            return Engine(paths, row.engine_names, row.recipe, row.notes)
+            return Engine(paths, row.engine_names, row.recipe, row.notes, row.engine_parts)
         engine = self.bench.build(parse_route(row.route), self._journal.engine_dir)
-        self.rows[row.route] = replace(row, engine=[path.name for path in engine.files], engine_names=engine.names)
+        self.rows[row.route] = replace(
+            row, engine=[path.name for path in engine.files], engine_names=engine.names, engine_parts=engine.parts
+        )
         return engine
 
     def speedup(self, row: Measurement) -> float | None:
@@ -189,6 +215,11 @@ class Sweep:
             return Trial(row.route, row.status, row.loss, row.latency_ms, self.speedup(row), message, row.log)
 
         return list(map(trial, self.in_order()))
+
+    def _is_out_of_time(self) -> bool:
+        budget = self._limits.budget
+        self.cut = self.cut or (budget is not None and bool(self.rows) and sum(self._seconds) >= budget)
+        return self.cut
 
     def _resume(self, texts: Sequence[str]) -> None:
         """Take rows from the journal, but not a timeout that today's limit would not have had."""
@@ -226,18 +257,19 @@ class Sweep:
         data = self.bench.workload.data
         # The whole loss is needed to name the nearest miss, and to steer an adaptive search.
         stop_early = bool(self.ranked()) and not self._strategy.adaptive
-        summary = from_elsewhere or self.bench.accuracy(engine, self.references, [data], stop_early=stop_early)
+        summary = from_elsewhere or self.bench.accuracy(engine, self.references, [data], stop_early=stop_early).summary
         row = Measurement(
             text,
             Verdict.OK,
             engine=[path.name for path in engine.files],
             engine_names=engine.names,
+            engine_parts=engine.parts,
             recipe=engine.recipe,
             notes=engine.notes,
             elsewhere=from_elsewhere is not None,
         )
         row = judged(row, accuracy.result_of(summary))
-        if summary.seen < len(data.items):
+        if summary.seen < len(data.items) and stop_early:
             return replace(row, message=f"{row.message}; stopped there, so the worst loss may be larger")
         return row
 
@@ -279,8 +311,8 @@ class Sweep:
 
 def judged(row: Measurement, result: GateResult) -> Measurement:
     """The row with a gate's result."""
-    if result.gate is GateName.SIZE:
-        return replace(row, message=f"over budget: {result.message}", too_large=True)
+    if result.verdict is Verdict.OVER_BUDGET:
+        return replace(row, message=f"over budget: {result.message}", over_budget=True)
     if result.gate is GateName.DETERMINISM:
         return replace(row, status=result.verdict, message=result.message)
     figures = result.figures

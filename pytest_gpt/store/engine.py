@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
+from pytest_gpt.core.routes import of_part, within
 from pytest_gpt.store import files
 
 PIN_FILE, SUMS_FILE = "pin.json", "SHA256SUMS"
@@ -23,11 +25,32 @@ class Engine:
     """What each file is called. Empty if they need no names but their hashes."""
     recipe: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    parts: list[str] = field(default_factory=list)
+    """The part that each file belongs to, if it has parts. A file that needs no name then has an empty one."""
+
+    @classmethod
+    def joined(cls, parts: Mapping[str, Engine]) -> Engine:
+        if "" in parts:
+            return parts[""]
+        return cls(
+            [path for own in parts.values() for path in own.files],
+            [name for own in parts.values() for name in own.names or [""] * len(own.files)],
+            {of_part(part, knob): value for part, own in parts.items() for knob, value in own.recipe.items()},
+            [f"{part}: {note}" for part, own in parts.items() for note in own.notes],
+            [part for part, own in parts.items() for _ in own.files],
+        )
+
+    def split(self) -> dict[str, Engine]:
+        """By part. A lone model is the part without a name."""
+        return {
+            part: Engine([self.files[at] for at in places], names, within(part, self.recipe))
+            for part, (places, names) in _by_part(len(self.files), self.names, self.parts).items()
+        }
 
     @property
     def identity(self) -> tuple[str, ...]:
         """Equal for engines of the same bytes, wherever they lie."""
-        return (*(path.name for path in self.files), *self.names)
+        return (*(path.name for path in self.files), *self.names, *self.parts)
 
     @property
     def size(self) -> int:
@@ -41,18 +64,39 @@ class Engine:
     def copied_to(self, folder: Path) -> Engine:
         return replace(self, files=[Path(shutil.copyfile(path, folder / path.name)) for path in self.files])
 
+    def linked_to(self, folder: Path) -> Engine:
+        """As `copied_to`, for files that nothing will write to."""
+        for path in self.files:
+            if not (folder / path.name).exists():
+                try:
+                    os.link(path, folder / path.name)
+                except OSError:
+                    shutil.copyfile(path, folder / path.name)
+        return replace(self, files=[folder / path.name for path in self.files])
+
     def unpack(self, folder: Path) -> list[Path]:
         """Copy the files into a folder, under the names that they have in an export."""
-        paths = [folder / name for name in exported_names([path.name for path in self.files], self.names)]
+        stored = [path.name for path in self.files]
+        paths = [folder / name for name in exported_names(stored, self.names, self.parts)]
         for source, path in zip(self.files, paths, strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, path)
         return paths
 
 
-def exported_names(stored: Sequence[str], names: Sequence[str]) -> list[str]:
+def exported_names(stored: Sequence[str], names: Sequence[str], parts: Sequence[str]) -> list[str]:
     """Without names of their own, the first file is `engine.SUFFIX`, and refers to the others by their hashes."""
-    return list(names) or [f"engine{PurePosixPath(stored[0]).suffix}", *stored[1:]]
+    found: dict[int, str] = {}
+    for part, (places, own) in _by_part(len(stored), names, parts).items():
+        own = own or [f"engine{PurePosixPath(stored[places[0]]).suffix}", *(stored[at] for at in places[1:])]
+        found |= {at: f"{part}/{name}" if part else name for at, name in zip(places, own, strict=True)}
+    return [found[at] for at in range(len(stored))]
+
+
+def _by_part(count: int, names: Sequence[str], parts: Sequence[str]) -> dict[str, tuple[list[int], list[str]]]:
+    """Each part's places among the files, and their names if they have any."""
+    places = {part: [at for at in range(count) if not parts or parts[at] == part] for part in parts or [""]}
+    return {part: (own, [names[at] for at in own if names and names[at]]) for part, own in places.items()}
 
 
 def stored_name(path: Path) -> str:

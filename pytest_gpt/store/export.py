@@ -37,11 +37,20 @@ def write(folder: Path, pin: Pin, engine: Engine) -> dict[str, str]:
         sums = {file: files.sha256(partial / file) for file in [*blobs, PIN_FILE]}
         if any(sums[file] != blob.sha256 for file, blob in blobs.items()):
             raise Problem("the engine changed while it was copied", "Export it again.", verdict=Verdict.ERROR)
-        (partial / SUMS_FILE).write_bytes("".join(f"{digest}  {file}\n" for file, digest in sums.items()).encode())
+        for part in dict.fromkeys(pin.engine_parts):  # Each folder is an export by itself too.
+            (partial / part / PIN_FILE).write_bytes(encode(own := pin.of_part(part)))
+            sums[f"{part}/{PIN_FILE}"] = files.sha256(partial / part / PIN_FILE)
+            _write_sums(partial / part, {file: sums[f"{part}/{file}"] for file in [*own.exported, PIN_FILE]})
+            sums[f"{part}/{SUMS_FILE}"] = files.sha256(partial / part / SUMS_FILE)
+        _write_sums(partial, sums)
         for file in [*sums, SUMS_FILE]:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (partial / file).replace(folder / file)
     return sums
+
+
+def _write_sums(folder: Path, sums: dict[str, str]) -> None:
+    (folder / SUMS_FILE).write_bytes("".join(f"{digest}  {file}\n" for file, digest in sums.items()).encode())
 
 
 def read_pin(folder: Path) -> Pin:

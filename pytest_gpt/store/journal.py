@@ -42,8 +42,9 @@ class Measurement:
     """The limit that a `timeout` ran into."""
     elsewhere: bool = False
     """Whether its accuracy was measured on another machine."""
-    too_large: bool = False
-    """Whether it is over a budget for size or memory."""
+    over_budget: bool = False
+    """Whether it is over a budget."""
+    engine_parts: list[str] = field(default_factory=list)
 
     @property
     def timed(self) -> Ratio:
@@ -54,7 +55,7 @@ class Measurement:
     @property
     def identity(self) -> tuple[str, ...]:
         """That of its engine."""
-        return (*self.engine, *self.engine_names)
+        return (*self.engine, *self.engine_names, *self.engine_parts)
 
 
 class Journal:

@@ -26,7 +26,7 @@ class KeptEngines:
         name = f"{position:03}-{first.stem[:12]}"
         self._folder.mkdir(parents=True, exist_ok=True)
         if engine.names:
-            self._routes[route] = f"{name}/{engine.names[0]}"
+            self._routes[route] = name if engine.parts else f"{name}/{engine.names[0]}"
             engine.unpack(self._folder / name)
         else:
             self._routes[route] = f"{name}{first.suffix}"

@@ -13,7 +13,9 @@ from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Trial
-from pytest_gpt.core.schema import FORMAT_2, from_plain, overlaid, to_plain, unknown_keys
+from pytest_gpt.core.routes import PART_NAME
+from pytest_gpt.core.schema import FORMAT_2, UNLESS_EMPTY, from_plain, overlaid, to_plain, unknown_keys
+from pytest_gpt.core.score import ScoreResult
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import documents, files
 from pytest_gpt.store.engine import MOST_FILES, check_names, exported_names
@@ -24,6 +26,7 @@ ENGINES, REFERENCES = "engines", "references"
 MOST_BLOB_BYTES = 10**12
 
 _SEALED = ("matched", "route", "recipe", "engine", "engine_names", "references")
+_SEALED_IF_THERE = ("engine_parts", "most_calls")
 
 BLOB_NAME = re.compile(r"[0-9a-f]{64}\.[a-z0-9]{1,16}")
 
@@ -67,6 +70,8 @@ class Outline:
     weights: list[str]
     seal: str
     """A digest of the model and of the other fields."""
+    constants: dict[str, str] = field(default_factory=dict, metadata=UNLESS_EMPTY)
+    optional: dict[str, list[str]] = field(default_factory=dict, metadata=UNLESS_EMPTY)
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,13 @@ class Pin:
     drift: Drift = field(default_factory=Drift, metadata=FORMAT_2)
     first_seal: str = field(default="", metadata=FORMAT_2)
     """Of the earliest pin that this one follows by updates alone. Empty if that is itself."""
+    engine_parts: list[str] = field(default_factory=list, metadata=UNLESS_EMPTY)
+    """The part that each file of `engine` belongs to."""
+    most_calls: int = field(default=0, metadata=UNLESS_EMPTY)
+    """The most calls that `run` made of the source models for one sample."""
+    scores: list[ScoreResult] = field(default_factory=list, metadata=UNLESS_EMPTY)
+    named_ms: dict[str, dict[str, float]] = field(default_factory=dict, metadata=UNLESS_EMPTY)
+    """As `latency_ms`, for each further latency and for the throughput."""
     document: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """As it was read, so that a later release's notes are written back."""
 
@@ -111,12 +123,19 @@ class Pin:
             raise ValueError(f'"engine" is over the limit of {MOST_FILES:,} files')
         if len(self.engine_names) not in (0, len(self.engine)):
             raise ValueError('"engine_names" does not name each file of "engine"')
-        check_names(self.engine_names)
+        if self.engine_parts and not len(self.engine_parts) == len(self.engine_names) == len(self.engine):
+            raise ValueError('"engine_parts" does not give the part of each file of "engine"')
+        if not all(re.fullmatch(PART_NAME, part) for part in self.engine_parts):
+            raise ValueError('"engine_parts" has what cannot be the name of a part')
+        for part in dict.fromkeys(self.engine_parts) or [""]:
+            check_names(self._files_of(part)[1])
+        if not {name.partition(":")[0] for name in self.matched.model} >= set(self.engine_parts):
+            raise ValueError('"engine_parts" has a part that has no model')
         if self.matched.reference not in self.matched.model:
             raise ValueError('"matched.reference" is none of the models')
-        if not self.matched.tolerance:
+        if not (self.matched.tolerance or self.matched.scores):
             raise ValueError('"matched.tolerance" is empty')
-        if any(ms <= 0 for ms in self.latency_ms.values()):
+        if any(ms <= 0 for ms in [ms for times in (self.latency_ms, *self.named_ms.values()) for ms in times.values()]):
             raise ValueError('"latency_ms" has a time that is not above 0')
         check_target(self.target)
 
@@ -136,8 +155,22 @@ class Pin:
     @property
     def exported(self) -> dict[str, Blob]:
         """The engine's files, by their names in an export."""
-        names = exported_names([blob.file for blob in self.engine], self.engine_names)
+        names = exported_names([blob.file for blob in self.engine], self.engine_names, self.engine_parts)
         return dict(zip(names, self.engine, strict=True))
+
+    def of_part(self, part: str) -> Pin:
+        """For the part's own folder in an export."""
+        blobs, names = self._files_of(part)
+        reference = next(name for name in self.matched.model if name.partition(":")[0] == part)
+        matched = replace(self.matched, reference=reference)
+        return replace(self, matched=matched, engine=blobs, engine_names=names, engine_parts=[], document={})
+
+    def _files_of(self, part: str) -> tuple[list[Blob], list[str]]:
+        if not part:
+            return self.engine, self.engine_names
+        places = [at for at, owner in enumerate(self.engine_parts) if owner == part]
+        names = [self.engine_names[at] for at in places]
+        return [self.engine[at] for at in places], names if any(names) else []
 
     @property
     def built_route(self) -> str | None:
@@ -182,7 +215,8 @@ def decode(content: bytes, name: str) -> Pin:
 
 def _seal(document: dict[str, Any]) -> str:
     """Of what is stored, so that a later release's new fields do not break it. A tool may rewrite 50.0 as 50."""
-    parts = json.loads(json.dumps([document.get(key) for key in _SEALED]), parse_int=float)
+    keys = [*_SEALED, *(key for key in _SEALED_IF_THERE if key in document)]
+    parts = json.loads(json.dumps([document.get(key) for key in keys]), parse_int=float)
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 

@@ -98,7 +98,7 @@ class PinStore:
 
     def engine(self, pin: Pin) -> Engine:
         """With its files in one folder, and their hashes checked."""
-        return Engine(self._located(pin, ENGINES, pin.engine), pin.engine_names, pin.recipe)
+        return Engine(self._located(pin, ENGINES, pin.engine), pin.engine_names, pin.recipe, parts=pin.engine_parts)
 
     def references(self, pin: Pin) -> Path:
         (path,) = self._located(pin, REFERENCES, [pin.references])

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from pytest_gpt.core.creep import Creep
-from pytest_gpt.core.matched import LatencySpec
+from pytest_gpt.core.specs import LatencySpec
 from pytest_gpt.topk.harness.pins import Pins
 
 from store.helpers import TEST, command, commit, git, pinned, save, with_matched

@@ -8,7 +8,8 @@ import pytest
 from pytest_gpt.core import matched
 from pytest_gpt.core.format_1 import function_id
 from pytest_gpt.core.identity import arrays_digest
-from pytest_gpt.core.matched import LatencySpec, MatchedSet, Platform, RuleSpec, Source, Span
+from pytest_gpt.core.matched import MatchedSet, Platform, RuleSpec, Source, Span
+from pytest_gpt.core.specs import LatencySpec
 
 RULE = RuleSpec("l0", 0.1, ["a", "b"], 1e-3, 1e-3)
 OLD = MatchedSet(

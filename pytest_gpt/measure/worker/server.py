@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import os
@@ -12,8 +13,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.protocol import Unavailable
@@ -23,21 +26,37 @@ from pytest_gpt.backends.runtime import Description, Runtime
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem, reason
-from pytest_gpt.core.timing import Call
+from pytest_gpt.core.timing import Call, weighted_sum
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.measure.worker import wire
+from pytest_gpt.measure.worker.bursts import Burst
 from pytest_gpt.store.engine import Engine
+
+T = TypeVar("T")
+Steps = Sequence[tuple[str, Arrays, float]]
+"""Each one's part, inputs and weight."""
 
 _PR_SET_PDEATHSIG = 1
 
 
 @dataclass
 class _Load:
-    runner: Runner
+    runners: dict[str, Runner]
+    """By part."""
+    load_again: Callable[[str], Runner]
     stack: contextlib.ExitStack
     memory_before: int
     timers: dict[str, Callable[[], Call]] = field(default_factory=dict)
+    copies: dict[str, list[Runner]] = field(default_factory=dict)
+
+    def for_clients(self, part: str, clients: int) -> list[Runner]:
+        """An engine that cannot be called by two threads at once is loaded for each."""
+        if self.runners[part].thread_safe:
+            return [self.runners[part]] * clients
+        copies = self.copies.setdefault(part, [self.runners[part]])
+        copies += [self.load_again(part) for _ in range(clients - len(copies))]
+        return copies
 
 
 class Server:
@@ -71,12 +90,18 @@ class Server:
     def load(self, engine: Engine, plugins: list[Path]) -> tuple[int, str, bool]:
         before, handle = 0 if sys.platform == "win32" else cpu.peak_memory(), next(self._handles)
         with contextlib.ExitStack() as stack:
-            runner = self._runtime.load(engine, plugins, stack)
-            self._loads[handle] = _Load(runner, stack.pop_all(), before)
-        return handle, runner.clock, runner.single_threaded
+            parts = engine.split()
+            runners = {part: self._runtime.load(own, plugins, stack) for part, own in parts.items()}
+            kept = stack.pop_all()
+        self._loads[handle] = _Load(runners, lambda part: self._runtime.load(parts[part], plugins, kept), kept, before)
+        return handle, next(iter(runners.values())).clock, all(one.single_threaded for one in runners.values())
 
-    def signature(self, handle: int) -> Signature | None:
-        return self._loads[handle].runner.signature()
+    def time_load(self, engine: Engine, plugins: list[Path]) -> float:
+        _, call = _timed(lambda: self.load(engine, plugins))
+        return call.ms - call.waited
+
+    def signature(self, handle: int, part: str = "") -> Signature | None:
+        return self._loads[handle].runners[part].signature()
 
     def precompile(self, engine: Engine, plugins: list[Path], samples: list[Arrays]) -> bytes:
         """The kernels that the runtime compiles for these samples, for another worker to `adopt`."""
@@ -95,15 +120,30 @@ class Server:
         load.stack.close()
 
     def run(self, handle: int, inputs: Arrays) -> Arrays:
-        return self._loads[handle].runner(inputs)
+        return self._loads[handle].runners[""](inputs)
 
-    def prepare(self, handle: int, shape: str, inputs: Arrays) -> None:
+    def serve(self, handle: int, part: str, inputs: Arrays) -> tuple[Arrays, Call]:
+        """With the time that a caller waits, any copies to a device included."""
+        return _timed(lambda: self._loads[handle].runners[part](inputs))
+
+    def prepare(self, handle: int, shape: str, steps: Steps) -> None:
         load = self._loads[handle]
         if shape not in load.timers:
-            load.timers[shape] = load.runner.timer(inputs)
+            load.timers[shape] = _summed([load.runners[part].timer(inputs) for part, inputs, _ in steps], steps)
 
-    def time_once(self, handle: int, inputs: Arrays) -> float:
-        return self._loads[handle].runner.time_once(inputs)
+    def prepare_bursts(self, handle: int, shape: str, steps: Steps, clients: int, calls: list[int] | None) -> list[int]:
+        """Returns the calls in each step's burst."""
+        load = self._loads[handle]
+        threads = load.stack.enter_context(ThreadPoolExecutor(clients))
+        bursts = [
+            Burst([functools.partial(runner, inputs) for runner in load.for_clients(part, clients)], threads, count)
+            for (part, inputs, _), count in itertools.zip_longest(steps, calls or ())
+        ]
+        load.timers[shape] = _summed(bursts, steps)
+        return [burst.calls for burst in bursts]
+
+    def time_once(self, handle: int, part: str, inputs: Arrays) -> float:
+        return self._loads[handle].runners[part].time_once(inputs)
 
     def memory(self, handle: int) -> int:
         """It must be the first engine of this process."""
@@ -111,8 +151,8 @@ class Server:
         for timer in load.timers.values():
             for _ in range(3):  # An arena settles after the first calls.
                 timer()
-        on_device = load.runner.device_memory()
-        return cpu.peak_memory() - load.memory_before if on_device is None else on_device
+        on_device = [runner.device_memory() for runner in load.runners.values()]
+        return cpu.peak_memory() - load.memory_before if None in on_device else sum(filter(None, on_device))
 
     def peak_memory(self) -> int:
         """Beyond the files that it has mapped, which other processes share."""
@@ -125,6 +165,18 @@ class Server:
             return [timer() for timer in timers]
         finally:
             gc.enable()
+
+
+def _summed(timers: Sequence[Callable[[], Call]], steps: Steps) -> Callable[[], Call]:
+    weights = [weight for _, _, weight in steps]
+    return timers[0] if weights == [1] else lambda: weighted_sum([timer() for timer in timers], weights)
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, Call]:
+    before, start = cpu.queue_wait_ms(), time.perf_counter()
+    result = work()
+    ms = (time.perf_counter() - start) * 1e3
+    return result, Call(ms, waited=min(ms, cpu.queue_wait_ms() - before))
 
 
 def main() -> None:

@@ -36,6 +36,9 @@ class OnnxModel:
     def signature(self, first: Mapping[str, object]) -> Signature:
         return self.stated
 
+    def signature_of_call(self, arguments: Mapping[str, object]) -> Signature:
+        return self.stated
+
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         return self._parsed[0]
 

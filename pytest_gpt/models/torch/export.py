@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 import importlib.util
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,10 @@ import onnx
 import torch
 
 from pytest_gpt.core.matched import Span
-from pytest_gpt.core.problem import Problem, reason
+from pytest_gpt.core.problem import Problem
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.source import ONNX, PT2, Graph
+from pytest_gpt.models.torch.failures import export_failure
 
 _Call = Callable[[Any, Mapping[str, Any]], Mapping[str, Any]]
 """Runs a module on named tensors."""
@@ -59,15 +62,14 @@ def _to_onnx(
         _reserve_names(program.model.graph, {*example, *outputs})
         model = program.model_proto
     except Exception as error:
-        raise Problem(
-            f"model: {type(module).__name__} cannot be exported to ONNX: {reason(error.__cause__ or error, 600)}",
-            "Make torch.onnx.export(..., dynamo=True) work on it, or export it yourself and give the ONNX file.",
-        ) from None
+        advice = "Make torch.onnx.export(..., dynamo=True) work on it, or export it yourself and give the ONNX file."
+        raise export_failure(module, list(example), error, " to ONNX", advice) from None
     finally:
         log.setLevel(level)
     _name_nodes(model.graph)
+    aliases = _own_names_of_convolutions(model.graph)
     onnx_files.save(model, folder / "model.onnx")
-    return onnx_files.describe(folder / "model.onnx", model)
+    return replace(onnx_files.describe(folder / "model.onnx", model), aliases=aliases)
 
 
 def _to_program(
@@ -88,10 +90,7 @@ def _to_program(
         program = torch.export.export(ByName(), (arguments,), dynamic_shapes=(dynamic,))
         torch.export.save(program, folder / "model.pt2")
     except Exception as error:
-        raise Problem(
-            f"model: {type(module).__name__} cannot be exported: {reason(error, 600)}",
-            "Make torch.export.export work on it.",
-        ) from None
+        raise export_failure(module, list(example), error, "", "Make torch.export.export work on it.") from None
     return Graph(folder / "model.pt2")
 
 
@@ -124,9 +123,24 @@ def _name_nodes(graph: onnx.GraphProto) -> None:
     used: Counter[str] = Counter()
     for node in graph.node:
         scopes = next((entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"), "[]")
-        path = ""
-        for part in (ast.literal_eval(scopes)[-2:-1] or [""])[0].split(".")[1:]:
-            path += f".{part}" if part.isdigit() and path else f"/{part}"
-        name = f"{path}/{node.op_type}"
-        node.name = f"{name}_{used[name]}" if used[name] else name
-        used[name] += 1
+        node.name = _node_name((ast.literal_eval(scopes)[-2:-1] or [""])[0], node.op_type, used)
+
+
+def _own_names_of_convolutions(graph: onnx.GraphProto) -> dict[str, str]:
+    """One that a batch norm was folded into has the norm's name. Its weight still has its own module's."""
+    used = Counter(node.name for node in graph.node)
+    aliases: dict[str, str] = {}
+    for node in graph.node:
+        if node.op_type.startswith("Conv") and (own := re.match(r"(inner\..+)\.weight", node.input[1])):
+            stem = _node_name(own[1], node.op_type, Counter())
+            aliases |= {} if node.name.startswith(stem) else {node.name: _node_name(own[1], node.op_type, used)}
+    return aliases
+
+
+def _node_name(module: str, operator: str, used: Counter[str]) -> str:
+    path = ""
+    for part in module.split(".")[1:]:
+        path += f".{part}" if part.isdigit() and path else f"/{part}"
+    name = f"{path}/{operator}"
+    used[name] += 1
+    return f"{name}_{used[name] - 1}" if used[name] > 1 else name

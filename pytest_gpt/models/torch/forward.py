@@ -1,4 +1,4 @@
-"""How a module is called with named tensors, and what its results are named."""
+"""How a module is called with named arguments, and what its results are named."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from pytest_gpt.core.problem import Problem, listing, nearest, user_code
+from pytest_gpt.data import nesting
 
 UNNAMED_OUTPUT = re.compile(r"output(_\d+)?")
 
@@ -18,17 +19,19 @@ UNNAMED_OUTPUT = re.compile(r"output(_\d+)?")
 class Forward:
     """The parameters of a module's `forward`, seen through `torch.compile` and `DataParallel`."""
 
-    def __init__(self, module: Any) -> None:
-        inner = _unwrapped(module)
+    def __init__(self, module: Any, positional: int = 0) -> None:
+        """The first `positional` parameters cannot be given by name."""
+        inner = unwrapped(module)
         self._name = f"{type(inner).__name__}.forward"
         with user_code(f"model: reading the parameters of {self._name}()"):
             parameters = inspect.signature(inner.forward).parameters.values()
             self.lone_input = next(iter(_by_name(inspect.signature(module.forward).parameters.values())), "input")
         self._parameters = _by_name(parameters)
+        self._positional = list(self._parameters)[:positional]
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
-    def input_names(self, sample: Collection[str], outputs_for: Callable[[list[str]], Collection[str]]) -> list[str]:
-        """Which of a sample's keys are inputs. `outputs_for` names what a call with some of them returns."""
+    def argument_names(self, sample: Collection[str], outputs_for: Callable[[list[str]], Collection[str]]) -> list[str]:
+        """Which of a sample's keys are arguments. `outputs_for` names what a call with some of them returns."""
         required = [name for name, p in self._parameters.items() if p.default is p.empty]
         named = [name for name in self._parameters if name in sample]
         keys = [key for key in sample if not UNNAMED_OUTPUT.fullmatch(key)]
@@ -49,43 +52,48 @@ class Forward:
             "Name each input after its parameter. " + (nearest(stray[0], self._parameters) if stray else ""),
         )
 
-    def __call__(self, module: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        if len(tensors) == 1 and not tensors.keys() & self._parameters.keys():
-            result = module(*tensors.values())
+    def __call__(self, module: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The result's fields or items, which may be nests themselves."""
+        if len(arguments) == 1 and not arguments.keys() & self._parameters.keys():
+            result = module(*arguments.values())
         else:
-            result = module(**tensors)
-        # A graph cannot have an input and an output of one name.
-        outputs = {f"output_{name}" if name in tensors else name: tensor for name, tensor in _named(result, "")}
+            by_name = {name: value for name, value in arguments.items() if name not in self._positional}
+            result = module(*(arguments[name] for name in self._positional), **by_name)
+        if isinstance(result, torch.Tensor) or not nesting.holds_arrays(result):
+            return dict(result) if isinstance(result, Mapping) else {"output": result}
+        if isinstance(result, list | tuple) and not hasattr(result, "_fields"):
+            return {f"output_{index}": item for index, item in enumerate(result)}
+        return {str(key): item for key, item in nesting.items(result).items()}
+
+    def named(self, result: Mapping[str, Any], inputs: Collection[str]) -> dict[str, Any]:
+        """Each tensor by its path."""
+        outputs = {f"{nesting.CLASH}{name}" if name in inputs else name: tensor for name, tensor in _tensors(result)}
         if not outputs:
             raise Problem(f"model: {self._name}() returned no tensor", "Return what the engine should compute.")
         return outputs
 
 
-def _unwrapped(module: Any) -> Any:
+def unwrapped(module: Any) -> Any:
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
+        return unwrapped(module.module)
     compiled = dict(module.named_children()).get("_orig_mod")
-    return module if compiled is None else _unwrapped(compiled)
+    return module if compiled is None else unwrapped(compiled)
 
 
 def _by_name(parameters: Collection[inspect.Parameter]) -> dict[str, inspect.Parameter]:
     return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
-def _named(result: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Name each tensor: by its key or field where it has one, else `output` or `output_N`."""
-    if hasattr(result, "_asdict"):
-        result = result._asdict()
-    if isinstance(result, torch.Tensor):
-        yield name or "output", result
-    elif isinstance(result, Mapping):
-        for key, item in result.items():
-            yield from _named(item, f"{name}_{key}" if name else str(key))
-    elif isinstance(result, list | tuple):
-        for index, item in enumerate(result):
-            yield from _named(item, f"{name or 'output'}_{index}")
-    elif result is not None:
-        raise Problem(
-            f'model: output "{name or "output"}" is a {type(result).__name__}, and only tensors can be compared',
-            "Wrap the module in one that returns tensors, or a tuple or dict of them.",
-        )
+def _tensors(result: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, leaf in nesting.leaves(dict(result)).items():
+        if isinstance(leaf, torch.Tensor):
+            yield name, leaf
+        elif not _is_empty(leaf):
+            raise Problem(
+                f'model: output "{name}" is a {type(leaf).__name__}, and only tensors can be compared',
+                "Wrap the module in one that returns tensors, or a tuple or dict of them.",
+            )
+
+
+def _is_empty(leaf: object) -> bool:
+    return leaf is None or (isinstance(leaf, list | tuple) and all(map(_is_empty, leaf)))

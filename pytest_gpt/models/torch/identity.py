@@ -33,6 +33,23 @@ def fingerprint(module: Any) -> Source:
     )
 
 
+def of_program(program: Any) -> Source:
+    """By its weights, and by its graph less the names that the tracer gave."""
+    tensors = {**program.state_dict, **program.constants}
+    weights = arrays_digest(
+        {name: as_array(t, f"model: {name}") for name, t in tensors.items() if hasattr(t, "detach")}
+    )
+    graphs = [_operations(part.graph) for part in program.graph_module.modules() if hasattr(part, "graph")]
+    return Source("ExportedProgram", digest([weights, graphs]))
+
+
+def _operations(graph: Any) -> list[str]:
+    from torch.fx.node import map_arg
+
+    places = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
+    return [f"{node.op} {node.target} {map_arg((node.args, dict(node.kwargs)), places.get)}" for node in places]
+
+
 def _settings(part: Any) -> dict[str, str | None]:
     settings = {key: plain(value) for key, value in vars(part).items() if key[0] != "_" and key != "training"}
     return {key: text for key, text in settings.items() if text not in (None, "None", "[]")}

@@ -1,4 +1,4 @@
-"""A `torch.nn.Module` as a model: eager is the reference, and the export is what gets built."""
+"""A module or an `ExportedProgram` as a model: eager is the reference, and the export is what gets built."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ import torch
 from pytest_gpt.core.matched import Span
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, user_code
+from pytest_gpt.data import nesting
 from pytest_gpt.data.formats import UNNAMED
-from pytest_gpt.data.signature import Signature, Tensor, as_array, fit, kind_of
+from pytest_gpt.data.signature import Signature, Tensor, as_array, constant_text, fit, kind_of
 from pytest_gpt.models.source import Graph
-from pytest_gpt.models.torch import variation
+from pytest_gpt.models.torch import identity, variation
+from pytest_gpt.models.torch.arguments import Form, Nests, NotRead, choose_form, is_numeric
 from pytest_gpt.models.torch.export import EXPORTERS
-from pytest_gpt.models.torch.forward import UNNAMED_OUTPUT, Forward
-from pytest_gpt.models.torch.identity import fingerprint
+from pytest_gpt.models.torch.forward import UNNAMED_OUTPUT, Forward, unwrapped
 from pytest_gpt.store.arrays import dtype_named
 
 
@@ -27,10 +28,15 @@ class TorchModel:
     stated = None
     formats = tuple(EXPORTERS)
 
-    def __init__(self, module: Any, folder: Path) -> None:
-        self._module = module
+    def __init__(self, source: Any, folder: Path, forms: dict[frozenset[str], Form]) -> None:
+        """`forms` are the calls seen so far, by their inputs' names. A model's variants share them."""
+        is_program = isinstance(source, torch.export.ExportedProgram)
+        self._module = module = source.module() if is_program else source
         self._folder = folder
-        self._name = type(module).__name__
+        self._name = type(source).__name__
+        self._forms = forms
+        self._nests = Nests()
+        self._signatures: dict[tuple[object, ...], Signature] = {}
         self._graphs: dict[str, Graph] = {}
         self.weight_files: list[str] = []
         if isinstance(module, torch.jit.ScriptModule):
@@ -40,45 +46,35 @@ class TorchModel:
             )
         if any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             raise Problem(f"model: {self._name} has lazy weights without values", "Load its weights, or call it once.")
-        self._forward = Forward(module)
+        self._forward = Forward(module, len(source.example_inputs[0]) if is_program and source.example_inputs else 0)
         with user_code(f"model: reading the weights of {self._name}"):
-            self.fingerprint = fingerprint(module)
+            self.fingerprint = identity.of_program(source) if is_program else identity.fingerprint(module)
 
     def signature(self, first: Mapping[str, object]) -> Signature:
         sample = {self._forward.lone_input if name == UNNAMED else name: value for name, value in first.items()}
-        names = self._forward.input_names(sample, lambda some: self._signature_for(some, sample).outputs)
-        return self._signature_for(names, sample)
+        names = self._forward.argument_names(sample, lambda some: self._signature({n: sample[n] for n in some}).outputs)
+        return self._signature({name: sample[name] for name in names})
 
-    def _signature_for(self, names: list[str], sample: Mapping[str, object]) -> Signature:
-        weight = next((p for p in self._module.parameters() if p.is_floating_point()), None)
-        floats = dtype_named(str(weight.dtype).removeprefix("torch.") if weight is not None else "float32")
-        inputs, example = {}, {}
-        for name in names:
-            where = f'data: input "{name}" of the first sample'
-            if sample[name] is None:
-                raise Problem(
-                    f"{where} is None, and an engine takes only tensors",
-                    f"Leave it out of the samples, and give the parameter a default: {name}=None.",
-                )
-            array = as_array(sample[name], where)
-            inputs[name] = Tensor(floats if kind_of(array.dtype) == "float" else array.dtype, (None,) * array.ndim)
-            example[name] = fit(array, inputs[name], where)
-        return Signature(inputs, {name: Tensor(array.dtype, None) for name, array in self.eager(example).items()})
+    def signature_of_call(self, arguments: Mapping[str, object]) -> Signature:
+        self._nests.require_steady(arguments)
+        key = tuple((path, _kind(leaf)) for path, leaf in nesting.leaves(dict(arguments)).items())
+        if key not in self._signatures:
+            rebuilt = {name: self._nests.rebuilt(name, value) for name, value in arguments.items()}
+            self._signatures[key] = self._signature(rebuilt, stacking=False)
+        return self._signatures[key]
 
     def eager(self, inputs: Arrays) -> dict[str, Array]:
-        with user_code(f"model: {self._name}.forward()"), self._evaluating(), torch.no_grad():
-            outputs = self._forward(self._module, self._tensors(inputs))
-        return {name: as_array(tensor, f'model: output "{name}"').copy() for name, tensor in outputs.items()}
+        return self._run(self._form(inputs), inputs)
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         if format not in self._graphs:
-            own = list(self.eager(example))
+            own, form = list(self.eager(example)), self._form(example)
             # A variant's unnamed outputs take the reference's names.
             unnamed = len(own) == len(outputs) and all(map(UNNAMED_OUTPUT.fullmatch, own))
             with self._evaluating():
                 self._graphs[format] = EXPORTERS[format](
                     self._module,
-                    self._forward,
+                    lambda module, tensors: self._forward.named(self._forward(module, form.filled(tensors)), tensors),
                     self._tensors(example),
                     spans,
                     outputs if unnamed else own,
@@ -88,6 +84,45 @@ class TorchModel:
 
     def sources_of_variation(self, example: Arrays) -> list[str]:
         return variation.causes(self._module, lambda: self.eager(example))
+
+    def _form(self, inputs: Arrays) -> Form:
+        return self._forms.get(frozenset(inputs)) or Form.of(inputs)
+
+    def _signature(self, arguments: Mapping[str, object], stacking: bool = True) -> Signature:
+        outputs: dict[frozenset[str], Arrays] = {}
+
+        def run(form: Form, watched: str) -> Arrays:
+            inputs = self._example(form)
+            if watched in inputs:
+                tensors = self._tensors(inputs)
+                with user_code(self._name), self._evaluating(), torch.no_grad(), NotRead(tensors[watched]):
+                    self._forward(unwrapped(self._module), form.filled(tensors))
+            return outputs.setdefault(frozenset(inputs), self._run(form, inputs))
+
+        form = choose_form(arguments, run, stacking)
+        self._forms[frozenset(form.inputs)] = form
+        return Signature(
+            {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in self._example(form).items()},
+            {name: Tensor(array.dtype, None) for name, array in outputs[frozenset(form.inputs)].items()},
+            constants={path: constant_text(value) for path, value in form.constants.items()},
+        )
+
+    def _example(self, form: Form) -> dict[str, Array]:
+        weight = next((p for p in self._module.parameters() if p.is_floating_point()), None)
+        floats = dtype_named(str(weight.dtype).removeprefix("torch.") if weight is not None else "float32")
+        inputs = {}
+        for path, value in form.inputs.items():
+            where = f'data: input "{path}" of the first sample'
+            array = as_array(value, where)
+            inputs[path] = fit(array, Tensor(floats if kind_of(array.dtype) == "float" else array.dtype, None), where)
+        return inputs
+
+    def _run(self, form: Form, inputs: Arrays) -> dict[str, Array]:
+        with user_code(f"model: {self._name}.forward()"), self._evaluating(), torch.no_grad():
+            result = self._forward(self._module, form.filled(self._tensors(inputs)))
+        outputs = self._forward.named(result, inputs)
+        self._nests.remember(result)
+        return {name: as_array(tensor, f'model: output "{name}"').copy() for name, tensor in outputs.items()}
 
     def _tensors(self, arrays: Arrays) -> dict[str, Any]:
         device = next((weight.device for weight in self._module.parameters()), "cpu")
@@ -108,3 +143,7 @@ class TorchModel:
         finally:
             for part, training in modes:
                 part.training = training
+
+
+def _kind(leaf: Any) -> object:
+    return np.ndim(leaf) if nesting.is_array(leaf) or is_numeric(leaf) else constant_text(leaf)

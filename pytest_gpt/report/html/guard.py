@@ -19,10 +19,12 @@ _MOST_OPEN = 24
 def section(record: Record, anchor: str) -> Element:
     platform = record.platform
     where = [platform.runtime, platform.device, platform.driver] if platform else []
-    labelled = [(name, text) for name, text in remarks(record) if name not in ("budget", "size")]
+    labelled = [(name, text) for name, text in remarks(record) if name not in ("budget", "size", "race")]
     beside = [
         interval.race(record.race) if record.race else None,
         interval.budget(record.budget) if record.budget else None,
+        *(interval.race(race, name) for name, race in record.races.items()),
+        *(interval.budget(budget, name) for name, budget in record.budgets.items()),
         tag("h3", "Gates"),
         table([], ([gate.name, badge(gate.status), gate.message] for gate in record.gates)),
     ]

@@ -14,18 +14,24 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 30, 370, 20, 68
 _MIDDLE = (_TOP + _BOTTOM) / 2
 
 
-def race(result: Race) -> Element:
+def race(result: Race, name: str = "") -> Element:
     ratio = result.ratio
     caption = (
         f"{result}. The bar is the 98% interval, from {result.pairs} pairs in {result.loads} loads at shape "
         f"{result.shape}, by {result.clock} time. At 1 the engines are level."
     )
-    return _figure("Race: time over the pin's", caption, (ratio.low, ratio.value, ratio.high), result.limit, level=1)
+    title = f"Race{f' of {name}' if name else ''}: time over the pin's"
+    return _figure(title, caption, (ratio.low, ratio.value, ratio.high), result.limit, level=1)
 
 
-def budget(result: Budget) -> Element:
+def budget(result: Budget, name: str = "") -> Element:
     caption = f"{result}. From {result.calls} calls at shape {result.shape}."
-    return _figure("Budget, ms", caption, (result.low_ms, result.ms, result.high_ms), result.limit_ms)
+    return _figure(
+        f"Budget{f' of {name}' if name else ''}, ms",
+        caption,
+        (result.low_ms, result.ms, result.high_ms),
+        result.limit_ms,
+    )
 
 
 def _figure(

@@ -1,0 +1,47 @@
+"""Greedy generation with distilgpt2 and its KV cache, judged on whole texts. It downloads 350 MB, once."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from pytest_gpt import Latency, Score, Tolerance
+
+NAME, NEW_TOKENS = "distilbert/distilgpt2", 16
+SENTENCES = (Path(__file__).parent / "sentences.txt").read_text().splitlines()
+
+
+def prompts(sentences):
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    return [{"prompt": np.array([tokenizer.encode(sentence)])} for sentence in sentences]
+
+
+def generate(engine, sample):
+    ids, cache, steps = sample["prompt"], None, []
+    for _ in range(NEW_TOKENS):
+        out = engine(input_ids=ids, cache=cache, logits_to_keep=1)
+        ids, cache = out["logits"].argmax(-1), out["cache"]
+        steps.append(out["logits"][0, 0])
+    return {"logits": np.array(steps), "tokens": np.argmax(steps, -1)}
+
+
+def perplexity(source_logits, logits):
+    """Of the source model's text, as the engine rates it."""
+    return np.exp(np.mean([np.logaddexp.reduce(row) - row[true.argmax()] for true, row in zip(source_logits, logits)]))
+
+
+@pytest.mark.trt_tune(
+    model=lambda: AutoModelForCausalLM.from_pretrained(NAME),
+    run=generate,
+    data=lambda: prompts(SENTENCES[:8]),
+    tolerance=[{"logits": Tolerance("kl", 0.05)}, Score(perplexity, on="logits", max_drop=0.2, lower_is_better=True)],
+    latency=[
+        Latency(budget_ms=200, when=lambda inputs: inputs["input_ids"].size > 1, name="first token"),
+        Latency(budget_ms=50, when=lambda inputs: inputs["input_ids"].size == 1, name="later tokens"),
+    ],
+    routes="-ort:intra_op_num_threads=1 -precision=[fp32|int8]",
+    backend="onnxruntime",
+)
+def test_generation(trt_engine):
+    assert len(generate(trt_engine, prompts(["The meaning of life is"])[0])["tokens"]) == NEW_TOKENS

@@ -1,0 +1,161 @@
+"""Scores and budgets as a pin stores them, and when one is weaker than another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from pytest_gpt.core.problem import counted
+from pytest_gpt.core.schema import UNLESS_EMPTY
+
+_ROUNDING = 0.01
+
+
+@dataclass(frozen=True)
+class ScoreSpec:
+    """The names of its functions are only there for the reader."""
+
+    metric: str
+    on: str
+    truth: str | None
+    max_drop: float | None
+    limit: float | None
+    lower_is_better: bool
+    probes: str = ""
+    """How far it drops on fixed faults in the references."""
+
+    def __post_init__(self) -> None:
+        list(map(float, self.probes.split()))
+
+    def __str__(self) -> str:
+        limits = [] if self.max_drop is None else [f"max_drop {self.max_drop:g}"]
+        limits += [] if self.limit is None else [f"at {'most' if self.lower_is_better else 'least'} {self.limit:g}"]
+        return f"{self.metric} on {self.on} against {self.truth or 'the source model'} ({', '.join(limits)})"
+
+    def is_as_strict_as(self, other: ScoreSpec) -> bool:
+        if self._kind() != other._kind() or self._drops_less_than(other):
+            return False
+        if other.max_drop is not None and (self.max_drop is None or self.max_drop > other.max_drop):
+            return False
+        if other.limit is None or self.limit is None:
+            return other.limit is None
+        return self.limit <= other.limit if self.lower_is_better else self.limit >= other.limit
+
+    def is_equal_to(self, other: ScoreSpec) -> bool:
+        return self.is_as_strict_as(other) and other.is_as_strict_as(self)
+
+    def _kind(self) -> tuple[object, ...]:
+        return "()" if self.on.endswith("()") else self.on, self.truth, self.lower_is_better
+
+    def _drops_less_than(self, other: ScoreSpec) -> bool:
+        """The first probe is the source model's own score, which a `limit` must not be met by raising."""
+        if not (self.probes and other.probes):
+            return False
+        (source, *mine), (pinned_source, *theirs) = (map(float, spec.probes.split()) for spec in (self, other))
+        gain = pinned_source - source if self.lower_is_better else source - pinned_source
+        slack = _ROUNDING * (other.max_drop or 0) + 1e-9
+        if other.limit is not None and gain > 1e-4 * abs(pinned_source) + slack:
+            return True
+        return any(b > 0 and a < b * (1 - _ROUNDING) - slack for a, b in zip(mine, theirs, strict=False))
+
+
+@dataclass(frozen=True)
+class LatencySpec:
+    max_regression: float
+    budget_ms: float | None
+    percentile: float
+    name: str = field(default="", metadata=UNLESS_EMPTY)
+    part: str = field(default="", metadata=UNLESS_EMPTY)
+    selected: str = field(default="", metadata=UNLESS_EMPTY)
+    """If it selects calls: a bit for each of the part's calls on the witnesses, in hexadecimal."""
+
+    def __post_init__(self) -> None:
+        int(self.selected or "0", 16)
+
+    def __str__(self) -> str:
+        budget = f" within {self.budget_ms:g} ms" if self.budget_ms else ""
+        tail = f", p{self.percentile:g}" if budget or self.percentile != 50 else ""
+        name = self.name + (f" of {self.part}" if self.part and self.part not in self.name else "")
+        return f"{f'{name}: ' if name else ''}max_regression {self.max_regression:g}{tail}{budget}"
+
+    def covers(self, other: LatencySpec, same_calls: bool) -> bool:
+        """Whether it is about all the calls that `other` is about. Without `same_calls` only its name can tell."""
+        if not (self.selected and other.selected) or self.part != other.part:
+            return not (self.selected or other.selected)
+        mine, theirs = int(self.selected, 16), int(other.selected, 16)
+        return mine & theirs == theirs if same_calls and theirs else self.name == other.name
+
+    def weaker_than(self, was: LatencySpec) -> list[str]:
+        found = []
+        if self.max_regression > was.max_regression:
+            found.append(f"max_regression grew from {was.max_regression:g} to {self.max_regression:g}")
+        if was.budget_ms is not None:
+            if self.budget_ms is None:
+                found.append(f"the budget of {was.budget_ms:g} ms is gone")
+            elif self.budget_ms > was.budget_ms:
+                found.append(f"budget_ms grew from {was.budget_ms:g} to {self.budget_ms:g}")
+        if self.percentile < was.percentile and (was.budget_ms is not None or was.percentile > 50):
+            found.append(f"the percentile fell from {was.percentile:g} to {self.percentile:g}")
+        return found
+
+
+@dataclass(frozen=True)
+class ThroughputSpec:
+    clients: int
+    min_per_second: float | None
+    max_regression: float
+
+    def __str__(self) -> str:
+        floor = f", at least {self.min_per_second:g} a second" if self.min_per_second else ""
+        return f"throughput with {counted(self.clients, 'client')}: max_regression {self.max_regression:g}{floor}"
+
+    def weakened_in(self, now: ThroughputSpec | None) -> list[str]:
+        """Fewer clients hide a lock, and more can meet a floor that these would miss."""
+        if now is None:
+            return [f"the {self} is gone"]
+        found = []
+        if now.clients < self.clients or (self.min_per_second and now.clients != self.clients):
+            found.append(f"the throughput's clients went from {self.clients} to {now.clients}")
+        if now.max_regression > self.max_regression:
+            found.append(f"the throughput's max_regression grew from {self.max_regression:g} to {now.max_regression:g}")
+        if (now.min_per_second or 0) < (self.min_per_second or 0):
+            found.append(f"min_per_second was {self.min_per_second:g}, and is now {_or_gone(now.min_per_second)}")
+        return found
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The limits that a guard declares, or what an engine takes. A megabyte is 10**6 bytes."""
+
+    engine_mb: float | None = None
+    memory_mb: float | None = None
+    load_ms: float | None = field(default=None, metadata=UNLESS_EMPTY)
+
+    def over(self, limits: Footprint) -> list[str]:
+        return [
+            f"{what} {taken:.4g} {unit}, limit {most:g} {unit}"
+            for name, (_, what, unit) in _MEASURES.items()
+            if (most := getattr(limits, name)) and (taken := getattr(self, name) or 0) > most
+        ]
+
+    def weakened_in(self, now: Footprint) -> list[str]:
+        limits = {name: (getattr(self, name), getattr(now, name)) for name in _MEASURES}
+        return [
+            f"max_{name} was {was:g}, and is now {_or_gone(today)}"
+            for name, (was, today) in limits.items()
+            if was is not None and (today is None or today > was)
+        ]
+
+    def __str__(self) -> str:
+        taken = [(noun, getattr(self, name), unit) for name, (noun, _, unit) in _MEASURES.items()]
+        return ", ".join(f"{noun} {size:.4g} {unit}" for noun, size, unit in taken if size is not None) or "none"
+
+
+_MEASURES = {
+    "engine_mb": ("engine", "the engine has", "MB"),
+    "memory_mb": ("memory", "it runs in", "MB"),
+    "load_ms": ("load", "it loads in", "ms"),
+}
+
+
+def _or_gone(limit: float | None) -> str:
+    return "gone" if limit is None else f"{limit:g}"

@@ -1,0 +1,67 @@
+"""A guard's scores against its references: whether they can fail at all, and how a pin knows their functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pytest_gpt.core import probes, score_checks
+from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.limits import Score
+from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.core.score import ScoredSet, name_of
+from pytest_gpt.core.specs import ScoreSpec
+from pytest_gpt.data.samples import is_repeat
+from pytest_gpt.data.values import packed, unpacked
+from pytest_gpt.measure.references import References
+from pytest_gpt.measure.workload import Workload
+from pytest_gpt.store.arrays import Archive
+
+_TRUTH = "truth/"
+_PROBED_SAMPLES, _PROBED_ELEMENTS = 128, 1_000_000
+_NOISE = (0.1, 1.0, 10.0)
+
+
+def spec(score: Score) -> ScoreSpec:
+    on = f"{function_name(score.on)}()" if callable(score.on) else score.on
+    return ScoreSpec(name_of(score), on, score.truth, score.max_drop, score.limit, score.lower_is_better)
+
+
+def refuse_vacuous(workload: Workload, references: References) -> None:
+    for score in workload.scores:
+        scored = ScoredSet(score, "data")
+        for sample in workload.data.items:
+            outputs = references[sample]
+            scored.add(sample.label, outputs, outputs, workload.data.values(sample))
+        score_checks.refuse_vacuous(scored)
+
+
+def truths(workload: Workload) -> Iterator[tuple[str, Arrays]]:
+    """For the archive of references: the truth of the samples that are probed, so that new labels move no probe."""
+    samples = {sample.key: sample for sample in workload.data.items if workload.scores and not is_repeat(sample.key)}
+    for key in sorted(samples)[:_PROBED_SAMPLES]:
+        values = workload.data.values(samples[key])
+        yield _TRUTH + key, packed({one.truth: values[one.truth] for one in workload.scores if one.truth}, key)
+
+
+def probed_specs(workload: Workload, references: Archive | None) -> list[ScoreSpec]:
+    """Without probes, if one of the samples is gone."""
+    samples = {sample.key: sample for sample in workload.data.items}
+    keys = [key.removeprefix(_TRUTH) for key in references.entries if key.startswith(_TRUTH)] if references else []
+    if references is None or not workload.scores or not keys or not samples.keys() >= set(keys):
+        return list(map(spec, workload.scores))
+    rows, elements = [], 0
+    for key in keys:
+        values = {**workload.data.values(samples[key]), **unpacked(references[_TRUTH + key])}
+        rows.append((samples[key].label, references[key], values))
+        if (elements := elements + sum(array.size for array in rows[-1][1].values())) > _PROBED_ELEMENTS:
+            break
+
+    def probes_of(score: Score) -> Iterator[float]:
+        sets = {scale: ScoredSet(score, "data") for scale in (0, *(_NOISE if callable(score.on) else ()))}
+        for label, outputs, values in rows:
+            for scale, scored in sets.items():
+                scored.add(label, probes.with_noise(outputs, scale) if scale else outputs, outputs, values)
+        yield from score_checks.probes(sets.pop(0), list(sets.values()))
+
+    return [replace(spec(one), probes=" ".join(f"{x:.6g}" for x in probes_of(one))) for one in workload.scores]

@@ -1,0 +1,193 @@
+"""The user's `run` with the source models in it. That gives the references, and all that a build must know."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pytest_gpt.core import accuracy
+from pytest_gpt.core.identity import arrays_digest
+from pytest_gpt.core.limits import Latency
+from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.problem import Problem, listing
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.data import shapes
+from pytest_gpt.data.samples import Sample
+from pytest_gpt.data.signature import Signature
+from pytest_gpt.guard import probing
+from pytest_gpt.guard.modules import agree
+from pytest_gpt.guard.source_models import RunSource, SourceModels
+from pytest_gpt.measure import recorded_usage
+from pytest_gpt.measure.driver import MOST_CALLS, Driver, Finished
+from pytest_gpt.measure.loop import Loop, SourcePass
+from pytest_gpt.measure.recording import Recording
+from pytest_gpt.measure.traffic import is_selected
+from pytest_gpt.measure.workload import PartSource, Usage
+from pytest_gpt.store.arrays import Archive, write_archive
+
+_SAMPLES_TO_SPOIL = 8
+
+OnCall = Callable[[str, Arrays, Arrays], Arrays | None]
+"""Sees a part's inputs and outputs, and may return other outputs."""
+
+
+@dataclass(frozen=True)
+class Witnessed:
+    results: dict[str, Arrays]
+    """By the sample's key."""
+    selected: dict[str, list[bool]]
+    """For each latency that selects calls: whether it takes each call of its part."""
+
+
+@dataclass
+class SourceLoop:
+    driver: Driver
+    parts: dict[str, PartSource]
+    declared_shapes: Mapping[str, object]
+    """By part."""
+    models: SourceModels
+    stack: ExitStack
+    forms: dict[str, list[Signature]] = field(default_factory=dict)
+    """The ways in which each part has been called."""
+
+    def witness(self, samples: Sequence[tuple[Sample, dict[str, Any]]], selections: Mapping[str, Latency]) -> Witnessed:
+        found = Witnessed({}, {name: [] for name in selections})
+        with self.models.running() as run_source:
+            for sample, values in samples:
+
+                def note(part: str, inputs: Arrays, outputs: Arrays, label: str = sample.label) -> None:
+                    for name, latency in selections.items():
+                        if latency.part in (None, part):
+                            found.selected[name].append(is_selected(latency, part, inputs, label))
+
+                found.results[sample.key] = self._run(sample, values, run_source, note).outputs
+        return found
+
+    def take_pass(self, loop: Loop) -> SourcePass:
+        recorder, calls, path = loop.recorder(), [], loop.paths.scratch / "results.zip"
+        reaching: dict[str, dict[str, Sample]] = {part: {} for part in self.parts}
+
+        def results(run_source: RunSource) -> Iterator[tuple[str, Arrays]]:
+            for _, sample in loop.each_sample():
+
+                def note(part: str, inputs: Arrays, outputs: Arrays, sample: Sample = sample) -> None:
+                    recorder.add(sample, part, inputs)
+                    if len(reaching[part]) < _SAMPLES_TO_SPOIL:
+                        reaching[part][sample.key] = sample
+
+                finished = self._run(sample, loop.inputs(sample), run_source, note)
+                self._check_results(loop, sample, finished.outputs)
+                calls.append(finished.calls)
+                yield sample.key, {name: finished.outputs[name] for name in loop.outputs}
+
+        with self.models.running() as run_source:
+            write_archive(path, results(run_source))
+            archive = self.stack.enter_context(Archive(path))
+            recorder.require_every_call(self.driver.name, loop.data.items[0], len(loop.data.items))
+            usages = {part: self._usage(part, own, run_source) for part, own in recorder.recordings.items()}
+            unheard = [
+                part
+                for part, samples in reaching.items()
+                if not any(self._hears(part, loop, one, archive, max(calls), run_source) for one in samples.values())
+            ]
+        if len(unheard) == len(self.parts):
+            raise Problem(
+                f"{self.driver.name} returns the same whatever its engines give, so any engine would pass",
+                "Return what it computes from their outputs.",
+                details=[("tried", listing([one.label for one in reaching[unheard[0]].values()], 3))],
+            )
+        return SourcePass(archive, recorder, usages, max(calls), unheard)
+
+    def _run(
+        self, sample: Sample, values: dict[str, Any], run_source: RunSource, on_call: OnCall, most: int = MOST_CALLS
+    ) -> Finished:
+        def serve(part: str, arguments: Mapping[str, Any]) -> Arrays:
+            where = f"a call of {part or 'the engine'}"
+            signature = self._signature(part, arguments)
+            inputs = signature.bind(signature.flat(arguments, where), where)
+            model = self.parts[part].reference
+            outputs = run_source(model, inputs, where)
+            outputs = on_call(part, inputs, outputs) or outputs
+            return outputs if model.eager else {name: array.copy() for name, array in outputs.items()}
+
+        try:
+            return self.driver(values, serve, most)
+        except Problem as problem:
+            if sample.label not in problem.headline:
+                problem.headline = f"at {sample.label}: {problem.headline}"
+            raise
+
+    def _signature(self, part: str, arguments: Mapping[str, Any]) -> Signature:
+        model, forms, models = self.parts[part].reference, self.forms.setdefault(part, []), self.models
+        signature = model.signature_of_call(arguments) or next(iter(forms), None)
+        signature = signature or probing.signature(model, None, arguments, models.worker, models.plugins, models.paths)
+        if not any(signature is form for form in forms):
+            forms.append(signature)
+        return signature
+
+    def _check_results(self, loop: Loop, sample: Sample, outputs: Arrays) -> None:
+        if outputs.keys() != set(loop.outputs):
+            raise Problem(
+                f"at {sample.label}: {self.driver.name} returned {listing(list(outputs))}, "
+                f"and for another sample {listing(loop.outputs)}",
+                "Return the same keys for every sample.",
+            )
+        if spoiled := [name for name, array in outputs.items() if accuracy.has_nan(array)]:
+            raise Problem(
+                f'at {sample.label}: {self.driver.name} returned NaN in "{spoiled[0]}", with the source models',
+                "Nothing can be judged against NaN. Correct the sample or the function, or remove the sample.",
+            )
+        if sample.key in loop.witnessed and not agree(outputs, loop.witnessed[sample.key], strict=True):
+            raise Problem(
+                f"at {sample.label}: {self.driver.name} returns something else each time, with the source models",
+                "Make it repeat: seed any sampling inside it, for each sample, and return no times or counters.",
+                verdict=Verdict.NONDETERMINISTIC,
+            )
+
+    def _usage(self, part: str, recording: Recording, run_source: RunSource) -> Usage:
+        what, model = f'the part "{part}"' if part else "the model", self.parts[part].reference
+        signature = recorded_usage.one_signature(self.forms[part], recording, what)
+        shortened = {
+            frozenset(call.shapes): call for call in recording.kept() if len(call.shapes) < len(signature.inputs)
+        }
+        for call in shortened.values():
+            inputs = call.inputs()
+            expected = run_source(model, inputs, call.label)
+            try:
+                found = run_source(model, signature.completed(inputs), call.label)
+            except Problem:
+                found = {}
+            if len(found) != len(expected) or not agree(dict(zip(expected, found.values(), strict=True)), expected):
+                left_out = listing([name for name in signature.inputs if name not in inputs], 2)
+                raise Problem(
+                    f"{call.label} gives {what} no {left_out}, and zeros or empty arrays there change its outputs",
+                    f"Pass them in every call. Or: {recorded_usage.OWN_PART}",
+                )
+        declared = shapes.declared_spans(self.declared_shapes[part], signature)
+        return recorded_usage.usage_of(signature, recording, declared, self.models.paths.scratch / f"calls-{part}.zip")
+
+    def _hears(self, part: str, loop: Loop, sample: Sample, results: Archive, calls: int, run: RunSource) -> bool:
+        """Whether nonsense from this part changes what `run` returns."""
+        seeds = itertools.count()
+
+        def spoil(called: str, inputs: Arrays, outputs: Arrays) -> Arrays | None:
+            return {name: _nonsense(a, next(seeds)) for name, a in outputs.items()} if called == part else None
+
+        try:
+            with np.errstate(all="ignore"):
+                outputs = self._run(sample, loop.inputs(sample), run, spoil, calls).outputs
+        except Problem:
+            return True
+        return arrays_digest(outputs) != arrays_digest(results[sample.key])
+
+
+def _nonsense(array: Array, seed: int) -> Array:
+    if "float" in array.dtype.name:
+        size = 3 * float(np.abs(np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)).max(initial=1))
+        return np.asarray(np.random.default_rng(seed).uniform(-size, size, array.shape)).astype(array.dtype)
+    return np.asarray(array + " x" if array.dtype == object else array == 0).astype(array.dtype)

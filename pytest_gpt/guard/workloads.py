@@ -1,0 +1,159 @@
+"""From `data=`, `tolerance=` and `run=` to a workload."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_gpt.core.limits import Latency
+from pytest_gpt.core.matched import Span
+from pytest_gpt.core.part import Part
+from pytest_gpt.core.problem import Problem, undeclared
+from pytest_gpt.core.routes import for_parts
+from pytest_gpt.core.rules import rules_for, scores_in
+from pytest_gpt.data import samples, shapes
+from pytest_gpt.data.formats import Values
+from pytest_gpt.data.samples import Bound, ForModel, ForRun, Sample, Samples
+from pytest_gpt.data.signature import Signature
+from pytest_gpt.data.sources import Found, SampleSource
+from pytest_gpt.guard import probing
+from pytest_gpt.guard.declaration import Declaration
+from pytest_gpt.guard.source_loop import SourceLoop
+from pytest_gpt.guard.source_models import SourceModels
+from pytest_gpt.guard.supplied import SuppliedEngine
+from pytest_gpt.measure.driver import Driver
+from pytest_gpt.measure.loop import Loop
+from pytest_gpt.measure.one_call import OneCall
+from pytest_gpt.measure.workload import PartSource, Workload
+from pytest_gpt.store.pin import Pin
+
+_SHAPES_WITNESSED = 32
+
+
+@dataclass(frozen=True)
+class Read:
+    """A workload, and what of it goes into the matched set."""
+
+    workload: Workload
+    shapes: dict[str, Span]
+    witnesses: list[str]
+    selected: dict[str, list[bool]]
+    """For each latency that selects calls: whether it takes each call on the witnesses."""
+
+
+@dataclass(frozen=True)
+class WorkloadReader:
+    declared: Declaration
+    declared_parts: Mapping[str, Part]
+    parts: dict[str, PartSource]
+    selections: Mapping[str, Latency]
+    models: SourceModels
+    pin: Pin | None
+    stack: ExitStack
+
+    def read(self, supplied: SuppliedEngine | None) -> Read:
+        if self.declared.data is None:
+            raise undeclared("no data is declared, so there are no samples", "data", '"samples/*.npz"')
+        source = SampleSource("data", self.declared.data, self.models.paths)
+        return self._one_call(source, supplied) if self.declared.run is None else self._loop(source)
+
+    def _one_call(self, source: SampleSource, supplied: SuppliedEngine | None) -> Read:
+        found = iter(source)
+        head = next(found)
+        signature = self._signature(head[1], supplied)
+        judging = self._judging(list(signature.outputs))
+        declared = shapes.declared_spans(self.declared.shapes, signature)
+        bind = ForModel(signature, declared, self._truths, any(callable(score.on) for score in judging["scores"]))
+        data, holdout = self._sets(source, itertools.chain([head], found), bind)
+        pinned = self.pin.matched.shapes if self.pin else {}
+        spans = shapes.spans_for([*data.items, *(holdout.items if holdout else ())], declared, pinned)
+        workload = OneCall(data=data, holdout=holdout, stated=signature, spans=spans, **judging)
+        witnesses: list[Sample] = []
+        if self.selections:
+            by_key = sorted(data.items, key=lambda sample: sample.key)
+            every = list(shapes.by_shape(by_key).values())
+            firsts = [next(iter(workload.selected(name, by_key)), by_key[0]) for name in self.selections]
+            spread = [*every[:: len(every) // _SHAPES_WITNESSED + 1], every[-1], *by_key[:_SHAPES_WITNESSED]]
+            witnesses = self._witnesses(data, [*firsts, *spread])
+        for name in self.selections:
+            workload.traffic(name)  # It refuses one that selects nothing.
+        selected = {name: [bool(workload.selected(name, [one])) for one in witnesses] for name in self.selections}
+        return Read(workload, spans, [sample.key for sample in witnesses], selected)
+
+    def _signature(self, first: Values, supplied: SuppliedEngine | None) -> Signature:
+        """A truth is no input, unless the model cannot do without it."""
+        model, models = self.parts[""].reference, self.models
+
+        def of(values: Values) -> Signature:
+            found = model.signature(values)
+            return found or probing.signature(model, supplied, values, models.worker, models.plugins, models.paths)
+
+        try:
+            return of({name: value for name, value in first.items() if name not in self._truths})
+        except Problem as problem:
+            if self._truths.isdisjoint(first):
+                raise
+            try:
+                return of(first)
+            except Problem:
+                raise problem from None
+
+    def _loop(self, source: SampleSource) -> Read:
+        run, models = self.declared.run, self.models
+        assert callable(run)
+        data, holdout = self._sets(source, source, ForRun(self._truths))
+        driver = Driver(run, list(self.parts), models.worker.timeout)
+        declared_shapes = {name: part.shapes for name, part in self.declared_parts.items()}
+        spans: dict[str, Span] = {}
+        for name, own in declared_shapes.items():
+            spans |= for_parts([name], shapes.declared_spans(own, None))
+        loop = SourceLoop(driver, self.parts, declared_shapes, models, self.stack)
+        by_size = sorted(data.items, key=lambda sample: (sample.size, sample.key))
+        witnesses = self._witnesses(data, [by_size[0], by_size[-1]])
+        witnessed = loop.witness([(sample, data.values(sample)) for sample in witnesses], self.selections)
+        workload = Loop(
+            data=data,
+            holdout=holdout,
+            driver=driver,
+            take_source_pass=loop.take_pass,
+            witnessed_calls={part: list(forms) for part, forms in loop.forms.items()},
+            witnessed=witnessed.results,
+            **self._judging(list(next(iter(witnessed.results.values())))),
+        )
+        return Read(workload, spans, list(witnessed.results), witnessed.selected)
+
+    def _witnesses(self, data: Samples, otherwise: Sequence[Sample]) -> list[Sample]:
+        """The pin's, while they are all there."""
+        by_key, pinned = {sample.key: sample for sample in data.items}, self.pin.matched.witnesses if self.pin else []
+        keys = pinned if pinned and by_key.keys() >= set(pinned) else dict.fromkeys(one.key for one in otherwise)
+        return [by_key[key] for key in keys]
+
+    def _sets(
+        self, source: SampleSource, found: Iterable[Found], bind: Callable[[Values, str], Bound]
+    ) -> tuple[Samples, Samples | None]:
+        paths = self.models.paths
+        data = samples.spool(source, found, bind, paths.scratch, self.stack)
+        if self.declared.holdout is None:
+            return data, None
+        source = SampleSource("holdout", self.declared.holdout, paths)
+        return data, samples.spool(source, source, bind, paths.scratch, self.stack)
+
+    @property
+    def _truths(self) -> set[str]:
+        return {score.truth for score in scores_in(self.declared.tolerance) if score.truth is not None}
+
+    def _judging(self, outputs: list[str]) -> dict[str, Any]:
+        """The fields that all workloads have, less the samples."""
+        return {
+            "paths": self.models.paths,
+            "parts": self.parts,
+            "formats": self.models.worker.describe().formats,
+            "outputs": outputs,
+            "rules": rules_for(self.declared.tolerance, outputs),
+            "scores": scores_in(self.declared.tolerance),
+            "selections": self.selections,
+            "plugins": self.models.plugins,
+        }

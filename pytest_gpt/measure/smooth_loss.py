@@ -1,0 +1,56 @@
+"""A loss that grows evenly with an engine's error, for a search to steer by where the real one moves in jumps."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.measure.bench import Bench
+from pytest_gpt.measure.locks import untimed_use
+from pytest_gpt.store.engine import Engine
+
+_MOST_REPLAYS = 16
+_MOST_ELEMENTS = 1 << 16
+"""Of one output."""
+
+
+class SmoothLoss:
+    """On single calls, so no error builds up: the squared error of the worst output, over that output's variance."""
+
+    def __init__(self, bench: Bench, baseline: Engine) -> None:
+        self._bench = bench
+        self._expected = list(self._outputs(baseline))
+
+    def __call__(self, engine: Engine) -> float:
+        losses = [
+            max((_relative_error(outputs.get(name), array) for name, array in expected.items()), default=0.0)
+            for outputs, expected in zip(self._outputs(engine), self._expected, strict=True)
+        ]
+        return sum(losses) / len(losses)
+
+    def _outputs(self, engine: Engine) -> Iterator[Arrays]:
+        workload, worker = self._bench.workload, self._bench.worker
+        replays = [replay for label, replay in workload.traffic().every.items() if "holdout sample" not in label]
+        with untimed_use(worker), worker.load(engine, workload.plugins, fresh=False) as loaded:
+            for step in itertools.chain(*replays[:_MOST_REPLAYS]):
+                outputs, _ = worker.ask("serve", loaded.handle, step.part, step.inputs())
+                yield {name: _thinned(array) for name, array in outputs.items() if "float" in array.dtype.name}
+
+
+def _thinned(array: Array) -> Array:
+    """Less the mean of each long row, which neither a softmax nor a norm would see."""
+    wide = np.nan_to_num(array.astype(np.float32), nan=1e18, posinf=0, neginf=0)
+    if wide.ndim and wide.shape[-1] > 16:
+        wide -= wide.mean(axis=-1, keepdims=True)
+    return wide.reshape(-1)[:: wide.size // _MOST_ELEMENTS | 1].astype(np.float64)
+
+
+def _relative_error(output: Array | None, expected: Array) -> float:
+    if output is None or output.shape != expected.shape:
+        return 1.0
+    error = float(np.square(output - expected).sum()) / max(float(np.square(expected).sum()), 1e-30)
+    return min(error, 1e6) if math.isfinite(error) else 1e6

@@ -1,0 +1,51 @@
+"""Timing calls that several threads make at once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from pytest_gpt.backends import cpu
+from pytest_gpt.core.timing import Call
+
+_BURST_MS = 20
+_FEWEST_CALLS = 2
+"""For each client."""
+
+
+class Burst:
+    def __init__(self, clients: Sequence[Callable[[], object]], threads: ThreadPoolExecutor, calls: int | None) -> None:
+        """Without `calls`, it takes as many as make the start and the end of a burst count for little."""
+        self._clients = clients
+        self._threads = threads
+        self.calls = _FEWEST_CALLS * len(clients)
+        if calls is None:
+            ms = min(self().ms for _ in range(3))
+            calls = len(clients) * max(_FEWEST_CALLS, math.ceil(_BURST_MS / max(ms, 1e-3) / len(clients)))
+        self.calls = calls
+
+    def __call__(self) -> Call:
+        """The burst's time over the number of its calls."""
+        tickets = itertools.count()
+
+        def client(call: Callable[[], object]) -> float:
+            before = cpu.queue_wait_ms()
+            while next(tickets) < self.calls:
+                call()
+            return cpu.queue_wait_ms() - before
+
+        cpu_start, start = time.process_time(), time.perf_counter()
+        queued = sum(self._threads.map(client, self._clients))
+        ms, busy = (time.perf_counter() - start) * 1e3, (time.process_time() - cpu_start) * 1e3
+        # Clients that wait for each other's core lose nothing. Only core time that went elsewhere was lost.
+        lost = max(0.0, min(queued, usable_cores() * ms - busy))
+        waited = ms * lost / max(busy + lost, ms)
+        return Call(ms / self.calls, waited=waited / self.calls)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
