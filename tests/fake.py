@@ -51,6 +51,8 @@ class Script:
         self.sample_ms = lambda inputs: 0
         """What a sample adds to a call's time."""
         self.on_load = lambda label: None
+        self.building = None
+        """The model's file name without its suffix, during a build."""
         self.built = []
         self.timed = collections.Counter()
 
@@ -76,6 +78,7 @@ class FakeBackend(GraphBackend):
 
     def build(self, job):
         script, route = self.script, job.route
+        script.building = job.model.stem
         script.built.append(script.label(route))
         scale = math.prod(numpy_helper.to_array(weight).item() for weight in onnx.load(job.model).graph.initializer)
         facts = script.label(route), script.ms(route), script.loss(route), script.holdout_loss(route), scale
@@ -182,12 +185,12 @@ class Lab:
         }
         self.model()
 
-    def model(self, scale=1.0, layers=("only",)):
-        values = ["x", *(f"after {name}" for name in layers[:-1]), "y"]
+    def model(self, scale=1.0, layers=("only",), name="model"):
+        values = ["x", *(f"after {layer}" for layer in layers[:-1]), "y"]
         nodes = [helper.make_node("MatMul", [values[i], f"w{i}"], [values[i + 1]], n) for i, n in enumerate(layers)]
         weights = {f"w{index}": np.full((1, 1), 1.0 if index else float(scale)) for index in range(len(layers))}
         kind = (TensorProto.DOUBLE, ["rows", 1])
-        onnx.save(model_of(nodes, {"x": kind}, {"y": kind}, weights), self.path / "model.onnx")
+        onnx.save(model_of(nodes, {"x": kind}, {"y": kind}, weights), self.path / f"{name}.onnx")
 
     def declare(self, **keywords):
         self.keywords |= keywords

@@ -14,7 +14,7 @@ SENTENCES = (Path(__file__).parent / "sentences.txt").read_text().splitlines()
 
 def prompts(sentences):
     tokenizer = AutoTokenizer.from_pretrained(NAME)
-    return [{"prompt": np.array([tokenizer.encode(sentence)])} for sentence in sentences]
+    return [{"prompt": np.array([tokenizer.encode(sentence)[:-3]])} for sentence in sentences]
 
 
 def generate(engine, sample):
@@ -28,20 +28,21 @@ def generate(engine, sample):
 
 def perplexity(source_logits, logits):
     """Of the source model's text, as the engine rates it."""
-    return np.exp(np.mean([np.logaddexp.reduce(row) - row[true.argmax()] for true, row in zip(source_logits, logits)]))
+    pairs = zip(source_logits, logits, strict=True)
+    return np.exp(np.mean([np.logaddexp.reduce(row) - row[true.argmax()] for true, row in pairs]))
 
 
 @pytest.mark.trt_tune(
     model=lambda: AutoModelForCausalLM.from_pretrained(NAME),
     run=generate,
-    data=lambda: prompts(SENTENCES[:8]),
+    data=lambda: prompts(SENTENCES[1:9]),
     tolerance=[{"logits": Tolerance("kl", 0.05)}, Score(perplexity, on="logits", max_drop=0.2, lower_is_better=True)],
     latency=[
         Latency(budget_ms=200, when=lambda inputs: inputs["input_ids"].size > 1, name="first token"),
         Latency(budget_ms=50, when=lambda inputs: inputs["input_ids"].size == 1, name="later tokens"),
     ],
-    routes="-ort:intra_op_num_threads=1 -precision=[fp32|int8]",
+    routes="auto -ort:intra_op_num_threads=1 -int8:mode=dynamic",
     backend="onnxruntime",
 )
 def test_generation(trt_engine):
-    assert len(generate(trt_engine, prompts(["The meaning of life is"])[0])["tokens"]) == NEW_TOKENS
+    assert len(generate(trt_engine, prompts(SENTENCES[-1:])[0])["tokens"]) == NEW_TOKENS

@@ -20,10 +20,9 @@ def fetch(name):
 def encode(sentences):
     """One sample for each sentence, so that the worst sentence decides."""
     tokenizer = Tokenizer.from_file(fetch("tokenizer.json"))
-    tokenizer.padding = None
-    compiled = tokenizer.compile()
+    tokenizer.no_padding()
     for sentence in sentences:
-        ids = np.array([compiled.encode(sentence).ids], dtype=np.int64)
+        ids = np.array([tokenizer.encode(sentence).ids], dtype=np.int64)
         yield {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 

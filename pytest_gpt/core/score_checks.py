@@ -84,7 +84,8 @@ def _constants(scored: ScoredSet) -> Rows:
     rows = scored.source
     if isinstance(rows[0], np.ndarray) and rows[0].dtype.kind in "fiub":
         alike = [row for row in rows if np.shape(row) == rows[0].shape]
-        return [np.zeros_like(rows[0]), np.mean(alike, axis=0).astype(rows[0].dtype), *rows[:_CONSTANTS]]
+        mean, ends = sum(row / len(alike) for row in alike), [end(alike, key=np.sum) for end in (min, max)]
+        return [np.zeros_like(rows[0]), np.asarray(mean).astype(rows[0].dtype), *ends, *rows[:_CONSTANTS]]
     if not all(isinstance(row, str | int | float) for row in rows):
         return rows[:_CONSTANTS]
     plain: list[Any] = [row for row in (*rows, *scored.truth) if type(row) is type(rows[0])]

@@ -23,7 +23,7 @@ from pytest_gpt.guard import probing
 from pytest_gpt.guard.modules import agree
 from pytest_gpt.guard.source_models import RunSource, SourceModels
 from pytest_gpt.measure import recorded_usage
-from pytest_gpt.measure.driver import MOST_CALLS, Driver, Finished
+from pytest_gpt.measure.driver import Driver, Finished
 from pytest_gpt.measure.loop import Loop, SourcePass
 from pytest_gpt.measure.recording import Recording
 from pytest_gpt.measure.traffic import is_selected
@@ -104,7 +104,7 @@ class SourceLoop:
         return SourcePass(archive, recorder, usages, max(calls), unheard)
 
     def _run(
-        self, sample: Sample, values: dict[str, Any], run_source: RunSource, on_call: OnCall, most: int = MOST_CALLS
+        self, sample: Sample, values: dict[str, Any], run_source: RunSource, on_call: OnCall, most: int | None = None
     ) -> Finished:
         def serve(part: str, arguments: Mapping[str, Any]) -> Arrays:
             where = f"a call of {part or 'the engine'}"

@@ -51,8 +51,9 @@ class Driver:
     def name(self) -> str:
         return f"{function_name(self.run)}()"
 
-    def __call__(self, sample: dict[str, Any], serve: Serve, most_calls: int = MOST_CALLS) -> Finished:
+    def __call__(self, sample: dict[str, Any], serve: Serve, most_calls: int | None = None) -> Finished:
         """A fault of `run` is a Problem. What `serve` raises passes through, and `run` never sees it."""
+        most_calls = most_calls or MOST_CALLS
         requests: queue.SimpleQueue[tuple[str, Mapping[str, Any], Future[Arrays]] | None] = queue.SimpleQueue()
         ended, result = threading.Event(), Future[object]()
 

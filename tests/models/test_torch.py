@@ -105,11 +105,13 @@ def test_plain_modules_variants_and_mistakes(project):
         def test_j_wrapped_with_kwargs_and_names_that_clash(trt_engine):
             np.testing.assert_allclose(trt_engine(x=x, state=x, gain=-x)["output_state"], x - x * x, atol=1e-5)
 
-        @pytest.mark.trt_tune(model=torch.compile(Cell(), backend="eager"), data={{"x": x, "state": None}})
-        def test_k_compiled_with_none(): pass
+        @pytest.mark.trt_tune(model=torch.compile(Cell(), backend="eager"), data={{"x": x, "state": 2.0, "gain": 3}})
+        def test_k_compiled_with_numbers(): pass
     """)
     project.model(parsed("g (float[n, 32] x) => (float[n, 32] y) { y = Tanh (x) }"), "tanh.onnx")
     run = project.run("--trt-update", "-W", "error", "--show-capture=no", subprocess=True)
     run.says("/0/Gemm", "Branching cannot be exported to ONNX", "Sequential.forward() raised RuntimeError")
-    run.says("TorchScript module cannot be exported", "LazyLinear has lazy weights", "state=None")
-    assert [guard["verdict"] == "ok" for guard in run.guards] == [letter in "abfij" for letter in "abcdefghijk"]
+    run.says(
+        "TorchScript module cannot be exported", "LazyLinear has lazy weights", "in forward (Branching)", "torch.cond"
+    )
+    assert [guard["verdict"] == "ok" for guard in run.guards] == [letter in "abfijk" for letter in "abcdefghijk"]
