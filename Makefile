@@ -8,9 +8,9 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python example_project/demo.py
 
 minilm: .venv-demo/installed
-	.venv-demo/bin/python -m pip install -q -r example_project/pretrained/requirements.txt
-	cd example_project && ../.venv-demo/bin/python -m pytest pretrained -v --trt-update --trt-update-in-ci
-	cd example_project && ../.venv-demo/bin/python -m pytest pretrained
+	.venv-demo/bin/python -m pip install -q huggingface_hub tokenizers
+	cd example_project && ../.venv-demo/bin/python -m pytest pretrained/test_minilm.py -v --trt-update --trt-update-in-ci
+	cd example_project && ../.venv-demo/bin/python -m pytest pretrained/test_minilm.py
 
 # The tests start hundreds of processes, which may not be allowed to write bytecode themselves.
 test: .venv/installed

@@ -17,7 +17,7 @@ CONDITIONS = ("quiet", "steady", "bursts")
 @contextmanager
 def added_load(condition: str, gpu: bool) -> Iterator[None]:
     """One busy process for each core, half of them streaming memory; or one that streams the GPU's memory."""
-    kinds = [_on_gpu] if gpu else [(_computing, _streaming)[core % 2] for core in range(os.cpu_count() or 2)]
+    kinds = [_on_gpu] if gpu else [(_computing, _streaming)[core % 2] for core in range(len(os.sched_getaffinity(0)))]
     context = multiprocessing.get_context("spawn")
     processes = [context.Process(target=_work, args=(kind, condition == "bursts"), daemon=True) for kind in kinds]
     processes = [] if condition == "quiet" else processes

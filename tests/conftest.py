@@ -26,9 +26,10 @@ hypothesis.settings.load_profile("quick")
 @pytest.fixture
 def project(pytester, monkeypatch):
     """A user's project, with a small model and four samples."""
-    for name in ("CI", "GITHUB_ACTIONS", "PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER"):
+    for name in ("CI", "GITHUB_ACTIONS", "PYTEST_XDIST_WORKER"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:anyio -p no:huggingface_hub")  # They would slow every start.
     return Project(pytester)
 
 

@@ -1,5 +1,6 @@
 """A pretrained sentence encoder, judged on the embedding that its users see. It downloads 90 MB, once."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,9 @@ def fetch(name):
 
 def encode(sentences):
     """One sample for each sentence, so that the worst sentence decides."""
-    tokenizer = Tokenizer.from_file(fetch("tokenizer.json"))
-    tokenizer.no_padding()
+    settings = json.loads(Path(fetch("tokenizer.json")).read_bytes())
+    tokenizer = Tokenizer.from_str(json.dumps({**settings, "padding": None}))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From tokenizers 1.0 on.
     for sentence in sentences:
         ids = np.array([tokenizer.encode(sentence).ids], dtype=np.int64)
         yield {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}

@@ -12,7 +12,7 @@ from pytest_gpt import Latency, Score
 
 NAME, MOST_TOKENS = "google-t5/t5-small", 32
 PAIRS = [line.split("\t") for line in (Path(__file__).parent / "translations.tsv").read_text("utf-8").splitlines()]
-model = cache(lambda: AutoModelForSeq2SeqLM.from_pretrained(NAME))
+model = cache(lambda: AutoModelForSeq2SeqLM.from_pretrained(NAME, attn_implementation="eager"))
 tokenizer = cache(lambda: AutoTokenizer.from_pretrained(NAME))
 
 

@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pytest_gpt.core.problem import counted
+
 _RANKED = 10
 
 
@@ -38,6 +40,29 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.subject} {self.fault or f'has {self.metric} loss {self.loss:.3g}, limit {self.limit:g}'}"
+
+
+@dataclass(frozen=True)
+class ScoreResult:
+    """`low` and `high` are the 95% interval of `drop`, which is positive where the engine is worse."""
+
+    name: str
+    set: str
+    rows: int
+    score: float
+    source: float
+    drop: float
+    bar: float
+    """The worst score that passes."""
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        interval = "" if self.low is None else f" (95% interval {self.low:.3g} to {self.high:.3g})"
+        return (
+            f"{self.name} is {self.score:.4g}, the source model's {self.source:.4g}, limit {self.bar:.4g}; "
+            f"drop {self.drop:.3g}{interval} on {counted(self.rows, 'row')} of the {self.set}"
+        )
 
 
 class AccuracySummary:

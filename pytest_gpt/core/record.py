@@ -8,10 +8,10 @@ from typing import Any
 from pytest_gpt.core.advice import Step
 from pytest_gpt.core.budget import Budget
 from pytest_gpt.core.creep import Creep, Drift
+from pytest_gpt.core.findings import ScoreResult
 from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.race import Race
-from pytest_gpt.core.score import ScoreResult
 from pytest_gpt.core.specs import Footprint
 from pytest_gpt.core.verdicts import GateName, Outcome, Status, Verdict
 

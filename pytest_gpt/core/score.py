@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pytest_gpt.core.advice import Step
-from pytest_gpt.core.findings import Finding
+from pytest_gpt.core.findings import Finding, ScoreResult
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.limits import Score
 from pytest_gpt.core.metrics import Arrays
@@ -24,29 +24,6 @@ _RESAMPLES, _FEWEST_RESAMPLES, _RESAMPLING_SECONDS = 1000, 100, 1.0
 _SAMPLES_TO_RESAMPLE = 20
 """The rows of one sample go together, so whole samples are drawn where there are enough."""
 _ROUNDING = 1e-9
-
-
-@dataclass(frozen=True)
-class ScoreResult:
-    """`low` and `high` are the 95% interval of `drop`, which is positive where the engine is worse."""
-
-    name: str
-    set: str
-    rows: int
-    score: float
-    source: float
-    drop: float
-    bar: float
-    """The worst score that passes."""
-    low: float | None = None
-    high: float | None = None
-
-    def __str__(self) -> str:
-        interval = "" if self.low is None else f" (95% interval {self.low:.3g} to {self.high:.3g})"
-        return (
-            f"{self.name} is {self.score:.4g}, the source model's {self.source:.4g}, limit {self.bar:.4g}; "
-            f"drop {self.drop:.3g}{interval} on {counted(self.rows, 'row')} of the {self.set}"
-        )
 
 
 def name_of(score: Score) -> str:

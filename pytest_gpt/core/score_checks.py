@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from pytest_gpt.core.findings import ScoreResult
 from pytest_gpt.core.problem import Problem, counted
-from pytest_gpt.core.score import Rows, ScoredSet, ScoreResult, is_same_row, name_of
+from pytest_gpt.core.score import Rows, ScoredSet, is_same_row, name_of
 
 _CONSTANTS = 4
 _UNSEEN_ROWS = 3

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pytest_gpt.core import accuracy
-from pytest_gpt.core.findings import AccuracySummary
+from pytest_gpt.core.findings import AccuracySummary, ScoreResult
 from pytest_gpt.core.metrics import Arrays
-from pytest_gpt.core.score import ScoredSet, ScoreResult
+from pytest_gpt.core.score import ScoredSet
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.measure.workload import Workload
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
+from pytest_gpt.core.findings import ScoreResult
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Record, Trial
-from pytest_gpt.core.score import ScoreResult
 from pytest_gpt.report import terminal
 from pytest_gpt.report.run import Run
 from pytest_gpt.report.spelling import PYTHON

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt.core.creep import Creep, Drift
+from pytest_gpt.core.findings import ScoreResult
 from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Trial
 from pytest_gpt.core.routes import PART_NAME
 from pytest_gpt.core.schema import FORMAT_2, UNLESS_EMPTY, from_plain, overlaid, to_plain, unknown_keys
-from pytest_gpt.core.score import ScoreResult
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import documents, files
 from pytest_gpt.store.engine import MOST_FILES, check_names, exported_names

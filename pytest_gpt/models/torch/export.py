@@ -46,9 +46,10 @@ def _to_onnx(
             return tuple(call(self.inner, dict(zip(example, tensors, strict=True))).values())
 
     arguments, dynamic = _traced_with(example, spans)
-    log = logging.getLogger("torch.onnx")
-    level = log.level
-    log.setLevel(logging.ERROR)  # It warns of every optional package that is not installed.
+    # One warns of every optional package that is not installed. The other would fill a failure with empty lines.
+    levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "torch.__trace"))}
+    for log in levels:
+        log.setLevel(logging.ERROR)
     try:
         program = torch.onnx.export(
             Positional(),
@@ -65,7 +66,8 @@ def _to_onnx(
         advice = "Make torch.onnx.export(..., dynamo=True) work on it, or export it yourself and give the ONNX file."
         raise export_failure(module, list(example), error, " to ONNX", advice) from None
     finally:
-        log.setLevel(level)
+        for log, level in levels.items():
+            log.setLevel(level)
     _name_nodes(model.graph)
     aliases = _own_names_of_convolutions(model.graph)
     onnx_files.save(model, folder / "model.onnx")
