@@ -1,7 +1,7 @@
 """A pretrained example, tuned, checked and replayed; and what a check of single steps would have hidden.
 
-For the last, the example's loop runs on the fp32 engines while int8 ones get the same inputs on the side. Then it runs on
-the int8 ones. `--folder` keeps the pins, for `generation_costs.py` or for another run.
+For the last, the example's loop runs on the fp32 engines while int8 ones get the same inputs on the side.
+Then it runs on the int8 ones. `--folder` keeps the pins for another run.
 """
 
 from __future__ import annotations

@@ -85,6 +85,8 @@ class Sweep:
         self._kept = kept
         self._seconds: list[float] = []
         self._smooth: SmoothLoss | None = None
+        self._priced = 0
+        """How many routes were built only for their smooth loss."""
 
     def run(self, pinned_route: str | None) -> None:
         with suppress(OutOfTime):
@@ -129,6 +131,7 @@ class Sweep:
         if self._is_out_of_time():
             raise OutOfTime
         self._progress.route(self._position())
+        self._priced += 1
         start = time.monotonic()
         try:
             with self.bench.worker.one_timeout(), TemporaryDirectory(dir=self.bench.workload.paths.scratch) as folder:
@@ -301,7 +304,7 @@ class Sweep:
             left = min(left, self._limits.budget - sum(self._seconds))
         knobs = parse_route(best.route) if best else {}
         return Position(
-            min(len(self.rows) + 1, len(self.planned)),
+            min(len(self.rows) + 1, len(self.planned)) + self._priced,
             None if strategy.adaptive else len(self.planned),
             text_of({knob: v for knob, v in knobs.items() if v != strategy.baseline.get(knob)}) if best else None,
             self.speedup(best) if best else None,
