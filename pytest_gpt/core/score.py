@@ -20,7 +20,9 @@ from pytest_gpt.core.problem import Problem, counted, reason, user_code
 
 Rows = list[Any]
 
-_RESAMPLES, _FEWEST_RESAMPLES, _RESAMPLING_SECONDS = 1000, 100, 1.0
+_MOST_DRAWS, _FEWEST_DRAWS = 1000, 20
+_SECONDS_FOR = {200: 1.0, 0: 15.0}
+"""With this many draws, the bootstrap ends after that time."""
 _SAMPLES_TO_RESAMPLE = 20
 """The rows of one sample go together, so whole samples are drawn where there are enough."""
 _ROUNDING = 1e-9
@@ -159,7 +161,7 @@ class ScoredSet:
         )
 
     def interval(self) -> tuple[float, float] | None:
-        """Of the drop, by a paired bootstrap. None if the metric fails on most draws."""
+        """Of the drop, by a paired bootstrap. None if the metric fails on most draws, or is too slow for them."""
         drops: list[float] = []
         if all(
             ours is theirs or is_same_row(ours, theirs) for ours, theirs in zip(self.engine, self.source, strict=True)
@@ -169,9 +171,9 @@ class ScoredSet:
         for count, chosen in enumerate(self._draws(), 1):
             ours, theirs = (self.value_or_none(side, chosen) for side in (self.engine, self.source))
             drops += [] if ours is None or theirs is None else [self.worse_by(ours, theirs)]
-            if count >= _FEWEST_RESAMPLES and time.monotonic() > start + _RESAMPLING_SECONDS:
+            if any(count >= draws and time.monotonic() > start + seconds for draws, seconds in _SECONDS_FOR.items()):
                 break
-        if len(drops) < count / 2:
+        if len(drops) < max(count / 2, _FEWEST_DRAWS):
             return None
         low, high = np.quantile(drops, [0.025, 0.975])
         return float(low), float(high)
@@ -181,7 +183,7 @@ class ScoredSet:
         units = [rows for _, rows in self.samples]
         if len(units) < _SAMPLES_TO_RESAMPLE:
             units = [range(row, row + 1) for row in range(len(self.truth))]
-        for _ in range(_RESAMPLES):
+        for _ in range(_MOST_DRAWS):
             yield [row for unit in rng.randint(len(units), size=len(units)) for row in units[unit]]
 
     def _culprit(self, rows: Rows) -> str:

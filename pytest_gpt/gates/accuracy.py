@@ -10,7 +10,7 @@ from pytest_gpt.core.findings import AccuracySummary
 from pytest_gpt.core.flat_columns import FlatColumns
 from pytest_gpt.core.record import Figures, GateResult, SampleLoss
 from pytest_gpt.core.score_checks import too_few_rows
-from pytest_gpt.core.verdicts import GateName, Status, Verdict
+from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
 from pytest_gpt.data.samples import Samples
 from pytest_gpt.gates.gate import Candidate, Incumbent
 from pytest_gpt.measure.bench import Bench
@@ -31,8 +31,11 @@ class AccuracyGate:
         flat = FlatColumns()
         judge = bench.accuracy(candidate.engine, self.references, self.sets, flat)
         summary, warnings, scores = judge.summary, flat.warnings(), []
+        pinned = incumbent.pin.scores if incumbent and candidate.origin is Origin.PINNED else []
         for scored, found in judge.scores if self.reported else ():
-            low, high = scored.interval() or (None, None)
+            # A pin's interval still holds where nothing else differs, and drawing it again can take seconds.
+            known = [old for old in pinned if replace(old, low=None, high=None) == found]
+            low, high = (known[0].low, known[0].high) if known else scored.interval() or (None, None)
             scores.append(replace(found, low=low, high=high))
             warnings += filter(None, [too_few_rows(scored, scores[-1])])
         if summary.passed and summary.worst and (share := summary.worst.share) > SAFE_SHARE:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from pytest_gpt.core import budget, timing
 from pytest_gpt.core.budget import Budget
-from pytest_gpt.core.race import Loader, PairedTimer
+from pytest_gpt.core.race import WARM_UP, Loader, PairedTimer
 from pytest_gpt.core.timing import Call
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.measure import locks, survey
@@ -32,6 +32,8 @@ class TimedCalls:
         self._pinned_shapes = pinned_shapes
         self._selection = selection
         self._clients = clients
+        self._brief = isinstance(workload, Loop)
+        """A loop's models are large and its calls dear, so no more is timed than a verdict needs."""
         self._timed: dict[str, Replay] | None = None
         self._bursts: dict[str, list[int]] = {}
         self.only_pinned_shapes = False
@@ -68,7 +70,7 @@ class TimedCalls:
         """Timed calls at each shape."""
         timed = self.timed(engine)
         loader = self._loader([(self._worker, engine)], timed, warm=True)
-        runs = [budget.time_alone(loader, len(timed), count) for _ in range(loads)]
+        runs = [budget.time_alone(loader, len(timed), count, 1 if self._brief else WARM_UP) for _ in range(loads)]
         pooled = [list(itertools.chain(*parts)) for parts in zip(*runs, strict=True)]
         return dict(zip(timed, pooled, strict=True))
 
@@ -76,12 +78,12 @@ class TimedCalls:
         """At the timed shapes, and at the slowest of all calls: time can depend on the values too."""
         usual, every = self.timed(engine), self.traffic.every
         timed = dict(usual)
-        if len(every) > len(usual):
+        if len(every) > len(usual) and not (self._brief and self.only_pinned_shapes):
             with self._rough_times(engine) as rough_ms:
                 slowest, _ = survey.slowest(list(every), lambda label: rough_ms(every[label]))
             timed |= {} if every[slowest] in usual.values() else {slowest: every[slowest]}
-        brief = isinstance(self._workload, Loop)
-        result, pooled = budget.gate(self.alone(engine, timed), dict.fromkeys(timed, limit_ms), percentile, brief=brief)
+        loader = self._loader([(self._worker, engine)], timed, warm=self._brief)
+        result, pooled = budget.gate(loader, dict.fromkeys(timed, limit_ms), percentile, brief=self._brief)
         return result, dict(zip(usual, pooled, strict=False))
 
     def prepare(self, loaded: Loaded, label: str, replay: Replay) -> None:
@@ -110,7 +112,7 @@ class TimedCalls:
     def _loader(
         self, sides: Sequence[tuple[Worker, Engine]], timed: Mapping[str, Replay], warm: bool = False
     ) -> Loader:
-        """With `warm`, the first load takes an engine that is still loaded. No gate's verdict rests on such a load."""
+        """With `warm`, the first load takes an engine that is still loaded. No race's verdict rests on such a load."""
         count = itertools.count()
 
         @contextmanager
