@@ -62,7 +62,7 @@ def guards(folder: Path, flag: str, baseline: bool = False) -> list[dict]:
     return found
 
 
-def lane(cores: list[int], rounds: int, count: int) -> dict[str, list[dict]]:
+def lane(cores: list[int], conditions: list[str], count: int) -> dict[str, list[dict]]:
     os.sched_setaffinity(0, cores)
     found: dict[str, list[dict]] = {condition: [] for condition in CONDITIONS}
     with tempfile.TemporaryDirectory() as name:
@@ -73,7 +73,7 @@ def lane(cores: list[int], rounds: int, count: int) -> dict[str, list[dict]]:
         (folder / "test_gate.py").write_text(TESTS.format(count=count))
         (folder / "pytest.ini").touch()
         guards(folder, "--trt-update", baseline=True)
-        for condition in CONDITIONS * rounds:
+        for condition in conditions:
             with added_load(condition, gpu=False):
                 found[condition] += guards(folder, "--trt-replay")
     return found
@@ -84,15 +84,19 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=100, help="for each condition and engine")
     parser.add_argument("--round", type=int, default=5, help="trials before the next condition takes its turn")
     parser.add_argument("--lanes", type=int, default=1)
+    parser.add_argument("--conditions", nargs="+", choices=CONDITIONS, default=list(CONDITIONS))
     given = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))
     width, rounds = len(cores) // given.lanes, -(-given.trials // (given.lanes * given.round))
     with ProcessPoolExecutor(given.lanes) as pool:
-        running = [pool.submit(lane, cores[at * width :][:width], rounds, given.round) for at in range(given.lanes)]
+        running = [
+            pool.submit(lane, cores[at * width :][:width], given.conditions * rounds, given.round)
+            for at in range(given.lanes)
+        ]
         lanes = [one.result() for one in running]
     print(lanes[0]["quiet"][0]["platform"], f"{width} cores a lane")
     print("| condition | false alarms | misses | inconclusive | median drop |\n|---|---|---|---|---|")
-    for condition in CONDITIONS:
+    for condition in given.conditions:
         found = [guard for one in lanes for guard in one[condition]]
         same, slower = ([g["races"]["throughput"] for g in found if kind in g["test"]] for kind in ("same", "slower"))
         counts = [

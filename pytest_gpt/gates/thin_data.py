@@ -53,7 +53,7 @@ def _of_calls(workload: OneCall) -> Iterator[str]:
     if workload.holdout and (repeats := sum(seen.issuperset(_rows(workload, one)) for one in workload.holdout.items)):
         total = counted(len(workload.holdout.items), "holdout sample")
         yield f"thin data: {repeats} of {total} also in the tuning data"
-    elif workload.holdout and _nearly_repeats(workload.data, workload.holdout):
+    elif workload.holdout and _nearly_repeats(workload, workload.holdout):
         yield "thin data: most of the holdout nearly equals rows of the tuning data; hold out other inputs"
     for name, covered in shapes.spans_for([sample for _, sample in workload.each_sample()], {}, {}).items():
         declared = workload.spans[name]
@@ -80,10 +80,10 @@ def _hash(array: Array) -> int:
     return hash((array.shape, tuple(array.flat) if array.dtype == object else array.tobytes()))
 
 
-def _nearly_repeats(data: Samples, holdout: Samples) -> bool:
+def _nearly_repeats(workload: Workload, holdout: Samples) -> bool:
     """Whether most rows of the holdout are far nearer to one of the data's than those are to each other."""
-    known = np.array(list(itertools.islice(_sketches(data), _MOST_SKETCHES)))
-    held = np.array(list(itertools.islice(_sketches(holdout), _MOST_HELD_OUT)))
+    known = np.array(list(itertools.islice(_sketches(workload, workload.data), _MOST_SKETCHES)))
+    held = np.array(list(itertools.islice(_sketches(workload, holdout), _MOST_HELD_OUT)))
     if len(known) < 2 or not len(held):
         return False
     probed = range(0, len(known), max(1, len(known) // _MOST_HELD_OUT))
@@ -93,16 +93,17 @@ def _nearly_repeats(data: Samples, holdout: Samples) -> bool:
     return bool(apart) and bool(np.median(nearest) < _NEARLY * np.median(apart))
 
 
-def _sketches(part: Samples) -> Iterator[Array]:
+def _sketches(workload: Workload, part: Samples) -> Iterator[Array]:
     """Each row's floats, folded with fixed signs into a few numbers. That roughly keeps the distances between rows."""
     for sample in part.items:
-        arrays = [
-            array for _, array in sorted(part.inputs(sample).items()) if "float" in array.dtype.name and array.size
-        ]
+        arrays = {name: a for name, a in sorted(part.inputs(sample).items()) if "float" in a.dtype.name and a.size}
         if not arrays:
             return
-        count = len(arrays[0]) if arrays[0].ndim > 1 else 1
-        batched = [array.reshape(count, -1) for array in arrays if count == 1 or array.shape[:1] == (count,)]
+        batch = workload.batch(sample)
+        by_row = [
+            np.moveaxis(a, batch.axes[name], 0) for name, a in arrays.items() if name in batch.axes and a.ndim > 1
+        ]
+        batched = [a.reshape(batch.rows, -1) for a in by_row] or [a.reshape(1, -1) for a in arrays.values()]
         rows = np.nan_to_num(np.concatenate(batched, axis=1)[:_MOST_ROWS].astype(np.float32), posinf=0, neginf=0)
         rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % _SKETCH)))
         rows *= np.random.RandomState(0).choice(np.array([-1, 1], np.float32), rows.shape[1])

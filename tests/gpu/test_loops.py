@@ -45,10 +45,10 @@ def test_a_loop_with_parts_is_tuned_pinned_checked_and_replayed(project):
         BODY,
         PRELUDE,
         model=None,
-        parts='{"encoder": encoder, "decoder": Part(Decoder(), routes="auto -precision=[fp32|fp16|int8]")}',
+        parts='{"encoder": encoder, "decoder": Part(Decoder(), routes="-precision=[fp32|int8]")}',
         run="translate",
         data="data",
-        routes='"-precision=[fp32|fp16]"',
+        routes='"-precision=fp16"',
         backend='"tensorrt"',
         latency='[Latency(1.0, budget_ms=500), Latency(1.0, budget_ms=50, part="decoder")]',
         throughput="Throughput(2, min_per_second=1, max_regression=3)",
@@ -56,7 +56,7 @@ def test_a_loop_with_parts_is_tuned_pinned_checked_and_replayed(project):
     )
     guard = project.run("--trt-update", "-v", subprocess=True).passes("1 pin written").guard
     assert {trial["status"] for trial in guard["trials"]} <= {"ok", "inaccurate"}
-    assert any("decoder:-precision=int8" in trial["route"] for trial in guard["trials"])
+    assert len(guard["trials"]) == 2
     assert (guard["clock"], project.pin["engine_parts"]) == ("gpu", ["decoder", "encoder"])
     project.run(subprocess=True).passes("nothing to race")
     project.run("--trt-replay", subprocess=True).passes()

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pytest_gpt.backends import cpu
 from pytest_gpt.core.timing import Call
 
-_BURST_MS = 20
+_BURST_MS = 10
 _FEWEST_CALLS = 2
 """For each client."""
 
