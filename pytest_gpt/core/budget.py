@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from pytest_gpt.core import timing
 from pytest_gpt.core.race import MOST_LOADS, WARM_UP, Loader
+from pytest_gpt.core.text import rounded
 from pytest_gpt.core.timing import Call
 from pytest_gpt.core.verdicts import Timing
 
@@ -30,8 +31,8 @@ class Budget:
 
     def __str__(self) -> str:
         return (
-            f"p{self.percentile:g} is {self.ms:.3g} ms ({self.low_ms:.3g}-{self.high_ms:.3g}), "
-            f"limit {self.limit_ms:.3g} ms"
+            f"p{self.percentile:g} is {rounded(self.ms)} ms ({rounded(self.low_ms)}-{rounded(self.high_ms)}), "
+            f"limit {rounded(self.limit_ms)} ms"
         )
 
 

@@ -13,6 +13,7 @@ from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.race import Race
 from pytest_gpt.core.specs import Footprint
+from pytest_gpt.core.text import rounded
 from pytest_gpt.core.verdicts import GateName, Outcome, Status, Verdict
 
 SUPPLIED_ROUTE = "(supplied)"
@@ -55,7 +56,7 @@ class Rate:
 
     def __str__(self) -> str:
         floor = f", limit {self.floor:g}" if self.floor else ""
-        return f"{float(f'{self.per_second:.4g}'):g} a second with {counted(self.clients, 'client')}{floor}"
+        return f"{rounded(self.per_second)} a second with {counted(self.clients, 'client')}{floor}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.schema import UNLESS_EMPTY
+from pytest_gpt.core.text import rounded
 
 _ROUNDING = 0.01
 
@@ -132,7 +133,7 @@ class Footprint:
 
     def over(self, limits: Footprint) -> list[str]:
         return [
-            f"{what} {taken:.4g} {unit}, limit {most:g} {unit}"
+            f"{what} {rounded(taken, 4)} {unit}, limit {most:g} {unit}"
             for name, (_, what, unit) in _MEASURES.items()
             if (most := getattr(limits, name)) and (taken := getattr(self, name) or 0) > most
         ]
@@ -147,7 +148,9 @@ class Footprint:
 
     def __str__(self) -> str:
         taken = [(noun, getattr(self, name), unit) for name, (noun, _, unit) in _MEASURES.items()]
-        return ", ".join(f"{noun} {size:.4g} {unit}" for noun, size, unit in taken if size is not None) or "none"
+        return (
+            ", ".join(f"{noun} {rounded(size, 4)} {unit}" for noun, size, unit in taken if size is not None) or "none"
+        )
 
 
 _MEASURES = {

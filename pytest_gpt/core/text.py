@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(" ", _ESCAPES.sub("", text))
 
 
+def rounded(value: float, digits: int = 3) -> str:
+    """Without an exponent for thousands."""
+    return f"{value:.0f}" if 10**digits <= value < 1e9 else f"{value:.{digits}g}"
+
+
 def one_line(text: str) -> str:
     """Printable, and with no line break that could start a line that reads as ours."""
     return " ".join(printable(text).splitlines())
