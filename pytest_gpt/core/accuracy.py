@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +12,7 @@ from pytest_gpt.core.findings import Finding
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.limits import POOLED_METRICS
 from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.plain_values import for_user
 from pytest_gpt.core.problem import Problem, listing, nearest, reason, user_code
 from pytest_gpt.core.rules import Rule
 
@@ -99,8 +99,8 @@ def has_nan(array: Array) -> bool:
 
 
 def _copies(arrays: Arrays) -> dict[str, Array]:
-    """The sample of a `run=` has more than arrays."""
-    return {name: copy.deepcopy(value) for name, value in arrays.items()}
+    """What a `run=` takes and returns is more than arrays."""
+    return {name: for_user(value) for name, value in arrays.items()}
 
 
 def _fault(name: str, output: Array, reference: Array) -> tuple[str, str] | None:

@@ -156,7 +156,7 @@ class MatchedSet:
     parts: list[str] = field(default_factory=list, metadata=UNLESS_EMPTY)
     """With these, `model` is by part, and `routes`, `groups` and `shapes` have the part before each name."""
     witnesses: list[str] = field(default_factory=list, metadata=UNLESS_EMPTY)
-    """The keys of the few samples on which `run` and each `when` are tried in every check."""
+    """The keys of the few samples on which every check tries `run` with the source models."""
 
     def __post_init__(self) -> None:
         if self.determinism not in DETERMINISM:
@@ -194,7 +194,7 @@ def changes(old: MatchedSet, new: MatchedSet) -> dict[str, str]:
         found["tolerance"] = "; ".join(filter(None, [found.get("tolerance"), levels]))
     if old.speed != new.speed:
         found["latency"] = f"latency {old.speed} -> {new.speed}"
-    elif _same_calls(old, new) and [one.selected for one in old.latencies] != [one.selected for one in new.latencies]:
+    elif not all(was.covers(now) and now.covers(was) for was, now in zip(old.latencies, new.latencies, strict=True)):
         found["latency"] = "latency (when= selects other calls)"
     for part in ("routes", "search"):
         if getattr(old, part) != getattr(new, part):
@@ -257,15 +257,9 @@ def _each_is_among(one: MatchedSet, other: MatchedSet) -> bool:
     return rules and all(any(map(score.is_equal_to, other.scores)) for score in one.scores)
 
 
-def _same_calls(old: MatchedSet, new: MatchedSet) -> bool:
-    """Whether what each `when` selected can be compared. Another model makes a loop take another course."""
-    return old.witnesses == new.witnesses and not (new.run and any(_model_changes(old, new)))
-
-
 def _weaker_latencies(old: MatchedSet, new: MatchedSet) -> Iterator[str]:
-    same_calls = _same_calls(old, new)
     for was in (old.latency, *old.latencies):
-        covering = [now for now in (new.latency, *new.latencies) if now.covers(was, same_calls)]
+        covering = [now for now in (new.latency, *new.latencies) if now.covers(was)]
         if any(not now.weaker_than(was) for now in covering):
             continue
         if namesakes := [now for now in covering if now.name == was.name]:

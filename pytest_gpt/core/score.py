@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from pytest_gpt.core.findings import Finding, ScoreResult
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.limits import Score
 from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.core.plain_values import for_user
 from pytest_gpt.core.problem import Problem, counted, reason, user_code
 
 Rows = list[Any]
@@ -26,6 +28,7 @@ _SECONDS_FOR = {200: 1.0, 0: 15.0}
 _SAMPLES_TO_RESAMPLE = 20
 """The rows of one sample go together, so whole samples are drawn where there are enough."""
 _ROUNDING = 1e-9
+_ONE_ROW = "if its length may vary, make it one row, as in [tokens]"
 
 
 def name_of(score: Score) -> str:
@@ -43,24 +46,18 @@ def rows_of(value: Any) -> Rows:
 
 def predicted(score: Score, outputs: Arrays, sample: Mapping[str, Any]) -> Rows:
     if not callable(score.on):
-        return rows_of(outputs[score.on])
+        return _numbers_as_arrays(rows_of(for_user(outputs[score.on])))
     with np.errstate(all="ignore"):
-        rows = score.on(for_user(outputs), copy.deepcopy(sample))
+        rows = score.on({name: for_user(array) for name, array in outputs.items()}, copy.deepcopy(sample))
     if rows is None:
         raise ValueError("it returned None")
     return rows_of(rows)
 
 
-def for_user(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies, since a function may write to them. Text that was one string is one again."""
-    return {
-        name: value.item() if getattr(value, "dtype", None) == np.dtype(object) and not value.ndim else _copy(value)
-        for name, value in arrays.items()
-    }
-
-
-def _copy(value: Any) -> Any:
-    return value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
+def _numbers_as_arrays(rows: Rows) -> Rows:
+    """As they are where all rows happen to have one length."""
+    numeric = [isinstance(row, list) and all(isinstance(item, Number) for item in row) for row in rows]
+    return [np.array(row) if is_numeric else row for row, is_numeric in zip(rows, numeric, strict=True)]
 
 
 @dataclass
@@ -91,7 +88,7 @@ class ScoredSet:
         try:
             engine = source if outputs is references else predicted(score, outputs, sample)
             fits = len(engine) == len(truth)
-            fault = "" if fits else f"{on} has {counted(len(engine), 'row')}, the truth {len(truth):,}"
+            fault = "" if fits else f"{on} has {counted(len(engine), 'row')}, the truth {len(truth):,}; {_ONE_ROW}"
         except Exception as error:  # It has just worked on the reference, so the engine's outputs are at fault.
             fault = f"on={on} raised {reason(error)}"
         if fault:
@@ -204,4 +201,4 @@ def is_same_row(one: Any, other: Any) -> bool:
 
 
 def _copy_row(row: Any) -> Any:
-    return row if isinstance(row, str | int | float) else _copy(row)
+    return row if isinstance(row, str | int | float) else copy.deepcopy(row)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.text import rounded
 
 _ROUNDING = 0.01
+_KEPT_CALLS = 96
+_SOME = "?"
+"""For a latency that selects calls, and none of those that were tried."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class ScoreSpec:
         slack = _ROUNDING * (other.max_drop or 0) + 1e-9
         if other.limit is not None and gain > 1e-4 * abs(pinned_source) + slack:
             return True
-        return any(b > 0 and a < b * (1 - _ROUNDING) - slack for a, b in zip(mine, theirs, strict=False))
+        return any(abs(a) < abs(b) * (1 - _ROUNDING) - slack for a, b in zip(mine, theirs, strict=False))
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,9 @@ class LatencySpec:
     name: str = field(default="", metadata=UNLESS_EMPTY)
     part: str = field(default="", metadata=UNLESS_EMPTY)
     selected: str = field(default="", metadata=UNLESS_EMPTY)
-    """If it selects calls: a bit for each of the part's calls on the witnesses, in hexadecimal."""
-
-    def __post_init__(self) -> None:
-        int(self.selected or "0", 16)
+    """If it selects calls: short digests of some that it takes, and of the shapes at which it takes all."""
+    passed_over: str = field(default="", metadata=UNLESS_EMPTY)
+    """The same of those that it does not take."""
 
     def __str__(self) -> str:
         budget = f" within {self.budget_ms:g} ms" if self.budget_ms else ""
@@ -78,12 +81,21 @@ class LatencySpec:
         name = self.name + (f" of {self.part}" if self.part and self.part not in self.name else "")
         return f"{f'{name}: ' if name else ''}max_regression {self.max_regression:g}{tail}{budget}"
 
-    def covers(self, other: LatencySpec, same_calls: bool) -> bool:
-        """Whether it is about all the calls that `other` is about. Without `same_calls` only its name can tell."""
+    def covers(self, other: LatencySpec) -> bool:
+        """Whether it is about all the calls that `other` is about. Where they know none in common, its name tells."""
         if not (self.selected and other.selected) or self.part != other.part:
             return not (self.selected or other.selected)
-        mine, theirs = int(self.selected, 16), int(other.selected, 16)
-        return mine & theirs == theirs if same_calls and theirs else self.name == other.name
+        theirs = set(other.selected.split()) - {_SOME}
+        shown = self.name == other.name or not theirs.isdisjoint(self.selected.split())
+        return shown and theirs.isdisjoint(self.passed_over.split())
+
+    def with_calls(self, selected: Sequence[str], passed_over: Sequence[str]) -> LatencySpec:
+        return replace(self, selected=" ".join(selected) or _SOME, passed_over=" ".join(passed_over))
+
+    def shortened(self) -> LatencySpec:
+        """For a pin."""
+        selected, passed_over = (text.split()[:_KEPT_CALLS] for text in (self.selected, self.passed_over))
+        return self.with_calls(selected, passed_over) if selected else self
 
     def weaker_than(self, was: LatencySpec) -> list[str]:
         found = []

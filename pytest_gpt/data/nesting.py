@@ -21,11 +21,20 @@ class Named(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         for path in (name, f"{CLASH}{name}", name.removeprefix(CLASH)) if isinstance(name, str) else ():
-            if path in self:
+            if super().__contains__(path):
                 return self[path]
             if under := {key[len(path) + 1 :]: array for key, array in self.items() if key.startswith(f"{path}_")}:
                 return Named(under)
         raise KeyError(f"{name} is not among {listing(list(self), 4)}")
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or (isinstance(name, str) and self.get(name) is not None)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
 
 
 def is_array(value: object) -> bool:

@@ -57,6 +57,7 @@ class Signature:
                 raise Problem(
                     f'{where}: "{name}" is {given}, and the model is exported with the constant {text}',
                     "An engine has one value of a plain argument. Give each value a guard or a part of its own.",
+                    "If the module can take a tensor there, give it as an array.",
                 )
         if not self.optional:
             return found

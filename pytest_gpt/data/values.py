@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.plain_values import from_text, to_text
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.nesting import is_array
 from pytest_gpt.data.signature import as_array
@@ -24,8 +24,8 @@ def packed(values: Mapping[str, object], label: str) -> dict[str, Array]:
             arrays[_ARRAY + name] = as_array(value, f'{label}: "{name}"')
             continue
         try:
-            arrays[_JSON + name] = np.array(json.dumps(value, default=lambda item: item.tolist()), object)
-        except (AttributeError, TypeError, ValueError):
+            arrays[_JSON + name] = np.array(to_text(value), object)
+        except (TypeError, ValueError):
             raise Problem(
                 f'{label}: "{name}" holds a {type(value).__name__}, which cannot be stored',
                 "Give arrays, numbers and strings, or lists of them.",
@@ -39,7 +39,7 @@ def is_packed(name: str) -> bool:
 
 def unpacked(arrays: Arrays) -> dict[str, Any]:
     return {
-        name.partition("/")[2]: json.loads(array.item()) if name.startswith(_JSON) else _text_or_array(array)
+        name.partition("/")[2]: from_text(array.item()) if name.startswith(_JSON) else _text_or_array(array)
         for name, array in arrays.items()
         if is_packed(name)
     }

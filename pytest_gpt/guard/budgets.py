@@ -17,6 +17,15 @@ from pytest_gpt.measure.bench import THROUGHPUT
 
 
 @dataclass(frozen=True)
+class Choice:
+    """What a `when` says of one call, with digests of the call."""
+
+    shape: str
+    inputs: str
+    selected: bool
+
+
+@dataclass(frozen=True)
 class Budgets:
     whole: Latency
     """For all calls, or for a whole run."""
@@ -48,14 +57,21 @@ class Budgets:
     def selections(self) -> dict[str, Latency]:
         return {name: one for name, one in self.others.items() if one.selects}
 
-    def specs(self, selected: Mapping[str, list[bool]]) -> tuple[LatencySpec, list[LatencySpec]]:
-        """`selected` says of each call on the witnesses whether a latency is about it."""
-
+    def specs(self, choices: Mapping[str, list[Choice]]) -> tuple[LatencySpec, list[LatencySpec]]:
         def spec(name: str, one: Latency) -> LatencySpec:
-            bits = f"{sum(chosen << at for at, chosen in enumerate(selected[name])):x}" if one.selects else ""
-            return LatencySpec(one.max_regression, one.budget_ms, one.percentile, name, one.part or "", bits)
+            plain = LatencySpec(one.max_regression, one.budget_ms, one.percentile, name, one.part or "")
+            return (
+                plain.with_calls(*(_known_by(choices[name], side) for side in (True, False))) if one.selects else plain
+            )
 
         return spec("", self.whole), [spec(name, one) for name, one in sorted(self.others.items())]
+
+
+def _known_by(choices: list[Choice], selected: bool) -> list[str]:
+    """The shapes that are all on this side, which outlast a retraining; then the calls, if `when` reads values."""
+    ours, others = ([one for one in choices if one.selected is side] for side in (selected, not selected))
+    shapes = {one.shape[:8] for one in ours} - {one.shape[:8] for one in others}
+    return [*sorted(shapes), *sorted({one.inputs[:8] for one in ours} - {one.inputs[:8] for one in others})]
 
 
 def _latencies(declared: object, parts: Collection[str]) -> list[Latency]:

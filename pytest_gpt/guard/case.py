@@ -50,7 +50,8 @@ class Case:
     own_engines: dict[str, SuppliedEngine]
     """By part."""
     source_models: SourceModels
-    has_declared_shapes: bool
+    with_declared_shapes: set[str]
+    """The parts that have `shapes=`."""
 
     @property
     def supplied(self) -> SuppliedEngine | None:
@@ -153,7 +154,8 @@ def prepare(
     )
     knobs = {knob: one for name, part in parts.items() for knob, one in for_parts([name], part.knobs).items()}
     space = Space.joined({name: part.space for name, part in parts.items()})
-    case = Case(workload, matched, backend, knobs, space, max_routes, own_engines, models, bool(declared.shapes))
+    shaped = {name for name, part in declared_parts.items() if part.shapes}
+    case = Case(workload, matched, backend, knobs, space, max_routes, own_engines, models, shaped)
     case.strategy()  # It refuses too large a search.
     checked = pin and all(
         getattr(pin.matched, part) == getattr(matched, part) for part in ("model", "groups", "routes")

@@ -57,9 +57,19 @@ class Declaration:
         assert isinstance(self.parts, Mapping)
         parts = {name: value if isinstance(value, Part) else Part(value) for name, value in sorted(self.parts.items())}
         return {
-            name: replace(part, routes=self.routes) if part.routes is part.engine is None else _checked(part, name)
+            name: replace(part, routes=self._routes_of(name))
+            if part.routes is part.engine is None
+            else _checked(part, name)
             for name, part in parts.items()
         }
+
+    def _routes_of(self, part: str) -> object:
+        """A knob with a part's name before it, as in a reported route, is for that part alone."""
+        if not (isinstance(self.routes, str) and isinstance(self.parts, Mapping)):
+            return self.routes
+        named = re.compile(rf"(?<!\S)({'|'.join(self.parts)}):(-(?:[^\s\[]|\[[^\]]*\])+)")
+        own = named.sub(lambda found: found[2] if found[1] == part else "", self.routes)
+        return own if own.strip() or own == self.routes else None
 
     def _check_parts(self) -> None:
         if not isinstance(self.parts, Mapping) or not self.parts:

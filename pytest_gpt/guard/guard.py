@@ -25,7 +25,7 @@ from pytest_gpt.gates.resources import ResourceGate
 from pytest_gpt.gates.speed import SpeedGate
 from pytest_gpt.gates.throughput import ThroughputGate
 from pytest_gpt.guard import case as cases
-from pytest_gpt.guard import exchange, modes, references, remedies, supplied
+from pytest_gpt.guard import exchange, modes, modules, references, remedies, supplied
 from pytest_gpt.guard.candidates import SEARCH_AGAIN, Candidates
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.declaration import Declaration
@@ -38,6 +38,7 @@ from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.guard.supplied import SuppliedEngine
 from pytest_gpt.measure.bench import Bench
+from pytest_gpt.measure.loop import Loop
 from pytest_gpt.measure.references import References
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.search.finals import MORE_TIME
@@ -177,7 +178,12 @@ class Guard:
 
     def _check(self, origin: Origin) -> Passed:
         if origin is Origin.PINNED:
-            return self._check_pinned()
+            try:
+                return self._check_pinned()
+            except Problem as problem:
+                if not (problem.verdict is Verdict.INACCURATE and (stale := self._pin_if_the_loop_changed())):
+                    raise
+            return self._check(self._origin(stale))
         evidence, case, status = self._evidence, self._case, self._evidence.pin_status
         candidate, candidates = self._build_and_check(origin)
         if origin is not Origin.SEARCHED:
@@ -212,6 +218,16 @@ class Guard:
         if self._store and status.references and self._settings.mode.pins and stem(pin.test) != stem(self._test):
             pending = PendingPin(self._store, status.references.path, pin)
         return Passed(replace(pin, test=self._test), status.engine, self._case.workload, self._bench.worker, pending)
+
+    def _pin_if_the_loop_changed(self) -> Pin | None:
+        """An edit to `run` that its witnesses did not show is no fault of the engine's. The check starts again."""
+        evidence, loop, status = self._evidence, self._case.workload, self._evidence.pin_status
+        if not (isinstance(loop, Loop) and status and status.references and "model" in self._settings.stale_on):
+            return None
+        if not (loop.source_pass and modules.moved(loop, status.pin, status.references, "tolerance" in status.changes)):
+            return None
+        evidence.results, evidence.warnings, evidence.trials, evidence.candidate = [], [], [], None
+        return status.pin
 
     def _build_and_check(self, origin: Origin) -> tuple[Candidate, Candidates]:
         """A new engine, held to the pin if there is one."""

@@ -66,10 +66,10 @@ def moved(workload: Workload, pin: Pin, pinned: Archive, rules_changed: bool) ->
 
 
 def _loop_moved(loop: Loop, pinned: Archive, rules_changed: bool) -> bool:
-    """On its witnesses. What it does with other samples is still judged against the pinned references."""
-    for sample in loop.data.items:
-        if sample.key in loop.witnessed and sample.key in pinned.entries:
-            today, before = loop.witnessed[sample.key], pinned[sample.key]
+    """At first on its witnesses only. What it does with other samples is still judged against the pinned references."""
+    for _, sample in loop.each_sample():
+        if sample.key in pinned.entries and (today := loop.source_result(sample)):
+            before = pinned[sample.key]
             findings = [] if rules_changed else accuracy.judge(loop.rules, today, before, loop.inputs(sample))
             if not agree(today, before, strict=True) or not all(one.passed for one in findings if one.rows is None):
                 return True

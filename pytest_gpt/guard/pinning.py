@@ -88,7 +88,13 @@ def _with_probes(case: Case, references: Archive, evidence: Evidence) -> Matched
     scores = [
         one if one == other else dataclasses.replace(one, probes="") for one, other in zip(first, again, strict=True)
     ]
-    return dataclasses.replace(case.matched, tolerance=specs, probed=list(samples), scores=scores)
+    return dataclasses.replace(
+        case.matched,
+        tolerance=specs,
+        probed=list(samples),
+        scores=scores,
+        latencies=[one.shortened() for one in case.matched.latencies],
+    )
 
 
 def _telling(trials: list[Trial], winner: str) -> list[Trial]:

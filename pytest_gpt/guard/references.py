@@ -15,7 +15,9 @@ from pytest_gpt.core.identity import arrays_digest
 from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.record import GateResult
+from pytest_gpt.core.routes import of_part
 from pytest_gpt.core.verdicts import GateName, Status, Verdict
+from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample, is_repeat
 from pytest_gpt.gates import thin_data
 from pytest_gpt.gates.accuracy import result_of
@@ -27,9 +29,10 @@ from pytest_gpt.measure.loop import Loop
 from pytest_gpt.measure.one_call import OneCall
 from pytest_gpt.measure.references import References
 from pytest_gpt.measure.workload import Workload
-from pytest_gpt.models.source import ONNX
+from pytest_gpt.models.source import ONNX, ModelSource
 from pytest_gpt.store import files
 from pytest_gpt.store.arrays import Archive, write_archive
+from pytest_gpt.store.pin import Pin
 
 if TYPE_CHECKING:
     from pytest_gpt.guard.pin_status import PinStatus
@@ -71,25 +74,34 @@ def doubts(case: Case, references: References) -> list[str]:
         ]
     if isinstance(workload, Loop):
         found += [
-            f'nonsense from the part "{part}" did not change what {workload.driver.name} returns, so it is not checked'
+            f'nonsense from the part "{part}" would pass, so it is not checked; judge what comes of it'
             for part in workload.source_pass.unheard
         ]
-    elif isinstance(workload, OneCall) and not (case.has_declared_shapes or case.supplied):
-        found += _fixed_batch(workload)
+    if not case.matched.supplied:
+        found += [
+            text for part in workload.parts.keys() - case.with_declared_shapes for text in _fixed_batch(case, part)
+        ]
     return [*found, *thin_data.warnings(workload)]
 
 
-def _fixed_batch(workload: OneCall) -> list[str]:
-    """A module's export has a free axis only where the samples differ."""
-    batch = workload.batch(workload.data.items[0])
-    fixed = [
-        name for name, axis in batch.axes.items() if workload.spans[name].max[axis] == workload.spans[name].min[axis]
-    ]
-    if not workload.parts[""].reference.eager or not fixed or len(fixed) < len(batch.axes):
+def _fixed_batch(case: Case, part: str) -> list[str]:
+    """A module's export has a free axis only where the calls differ, and so has an engine that is built for a range.
+
+    A loop that serves one text at a time has chosen that.
+    """
+    workload, model = case.workload, case.workload.parts[part].reference
+    if not model.eager:
+        return []
+    usage = workload.usage(part)
+    usual = {name: tuple(span.opt) for name, span in usage.spans.items()}
+    batch = Batch.of_inputs(usual, usage.signature, usage.spans)
+    free = [name for name in batch.axes if (usage.signature.inputs[name].shape or [None])[batch.axes[name]] is None]
+    varies = any(usage.spans[name].min[axis] != usage.spans[name].max[axis] for name, axis in batch.axes.items())
+    if varies or not free or (isinstance(workload, Loop) and batch.rows == 1):
         return []
     return [
-        f'the batch axis of "{fixed[0]}" is fixed at {batch.rows}, since all samples agree, so the engine takes no '
-        "other; add a sample of another size, or say what you serve with shapes="
+        f'the batch axis of "{of_part(part, free[0])}" is fixed at {batch.rows}, since all samples agree, so the '
+        "engine takes no other; add a sample of another size, or say what you serve with shapes="
     ]
 
 
@@ -126,6 +138,14 @@ def drift(workload: Workload, status: PinStatus, today: Callable[[], Archive]) -
     if summary.worst is None:
         return None
     result = result_of(summary)
+    if isinstance(workload, Loop) and all(
+        _is_pinned(model, name, status.pin) for name, (_, model) in workload.models.items()
+    ):
+        what = f"{workload.driver.name} moved, not the route"
+        # With the same models, a much better score is another way of counting.
+        if better := [one for scored, one in judge.scores if -one.drop > abs(scored.allowed_drop(one.source))]:
+            message = f"{what}: the score {better[0].name} went from {better[0].source:.4g} to {better[0].score:.4g}"
+            return replace(result, status=Status.FAILED, message=message, verdict=Verdict.MOVED, advice=())
     if summary.passed:
         # A loss of 0 does not say that they are the same: `cos` ignores scale.
         shared = today().entries.keys() & pinned.entries.keys()
@@ -136,6 +156,10 @@ def drift(workload: Workload, status: PinStatus, today: Callable[[], Archive]) -
         what = "the references that come with the samples moved"
     message = f"{what}: against the pinned references, {summary.worst}"
     return replace(result, message=message, verdict=Verdict.MOVED, advice=())
+
+
+def _is_pinned(model: ModelSource, name: str, pin: Pin) -> bool:
+    return name in pin.matched.model and pin.matched.model[name].same_as(model.fingerprint)
 
 
 def probed(workload: Workload, references: Archive, keys: Sequence[str] | None = None) -> dict[str, probes.Pair]:

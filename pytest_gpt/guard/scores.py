@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from pytest_gpt.core import probes, score_checks
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.limits import Score
 from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.score import ScoredSet, name_of
 from pytest_gpt.core.specs import ScoreSpec
 from pytest_gpt.data.samples import is_repeat
 from pytest_gpt.data.values import packed, unpacked
+from pytest_gpt.guard import nonsense
+from pytest_gpt.measure.one_call import OneCall
 from pytest_gpt.measure.references import References
 from pytest_gpt.measure.workload import Workload
 from pytest_gpt.store.arrays import Archive
@@ -34,6 +39,22 @@ def refuse_vacuous(workload: Workload, references: References) -> None:
             outputs = references[sample]
             scored.add(sample.label, outputs, outputs, workload.data.values(sample))
         score_checks.refuse_vacuous(scored)
+        # A loop's outputs are not its engines', so its source pass tries nonsense itself.
+        tries = range(nonsense.TRIES) if isinstance(workload, OneCall) else ()
+        if tries and all(_passes_nonsense(score, workload, references, seed) for seed in tries):
+            raise Problem(
+                f"the score {spec(score)} guards nothing: outputs of nonsense would pass it",
+                "Make on= depend on the outputs. If the metric is an error or a loss, add lower_is_better=True.",
+                details=[("tried", f"{workload.data.items[0].label} and {len(workload.data.items) - 1:,} more")],
+            )
+
+
+def _passes_nonsense(score: Score, workload: Workload, references: References, seed: int) -> bool:
+    rng, scored = np.random.default_rng(seed), ScoredSet(score, "data")
+    for sample in workload.data.items:
+        outputs = references[sample]
+        scored.add(sample.label, nonsense.like(outputs, rng), outputs, workload.data.values(sample))
+    return scored.judged()[0].passed
 
 
 def truths(workload: Workload) -> Iterator[tuple[str, Arrays]]:
@@ -58,10 +79,14 @@ def probed_specs(workload: Workload, references: Archive | None) -> list[ScoreSp
             break
 
     def probes_of(score: Score) -> Iterator[float]:
-        sets = {scale: ScoredSet(score, "data") for scale in (0, *(_NOISE if callable(score.on) else ()))}
+        sets = {scale: ScoredSet(score, "data") for scale in (0, *_NOISE)}
         for label, outputs, values in rows:
+            read = outputs if callable(score.on) else {score.on: outputs[score.on]}
             for scale, scored in sets.items():
-                scored.add(label, probes.with_noise(outputs, scale) if scale else outputs, outputs, values)
+                scored.add(label, probes.with_noise(read, scale) if scale else outputs, outputs, values)
         yield from score_checks.probes(sets.pop(0), list(sets.values()))
 
-    return [replace(spec(one), probes=" ".join(f"{x:.6g}" for x in probes_of(one))) for one in workload.scores]
+    def probed(score: Score) -> ScoreSpec:
+        return replace(spec(score), probes=" ".join(f"{x:.6g}" for x in probes_of(score)))
+
+    return list(map(probed, workload.scores))

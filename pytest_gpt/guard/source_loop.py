@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,20 +10,22 @@ from typing import Any
 import numpy as np
 
 from pytest_gpt.core import accuracy
-from pytest_gpt.core.identity import arrays_digest
+from pytest_gpt.core.identity import arrays_digest, digest
 from pytest_gpt.core.limits import Latency
-from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data import shapes
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.signature import Signature
-from pytest_gpt.guard import probing
+from pytest_gpt.guard import nonsense, probing
+from pytest_gpt.guard.budgets import Choice
 from pytest_gpt.guard.modules import agree
 from pytest_gpt.guard.source_models import RunSource, SourceModels
 from pytest_gpt.measure import recorded_usage
 from pytest_gpt.measure.driver import Driver, Finished
-from pytest_gpt.measure.loop import Loop, SourcePass
+from pytest_gpt.measure.judge import Judge
+from pytest_gpt.measure.loop import Loop, SourcePass, allowed_calls
 from pytest_gpt.measure.recording import Recording
 from pytest_gpt.measure.traffic import is_selected
 from pytest_gpt.measure.workload import PartSource, Usage
@@ -40,8 +41,8 @@ OnCall = Callable[[str, Arrays, Arrays], Arrays | None]
 class Witnessed:
     results: dict[str, Arrays]
     """By the sample's key."""
-    selected: dict[str, list[bool]]
-    """For each latency that selects calls: whether it takes each call of its part."""
+    selected: dict[str, list[Choice]]
+    """For each latency that selects calls: what it says of each call of its part."""
 
 
 @dataclass
@@ -63,22 +64,21 @@ class SourceLoop:
                 def note(part: str, inputs: Arrays, outputs: Arrays, label: str = sample.label) -> None:
                     for name, latency in selections.items():
                         if latency.part in (None, part):
-                            found.selected[name].append(is_selected(latency, part, inputs, label))
+                            chosen = is_selected(latency, part, inputs, label)
+                            shape = [part, sorted((name, array.shape) for name, array in inputs.items())]
+                            found.selected[name].append(Choice(digest(shape), arrays_digest(inputs), chosen))
 
                 found.results[sample.key] = self._run(sample, values, run_source, note).outputs
         return found
 
     def take_pass(self, loop: Loop) -> SourcePass:
         recorder, calls, path = loop.recorder(), [], loop.paths.scratch / "results.zip"
-        reaching: dict[str, dict[str, Sample]] = {part: {} for part in self.parts}
 
         def results(run_source: RunSource) -> Iterator[tuple[str, Arrays]]:
             for _, sample in loop.each_sample():
 
                 def note(part: str, inputs: Arrays, outputs: Arrays, sample: Sample = sample) -> None:
                     recorder.add(sample, part, inputs)
-                    if len(reaching[part]) < _SAMPLES_TO_SPOIL:
-                        reaching[part][sample.key] = sample
 
                 finished = self._run(sample, loop.inputs(sample), run_source, note)
                 self._check_results(loop, sample, finished.outputs)
@@ -92,14 +92,18 @@ class SourceLoop:
             usages = {part: self._usage(part, own, run_source) for part, own in recorder.recordings.items()}
             unheard = [
                 part
-                for part, samples in reaching.items()
-                if not any(self._hears(part, loop, one, archive, max(calls), run_source) for one in samples.values())
+                for part in self.parts
+                if all(
+                    self._passes_nonsense(part, loop, archive, max(calls), run_source, seed)
+                    for seed in range(nonsense.TRIES)
+                )
             ]
         if len(unheard) == len(self.parts):
             raise Problem(
-                f"{self.driver.name} returns the same whatever its engines give, so any engine would pass",
-                "Return what it computes from their outputs.",
-                details=[("tried", listing([one.label for one in reaching[unheard[0]].values()], 3))],
+                f"what {self.driver.name} returns would pass whatever its engines give, even nonsense",
+                "Judge what it computes from their outputs, within a tighter limit.",
+                *(["If a score is an error or a loss, add lower_is_better=True."] if loop.scores else []),
+                details=[("tried", f"{loop.data.items[0].label} and {len(loop.data.items) - 1:,} more")],
             )
         return SourcePass(archive, recorder, usages, max(calls), unheard)
 
@@ -171,23 +175,20 @@ class SourceLoop:
         declared = shapes.declared_spans(self.declared_shapes[part], signature)
         return recorded_usage.usage_of(signature, recording, declared, self.models.paths.scratch / f"calls-{part}.zip")
 
-    def _hears(self, part: str, loop: Loop, sample: Sample, results: Archive, calls: int, run: RunSource) -> bool:
-        """Whether nonsense from this part changes what `run` returns."""
-        seeds = itertools.count()
+    def _passes_nonsense(self, part: str, loop: Loop, results: Archive, calls: int, run: RunSource, seed: int) -> bool:
+        """Whether `data` passes with nonsense from this part. Most guards fail it on the first few samples."""
+        rng, judge = np.random.default_rng(seed), Judge(loop)
 
         def spoil(called: str, inputs: Arrays, outputs: Arrays) -> Arrays | None:
-            return {name: _nonsense(a, next(seeds)) for name, a in outputs.items()} if called == part else None
+            return nonsense.like(outputs, rng) if called == part else None
 
-        try:
-            with np.errstate(all="ignore"):
-                outputs = self._run(sample, loop.inputs(sample), run, spoil, calls).outputs
-        except Problem:
-            return True
-        return arrays_digest(outputs) != arrays_digest(results[sample.key])
-
-
-def _nonsense(array: Array, seed: int) -> Array:
-    if "float" in array.dtype.name:
-        size = 3 * float(np.abs(np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)).max(initial=1))
-        return np.asarray(np.random.default_rng(seed).uniform(-size, size, array.shape)).astype(array.dtype)
-    return np.asarray(array + " x" if array.dtype == object else array == 0).astype(array.dtype)
+        for count, sample in enumerate(loop.data.items, 1):
+            try:
+                with np.errstate(all="ignore"):
+                    outputs = self._run(sample, loop.inputs(sample), run, spoil, allowed_calls(calls)).outputs
+            except Problem:
+                return False
+            judge.add(sample, outputs, results[sample.key], loop.inputs(sample))
+            if judge.summary.failed or (count == _SAMPLES_TO_SPOIL and judge.scores_have_dropped()):
+                return False
+        return judge.finish().passed

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_gpt.core.identity import arrays_digest, digest
 from pytest_gpt.core.limits import Latency
 from pytest_gpt.core.matched import Span
 from pytest_gpt.core.part import Part
@@ -20,6 +21,7 @@ from pytest_gpt.data.samples import Bound, ForModel, ForRun, Sample, Samples
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.data.sources import Found, SampleSource
 from pytest_gpt.guard import probing
+from pytest_gpt.guard.budgets import Choice
 from pytest_gpt.guard.declaration import Declaration
 from pytest_gpt.guard.source_loop import SourceLoop
 from pytest_gpt.guard.source_models import SourceModels
@@ -30,8 +32,6 @@ from pytest_gpt.measure.one_call import OneCall
 from pytest_gpt.measure.workload import PartSource, Workload
 from pytest_gpt.store.pin import Pin
 
-_SHAPES_WITNESSED = 32
-
 
 @dataclass(frozen=True)
 class Read:
@@ -40,8 +40,8 @@ class Read:
     workload: Workload
     shapes: dict[str, Span]
     witnesses: list[str]
-    selected: dict[str, list[bool]]
-    """For each latency that selects calls: whether it takes each call on the witnesses."""
+    selected: dict[str, list[Choice]]
+    """For each latency that selects calls."""
 
 
 @dataclass(frozen=True)
@@ -63,25 +63,23 @@ class WorkloadReader:
     def _one_call(self, source: SampleSource, supplied: SuppliedEngine | None) -> Read:
         found = iter(source)
         head = next(found)
+        open_ended = any(callable(score.on) for score in scores_in(self.declared.tolerance))
         signature = self._signature(head[1], supplied)
+        if open_ended and (notes := self._ignored_text(head[1], signature)):
+            signature = self._signature({name: head[1][name] for name in head[1] if name not in notes}, supplied)
         judging = self._judging(list(signature.outputs))
         declared = shapes.declared_spans(self.declared.shapes, signature)
-        bind = ForModel(signature, declared, self._truths, any(callable(score.on) for score in judging["scores"]))
+        bind = ForModel(signature, declared, self._truths, open_ended)
         data, holdout = self._sets(source, itertools.chain([head], found), bind)
         pinned = self.pin.matched.shapes if self.pin else {}
         spans = shapes.spans_for([*data.items, *(holdout.items if holdout else ())], declared, pinned)
         workload = OneCall(data=data, holdout=holdout, stated=signature, spans=spans, **judging)
-        witnesses: list[Sample] = []
-        if self.selections:
-            by_key = sorted(data.items, key=lambda sample: sample.key)
-            every = list(shapes.by_shape(by_key).values())
-            firsts = [next(iter(workload.selected(name, by_key)), by_key[0]) for name in self.selections]
-            spread = [*every[:: len(every) // _SHAPES_WITNESSED + 1], every[-1], *by_key[:_SHAPES_WITNESSED]]
-            witnesses = self._witnesses(data, [*firsts, *spread])
+        selected = {}
         for name in self.selections:
             workload.traffic(name)  # It refuses one that selects nothing.
-        selected = {name: [bool(workload.selected(name, [one])) for one in witnesses] for name in self.selections}
-        return Read(workload, spans, [sample.key for sample in witnesses], selected)
+            keys = {sample.key for sample in workload.selected(name, data.items)}
+            selected[name] = [Choice(digest(one.shapes), one.identity, one.key in keys) for one in data.items]
+        return Read(workload, spans, [], selected)
 
     def _signature(self, first: Values, supplied: SuppliedEngine | None) -> Signature:
         """A truth is no input, unless the model cannot do without it."""
@@ -100,6 +98,23 @@ class WorkloadReader:
                 return of(first)
             except Problem:
                 raise problem from None
+
+    def _ignored_text(self, first: Values, signature: Signature) -> list[str]:
+        """A module with `**kwargs` swallows what is meant for a score's `on=`, and would have it as a constant."""
+        model = self.parts[""].reference
+        texts = [name for name in signature.constants if isinstance(first.get(name), str | list)]
+        if not (texts and model.eager):
+            return []
+        known = {name: first[name] for name in first if name in signature.inputs or name not in self._truths}
+        flat = signature.flat(known, "the first sample")
+        inputs = signature.bind({name: flat[name] for name in flat if name in signature.inputs}, "the first sample")
+        expected, ignored = arrays_digest(model.eager(inputs)), []
+        for name in texts:
+            with suppress(Problem):
+                model.signature({other: value for other, value in known.items() if other != name})
+                ignored += [name] if arrays_digest(model.eager(inputs)) == expected else []
+        model.signature(known)
+        return ignored
 
     def _loop(self, source: SampleSource) -> Read:
         run, models = self.declared.run, self.models

@@ -10,15 +10,19 @@ import ctypes
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_gpt.backends import cpu
 from pytest_gpt.core.advice import Term
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.plain_values import as_rows
 from pytest_gpt.core.problem import Problem, listing, nearest, user_code
+from pytest_gpt.core.timing import Call
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.nesting import Named
 from pytest_gpt.data.signature import as_array
@@ -37,8 +41,8 @@ class _Abandoned(BaseException):
 class Finished:
     outputs: dict[str, Array]
     calls: int
-    own_ms: float
-    """The time outside the engines."""
+    own: Call
+    """The time of `run`'s own code."""
 
 
 @dataclass(frozen=True)
@@ -57,16 +61,22 @@ class Driver:
         requests: queue.SimpleQueue[tuple[str, Mapping[str, Any], Future[Arrays]] | None] = queue.SimpleQueue()
         ended, result = threading.Event(), Future[object]()
 
+        in_all, in_engines = _Stopwatch(), _Stopwatch()
+
         def work() -> None:
             try:
-                with user_code(self.name):
-                    result.set_result(self.run(self._engines(requests, ended), sample))
+                engines = self._engines(requests, ended, in_engines)
+                with user_code(self.name), in_all.running():
+                    returned = self.run(engines, sample)
+                result.set_result(returned)
+            except SystemExit:
+                result.set_exception(Problem(f"{self.name} called exit()", "Return a dict, or raise an error."))
             except BaseException as error:
                 result.set_exception(error)
             requests.put(None)
 
         thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
-        start, calls, serving, request = time.perf_counter(), 0, 0.0, None
+        start, calls, request = time.perf_counter(), 0, None
         thread.start()
         try:
             while request := self._next(requests, start):
@@ -75,19 +85,17 @@ class Driver:
                         f"{self.name} does not end: it has made more than {most_calls:,} calls",
                         "Give its loop a limit, such as a number of tokens.",
                     )
-                asked = time.perf_counter()
                 part, arguments, answer = request
                 answer.set_result(serve(part, arguments))
-                serving += time.perf_counter() - asked
         finally:
             ended.set()
             if not result.done():
                 _abandon(thread, request[2] if request else None)
-        own_ms = (time.perf_counter() - start - serving) * 1e3
         outputs = self._outputs(result.result())
         if not calls:
             raise Problem(f"{self.name} called no engine", "Call the engine that it is given, not the model.")
-        return Finished(outputs, calls, own_ms)
+        ms = max(0.0, in_all.ms - in_engines.ms)
+        return Finished(outputs, calls, Call(ms, waited=min(ms, max(0.0, in_all.waited - in_engines.waited))))
 
     def _next(self, requests: queue.SimpleQueue[Any], start: float) -> Any:
         try:
@@ -101,16 +109,17 @@ class Driver:
             verdict=Verdict.TIMEOUT,
         )
 
-    def _engines(self, requests: queue.SimpleQueue[Any], ended: threading.Event) -> object:
+    def _engines(self, requests: queue.SimpleQueue[Any], ended: threading.Event, stopwatch: _Stopwatch) -> object:
         def engine_of(part: str) -> Callable[..., Named]:
             def engine(inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Named:
                 if not isinstance(inputs, Mapping | None):
                     raise TypeError("an engine takes its inputs by name: engine(x=array), or a dict of them")
                 if ended.is_set():
                     raise _Abandoned
-                answer = Future[Arrays]()
-                requests.put((part, {**(inputs or {}), **named}, answer))
-                return Named(answer.result())
+                with stopwatch.running():
+                    answer = Future[Arrays]()
+                    requests.put((part, {**(inputs or {}), **named}, answer))
+                    return Named(answer.result())
 
             return engine
 
@@ -120,7 +129,30 @@ class Driver:
         if not isinstance(result, Mapping) or not result:
             what = "nothing" if result is None or isinstance(result, Mapping) else f"a {type(result).__name__}"
             raise Problem(f"{self.name} returned {what}", 'Return a dict of what is judged, as in {"text": text}.')
-        return {str(name): as_array(value, f'{self.name}: its "{name}"').copy() for name, value in result.items()}
+        return {str(name): self._stored(name, value) for name, value in result.items()}
+
+    def _stored(self, name: str, value: object) -> Array:
+        with suppress(Problem):
+            return as_array(value, name).copy()
+        try:
+            return as_rows(value)
+        except (TypeError, ValueError):
+            raise Problem(
+                f'{self.name} returned a {type(value).__name__} as "{name}", which cannot be stored',
+                "Return arrays, numbers and strings, or lists of them.",
+            ) from None
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.ms = self.waited = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        start, before = time.perf_counter(), cpu.queue_wait_ms()
+        yield
+        self.waited += cpu.queue_wait_ms() - before
+        self.ms += (time.perf_counter() - start) * 1e3
 
 
 class _Engines(dict[str, Callable[..., Named]]):

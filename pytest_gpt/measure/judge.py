@@ -30,6 +30,20 @@ class Judge:
     def fail(self, sample: Sample, subject: str, fault: str) -> None:
         self.summary.add(sample.label, [accuracy.failure(self._workload.rules, subject, fault)], sample.part)
 
+    def scores_have_dropped(self) -> bool:
+        """On the samples so far, by more than is allowed."""
+        for scored in (scored for some in self._sets.values() for scored in some):
+            source, engine = scored.value_or_none(scored.source), scored.value_or_none(scored.engine)
+            if scored.fault or (source is not None and engine is None):
+                return True
+            if (
+                source is not None
+                and engine is not None
+                and scored.worse_by(engine, source) > abs(scored.allowed_drop(source))
+            ):
+                return True
+        return False
+
     def finish(self) -> AccuracySummary:
         """Only for sets that are whole: a part of one has no score."""
         for scored in (scored for some in self._sets.values() for scored in some):

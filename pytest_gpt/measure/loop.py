@@ -10,8 +10,8 @@ from typing import Any
 
 from pytest_gpt.core.limits import Latency
 from pytest_gpt.core.metrics import Arrays
-from pytest_gpt.core.problem import Problem, listing
-from pytest_gpt.core.timing import Call
+from pytest_gpt.core.problem import Problem, counted, listing
+from pytest_gpt.core.timing import Call, weighted_sum
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample
@@ -30,6 +30,10 @@ WHOLE_RUN = "a whole run"
 _LONGER, _MORE_CALLS = 4, 16
 """Engines may take a loop this many times as far as the source models ever did, and this many calls more."""
 _COMMON_SHARE = 0.25
+
+
+def allowed_calls(most_by_the_source: int) -> int:
+    return min(MOST_CALLS, _LONGER * most_by_the_source) + _MORE_CALLS
 
 
 class RunFailed(WorkerError):
@@ -68,7 +72,7 @@ class Recorder:
         kinds = [kind for recording in self.recordings.values() for kind in recording.kinds]
         for name, latency in self._selections.items():
             if not any(name in kind.selections for kind in kinds):
-                shapes = listing([call.shape for kind in kinds for call in dict.fromkeys(kind.ends)])
+                shapes = listing(list(dict.fromkeys(call.shape for kind in kinds for call in kind.ends)))
                 raise selects_nothing(name, latency, first.label, count, shapes)
 
 
@@ -81,7 +85,7 @@ class SourcePass:
     usages: dict[str, Usage]
     most_calls: int
     unheard: list[str]
-    """The parts whose outputs made no difference to what it returned."""
+    """The parts that would pass if they gave nonsense."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,10 @@ class Loop(Workload):
     @property
     def moves_in_jumps(self) -> bool:
         return True
+
+    def source_result(self, sample: Sample) -> Arrays | None:
+        """What `run` returns today with the source models, if that is known."""
+        return self._source_pass.results[sample.key] if self._source_pass else self.witnessed.get(sample.key)
 
     def hold_to(self, pin: Pin) -> None:
         """Take the pin's word for its source pass, if its engines could take today's calls."""
@@ -179,15 +187,16 @@ class Loop(Workload):
 
         most = (self.pinned if self.pinned and not self._source_pass else self.source_pass).most_calls
         try:
-            finished = self.driver(copy.deepcopy(dict(inputs)), serve, min(MOST_CALLS, _LONGER * most) + _MORE_CALLS)
+            finished = self.driver(copy.deepcopy(dict(inputs)), serve, allowed_calls(most))
         except Problem as problem:
             if problem in ours:
                 raise
             if problem.verdict is Verdict.TIMEOUT:
                 raise WorkerError(problem.headline, Verdict.TIMEOUT) from None
-            raise RunFailed(f"{problem.headline}; with the source models it works, in at most {most:,} calls") from None
-        ms, waited = sum(call.ms for call in calls), sum(call.waited for call in calls)
-        return finished.outputs, Call(ms + finished.own_ms, waited=waited)
+            raise RunFailed(
+                f"{problem.headline}; with the source models it works, in at most {counted(most, 'call')}"
+            ) from None
+        return finished.outputs, weighted_sum([*calls, finished.own], [1] * (len(calls) + 1))
 
     def traffic(self, selection: str = "") -> Traffic:
         kinds = self._kinds()

@@ -14,6 +14,7 @@ from typing import Any
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, undeclared, user_code
 from pytest_gpt.data.paths import Paths
+from pytest_gpt.models import outline
 from pytest_gpt.models.onnx.model import OnnxModel
 from pytest_gpt.models.opaque import OpaqueFile
 from pytest_gpt.models.source import ONNX, ModelSource
@@ -79,5 +80,5 @@ def _model(
     if _is_module(declared):
         from pytest_gpt.models.torch.model import TorchModel
 
-        return TorchModel(declared, folder, forms)
+        return TorchModel(declared, folder, forms, outline.signature(known) if known else None)
     raise Problem(f"model: a {type(declared).__name__} is not a model", _FORMS)

@@ -1,13 +1,15 @@
 """`run=` and `parts=` on the scripted backend."""
 
+import sys
 import threading
 import time
 
 import numpy as np
 import pytest
 
-from pytest_gpt import Latency, Part
+from pytest_gpt import Latency, Part, Score
 from pytest_gpt.core.routes import parse_route
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE, UPDATE_BY_REPLAY
 from pytest_gpt.measure import driver, recording
 
@@ -93,6 +95,7 @@ def test_a_loop_is_known_by_what_it_returns(loop):
 
 def test_samples_keep_their_types(loop):
     given, seen = {"n": 2, "x": 0.5, "on": True, "none": None, "words": [["a"], ["b", "ü\0"]], "ids": [1, 2]}, []
+    given |= {"rows": [np.ones((1, 2), "f"), np.zeros(3, "i")], "by_id": {1: (2.0, np.float32(3))}}
     loop.pinned(run=lambda engine, one: seen.append(one) or iterate(engine, one), data={**DATA[0], **given})
     assert repr({name: seen[-1][name] for name in given}) == repr(given)
 
@@ -202,6 +205,7 @@ def only_for_the_third(result):
         (lambda engine, s: engine(x=s["start"] * np.random.rand()), "nondeterministic", "something else each time"),
         (forever, "invalid", "at sample 0 (a list): forever() does not end: it has made more than 50 calls"),
         (spinning, "timeout", "at sample 0 (a list): spinning() does not end within 0.2 s"),
+        (lambda engine, sample: sys.exit(), "invalid", "at sample 0 (a list): lambda() called exit()"),
         ("iterate", "invalid", "is not a function"),
     ],
 )
@@ -236,7 +240,74 @@ def test_a_bad_declaration_of_parts_pins_nothing(parts, change, phrase):
 
 def test_a_part_whose_outputs_are_dropped_is_a_warning(parts):
     parts.declare(run=lambda e, s: e["decoder"](x=s["start"]) and e["encoder"](x=s["start"]))
-    parts.run(TUNE).passes('nonsense from the part "decoder" did not change')
+    parts.run(TUNE).passes('nonsense from the part "decoder" would pass')
+
+
+def test_a_part_that_feeds_only_what_nothing_judges_is_a_warning(parts):
+    def run(engines, sample):
+        return {name: engines[name](x=sample["start"])["y"] for name in engines}
+
+    parts.declare(run=run, tolerance=Score(error, on="encoder", max_drop=0.1, lower_is_better=True))
+    parts.run(TUNE).passes('nonsense from the part "decoder" would pass')
+
+
+def error(truth, predicted):
+    return np.mean([np.abs(a - b).mean() for a, b in zip(truth, predicted, strict=True)])
+
+
+def with_losses(scale=1):
+    return lambda engine, sample: {"loss": scale * np.abs(engine(x=sample["start"])["y"] - sample["start"] - 1)[:, 0]}
+
+
+def mean_loss(scale=1, lower_is_better=True):
+    return Score(lambda _, rows: scale * np.mean(rows), on="loss", max_drop=0.1, lower_is_better=lower_is_better)
+
+
+def test_a_score_of_losses_cannot_be_turned_round_or_scaled_down_unseen(loop):
+    loop.model(scale=1.1)
+    loop.declare(run=with_losses(), tolerance=mean_loss(lower_is_better=False))
+    loop.run(UPDATE).fails("invalid", "add lower_is_better=True")
+    loop.pinned(tolerance=mean_loss())
+    loop.declare(tolerance=mean_loss(0.01))
+    loop.run().fails("weaker", "drops less")
+    loop.declare(run=with_losses(0.01), tolerance=mean_loss())
+    loop.run(UPDATE).fails("moved", "lambda() moved, not the route")
+
+
+def test_rows_may_differ_in_length(loop):
+    def run(engine, sample):
+        y = engine(x=sample["start"])["y"][:, 0]
+        return {"rows": [y.tolist(), y[:1]], "spans": [{"end": int(y[0])}], "none": None}
+
+    seen = []
+    spans = Score(lambda t, p: seen.append(p) or np.mean(np.equal(t, p)), on="spans", limit=1)
+    loop.pinned(run=run, tolerance=[Score(error, on="rows", limit=0.5, lower_is_better=True), spans])
+    assert [{"end": 16}, {"end": 32}, {"end": 48}, {"end": 64}] in seen
+    loop.script.loss = lambda route: 0.75
+    loop.run(REPLAY).fails("inaccurate", "the score error is 0.75")
+
+
+def test_an_edit_that_the_witnesses_miss_is_stale_and_no_fault_of_the_engine(loop):
+    loop.model(scale=1.5)
+    loop.pinned()
+    loop.declare(run=lambda engine, s: iterate(engine, {**s, "steps": 2} if s["name"] == "n2" else s))
+    loop.run().fails("stale", "lambda() gives other outputs")
+    loop.run(UPDATE, accept=(Verdict.MOVED,)).passes("1 pin written")
+
+
+def test_a_when_is_known_by_its_calls_whatever_else_changes(loop):
+    loop.pinned(latency=Latency(when=lambda inputs: len(inputs["x"]) < 3, name="few"))
+    loop.declare(run=lambda engine, sample: engine(x=sample["start"]) and iterate(engine, sample))
+    loop.run().passes()
+    loop.model(scale=1.0001)
+    loop.declare(latency=Latency(when=lambda inputs: len(inputs["x"]) < 2, name="few"))
+    loop.run(UPDATE).fails("weaker", "no longer selects all the calls")
+
+
+def test_a_reported_route_can_be_given_back(parts):
+    assert parts.pinned(routes="-fuse=off decoder:-tile=[ 0 | 2 ] encoder:-tile=2").route == (
+        "decoder:-fuse=off decoder:-tile=1 encoder:-fuse=off encoder:-tile=2"
+    )
 
 
 def test_the_budget_of_a_whole_run_has_the_loop_s_own_time(loop):

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from pytest_gpt import GuardFailed, Part, Tolerance, load, tune
+from pytest_gpt import GuardFailed, Part, Score, Tolerance, load, tune
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.nesting import Named
 
@@ -41,12 +41,13 @@ def signature(forward, **sample):
         (lambda self, x, a: x * a, 2.0, ["a"], None),
         (lambda self, x, a: torch.where(a, x, -x), True, ["a"], None),
         (lambda self, x, a: x * a.item(), 2, ["a"], None),
+        (lambda self, x, a: x[a], 1, ["a"], None),
         (lambda self, x, a: x + a, [[1.0] * 4], ["a"], None),
         (lambda self, x, a: x + a[0], [X, X], ["a"], None),
         (lambda self, x, a: x if a else -x, True, [], "True"),
         (lambda self, x, a: x if a is True else -x, True, [], "True"),
         (lambda self, x, a: x if a + 1 > 2 else -x, 0.5, [], "0.5"),
-        (lambda self, x, a: x.topk(a).values, 3, [], "3"),
+        (lambda self, x, a: x.softmax(a), 1, [], "1"),
         (lambda self, x, a: x.sum(a), (0, 1), [], "['0', '1']"),
         (lambda self, x, a: x if a is None else x * a, None, [], "None"),
         (lambda self, x, a: getattr(x, a)(), "relu", [], "'relu'"),
@@ -64,6 +65,7 @@ def test_outputs_are_named_by_path():
     found = signature(lambda self, x: {"x": x, "a": [x, None, {"b": Pair(x, Box(x))}]}, x=X)
     assert list(found.outputs) == ["output_x", "a_0", "a_2_b_left", "a_2_b_right_content"]
     outputs = Named(dict.fromkeys(found.outputs, 1))
+    assert ("a" in outputs, outputs.get("b"), outputs.get("a_0")) == (True, None, 1)
     assert (outputs["x"], outputs["a_2"]) == (1, {"b_left": 1, "b_right_content": 1})
 
 
@@ -154,6 +156,15 @@ def test_calls_that_no_one_graph_serves_are_refused(forward, calls, phrase):
 
     with pytest.raises(ValueError, match=phrase):
         tune(**COMMON, model=module(forward), run=run, data={"x": X})
+
+
+def test_text_for_a_score_is_not_swallowed_by_kwargs():
+    def on(outputs, sample):
+        return [f"{sample['note']} {row}" for row in outputs["output"].argmax(-1)]
+
+    data = [{"x": np.roll(X, shift, 1), "note": f"n{shift}"} for shift in range(4)]
+    score = Score(lambda truth, predicted: np.mean(np.equal(truth, predicted)), on=on, limit=1)
+    assert tune(**COMMON | {"tolerance": score}, model=module(lambda self, x, **rest: x * 2), data=data).scores
 
 
 def test_a_failed_export_names_the_module_and_the_ways_out():

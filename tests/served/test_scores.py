@@ -142,6 +142,7 @@ def raising_on_the_third(truth, predicted):
         ({"tolerance": score(on="z", limit=1)}, 'there is no output "z"'),
         ({"tolerance": score(max_drop=0.5)}, "the constant answer"),
         ({"tolerance": score(lambda t, p: 1.0)}, "the constant answer"),
+        ({"tolerance": score(on=lambda o, s: s["label"], limit=1)}, "outputs of nonsense would pass"),
         ({"data": labelled(start=48)}, "the constant answer True would score 0.98"),
         ({"tolerance": score(lambda t, p: 1 - accuracy(t, p))}, "add lower_is_better=True"),
         ({"tolerance": Tolerance("l1", 1)}, 'no input or output "label"'),

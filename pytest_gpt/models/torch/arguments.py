@@ -92,10 +92,12 @@ def is_numeric(value: object) -> bool:
     return isinstance(value, int | float | complex | np.number | np.bool_)
 
 
-def choose_form(arguments: Mapping[str, Any], run: Callable[[Form, str], Arrays], stacking: bool) -> Form:
+def choose_form(
+    arguments: Mapping[str, Any], run: Callable[[Form], Arrays], traces: Callable[[Form, str], bool], stacking: bool
+) -> Form:
     """A number is an input, and with `stacking` a list of arrays is one, unless the module needs them as they are.
 
-    `run` gives a form's outputs. It raises a Problem if the module fails, or reads the value of the named input.
+    `run` gives a form's outputs, or raises a Problem. `traces` says whether an engine could have the named input.
     """
     numbers = {path: leaf for path, leaf in nesting.leaves(dict(arguments)).items() if is_numeric(leaf)}
     lists = {name for name, value in arguments.items() if stacking and isinstance(value, list | tuple)}
@@ -104,7 +106,7 @@ def choose_form(arguments: Mapping[str, Any], run: Callable[[Form, str], Arrays]
     failures = []
     for tensors in dict.fromkeys([frozenset[str](), open_choices - scalars, open_choices]):
         try:
-            expected = run(Form.of(arguments, tensors), "")
+            expected = run(Form.of(arguments, tensors))
             break
         except Problem as problem:
             failures.append(problem)
@@ -112,24 +114,25 @@ def choose_form(arguments: Mapping[str, Any], run: Callable[[Form, str], Arrays]
         raise failures[-1]
     for path in sorted(open_choices - tensors):
         with suppress(Problem):
-            if _are_close(run(Form.of(arguments, tensors | {path}), path), expected):
+            if _are_close(run(form := Form.of(arguments, tensors | {path})), expected) and traces(form, path):
                 tensors |= {path}
     return Form.of(arguments, tensors)
 
 
-class NotRead(TorchDispatchMode):  # type: ignore[misc]
-    """Fails where Python reads a tensor's value, or one worked out from it alone. An engine could not."""
+class Reads(TorchDispatchMode):  # type: ignore[misc]
+    """Notes what Python reads of a tensor, or of one that is worked out from it alone."""
 
     def __init__(self, tensor: Any) -> None:
         super().__init__()
         self._watched = [tensor]
+        self.types: set[type] = set()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         given = [arg for arg in args if isinstance(arg, torch.Tensor)]
         if given and all(any(arg is known for known in self._watched) for arg in given):
             if isinstance(result, bool | int | float):
-                raise Problem("the module reads its value")
+                self.types.add(type(result))
             self._watched += result if isinstance(result, list | tuple) else [result]
         return result
 

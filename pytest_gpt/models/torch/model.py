@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,9 @@ from pytest_gpt.core.problem import Problem, user_code
 from pytest_gpt.data import nesting
 from pytest_gpt.data.formats import UNNAMED
 from pytest_gpt.data.signature import Signature, Tensor, as_array, constant_text, fit, kind_of
-from pytest_gpt.models.source import Graph
+from pytest_gpt.models.source import ONNX, Graph
 from pytest_gpt.models.torch import identity, variation
-from pytest_gpt.models.torch.arguments import Form, Nests, NotRead, choose_form, is_numeric
+from pytest_gpt.models.torch.arguments import Form, Nests, Reads, choose_form, is_numeric
 from pytest_gpt.models.torch.export import EXPORTERS
 from pytest_gpt.models.torch.forward import UNNAMED_OUTPUT, Forward, unwrapped
 from pytest_gpt.store.arrays import dtype_named
@@ -28,13 +29,16 @@ class TorchModel:
     stated = None
     formats = tuple(EXPORTERS)
 
-    def __init__(self, source: Any, folder: Path, forms: dict[frozenset[str], Form]) -> None:
+    def __init__(
+        self, source: Any, folder: Path, forms: dict[frozenset[str], Form], pinned: Signature | None = None
+    ) -> None:
         """`forms` are the calls seen so far, by their inputs' names. A model's variants share them."""
         is_program = isinstance(source, torch.export.ExportedProgram)
         self._module = module = source.module() if is_program else source
         self._folder = folder
         self._name = type(source).__name__
         self._forms = forms
+        self._pinned = pinned
         self._nests = Nests()
         self._signatures: dict[tuple[object, ...], Signature] = {}
         self._graphs: dict[str, Graph] = {}
@@ -71,15 +75,9 @@ class TorchModel:
             own, form = list(self.eager(example)), self._form(example)
             # A variant's unnamed outputs take the reference's names.
             unnamed = len(own) == len(outputs) and all(map(UNNAMED_OUTPUT.fullmatch, own))
-            with self._evaluating():
-                self._graphs[format] = EXPORTERS[format](
-                    self._module,
-                    lambda module, tensors: self._forward.named(self._forward(module, form.filled(tensors)), tensors),
-                    self._tensors(example),
-                    spans,
-                    outputs if unnamed else own,
-                    self._folder,
-                )
+            self._graphs[format] = self._exported(
+                format, form, example, spans, outputs if unnamed else own, self._folder
+            )
         return self._graphs[format]
 
     def sources_of_variation(self, example: Arrays) -> list[str]:
@@ -91,21 +89,40 @@ class TorchModel:
     def _signature(self, arguments: Mapping[str, object], stacking: bool = True) -> Signature:
         outputs: dict[frozenset[str], Arrays] = {}
 
-        def run(form: Form, watched: str) -> Arrays:
-            inputs = self._example(form)
-            if watched in inputs:
-                tensors = self._tensors(inputs)
-                with user_code(self._name), self._evaluating(), torch.no_grad(), NotRead(tensors[watched]):
-                    self._forward(unwrapped(self._module), form.filled(tensors))
-            return outputs.setdefault(frozenset(inputs), self._run(form, inputs))
+        def run(form: Form) -> Arrays:
+            return outputs.setdefault(frozenset(form.inputs), self._run(form, self._example(form)))
 
-        form = choose_form(arguments, run, stacking)
+        form = choose_form(arguments, run, self._traces, stacking)
         self._forms[frozenset(form.inputs)] = form
         return Signature(
             {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in self._example(form).items()},
             {name: Tensor(array.dtype, None) for name, array in outputs[frozenset(form.inputs)].items()},
             constants={path: constant_text(value) for path, value in form.constants.items()},
         )
+
+    def _traces(self, form: Form, path: str) -> bool:
+        """No graph follows a branch. Whether one can take a number that Python reads, only an export can tell."""
+        inputs = self._example(form)
+        tensors = self._tensors(inputs)
+        with user_code(self._name), self._evaluating(), torch.no_grad(), Reads(tensors[path]) as reads:
+            self._forward(unwrapped(self._module), form.filled(tensors))
+        if bool in reads.types or not reads.types:
+            return not reads.types
+        if self._pinned and (path in self._pinned.constants or path in self._pinned.inputs):
+            return path in self._pinned.inputs
+        spans = {name: Span(*[list(array.shape)] * 3) for name, array in inputs.items()}
+        with TemporaryDirectory(dir=self._folder) as folder:
+            self._exported(ONNX, form, inputs, spans, list(self._run(form, inputs)), Path(folder))
+        return True
+
+    def _exported(
+        self, format: str, form: Form, example: Arrays, spans: Mapping[str, Span], outputs: list[str], folder: Path
+    ) -> Graph:
+        def call(module: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
+            return self._forward.named(self._forward(module, form.filled(tensors)), tensors)
+
+        with self._evaluating():
+            return EXPORTERS[format](self._module, call, self._tensors(example), spans, outputs, folder)
 
     def _example(self, form: Form) -> dict[str, Array]:
         weight = next((p for p in self._module.parameters() if p.is_floating_point()), None)
