@@ -29,6 +29,9 @@ from pytest_gpt.data.signature import as_array
 
 MOST_CALLS = 20_000
 
+_WAKING_MS = 0.05
+"""After each call, `run` goes on with cold caches. Up to this much of its time counts as a wait."""
+
 Serve = Callable[[str, Mapping[str, Any]], Arrays]
 """Answers one call of a part."""
 
@@ -95,7 +98,8 @@ class Driver:
         if not calls:
             raise Problem(f"{self.name} called no engine", "Call the engine that it is given, not the model.")
         ms = max(0.0, in_all.ms - in_engines.ms)
-        return Finished(outputs, calls, Call(ms, waited=min(ms, max(0.0, in_all.waited - in_engines.waited))))
+        waited = max(0.0, in_all.waited - in_engines.waited) + calls * _WAKING_MS
+        return Finished(outputs, calls, Call(ms, waited=min(ms, waited)))
 
     def _next(self, requests: queue.SimpleQueue[Any], start: float) -> Any:
         try:

@@ -166,7 +166,7 @@ class Loop(Workload):
         return outputs
 
     def timed_run(
-        self, loaded: Loaded, inputs: Arrays, note: Callable[[str, Arrays], None] | None = None
+        self, loaded: Loaded, inputs: Arrays, note: Callable[[str, Arrays], None] | None = None, warm: bool = False
     ) -> tuple[Arrays, Call]:
         """The time is that of the engines and of `run`'s own code, without the way to the worker and back."""
         calls: list[Call] = []
@@ -181,7 +181,7 @@ class Loop(Workload):
             except Problem as problem:
                 ours.append(problem)
                 raise
-            outputs, call = loaded.worker.ask("serve", loaded.handle, part, signature.completed(given))
+            outputs, call = loaded.worker.ask("serve", loaded.handle, part, signature.completed(given), warm)
             calls.append(call)
             return {name: array.copy() for name, array in outputs.items()}
 

@@ -177,4 +177,4 @@ class _RunStopwatch:
 
     def time(self, shape: int, sides: Sequence[int]) -> list[Call]:
         inputs = self._loop.inputs(self._samples[shape])
-        return [self._loop.timed_run(self._loaded, inputs)[1] for _ in sides]
+        return [self._loop.timed_run(self._loaded, inputs, warm=True)[1] for _ in sides]

@@ -38,6 +38,7 @@ Steps = Sequence[tuple[str, Arrays, float]]
 """Each one's part, inputs and weight."""
 
 _PR_SET_PDEATHSIG = 1
+_SHORT_MS = 2
 
 
 @dataclass
@@ -122,9 +123,14 @@ class Server:
     def run(self, handle: int, inputs: Arrays) -> Arrays:
         return self._loads[handle].runners[""](inputs)
 
-    def serve(self, handle: int, part: str, inputs: Arrays) -> tuple[Arrays, Call]:
-        """With the time that a caller waits, any copies to a device included."""
-        return _timed(lambda: self._loads[handle].runners[part](inputs))
+    def serve(self, handle: int, part: str, inputs: Arrays, warm: bool = False) -> tuple[Arrays, Call]:
+        """With the time that a caller waits, any copies to a device included.
+
+        A process that has just woken is cold, which a short call shows. With `warm`, such a call is timed again.
+        """
+        call = functools.partial(self._loads[handle].runners[part], inputs)
+        outputs, first = _timed(call)
+        return outputs, _timed(call)[1] if warm and first.ms - first.waited < _SHORT_MS else first
 
     def prepare(self, handle: int, shape: str, steps: Steps) -> None:
         load = self._loads[handle]
