@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from pytest_gpt.core.routes import Knob, Route, Term, of_part, split
 
-SEARCHES = ("fast", "mixed", "full")
+SEARCHES = ("fast", "mixed", "mixed-fast", "full")
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,11 @@ class Space:
         default = self.default(search)
         return list(self.full()) if default == self.baseline else [default, *self.full()]
 
-    def gaining_knobs(self, gaining: Collection[Route]) -> set[str]:
-        """The knobs that phase 2 of `mixed` crosses, given the rows of phase 1 that gained."""
-        if len(gaining) < 2:
-            return set()
-        return {knob for route in gaining for knob, value in route.items() if value != self.baseline[knob]}
+    def subsets(self, changes: Route) -> Iterator[Route]:
+        """Two or more of these changes together: all of them first, and the first change is the last to be dropped."""
+        for taken in itertools.product((True, False), repeat=len(changes)):
+            if sum(taken) > 1:
+                yield {**self.baseline, **dict(itertools.compress(changes.items(), taken))}
 
     def _lists(self, knobs: Collection[str] | None) -> list[tuple[str, ...]]:
         return [t.values if knobs is None or t.knob in knobs else (self.baseline[t.knob],) for t in self.terms]

@@ -21,10 +21,8 @@ def test_full_changes_the_last_knob_fastest():
 
 
 def test_phase_two_crosses_the_whole_lists_of_the_knobs_that_gained():
-    rows = list(SPACE.fast())
-    assert cells(SPACE.full(SPACE.gaining_knobs(rows[2:4]))) == cells(SPACE.full())
-    assert cells(SPACE.full(SPACE.gaining_knobs(rows[1:3]))) == ["on 0 8", "on 1 8", "on 2 8"]
-    assert SPACE.gaining_knobs(rows[3:]) == set()
+    assert cells(SPACE.full({"-fuse", "-tile"})) == cells(SPACE.full())
+    assert cells(SPACE.full({"-tile"})) == ["on 0 8", "on 1 8", "on 2 8"]
 
 
 def test_the_default_is_measured_even_if_the_list_omits_it():
