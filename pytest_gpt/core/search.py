@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from pytest_gpt.core.routes import Knob, Route, Term, of_part, split
 
-SEARCHES = ("fast", "mixed", "mixed-fast", "full")
+SEARCHES = ("fast", "mixed", "mixed-fast", "full", "screen")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,132 @@
+"""search="screen", on 48 knobs whose effects are known."""
+
+import math
+
+import pytest
+
+from pytest_gpt.core.routes import Knob, parse_route
+from pytest_gpt.guard.modes import TUNE, UPDATE
+from pytest_gpt.search.choice import strategy_for
+
+from fake import sample
+
+NAMES = [f"-k{number}" for number in range(48)]
+"""They are dealt into 12 groups, so 0, 12, 24 and 36 share one."""
+
+
+@pytest.fixture(autouse=True)
+def _every_search(monkeypatch):
+    monkeypatch.setattr("pytest_gpt.guard.case.ListedSearch", strategy_for, raising=False)
+
+
+def switched_on(route):
+    return {int(name[2:]) for name in NAMES if route[name] == "on"}
+
+
+def screen(lab, factors, crash=(), wrong=(), mode=TUNE, **settings):
+    """A key of `factors` is a knob's number, or several that must all be on. So are `crash` and `wrong`."""
+
+    def holds(key, route):
+        return key != () and switched_on(route).issuperset(key if isinstance(key, tuple) else [key])
+
+    def ms(route):
+        if holds(crash, route):
+            raise RuntimeError("the compiler gave up")
+        return 100 * math.prod(factor for key, factor in factors.items() if holds(key, route))
+
+    lab.script.knobs = dict.fromkeys(NAMES, Knob("off", ("off", "on")))
+    lab.script.label, lab.script.ms = lambda route: str(sorted(switched_on(route))), ms
+    lab.script.loss = lambda route: 2 * holds(wrong, route)
+    lab.declare(routes=" ".join(f"{name}=[off|on]" for name in NAMES), search="screen")
+    return lab.run(mode, **settings)
+
+
+def test_it_finds_the_few_knobs_that_matter_and_the_pin_says_what_each_does(lab):
+    factors = {3: 0.8, 40: 0.9, 17: 1.3, 22: 0.5}
+    record = screen(lab, factors, crash=30, wrong=22, mode=UPDATE).passes()
+    assert (switched_on(parse_route(record.route)), record.speedup) == ({3, 40}, pytest.approx(1 / 0.72))
+    assert len(record.trials) < 36
+    first, second, harm, *faults, rest = lab.pin.reasons
+    assert first == "-k3=on takes 0.80 (0.80-0.80) times as long"
+    assert (second[:18], harm[:18]) == ("-k40=on takes 0.90", "-k17=on takes 1.30")
+    assert sorted(faults)[0].startswith("-k22=on is not accurate enough: ")
+    assert sorted(faults)[1] == "-k30=on does not run: RuntimeError: the compiler gave up"
+    assert rest == "43 other values made no clear difference"
+
+
+@pytest.mark.parametrize(
+    ("factors", "crash", "best", "words"),
+    [
+        ({0: 0.8, 24: 1.25}, (), 0.8, "-k24=on takes 1.25"),
+        ({36: 0.8}, 12, 0.8, "-k12=on does not run"),
+        (
+            {1: 0.8, 2: 0.9, (1, 2): 1.5},
+            (),
+            0.8,
+            "-k2=on takes 0.90 (0.90-0.90) times as long, but is not in the winner",
+        ),
+        ({0: 0.9, 12: 0.7, 5: 0.8}, (0, 12), 0.56, "-k0=on takes 0.90"),
+        ({1: 0.8, (1, 30): 0.5}, (), 0.4, "-k30=on takes 0.50"),
+        ({(7, 32): 0.5}, (), 0.5, "times as long, with -k"),
+        ({(7, 32): 0.5}, (2, 9), 0.5, "does not run"),
+        ({1: 0.8, 2: 1.2, 3: 1.1, (1, 2): 0.5}, (), 0.48, "-k2=on takes 0.60"),
+    ],
+    ids=[
+        "a gain and a harm cancel",
+        "a crash hides a gain",
+        "two gains clash",
+        "a greater gain crashes beside a smaller",
+        "a knob needs a gain",
+        "two gain only together",
+        "two others crash only together",
+        "a harm turns into a gain",
+    ],
+)
+def test_knobs_that_hide_or_need_each_other(lab, factors, crash, best, words):
+    assert screen(lab, factors, crash).passes(words).speedup == pytest.approx(1 / best)
+
+
+def test_a_gain_that_fails_the_holdout_is_not_built_upon(lab):
+    lab.declare(holdout=sample(-1))
+    lab.script.holdout_loss = lambda route: 2 * (route["-k1"] == "on")
+    assert screen(lab, {1: 0.5, 2: 0.8, 3: 0.9}).passes().speedup == pytest.approx(1 / 0.72)
+
+
+def test_it_has_its_gains_early_and_resumes_without_building_a_route_twice(lab):
+    factors = {3: 0.8, 40: 0.9, 17: 1.3, 20: 1.2}
+
+    def interrupt(label):
+        if label == "[5, 17]":  # The first half of a group that harms.
+            raise KeyboardInterrupt
+
+    lab.script.on_load = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        screen(lab, factors)
+    finished = set(lab.script.built[:-1])
+    assert "[3, 40]" in finished
+    lab.script.on_load, lab.script.built = str, []
+    assert screen(lab, factors).passes(f"{len(finished)} routes came from").speedup == pytest.approx(1 / 0.72)
+    assert finished.isdisjoint(lab.script.built)
+
+
+def test_a_budget_cuts_it(lab):
+    screen(lab, {3: 0.8}, budget=1e-9).passes("cut the search after 1 of 13 or more routes", "when the screen was cut")
+
+
+def test_each_value_of_a_knob_is_tried_and_the_best_is_kept(lab):
+    lab.script.by_label({"on0": 8, "on2": 6, "off1": 9, "off2": 5})
+    lab.declare(routes="-fuse=[on|off] -tile=[0|1|2]", search="screen")
+    assert lab.run(TUNE).passes("-tile=0 takes 0.80").route == "-fuse=off -tile=2"
+
+
+def test_it_starts_from_another_route_if_the_baseline_fails(lab):
+    lab.script.by_label({"off0": 5}, dict.fromkeys(["on0", "on1", "on2"], 2))
+    lab.declare(routes="-fuse=[on|off] -tile=[0|1|2]", search="screen")
+    assert lab.run(TUNE).passes().route == "-fuse=off -tile=0"
+    lab.script.loss = lambda route: 2
+    lab.run(TUNE).fails("inaccurate", "no route passes")
+
+
+def test_with_nothing_to_vary_it_builds_the_default_route(lab):
+    lab.declare(routes="-tile=2", search="screen")
+    assert [trial.route for trial in lab.run(TUNE).passes().trials] == ["-tile=2"]
