@@ -55,7 +55,7 @@ runs:
 
     - name: Upload the reports
       if: ${{ !cancelled() && inputs.artifact != '' && steps.guards.outputs.reports != '' }}
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v6
       with:
         name: ${{ inputs.artifact }}
         path: ${{ steps.guards.outputs.reports }}

@@ -33,7 +33,7 @@ jobs:
           mkdir "$RUNNER_TEMP/proposal"
           pytest-gpt diff HEAD --markdown > "$RUNNER_TEMP/proposal/body.md"
           cp -R trt_pins "$RUNNER_TEMP/proposal/"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: proposal
           path: ${{ runner.temp }}/proposal
@@ -51,7 +51,7 @@ jobs:
         with:
           lfs: true
           persist-credentials: true # For the push.
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           name: proposal
           path: ${{ runner.temp }}/proposal
