@@ -3,7 +3,7 @@
     python benchmarks/screen.py [--seeds=200]
 
 A landscape has 200 switches: 5 gain 7 to 25%, 8 cost 5 to 50%, 2 crash, and 1 is fast and wrong. Each build's time is
-off by a random factor that its interval does not show. The strategies are the real ones; builds and timings are
+off by a random factor, and its interval suits a noise of 1%. The strategies are the real ones; builds and timings are
 simulated. The winner is the row that was measured fastest, with no finals to correct a lucky one, and it is judged by
 its true time.
 """
@@ -30,6 +30,7 @@ PAIRS = {
     "flip": "a harm gains beside a gain",
 }
 CASES = [
+    ((), 0),
     ((), 0.01),
     *(((kind,), 0.01) for kind in PAIRS),
     (("clash", "unlock", "joint"), 0.01),
@@ -89,7 +90,7 @@ class SimulatedSweep:
         if on.intersection(self.landscape.crashing):
             return Measurement(text, Verdict.CRASHED)
         time = self.landscape.time(on) * math.exp(self.rng.gauss(0, self.noise))
-        ratio = Ratio(time, time / 1.01, time * 1.01) if on else Ratio(1, 1, 1)
+        ratio = Ratio(time, time / 1.023, time * 1.023) if on else Ratio(1, 1, 1)
         status = Verdict.INACCURATE if self.landscape.wrong in on else Verdict.OK
         return Measurement(text, status, ratio=ratio, engine=[str(len(self.rows))])
 
