@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -35,6 +35,18 @@ class Device:
 
     A shared CPU's speed drifts by half with no sign of it inside the machine.
     """
+
+
+@dataclass(frozen=True)
+class TunerFlags:
+    """The command line of a runtime's own tuner, in our knobs."""
+
+    built: routes.Route = field(default_factory=dict)
+    """Settings that are part of its engine."""
+    timed: routes.Route = field(default_factory=dict)
+    """Settings that it ran the engine with. Any other value would do too."""
+    unknown: list[str] = field(default_factory=list)
+    """Flags that shape the engine and have no knob."""
 
 
 class Backend(ABC):
@@ -102,6 +114,16 @@ class GraphBackend(Backend):
     def absence(cls) -> str | None:
         """Why it cannot run here, if that can be told without starting it."""
         return None
+
+    @classmethod
+    def tuner_flags(cls, argv: Sequence[str]) -> TunerFlags:
+        """For the command line in a tuning cache that is imported."""
+        return TunerFlags()
+
+    @classmethod
+    def run_settings(cls, route: routes.Route, folder: Path) -> list[Path]:
+        """Write the files that make an imported engine run as this route says."""
+        return []
 
     def load_plugins(self, paths: Sequence[Path]) -> None:
         pass

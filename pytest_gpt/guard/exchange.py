@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import shutil
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
+from pytest_gpt.backends.protocol import GraphBackend, TunerFlags
 from pytest_gpt.core import routes
 from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Trial
+from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import DID_NOT_RUN
 from pytest_gpt.guard import supplied
 from pytest_gpt.guard.case import Case
@@ -35,20 +38,19 @@ def imported(case: Case, worker: Worker, source: Import) -> tuple[SuppliedEngine
     winner = cache.winner
     if winner is None:
         raise Problem(f"no route passed in {source.cache.name}", "See its rows with: pytest-gpt show CACHE")
-    route = routes.parse_route(winner.route)
-    case.check_route(route)
-    if not case.space.allows(route):
-        raise Problem(
-            f"the marker's routes= do not include the winner {winner.route}, so the next search would lose it",
-            f"Give the marker routes={cache.expression!r}.",
-        )
+    kind = worker.backend.load()
+    ours = kind if issubclass(kind, GraphBackend) else GraphBackend
+    flags = ours.tuner_flags(cache.argv) if cache.argv else TunerFlags()
+    route = _route(case, routes.parse_route(winner.route), flags, cache.expression)
     saved = source.engine or _saved_engine(source.cache, cache.engine)
     files.require_file(saved, saved.name, "engine")
     paths = case.workload.paths
     suffix = case.backend.suffixes[0] if case.backend.suffixes else saved.suffix
-    engine = supplied.copy_in(
-        [Path(shutil.copyfile(saved, paths.scratch / f"imported{suffix}"))], saved.name, worker, paths
-    )
+    copy = Path(shutil.copyfile(saved, paths.scratch / f"imported{suffix}"))
+    engine = supplied.copy_in([copy, *ours.run_settings(route, paths.scratch)], saved.name, worker, paths)
+    if flags.unknown:
+        note = f"trtexec built it with {' '.join(flags.unknown)}, for which there is no knob; a replay builds without"
+        engine = replace(engine, engine=replace(engine.engine, notes=[note]))
     others = {row.route: row for row in cache.rows if row.route != winner.route}
     trials = [
         Trial(
@@ -56,7 +58,33 @@ def imported(case: Case, worker: Worker, source: Import) -> tuple[SuppliedEngine
         )
         for row in others.values()
     ]
-    return engine, winner.route, trials
+    return engine, routes.text_of(route), trials
+
+
+def _route(case: Case, winner: Route, flags: TunerFlags, expression: str) -> Route:
+    """The winner with the tuner's flags, as the guard's own search would spell it."""
+    knobs, space = case.knobs, case.space
+    case.check_route(flags.built | winner)
+    built = {name: value for name, value in flags.built.items() if knobs[name].meaning(value) != knobs[name].default}
+    given, route = built | winner, {}
+    for term in space.terms:
+        knob = knobs[term.knob]
+        spellings = {knob.meaning(value): value for value in (space.baseline[term.knob], *term.values)}
+        if term.knob in given:
+            route[term.knob] = spellings.get(knob.meaning(given[term.knob]), given[term.knob])
+        elif term.knob in flags.timed:
+            route[term.knob] = spellings.get(flags.timed[term.knob], term.values[0])
+        elif knob.meaning(space.baseline[term.knob]) == knob.default:
+            route[term.knob] = space.baseline[term.knob]
+    route = route | {name: value for name, value in given.items() if name not in route}
+    route = {**(flags.timed if space.auto else {}), **route}
+    if not space.allows(route):
+        needed = " ".join([expression, *(f"{name}={value}" for name, value in built.items() if name not in winner)])
+        raise Problem(
+            f"the marker's routes= do not include the winner {routes.text_of(given)}, so the next search would lose it",
+            f"Give the marker routes={needed!r}.",
+        )
+    return route
 
 
 def _saved_engine(cache: Path, recorded: str | None) -> Path:

@@ -50,6 +50,8 @@ class TuningCache:
     """Where trtexec saved the winner."""
     partition: str | None
     """Set in Torch-TensorRT's caches, each of which covers one subgraph."""
+    argv: list[str]
+    """trtexec's command line. Empty in a cache that we wrote."""
     rows: list[CacheRow]
 
     @property
@@ -82,6 +84,7 @@ def parse(text: str, name: str) -> TuningCache:
     parameters, paths = (
         value if isinstance(value := header.get(key), dict) else {} for key in ("accuracy_parameter", "files")
     )
+    argv = header.get("argv") if "pytest_gpt_format" not in header else None
     return TuningCache(
         tuner_version=str(header.get("tuner_version") or "unknown"),
         metric=str(header.get("accuracy_algorithm") or "none"),
@@ -90,6 +93,7 @@ def parse(text: str, name: str) -> TuningCache:
         expression=str(header["tuning_expr"]),
         engine=str(paths["save_engine"]) if paths.get("save_engine") else None,
         partition=str(header["partition_key"]) if "partition_key" in header else None,
+        argv=list(map(str, argv)) if isinstance(argv, list) else [],
         rows=[_row(entry, name, number) for number, entry in entries[1:]],
     )
 

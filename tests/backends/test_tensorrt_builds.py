@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from pytest_gpt.backends.trt import knobs, library
 from pytest_gpt.backends.trt.backend import TrtBackend
+from pytest_gpt.backends.trt.layout import Layout
 from pytest_gpt.core import routes
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Platform, Span
@@ -81,12 +82,51 @@ def test_each_precision_builds_another_engine(build):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_full_tensorrts_builds_share_a_timing_cache(build, rtx, tmp_path, monkeypatch):
+def test_the_full_tensorrts_builds_share_a_timing_cache_only_with_equal_builder_knobs(
+    build, rtx, tmp_path, monkeypatch
+):
     """Through the same calls in TensorRT-RTX, which takes them and gains nothing."""
     monkeypatch.setattr(rtx, "is_rtx", False)
-    build(mlp())
-    assert (tmp_path / "timing.cache").read_bytes()
-    assert build(mlp(), "-precision=fp16").files[0].stat().st_size
+    counts = []
+    for route in ("", "-precision=fp16 -builder:TF32=true -cuda:graph=on", "-builder:TF32=off"):
+        build(mlp(), route)
+        counts.append(sum(bool(path.read_bytes()) for path in tmp_path.glob("*.cache")))
+    assert counts == [1, 1, 2]
+
+
+def test_a_dynamic_input_can_be_an_output_too(build):
+    assert build(parsed("g (float[n, 32] x) => (float[n, 32] x, float[n, 32] y) { y = Neg (x) }")).size
+
+
+@pytest.mark.parametrize(
+    ("strides", "vectorized", "width", "arranged"),
+    [
+        ((20, 1, 5, 1), 1, 8, lambda a: np.pad(a, [(0, 0), (0, 5), (0, 0), (0, 0)]).transpose(0, 2, 3, 1)),
+        ((40, 20, 5, 1), 1, 2, lambda a: np.moveaxis(np.insert(a, 3, 0, 1).reshape(2, 2, 2, 4, 5), 2, -1)),
+        ((60, 1, 15, 3), -1, 1, lambda a: a.transpose(0, 2, 3, 1)),
+    ],
+    ids=["HWC8", "CHW2", "HWC"],
+)
+def test_padded_and_transposed_formats(strides, vectorized, width, arranged):
+    array = np.arange(1.0, 121).reshape(2, 3, 4, 5)
+    layout = Layout(array.shape, strides, vectorized, width)
+    assert layout.packed(array).tolist() == arranged(array).ravel().tolist()
+    assert layout.unpacked(layout.packed(array)).tolist() == array.tolist()
+    assert Layout((0, 3, 4, 5), strides, vectorized, width).packed(array[:0]).size == 0
+
+
+def test_trtexecs_flags_become_knobs_that_tensorrt_takes(rtx):
+    command = """trtexec --onnx=m.onnx --noTF32 --builderOptimizationLevel=5 --avgTiming=4 --maxAuxStreams=0
+        --maxTactics=-1 --tilingOptimizationLevel=2 --sparsity=force --memPoolSize=workspace:1.5G,tacticSharedMem:48K
+        --vc --noCudaGraph"""
+    flags = TrtBackend.tuner_flags(command.split())
+    assert routes.text_of(flags.built).replace("-builder:", "") == (
+        "TF32=off builder_optimization_level=5 avg_timing_iterations=4 max_aux_streams=0 "
+        "tiling_optimization_level=MODERATE SPARSE_WEIGHTS=on WORKSPACE=1536"
+    )
+    assert flags.unknown == ["--sparsity=force", "--memPoolSize=tacticSharedMem:48K", "--vc"]
+    assert flags.timed == {"-cuda:graph": "off"}
+    routes.check(routes.fixed_terms(flags.built | flags.timed), TrtBackend().knobs(), "tensorrt")
 
 
 def test_a_cuda_graph_is_another_engine_and_the_plan_stays_a_plain_plan(build):

@@ -7,9 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpt import cli
+from pytest_gpt.backends.trt.backend import TrtBackend
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.routes import Knob
+from pytest_gpt.guard.modes import UPDATE
+from pytest_gpt.guard.settings import Import
 from pytest_gpt.store import tuning_cache
 
+from fake import FakeBackend, engine_file
 from support import ONE_THREAD, mlp
 
 HEADER = {
@@ -67,7 +72,7 @@ def test_torch_tensorrts_dialect():
 values = st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3) | st.just({}) | st.just([])
 
 
-@given(st.lists(st.dictionaries(st.sampled_from([*HEADER, *row("", 0)]), values), min_size=1, max_size=3))
+@given(st.lists(st.dictionaries(st.sampled_from([*HEADER, "argv", *row("", 0)]), values), min_size=1, max_size=3))
 def test_any_fields_are_read_or_refused(changes):
     with contextlib.suppress(Problem):
         cache = tuning_cache.parse(
@@ -130,3 +135,42 @@ def test_an_exported_sweep_imports_as_a_pin_only_if_its_engine_passes(project):
     project.run().passes()
     project.declare(model=models)
     assert "do not include the winner" in command("import", cache, "test_guard.py", "--engine", good)[1]
+
+
+@pytest.fixture
+def imported(lab, monkeypatch):
+    """Imports a cache on the scripted backend, which reads the command line as the TensorRT backend does."""
+    for name in ("tuner_flags", "run_settings"):
+        monkeypatch.setattr(FakeBackend, name, getattr(TrtBackend, name))
+    lab.script.knobs |= {"-builder:TF32": Knob.switch(True, ""), "-cuda:graph": Knob.switch(False, "")}
+
+    def run(routes, *flags):
+        header = {**HEADER, "tuning_expr": "-tile=[0|2]", "argv": ["trtexec", *flags]}
+        (lab.path / "cache").write_text(lines(header, row("-tile=2", 1)))
+        lab.declare(routes=routes)
+        return lab.run(UPDATE, imported=Import(lab.path / "cache", engine_file(lab.path / "plan")))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("more", "flags", "route", "files"),
+    [
+        ("", [], "", 1),
+        ("-builder:TF32=on", [], "-builder:TF32=on", 1),
+        ("-builder:TF32=0", ["--noTF32"], "-builder:TF32=0", 1),
+        ("-cuda:graph=on", ["--noCudaGraph"], "-cuda:graph=on", 2),
+        ("-cuda:graph=off", [], "-cuda:graph=off", 1),
+        ("-cuda:graph=[off|on]", [], "-cuda:graph=on", 2),
+        ("-cuda:graph=[off|on]", ["--noCudaGraph"], "-cuda:graph=off", 1),
+    ],
+)
+def test_an_imported_route_has_trtexecs_flags_and_the_markers_cuda_graph(lab, imported, more, flags, route, files):
+    imported(f"-tile=[0|2] {more}", *flags).passes()
+    assert (lab.pin.route, len(lab.pin.engine)) == (f"-tile=2 {route}".strip(), files)
+
+
+def test_a_flag_that_a_replay_would_lose_is_refused_or_named(imported):
+    imported("-tile=[0|2]", "--noTF32").fails("invalid", "routes='-tile=[0|2] -builder:TF32=off'")
+    imported("-tile=[0|2] -builder:TF32=off").fails("invalid", "do not include the winner -tile=2,")
+    imported("-tile=[0|2]", "--tacticSources=-CUDNN").passes("with --tacticSources=-CUDNN, for which there is no knob")

@@ -49,6 +49,10 @@ GRAPHS = {
         "g (float[1, 1] x, int64[2] size) => (float[a, b] y) { y = Expand (x, size) }",
         '[{"x": [[7]], "size": size} for size in ([2, 3], [5, 1])]',
     ),
+    "an_input_as_output": (
+        "g (float[n, 2] x) => (float[n, 2] x, float[n, 2] y) { y = Neg (x) }",
+        '[{"x": [[1, 2]] * n} for n in (1, 3)]',
+    ),
     "data_dependent": (
         "g (float[4] x) => (int64[1, k] y) { y = NonZero (x) }",
         '[{"x": x} for x in ([0, 1, 0, 1], [0, 0, 0, 0], [1, 1, 1, 1])]',
@@ -150,14 +154,16 @@ def test_a_saved_plan_and_its_tuning_cache_become_a_pin(project):
     project.run("--trt-tune", "--trt-keep-engines=kept").passes()
     (index,) = project.path.glob("kept/*/routes.json")
     plan = index.with_name(json.loads(index.read_text())["routes"]["-precision=fp16"])
+    on_gpu(project, routes='"-precision=[fp16] -cuda:graph=on"')
     lines = [
-        {"tuning_expr": "-precision=[fp16]", "files": {"save_engine": f"/elsewhere/{plan.name}"}},
+        {"tuning_expr": "-precision=[fp16]", "argv": ["trtexec"], "files": {"save_engine": f"/elsewhere/{plan.name}"}},
         {"iter": 0, "build_route": "-precision=fp16", "crash": False, "error_message": "", "gpu_time": 0.1},
     ]
     index.with_name("cache.json").write_text("".join(json.dumps(line) + "\n" for line in lines))
     command = [sys.executable, "-m", "pytest_gpt", "import", index.with_name("cache.json"), "test_guard.py"]
     assert subprocess.run(command, check=False).returncode == 0
     assert project.engine_path.read_bytes() == plan.read_bytes()
+    assert (project.pin["route"], len(project.pin["engine"])) == ("-precision=fp16 -cuda:graph=on", 2)
     project.run().passes()
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_gpt.backends.protocol import Device, GraphBackend, Unavailable
+from pytest_gpt.backends.protocol import Device, GraphBackend, TunerFlags, Unavailable
 from pytest_gpt.backends.runner import Runner
-from pytest_gpt.backends.trt import knobs, library
+from pytest_gpt.backends.trt import knobs, library, run_settings, trtexec
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.routes import Knob, Route
@@ -28,6 +28,14 @@ class TrtBackend(GraphBackend):
     @classmethod
     def absence(cls) -> str | None:
         return None if library.installed() else library.NOT_INSTALLED
+
+    @classmethod
+    def tuner_flags(cls, argv: Sequence[str]) -> TunerFlags:
+        return trtexec.read(argv)
+
+    @classmethod
+    def run_settings(cls, route: Route, folder: Path) -> list[Path]:
+        return run_settings.write(folder, knobs.wants_graph(route))
 
     def version(self) -> str:
         return library.current().version

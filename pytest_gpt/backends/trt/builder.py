@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from pytest_gpt.backends.trt import knobs, run_settings
-from pytest_gpt.backends.trt.library import Library
+from pytest_gpt.backends.trt.library import Library, name_in_model
+from pytest_gpt.core.identity import digest
 from pytest_gpt.core.job import Job
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.onnx.precision.convert import convert
 from pytest_gpt.models.onnx.precision.int8 import QdqForm
-from pytest_gpt.store import files
 from pytest_gpt.store.arrays import Archive
 
 
@@ -26,7 +26,8 @@ def build(library: Library, job: Job) -> list[Path]:
 
     builder = library.trt.Builder(library.logger)
     config = builder.create_builder_config()
-    knobs.apply(library, config, job.route, knobs.offered(library, config))
+    offered = knobs.offered(library, config)
+    knobs.apply(library, config, job.route, offered)
     network = library.network(builder)
     parser = library.trt.OnnxParser(network, library.logger)
     if not parser.parse_from_file(str(job.folder / "network.onnx")):
@@ -37,24 +38,27 @@ def build(library: Library, job: Job) -> list[Path]:
         raise RuntimeError(f"TensorRT cannot parse the model: {'; '.join(causes[:4])}")
     _add_profile(builder, config, network, job)
 
-    with library.timing_cache(config, job.shared / "timing.cache"):
+    # A tactic that is in the cache is not timed again, so another route's time would hide what a knob does to it.
+    cache = job.shared / f"timing-{digest(knobs.of_builder(job.route, offered))[:16]}.cache"
+    with library.timing_cache(config, cache):
         plan = builder.build_serialized_network(network, config)
         if plan is None:
             raise library.failure("TensorRT cannot build the engine")
     (job.folder / "plan.engine").write_bytes(memoryview(plan))
-    settings = run_settings.write(job.folder, knobs.wants_graph(job.route))
-    return [job.folder / "plan.engine", *(files.name_by_content(path, job.folder) for path in settings)]
+    return [job.folder / "plan.engine", *run_settings.write(job.folder, knobs.wants_graph(job.route))]
 
 
 def _add_profile(builder: Any, config: Any, network: Any, job: Job) -> None:
     profile = builder.create_optimization_profile()
     needed = False
+    outputs = [network.get_output(index).name for index in range(network.num_outputs)]
     for tensor in map(network.get_input, range(network.num_inputs)):
+        name = tensor.name if tensor.name in job.spans else name_in_model(tensor.name, outputs)
         if tensor.is_shape_tensor:
-            profile.set_shape_input(tensor.name, *_value_range(tensor.name, job.samples))
+            profile.set_shape_input(tensor.name, *_value_range(name, job.samples))
             needed = True
         elif -1 in tuple(tensor.shape):
-            span = job.spans[tensor.name]
+            span = job.spans[name]
             profile.set_shape(tensor.name, span.min, span.opt, span.max)
             needed = True
     if needed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -48,22 +49,32 @@ class Gpu:
 
 
 def gpu() -> Gpu:
+    """As CUDA sees it: a MIG slice has a name and an id of its own there, and NVML finds no device on a Jetson."""
     try:
         activate()
-        device = call("cuCtxGetDevice")
-        pynvml.nvmlInit()
-        # By bus id, since NVML numbers the devices without regard to CUDA_VISIBLE_DEVICES.
-        handle = pynvml.nvmlDeviceGetHandleByPciBusId(call("cuDeviceGetPCIBusId", 32, device).partition(b"\0")[0])
+        device, kinds = call("cuCtxGetDevice"), driver.CUdevice_attribute
+        major = call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+        minor = call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
         cuda = call("cuDriverGetVersion")
+        # In CUDA 12, only the second version tells slices apart.
+        identity = call("cuDeviceGetUuid_v2" if hasattr(driver, "cuDeviceGetUuid_v2") else "cuDeviceGetUuid", device)
         return Gpu(
-            pynvml.nvmlDeviceGetName(handle),
-            "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
-            pynvml.nvmlSystemGetDriverVersion(),
+            call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(),
+            f"{major}.{minor}",
+            _driver_version(),
             f"{cuda // 1000}.{cuda % 1000 // 10}",
-            pynvml.nvmlDeviceGetUUID(handle),
+            f"GPU-{uuid.UUID(bytes=bytes(identity.bytes))}",
         )
     except Exception as error:  # Without a driver, the bindings raise whatever their loader does.
         raise Unavailable(f"no GPU can be used: {reason(error, 200)}") from None
+
+
+def _driver_version() -> str:
+    try:
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:
+        return "unknown"
 
 
 class Buffer:
@@ -93,6 +104,10 @@ class Stream:
             call("cuMemcpyDtoHAsync", array.ctypes.data, pointer, array.nbytes, self.handle)
             self.wait()
         return array
+
+    def copy(self, source: int, target: int, size: int) -> None:
+        if size:
+            call("cuMemcpyDtoDAsync", target, source, size, self.handle)
 
     def poison(self, buffer: Buffer) -> None:
         """Fill with NaNs, so that an unwritten output cannot pass on what an earlier engine left there."""

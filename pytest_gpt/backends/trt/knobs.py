@@ -99,5 +99,15 @@ def apply(library: Library, config: Any, route: Route, knobs: Mapping[str, Knob]
             raise library.failure(f"TensorRT did not take the build route {native}")
 
 
+def of_builder(route: Route, knobs: Mapping[str, Knob]) -> Route:
+    """The route's settings that can change how a tactic is compiled or timed. Defaults go without saying."""
+    own = {name: value for name, value in route.items() if name in knobs}
+    return {
+        name: value
+        for name, value in own.items()
+        if (name.startswith("-builder:") or knobs[name].native) and value != knobs[name].default
+    }
+
+
 def wants_graph(route: Route) -> bool:
     return Knob.switch(False, "").meaning(route.get(CUDA_GRAPH, "off")) == "on"

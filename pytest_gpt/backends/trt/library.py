@@ -7,9 +7,10 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,15 @@ MODULES = ("tensorrt", "tensorrt_rtx")
 
 NOT_INSTALLED = "neither tensorrt nor tensorrt_rtx is installed; pip install tensorrt cuda-bindings nvidia-ml-py"
 
+HOST_CODE = "PYTEST_GPT_ALLOW_HOST_CODE"
+"""A variable of the environment, so that no pin or export can allow itself to run code."""
+
 _MOST_COMPILED = 16
+
+
+def name_in_model(name: str, outputs: Collection[str]) -> str:
+    """The parser gives an input that is also an output two leading underscores."""
+    return name[2:] if name.startswith("__") and name[2:] in outputs else name
 
 
 def installed() -> str | None:
@@ -92,6 +101,27 @@ class Library:
         """Strongly typed. Where that is the only kind, the flag may be gone."""
         flag = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
         return builder.create_network(0 if flag is None else 1 << int(flag))
+
+    def load(self, plan: Path) -> tuple[Any, Any]:
+        """An engine, and the runtime that must outlive it."""
+        runtime = self.trt.Runtime(self.logger)
+        if os.environ.get(HOST_CODE) == "1":
+            runtime.engine_host_code_allowed = True
+        engine = runtime.deserialize_cuda_engine(plan.read_bytes())
+        if engine is None:
+            error = self.failure("TensorRT cannot load the engine")
+            advice = f". A version-compatible plan holds code that runs on the CPU; if you trust it, set {HOST_CODE}=1"
+            raise RuntimeError(f"{error}{advice}") if "HostCodeAllowed" in str(error) else error
+        return engine, runtime
+
+    def activation_bytes(self, engine: Any) -> int:
+        """TensorRT 10.0 has only the first version of this figure."""
+        has_second = hasattr(engine, "device_memory_size_v2")
+        return int(engine.device_memory_size_v2 if has_second else engine.device_memory_size)
+
+    def aliased_input(self, engine: Any, output: str) -> str | None:
+        """The input that this output overwrites, as a KV cache's does. There is none before TensorRT 10.15."""
+        return engine.get_aliased_input_tensor(output) if hasattr(engine, "get_aliased_input_tensor") else None
 
     def knob_database(self, config: Any) -> str:
         """Empty before 11.1, on Windows and in TensorRT-RTX, which accepts any build route and ignores it."""

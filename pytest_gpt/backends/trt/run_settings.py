@@ -6,6 +6,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_gpt.store import files
+
 FORMAT = 1
 
 
@@ -15,7 +17,7 @@ def write(folder: Path, cuda_graph: bool) -> list[Path]:
     path = folder / "settings.json"
     # No newline, so that a Windows checkout cannot change the hash.
     path.write_bytes(json.dumps({"cuda_graph": True, "format": FORMAT}).encode())
-    return [path]
+    return [files.name_by_content(path, folder)]
 
 
 def uses_cuda_graph(engine: Sequence[Path]) -> bool:

@@ -13,7 +13,8 @@ import numpy as np
 
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.trt import cuda, run_settings
-from pytest_gpt.backends.trt.library import Library
+from pytest_gpt.backends.trt.layout import Layout
+from pytest_gpt.backends.trt.library import Library, name_in_model
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.timing import Call
 from pytest_gpt.data.device import DeviceArray
@@ -21,6 +22,8 @@ from pytest_gpt.data.signature import Signature, Tensor
 from pytest_gpt.store.arrays import dtype_named
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
+_ALIGNMENT = 256
+"""In bytes, of every address that TensorRT is given."""
 
 
 @dataclass
@@ -38,7 +41,12 @@ class _Call:
         return self.buffers[-1]
 
     def keep(self, name: str, array: Array) -> None:
-        self.host[name], self.pointers[name] = array, array.ctypes.data
+        """An aligned copy."""
+        memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
+        self.host[name] = np.ndarray(array.shape, array.dtype, memory, start)
+        self.host[name][...] = array
+        self.pointers[name] = memory.ctypes.data + start
 
     def free(self) -> None:
         while self.buffers:
@@ -53,10 +61,7 @@ class TrtRunner(Runner):
         cuda.activate()
         library.forget_errors()
         self._library, trt = library, library.trt
-        self._runtime = trt.Runtime(library.logger)
-        self.engine = self._runtime.deserialize_cuda_engine(engine[0].read_bytes())
-        if self.engine is None:
-            raise library.failure("TensorRT cannot load the engine")
+        self.engine, self._runtime = library.load(engine[0])
         self._plan_bytes = engine[0].stat().st_size
         self._stack = ExitStack()
         starting = library.context(self.engine, engine[0].name, run_settings.uses_cuda_graph(engine))
@@ -67,6 +72,8 @@ class TrtRunner(Runner):
         self._inputs = [name for name in names if self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self._outputs = [name for name in names if name not in self._inputs]
         self._on_host = {name for name in names if self.engine.get_tensor_location(name) == trt.TensorLocation.HOST}
+        self._formatted = {name for name in names if self.engine.get_tensor_format(name) != trt.TensorFormat.LINEAR}
+        self._aliases = {name: found for name in self._outputs if (found := library.aliased_input(self.engine, name))}
         kinds = {name: self.engine.get_tensor_dtype(name).name for name in names}
         self._dtypes = {name: dtype_named(_DTYPES.get(kind, kind.lower())) for name, kind in kinds.items()}
         self._graph: cuda.Graph | None = None
@@ -93,14 +100,17 @@ class TrtRunner(Runner):
             sizes = self.engine.get_tensor_shape(name)
             return Tensor(self._dtypes[name], tuple(None if size < 0 else size for size in tuple(sizes)))
 
-        return Signature(*({name: tensor(name) for name in side} for side in (self._inputs, self._outputs)))
+        inputs = {name_in_model(name, self._outputs): tensor(name) for name in self._inputs}
+        return Signature(inputs, {name: tensor(name) for name in self._outputs})
 
     def timer(self, inputs: Arrays) -> Callable[[], Call]:
+        cuda.activate()
         call = _Call()
         self._timed.append(call)
         self._place(call, inputs)
 
         def timed() -> Call:
+            cuda.activate()
             if self._current is not call:
                 self._bind(call)
                 self._launch()
@@ -119,7 +129,7 @@ class TrtRunner(Runner):
         """By TensorRT's own account, since other processes share the device: weights, activations and buffers."""
         buffers = max((sum(buffer.size for buffer in call.buffers) for call in self._timed), default=0)
         growing = sum(allocator.buffer.size for allocator in self._allocators.values())
-        return int(self._plan_bytes + self.engine.device_memory_size_v2 + buffers + growing)
+        return self._plan_bytes + self._library.activation_bytes(self.engine) + buffers + growing
 
     def close(self) -> None:
         cuda.activate()
@@ -135,51 +145,48 @@ class TrtRunner(Runner):
         if any(isinstance(value, DeviceArray) for value in inputs.values()):
             cuda.call("cuCtxSynchronize")  # Another stream may still be writing them.
         for name in self._inputs:
-            if name not in inputs:
-                raise ValueError(f'the engine takes an input "{name}" that the sample lacks')
-            value, dtype = inputs[name], self._dtypes[name]
-            call.shapes[name] = value.shape
-            if isinstance(value, DeviceArray):
-                if value.dtype == dtype and name not in self._on_host and value.pointer and value.pointer % 16 == 0:
+            given = name if name in inputs else name_in_model(name, self._outputs)
+            if given not in inputs:
+                raise ValueError(f'the engine takes an input "{given}" that the sample lacks')
+            call.shapes[name] = inputs[given].shape
+            self._place_input(call, name, inputs[given])
+
+    def _place_input(self, call: _Call, name: str, value: Array | DeviceArray) -> None:
+        dtype = self._dtypes[name]
+        if isinstance(value, DeviceArray):
+            if value.dtype == dtype and name not in self._on_host and name not in self._formatted:
+                # The engine writes into an input that an output aliases, and that must not be the caller's.
+                if value.pointer and value.pointer % _ALIGNMENT == 0 and name not in self._aliases.values():
                     call.pointers[name] = value.pointer
-                    continue
-                value = self.stream.download(value.pointer, value.shape, value.dtype)
-            array = np.array(value, dtype, order="C") if name in self._on_host else np.asarray(value, dtype, order="C")
-            if name in self._on_host:
-                call.keep(name, array)
-            else:
-                self.stream.upload(array, call.allocate(name, array.nbytes).pointer)
+                else:
+                    size = math.prod(value.shape) * dtype.itemsize
+                    self.stream.copy(value.pointer, call.allocate(name, size).pointer, size)
+                return
+            value = self.stream.download(value.pointer, value.shape, value.dtype)
+        array = np.asarray(value, dtype, order="C")
+        if name in self._on_host:
+            call.keep(name, array)
+            return
+        if name in self._formatted:
+            self._set_shape(name, array.shape)
+            array = self._layout(name).packed(array)
+        self.stream.upload(array, call.allocate(name, array.nbytes).pointer)
 
     def _bind(self, call: _Call) -> None:
         context, library = self.context, self._library
         library.forget_errors()
         self._drop_graph()
         for name in self._inputs:
-            if not context.set_input_shape(name, call.shapes[name]):
-                library.forget_errors()
-                low, _, high = self.engine.get_tensor_profile_shape(name, 0)
-                raise ValueError(
-                    f'input "{name}" has shape {call.shapes[name]}, and the engine was built for {tuple(low)} to '
-                    f"{tuple(high)}. Widen shapes=."
-                )
-            context.set_tensor_address(name, call.pointers[name])
+            self._set_shape(name, call.shapes[name])
+            self._set_address(name, call.pointers[name])
+        for name in self._on_host.intersection(self._outputs):
+            self._set_address(name, 0)  # Or `infer_shapes` would write into the last call's array.
         try:
             context.infer_shapes()
         except RuntimeError:
             raise library.failure("TensorRT cannot work out the outputs' shapes") from None
         for name in self._outputs:
-            shape = tuple(context.get_tensor_shape(name))
-            if _depends_on_data(shape):  # TensorRT asks for the memory as it runs.
-                if name not in self._allocators:
-                    self._allocators[name] = _allocator(library.trt)
-                context.set_output_allocator(name, self._allocators[name])
-                continue
-            call.shapes[name] = shape
-            if name in self._on_host:
-                call.keep(name, np.zeros(shape, self._dtypes[name]))
-            elif name not in call.pointers:
-                self.stream.poison(call.allocate(name, math.prod(shape) * self._dtypes[name].itemsize))
-            context.set_tensor_address(name, call.pointers[name])
+            self._bind_output(call, name)
         if self._captures:
             if self._allocators:
                 raise ValueError("-cuda:graph=on cannot hold an output whose shape depends on the data")
@@ -187,6 +194,46 @@ class TrtRunner(Runner):
             self.stream.wait()
             self._graph = self.stream.capture(self._enqueue)
         self._current = call
+
+    def _bind_output(self, call: _Call, name: str) -> None:
+        shape, dtype = tuple(self.context.get_tensor_shape(name)), self._dtypes[name]
+        if _depends_on_data(shape):  # TensorRT asks for the memory as it runs.
+            if name in self._formatted:
+                raise ValueError(f'the shape of output "{name}" depends on the data, so build it with a linear format')
+            if name not in self._allocators:
+                self._allocators[name] = _allocator(self._library.trt)
+            self.context.set_output_allocator(name, self._allocators[name])
+            return
+        call.shapes[name] = shape
+        if name in self._aliases:
+            call.pointers[name] = call.pointers[self._aliases[name]]
+        elif name in self._on_host:
+            call.keep(name, np.zeros(shape, dtype))
+        elif name not in call.pointers:
+            scalars = self._layout(name).scalars if name in self._formatted else math.prod(shape)
+            self.stream.poison(call.allocate(name, scalars * dtype.itemsize))
+        self._set_address(name, call.pointers[name])
+
+    def _set_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        self._current = None
+        if not self.context.set_input_shape(name, shape):
+            self._library.forget_errors()
+            low, _, high = self.engine.get_tensor_profile_shape(name, 0)
+            raise ValueError(
+                f'input "{name_in_model(name, self._outputs)}" has shape {shape}, and the engine was built for '
+                f"{tuple(low)} to {tuple(high)}. Widen shapes=."
+            )
+
+    def _set_address(self, name: str, pointer: int) -> None:
+        if not self.context.set_tensor_address(name, pointer):
+            raise self._library.failure(f'TensorRT does not take the memory of "{name}"')
+
+    def _layout(self, name: str) -> Layout:
+        """At the shapes that were set last."""
+        axis = self.engine.get_tensor_vectorized_dim(name)
+        width = 1 if axis < 0 else self.engine.get_tensor_components_per_element(name)
+        shape, strides = self.context.get_tensor_shape(name), self.context.get_tensor_strides(name)
+        return Layout(tuple(shape), tuple(strides), axis, width)
 
     def _launch(self) -> None:
         if self._graph:
@@ -201,6 +248,9 @@ class TrtRunner(Runner):
     def _fetch(self, call: _Call, name: str) -> Array:
         if name in call.host:
             return call.host[name]
+        if name in self._formatted:
+            layout = self._layout(name)
+            return layout.unpacked(self.stream.download(call.pointers[name], (layout.scalars,), self._dtypes[name]))
         if name in call.pointers:
             return self.stream.download(call.pointers[name], call.shapes[name], self._dtypes[name])
         allocator = self._allocators[name]
