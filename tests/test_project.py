@@ -28,7 +28,13 @@ LAYERS = [
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
-BACKEND_FOLDERS = {"tensorrt": "trt", "onnxruntime": "ort", "openvino": "openvino"}
+BACKEND_FOLDERS = {
+    "tensorrt": "trt",
+    "onnxruntime": "ort",
+    "openvino": "openvino",
+    "inductor-cpu": "inductor",
+    "inductor-cuda": "inductor",
+}
 
 
 def depth_of(file):

@@ -19,15 +19,29 @@ def model() -> str:
     if sys.platform == "darwin":
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or cpu_architecture()
+    if not (facts := _facts()):
+        return platform.processor() or cpu_architecture()
+    name = facts.get("model name") or f"{cpu_architecture()} part {facts.get('CPU part', 'unknown')}"
+    traits = [f"{key.split()[-1]} {facts[key]}" for key in ("cpu family", "model") if key in facts]
+    traits += _instructions(facts)
+    return f"{name} ({', '.join(traits)})" if traits else name
+
+
+def instruction_set() -> str:
+    """The newest of the telling ones that this processor has. Empty where the system does not say."""
+    return next(reversed(_instructions(_facts())), "")
+
+
+def _facts() -> dict[str, str]:
     try:
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     except OSError:
-        return platform.processor() or cpu_architecture()
-    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", first, re.MULTILINE))
-    name = facts.get("model name") or f"{cpu_architecture()} part {facts.get('CPU part', 'unknown')}"
-    traits = [f"{key.split()[-1]} {facts[key]}" for key in ("cpu family", "model") if key in facts]
-    traits += [flag for flag in _TELLING if flag in (facts.get("flags") or facts.get("Features", "")).split()]
-    return f"{name} ({', '.join(traits)})" if traits else name
+        return {}
+    return dict(re.findall(r"^(.+?)\s*: (.*)$", first, re.MULTILINE))
+
+
+def _instructions(facts: dict[str, str]) -> list[str]:
+    return [flag for flag in _TELLING if flag in (facts.get("flags") or facts.get("Features", "")).split()]
 
 
 def queue_wait_ms() -> float:

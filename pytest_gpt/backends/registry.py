@@ -18,6 +18,8 @@ OURS = {
     "tensorrt": "pytest_gpt.backends.trt.backend:TrtBackend",
     "onnxruntime": "pytest_gpt.backends.ort.backend:OrtBackend",
     "openvino": "pytest_gpt.backends.openvino.backend:OpenVinoBackend",
+    "inductor-cpu": "pytest_gpt.backends.inductor.backend:CpuBackend",
+    "inductor-cuda": "pytest_gpt.backends.inductor.backend:CudaBackend",
 }
 AUTO = ("tensorrt", "onnxruntime")
 """What `auto` chooses from, in this order. It never grows, so that installing a package orphans no pin."""

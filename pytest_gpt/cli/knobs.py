@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from dataclasses import replace
 
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.protocol import Unavailable
@@ -19,13 +20,26 @@ def run(arguments: Namespace) -> int:
     chosen = {knob: facts for knob, facts in offered.items() if arguments.text in knob}
     if arguments.text and not chosen:
         raise Problem(f"{name} has no knob with {arguments.text!r} in its name", nearest(arguments.text, offered))
-    listed = {k: {"default": f.default, "values": list(f.allowed) or None, "help": f.help} for k, f in chosen.items()}
+    listed = {
+        knob: {"default": f.default, "values": list(f.allowed) or None, "help": f.help, "promising": list(f.promising)}
+        for knob, f in chosen.items()
+    }
+    # Of hundreds, those that are worth a build come first.
+    marked = {
+        knob: _marked(chosen[knob])
+        for knob in sorted(chosen, key=lambda k: chosen[k].native and not chosen[k].promising)
+    }
     kind = registry.automatic().get(name)
     notes = [f"A guard adds {'-precision:GROUP for each of its groups, and ' if kind else ''}-model for its variants."]
     if kind and kind.native_knobs_advice and not any(knob.native for knob in offered.values()):
         notes.append(f"This runtime has no database of build routes. {kind.native_knobs_advice}")
-    lines = [f"Knobs of {name}:", "", *listings.knobs(chosen), "", *notes]
+    lines = [f"Knobs of {name}:", "", *listings.knobs(marked), "", *notes]
     return output.result(arguments, {"backend": name, "knobs": listed}, lines)
+
+
+def _marked(knob: Knob) -> Knob:
+    tried = f"auto tries {', '.join(knob.promising)}." if knob.promising else ""
+    return replace(knob, help=f"{knob.help} {tried}".strip())
 
 
 def _offered(wanted: str) -> tuple[str, dict[str, Knob]]:

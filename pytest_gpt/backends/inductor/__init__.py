@@ -1,0 +1,1 @@
+"""PyTorch's AOTInductor, on the CPU and on an NVIDIA GPU."""

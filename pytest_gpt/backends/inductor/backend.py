@@ -1,0 +1,88 @@
+"""An Inductor engine is an AOTInductor package, with a file beside it that says how it is called."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from pytest_gpt.backends import cpu
+from pytest_gpt.backends.inductor import knobs, settings
+from pytest_gpt.backends.protocol import Backend, Device, Unavailable
+from pytest_gpt.backends.runner import Runner
+from pytest_gpt.core.job import Job
+from pytest_gpt.core.matched import Platform, cpu_architecture
+from pytest_gpt.core.problem import reason
+from pytest_gpt.core.routes import Knob
+from pytest_gpt.store.files import slug
+
+_GPU_DRIFT = 1.2
+
+
+class _Inductor(Backend):
+    """PyTorch is imported only where it is used, since that takes seconds."""
+
+    formats = ("pt2",)
+    suffixes = (".pt2",)
+    kind: ClassVar[str]
+    """PyTorch's name for the device."""
+
+    def version(self) -> str:
+        if sys.platform == "win32":
+            raise Unavailable("it does not run on Windows")
+        try:
+            return importlib.metadata.version("torch")
+        except importlib.metadata.PackageNotFoundError:
+            raise Unavailable('torch is not installed; pip install "pytest-gpt[torch]"') from None
+
+    def knobs(self) -> dict[str, Knob]:
+        self.version()
+        return knobs.offered(self.kind)
+
+    def build(self, job: Job) -> list[Path]:
+        from pytest_gpt.backends.inductor.builder import build
+
+        return build(job, self.kind)
+
+    def engine_files(self, path: Path) -> Sequence[Path]:
+        return [path, *filter(Path.is_file, [settings.beside(path)])]
+
+
+class CpuBackend(_Inductor):
+    kind = "cpu"
+
+    def load(self, files: list[Path]) -> Runner:
+        from pytest_gpt.backends.inductor.runner import CpuRunner
+
+        return CpuRunner(files[0])
+
+    def _device(self) -> Device:
+        target = "-".join(filter(None, [self.name, cpu_architecture(), cpu.instruction_set()]))
+        # With max_autotune a build times kernels.
+        return Device(Platform(self.name, target, f"torch {self.version()}", cpu.model()), parallel_builds=False)
+
+
+class CudaBackend(_Inductor):
+    kind = "cuda"
+
+    def load(self, files: list[Path]) -> Runner:
+        from pytest_gpt.backends.inductor.runner import CudaRunner
+
+        return CudaRunner(files[0])
+
+    def _device(self) -> Device:
+        runtime = f"torch {self.version()}"
+        if runtime.endswith("+cpu"):
+            raise Unavailable(f"{runtime} is built without CUDA")
+        import torch
+
+        try:
+            gpu = torch.cuda.get_device_properties(0)
+        except Exception as error:  # Its kind depends on how PyTorch was built.
+            raise Unavailable(f"no GPU can be used: {reason(error, 200)}") from None
+        device = f"{gpu.name} (compute capability {gpu.major}.{gpu.minor})"
+        platform = Platform(self.name, f"{self.name}-{slug(gpu.name)}", runtime, device)
+        # Every build times its Triton kernels, to choose their block sizes.
+        return Device(platform, f"GPU-{gpu.uuid}", exclusive=True, parallel_builds=False, drift=_GPU_DRIFT)

@@ -1,0 +1,94 @@
+"""From an exported program to an AOTInductor package."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor.utils import fresh_cache
+from torch.export.passes import move_to_device_pass
+
+from pytest_gpt.backends.inductor import knobs, precision, settings
+from pytest_gpt.core.job import Job
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.store import files
+
+_MOST_KEPT = 16
+"""Packages that a later build may turn out to equal. The least recently used go first."""
+_PLACES = re.compile(rb"(?<=[\s\"'])/[\w.-][\w./-]*/|\bc[a-z0-9]{51}(?=\.(?:kernel|wrapper|py)\b)")
+"""In generated code: folders, and file names that are hashes of text with folders in it."""
+
+
+def build(job: Job, kind: str) -> list[Path]:
+    _require_compiler()
+    program = torch.export.load(job.model)
+    example = _example(program)
+    _convert(program, job)
+    program = move_to_device_pass(program, kind)
+    program.example_inputs = ({name: tensor.to(kind) for name, tensor in example.items()},), {}
+    package = job.folder / "model.pt2"
+    # Inductor keeps tuning results under keys that do not name every setting, so no build may see another's.
+    with fresh_cache(dir=str(job.folder)), torch.no_grad():
+        os.environ["TRITON_CACHE_DIR"] = str(job.shared / "triton")  # Its keys are whole. `fresh_cache` resets this.
+        configs = knobs.configs(job.route, knobs.offered(kind))
+        torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=configs)
+    _reuse_an_equal_package(package, job)
+    dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in example.items()}
+    spans = {name: span for name, span in job.spans.items() if name in example}
+    return [package, settings.write(package, settings.Settings(dtypes, spans, job.route.get(knobs.CUDA_GRAPH) == "on"))]
+
+
+def _require_compiler() -> None:
+    from torch._inductor import config
+
+    names = list(filter(None, config.cpp.cxx))
+    if not any(map(shutil.which, names)):
+        raise Problem(
+            f"AOTInductor needs a C++ compiler, and {names[0]} was not found",
+            "Install one, as with apt install g++, or name it in the variable CXX.",
+        )
+
+
+def _example(program: Any) -> dict[str, Any]:
+    arguments, keywords = program.example_inputs or ([], {})
+    if keywords or len(arguments) != 1 or not isinstance(arguments[0], dict):
+        raise Problem(
+            "the program in this .pt2 file does not take one dict of tensors",
+            "Give the module itself as model=, or the compiled package as engine=.",
+        )
+    return arguments[0]
+
+
+def _convert(program: Any, job: Job) -> None:
+    groups = {group: value for group in job.groups if (value := job.route.get(f"-precision:{group}"))}
+    by_module = {module: value for group, value in groups.items() for module in job.groups[group]}
+    whole = job.route["-precision"]
+    used = precision.convert(program, whole, by_module)
+    unused = [f"-precision:{group}={value}" for group, value in groups.items() if used.isdisjoint(job.groups[group])]
+    unused += [f"-precision={whole}"] if whole != "fp32" and not used else []
+    job.notes.extend(f"{knob} left the graph unchanged, since it covers no product in fp32" for knob in unused)
+
+
+def _reuse_an_equal_package(package: Path, job: Job) -> None:
+    """Two builds never have the same bytes. So take the first with this code, and it is not checked or timed twice."""
+    precisions = sorted(item for item in job.route.items() if item[0].startswith("-precision"))
+    code = hashlib.sha256(f"{files.sha256(job.model)} {precisions}".encode())
+    with zipfile.ZipFile(package) as archive:
+        sources = [_PLACES.sub(b"", archive.read(name)) for name in archive.namelist() if name.endswith(".cpp")]
+        kernels = [archive.read(name) for name in archive.namelist() if name.endswith(".cubin")]
+    for part in sorted(sources + kernels):
+        code.update(part)
+    first = job.shared / "packages" / f"{code.hexdigest()}.pt2"
+    if sources and first.is_file():
+        shutil.copyfile(first, package)
+        first.touch()
+        return
+    files.copy(package, first)
+    for old in sorted(first.parent.glob("*.pt2"), key=os.path.getmtime)[:-_MOST_KEPT]:
+        old.unlink()

@@ -1,0 +1,88 @@
+"""Inductor's knobs: the installed PyTorch's own settings, of which `promising.py` marks those worth a build."""
+
+from __future__ import annotations
+
+import re
+import typing
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from pytest_gpt.backends.inductor.promising import PROMISING
+from pytest_gpt.core.routes import Knob, Route
+
+PREFIX = "-inductor:"
+CUDA_GRAPH = "-cuda:graph"
+
+_NOT_FOR_A_ROUTE = re.compile(
+    r"^(_|TYPE_CHECKING|trace\.|test_configs\.|aot_inductor_mode\.|triton\.cudagraph|aot_inductor\.package)"
+    r"|TESTING_ONLY|vec_isa_ok|_pass$(?<!gemm_pass)|_dir$|path$"
+)
+"""Debugging, functions, places, the package's own form, CUDA graphs, which AOTInductor leaves to its caller, and a
+setting that is read once for the whole process."""
+_PATTERNS = {int: r"-?\d{1,18}", float: r"-?\d+(\.\d*)?(e-?\d+)?", str: ".+"}
+
+
+def offered(kind: str) -> dict[str, Knob]:
+    from torch._inductor import config
+
+    low = ("fp16", "bf16") if kind == "cuda" else ("bf16",)
+    knobs = {"-precision": Knob("fp32", ("fp32", "fp16", "bf16"), "The type that products run in.", promising=low)}
+    if kind == "cuda":
+        knobs[CUDA_GRAPH] = Knob.switch(False, "Run the engine as a captured CUDA graph.", promising=True)
+    for name, default in config.get_config_copy().items():
+        if not _NOT_FOR_A_ROUTE.search(name) and (knob := _knob(default, config.get_type(name), PROMISING[kind], name)):
+            knobs[PREFIX + name] = knob
+    return knobs
+
+
+def configs(route: Route, knobs: Mapping[str, Knob]) -> dict[str, Any]:
+    """The route's `inductor_configs`."""
+    from torch._inductor import config
+
+    changed = {n.removeprefix(PREFIX): v for n, v in route.items() if n.startswith(PREFIX) and v != knobs[n].default}
+    return {name: _value(text, _members(config.get_type(name))) for name, text in changed.items()}
+
+
+def _knob(default: object, annotation: object, marked: Mapping[str, tuple[str, str]], name: str) -> Knob | None:
+    """None for a setting that a route cannot spell, such as a list."""
+    members, usual = _members(annotation), _spelled(default)
+    if not isinstance(default, bool | int | float | str | None) or not re.fullmatch(r"[^\s\[\]|]+", usual):
+        return None
+    values, text = marked.get(name, ("", ""))
+    promising = tuple(value for value in values.split() if value != usual)
+    if members == [True, False]:
+        return replace(Knob.switch(bool(default), text), native=True, promising=promising)
+    spelled = [_spelled(member) for member in members if not isinstance(member, type)]
+    patterns = [_PATTERNS[member] for member in members if member in _PATTERNS]
+    if patterns:
+        return Knob(usual, (), text, "|".join([*patterns, *map(re.escape, spelled)]), native=True, promising=promising)
+    allowed = tuple(dict.fromkeys([usual, *spelled]))
+    return Knob(usual, allowed, text, native=True, promising=promising) if len(allowed) > 1 else None
+
+
+def _members(annotation: Any) -> list[Any]:
+    """The types and the single values that an annotation allows."""
+    if annotation is bool:
+        return [True, False]
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(typing.get_args(annotation))
+    if getattr(typing.get_origin(annotation), "__name__", "") in ("Union", "UnionType"):
+        return [member for part in typing.get_args(annotation) for member in _members(part)]
+    return [None] if annotation is type(None) else [annotation] if annotation in _PATTERNS else []
+
+
+def _spelled(value: object) -> str:
+    return "on" if value is True else "off" if value is False else str(value)
+
+
+def _value(text: str, members: list[Any]) -> Any:
+    for member in members:
+        if not isinstance(member, type) and _spelled(member) == text:
+            return member
+    for number in (int, float):
+        if number in members:
+            with suppress(ValueError):
+                return number(text)
+    return text

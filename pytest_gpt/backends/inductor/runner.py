@@ -1,0 +1,169 @@
+"""A loaded package. It is called as from C++, with a flat list of tensors."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_gpt.backends.inductor import settings
+from pytest_gpt.backends.runner import Runner
+from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.timing import Call
+from pytest_gpt.store.arrays import dtype_named
+
+_MOST_GRAPHS = 16
+
+
+class _Package(Runner):
+    def __init__(self, path: Path, kind: str) -> None:
+        self._settings = settings.read(path)
+        # Without the runner's own threads and events, which a CUDA graph cannot hold.
+        model = torch._inductor.aoti_load_package(str(path), run_single_threaded=True)
+        if (built_for := model.get_metadata().get("AOTI_DEVICE_KEY", kind)) != kind:
+            raise ValueError(f"the package is for the device {built_for}, and this backend runs on {kind}")
+        self._loader, self._kind = model.loader, kind
+        takes, gives = (json.loads(spec)[1] for spec in model.loader.get_call_spec())
+        self._inputs = [keys[-1] for keys in _leaves(takes)]
+        self._outputs = list(map(_output_name, _leaves(gives)))
+
+    def close(self) -> None:
+        del self._loader
+
+    def _tensors(self, inputs: Arrays) -> list[Any]:
+        """Copies, since a model may write to its inputs. A positional argument has no name, and takes the next."""
+        unnamed = (name for name in inputs if name not in self._inputs)
+        names = [key if isinstance(key, str) else next(unnamed, f"number {key + 1}") for key in self._inputs]
+        if missing := [name for name in names if name not in inputs]:
+            raise ValueError(f'the engine takes an input "{missing[0]}" that the sample lacks')
+        return [_tensor(self._checked(name, inputs[name])).to(self._kind) for name in names]
+
+    def _checked(self, name: str, array: Array) -> Array:
+        """The compiled code checks nothing, and would read past the end."""
+        if span := self._settings.spans.get(name):
+            sizes = zip(span.min, array.shape, span.max, strict=False)
+            if array.ndim != len(span.min) or not all(low <= size <= high for low, size, high in sizes):
+                raise ValueError(
+                    f'input "{name}" has shape {array.shape}, and the engine was built for {tuple(span.min)} to '
+                    f"{tuple(span.max)}. Widen shapes=."
+                )
+        dtype = self._settings.dtypes.get(name)
+        return np.array(array, dtype_named(dtype) if dtype else None, order="C")
+
+    def _arrays(self, tensors: list[Any]) -> dict[str, Array]:
+        named = zip(self._outputs, tensors, strict=True)
+        return {name: _array(tensor) for name, tensor in named if tensor is not None}
+
+
+class CpuRunner(_Package):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "cpu")
+
+    def __call__(self, inputs: Arrays) -> dict[str, Array]:
+        return self._arrays(self._loader.run(self._tensors(inputs)))
+
+    def bare_call(self, inputs: Arrays) -> Callable[[], object]:
+        return functools.partial(self._loader.run, self._tensors(inputs))
+
+
+class CudaRunner(_Package):
+    """On a stream of its own, timed by events with the inputs on the device."""
+
+    clock = "gpu"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "cuda")
+        self._stream = torch.cuda.Stream()
+        self._graphs: dict[tuple[object, ...], tuple[list[Any], Callable[[], list[Any]]]] = {}
+        """By shapes, the least recently used first: the inputs that a graph reads, and its launch."""
+        self._package_bytes = path.stat().st_size
+
+    def __call__(self, inputs: Arrays) -> dict[str, Array]:
+        with torch.cuda.stream(self._stream):
+            tensors = self._tensors(inputs)
+            if not self._settings.cuda_graph:
+                return self._arrays(self._loader.run(tensors))
+            shapes = tuple(tensor.shape for tensor in tensors)
+            if shapes not in self._graphs:
+                kept = [tensor.clone() for tensor in tensors]
+                self._graphs[shapes] = kept, self._captured(kept)
+            kept, launch = self._graphs[shapes] = self._graphs.pop(shapes)
+            if len(self._graphs) > _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            for place, tensor in zip(kept, tensors, strict=True):
+                place.copy_(tensor)
+            return self._arrays(launch())
+
+    def timer(self, inputs: Arrays) -> Callable[[], Call]:
+        with torch.cuda.stream(self._stream):
+            tensors = self._tensors(inputs)
+            graph = self._settings.cuda_graph
+            launch = self._captured(tensors) if graph else functools.partial(self._loader.run, tensors)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+        def timed() -> Call:
+            with torch.cuda.stream(self._stream):
+                start.record()
+                launch()
+                end.record()
+            end.synchronize()
+            return Call(start.elapsed_time(end))
+
+        return timed
+
+    def device_memory(self) -> int:
+        """The weights, which are outside PyTorch's allocator, and that allocator's peak."""
+        return self._package_bytes + int(torch.cuda.max_memory_allocated())
+
+    def close(self) -> None:
+        self._stream.synchronize()
+        self._graphs.clear()
+        super().close()
+
+    def _captured(self, tensors: list[Any]) -> Callable[[], list[Any]]:
+        self._loader.run(tensors)  # The first call loads kernels, which cannot be captured.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            outputs: list[Any] = self._loader.run(tensors)
+
+        def launch(inputs: list[Any] = tensors) -> list[Any]:  # The argument keeps the graph's inputs alive.
+            graph.replay()
+            return outputs
+
+        return launch
+
+
+def _leaves(spec: Mapping[str, Any], path: tuple[str | int, ...] = ()) -> Iterator[tuple[str | int, ...]]:
+    """The keys that lead to each tensor, from PyTorch's JSON of a call's structure."""
+    if spec["type"] is None:
+        yield path
+        return
+    children, keys = spec["children_spec"], None
+    if isinstance(spec["context"], str) and spec["context"].startswith("["):
+        keys = json.loads(spec["context"])
+    for key, child in zip(keys or range(len(children)), children, strict=True):
+        yield from _leaves(child, (*path, key))
+
+
+def _output_name(keys: tuple[str | int, ...]) -> str:
+    """As a module's outputs are named."""
+    return "_".join(map(str, keys if keys and isinstance(keys[0], str) else ("output", *keys)))
+
+
+def _tensor(array: Array) -> Any:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _array(tensor: Any) -> Array:
+    """A copy, since an output may be one of the package's own constants."""
+    tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    is_bf16 = tensor.dtype is torch.bfloat16
+    array: Array = tensor.view(torch.int16).numpy().view(dtype_named("bfloat16")) if is_bf16 else tensor.numpy()
+    return array

@@ -1,0 +1,138 @@
+"""AOTInductor. A real package takes half a minute on a CPU, so those tests wait for PYTEST_GPT_BUILD_PACKAGES=1."""
+
+import importlib.util
+import os
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from pytest_gpt import Tolerance, load, tune
+from pytest_gpt.backends.inductor import knobs
+from pytest_gpt.backends.protocol import Unavailable
+from pytest_gpt.core import routes
+from pytest_gpt.core.job import Job
+from pytest_gpt.core.matched import Span
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.testing import BackendContract
+
+from support import batch, runtime
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed")
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return importlib.import_module("torch")
+
+
+@pytest.fixture(scope="module", params=["inductor-cpu", "inductor-cuda"])
+def backend(request):
+    if not os.environ.get("PYTEST_GPT_BUILD_PACKAGES"):
+        pytest.skip("set PYTEST_GPT_BUILD_PACKAGES=1 to build real packages")
+    try:
+        return runtime(request.param).device().platform.backend
+    except Unavailable as error:
+        pytest.skip(f"{request.param} is not available: {error}")
+
+
+def dense(torch):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.ReLU(inplace=True), torch.nn.Linear(32, 8)).eval()
+
+
+def exported(torch):
+    """As a guard exports a module."""
+
+    class ByName(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = dense(torch)
+
+        def forward(self, tensors):
+            return {"y": self.inner(tensors["x"])}
+
+    rows = {"x": {0: torch.export.Dim.DYNAMIC}}
+    return torch.export.export(ByName(), ({"x": torch.from_numpy(batch(0))},), dynamic_shapes=(rows,))
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_the_knobs_are_the_installed_pytorchs_and_each_marked_value_has_its_type(torch, kind):
+    offered = knobs.offered(kind)
+    marked = {name: knob for name, knob in offered.items() if knob.native and knob.promising}
+    assert len(marked) >= 40
+    route = {name: knob.promising[0] for name, knob in marked.items()}
+    routes.check(routes.fixed_terms(route), offered, kind)
+    configs = knobs.configs(route | {"-inductor:dce": offered["-inductor:dce"].default}, offered)
+    assert [f"-inductor:{name}" for name in configs] == list(marked)
+    assert (configs["freezing"], configs["pattern_matcher"], configs["max_fusion_size"]) == (True, False, 16)
+    for wrong in ("freezing=yes", "max_fusion_size=many", "frozen=on", "aot_inductor.output_path=a"):
+        with pytest.raises(routes.BadRoute):
+            routes.check(routes.parse(f"-inductor:{wrong}"), offered, kind)
+
+
+def test_a_module_can_keep_its_precision_and_the_others_weights_shrink(torch):
+    from pytest_gpt.backends.inductor import precision
+
+    program, x = exported(torch), torch.from_numpy(batch(1, 3))
+    assert precision.convert(program, "bf16", {"0": "fp32", "1": "fp16"}) == {"", "0"}
+    program.validate()
+    kinds = {name: weight.dtype for name, weight in program.state_dict.items() if name.endswith("weight")}
+    assert kinds == {"inner.0.weight": torch.float32, "inner.2.weight": torch.bfloat16}
+    y = program.module()({"x": x})["y"]
+    assert y.dtype is torch.float32
+    assert 1e-5 < (y - dense(torch)(x)).abs().max() < 0.05
+
+
+def test_a_missing_compiler_is_named(tmp_path, monkeypatch, torch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Problem, match=r"needs a C\+\+ compiler, and \S+ was not found"):
+        runtime("inductor-cpu").build(Job(tmp_path / "model.pt2", {}, {}, {}, [], tmp_path, tmp_path))
+
+
+def test_a_route_leaves_no_trace_in_the_next_and_equal_code_gives_equal_bytes(backend, torch, tmp_path_factory):
+    shared, started = tmp_path_factory.mktemp("shared"), runtime(backend)
+    torch.export.save(exported(torch), shared / "model.pt2")
+    spans = {"x": Span([1, 32], [8, 32], [16, 32])}
+    graph = " -cuda:graph=on" if backend == "inductor-cuda" else ""
+    plain, other, again = (
+        started.build(
+            Job(shared / "model.pt2", routes.parse_route(text), {}, spans, [], tmp_path_factory.mktemp("job"), shared)
+        )
+        for text in (
+            "",
+            f"-precision=bf16 -inductor:freezing=on -inductor:pattern_matcher=off{graph}",
+            "-inductor:dce=on",
+        )
+    )
+    with ExitStack() as stack:
+        for engine, limit in ((plain, 1e-4), (other, 0.05)):
+            runner = started.load(engine, [], stack)
+            timer = runner.timer({"x": batch(0)})
+            for seed, rows in enumerate((8, 1, 16, 8)):
+                expected = dense(torch)(torch.from_numpy(batch(seed, rows))).detach().numpy()
+                np.testing.assert_allclose(runner({"x": batch(seed, rows)})["y"], expected, atol=limit)
+                assert timer().ms > 0
+            with pytest.raises(ValueError, match="Widen shapes="):
+                runner({"x": batch(0, 17)})
+    assert plain.identity == again.identity != other.identity
+
+
+def test_a_package_that_the_user_built_is_checked_and_exported(backend, torch, tmp_path):
+    class Two(torch.nn.Module):
+        def forward(self, a, b, *, scale):
+            return a - b, {"scaled": a * scale}
+
+    sample = {name: batch(seed) for seed, name in enumerate(["scale", "b", "a"])}
+    a, b, scale = (torch.from_numpy(sample[name]).to(backend.partition("-")[2]) for name in ("a", "b", "scale"))
+    path = str(tmp_path / "own.pt2")
+    torch._inductor.aoti_compile_and_package(torch.export.export(Two(), (a, b), {"scale": scale}), package_path=path)
+    result = tune(model=Two(), engine=path, data=sample, tolerance=Tolerance("lInf", 1e-5), backend=backend)
+    result.export(tmp_path / "export")
+    with load(tmp_path / "export") as engine:
+        assert engine(sample)["output_0"].tolist() == (a - b).tolist()
+
+
+@pytest.mark.skipif(os.environ.get("PYTEST_GPT_BUILD_PACKAGES") != "all", reason="set PYTEST_GPT_BUILD_PACKAGES=all")
+class TestInductorCpu(BackendContract):
+    backend = "inductor-cpu"
