@@ -49,6 +49,20 @@ jobs:
           echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"
       - run: env -u GITHUB_ACTIONS make test
 
+  inductor:
+    name: Real AOTInductor packages
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: make .venv/installed
+      - run: env -u GITHUB_ACTIONS PYTEST_GPT_BUILD_PACKAGES=1 .venv/bin/python -m pytest tests/backends/test_inductor.py
+
   oldest:
     name: Python 3.10, the oldest dependencies, no extras
     runs-on: ubuntu-latest

@@ -51,7 +51,9 @@ def test_the_gpu_has_the_name_and_the_id_that_nvml_gives_it(gpu):
 
 
 @pytest.mark.parametrize(("given", "returned"), [("HWC8", "LINEAR"), ("LINEAR", "HWC8"), ("CHW2", "HWC8")])
-def test_padded_formats_take_and_give_plain_arrays(plans, given, returned):
+def test_padded_formats_take_and_give_plain_arrays(plans, gpu, given, returned):
+    if given == "HWC8" and gpu.runtime.startswith("tensorrt_rtx 1.4"):
+        pytest.skip("TensorRT-RTX 1.4 reads this input without the padding that its own strides state")
     plans.parse("g (float16[n, 3, 4, 5] x) => (float16[n, 3, 4, 5] y) { y = Neg (x) }", x=[(1, 3, 4, 5), (4, 3, 4, 5)])
     plans.network.get_input(0).allowed_formats = 1 << int(getattr(plans.trt.TensorFormat, given))
     plans.network.get_output(0).allowed_formats = 1 << int(getattr(plans.trt.TensorFormat, returned))

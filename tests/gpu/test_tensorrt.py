@@ -1,6 +1,7 @@
 """Small graphs on a real GPU."""
 
 import hashlib
+import importlib.util
 import json
 import subprocess
 import sys
@@ -97,7 +98,8 @@ def test_the_graph_that_we_capture_for_the_full_tensorrt_replays(project):
 
 
 def test_cuda_tensors_are_read_in_place_and_a_shape_outside_the_profile_is_explained(project):
-    pytest.importorskip("torch")
+    if not importlib.util.find_spec("torch"):  # An import here would be undone by pytester, and cannot be repeated.
+        pytest.skip("torch is not installed")
     body = """
         import torch
         from pytest_gpt.backends.trt.cuda import Stream
