@@ -129,10 +129,13 @@ class Screen:
     def reasons(self, route: str) -> list[str]:
         """What each change did that did anything, the greatest gain first."""
         winner = parse_route(route)
-        lines = [_described(step, winner) for step in sorted(self._found.values(), key=lambda step: step.factor)]
-        if rest := len(self._changes) - len(self._found):
+        clear = {change: step for change, step in self._found.items() if step.gains or step.factor > step.noise}
+        lines = [_described(step, winner) for step in sorted(clear.values(), key=lambda step: step.factor)]
+        if rest := [change for change in self._changes if change not in clear]:
             end = "made no clear difference" if self._finished else "had shown no effect when the screen was cut"
-            lines.append(f"{counted(rest, 'other value' if lines else 'value')} {end}")
+            taken = sum(change in winner.items() for change in rest)
+            line = f"{counted(len(rest), 'other value' if lines else 'value')} {end}"
+            lines.append(f"{line}; the winner has {taken} of them" if taken else line)
         return lines
 
     def _narrow(self, steps: list[Step]) -> None:

@@ -37,11 +37,21 @@ def build(job: Job, kind: str) -> list[Path]:
     with fresh_cache(dir=str(job.folder)), torch.no_grad():
         os.environ["TRITON_CACHE_DIR"] = str(job.shared / "triton")  # Its keys are whole. `fresh_cache` resets this.
         configs = knobs.configs(job.route, knobs.offered(kind))
-        torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=configs)
+        _compile(program, package, configs)
     _reuse_an_equal_package(package, job)
     dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in example.items()}
     spans = {name: span for name, span in job.spans.items() if name in example}
     return [package, settings.write(package, settings.Settings(dtypes, spans, job.route.get(knobs.CUDA_GRAPH) == "on"))]
+
+
+def _compile(program: Any, package: Path, configs: dict[str, Any]) -> None:
+    try:
+        torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=configs)
+    except Exception as error:
+        # PyTorch's message starts with pages of the compiler's command line.
+        if cause := re.search(r"^\S+:\d+:\d+: (.*error: .*)", str(error), re.MULTILINE):
+            raise RuntimeError(f"the C++ compiler failed: {cause[1]}") from None
+        raise
 
 
 def _require_compiler() -> None:

@@ -36,7 +36,6 @@ _BOTH = {
     "inplace_buffers": (_FLIP, "Let a kernel write over its input."),
     "memory_planning": (_FLIP, "Carve intermediate tensors out of a few allocations."),
     "decompose_mem_bound_mm": (_FLIP, "Turn thin matrix products into reductions, which can be fused."),
-    "aot_inductor.compile_wrapper_opt_level": ("O3", "How hard the C++ between the kernels is optimised."),
 }
 
 _CPU = {
@@ -53,7 +52,6 @@ _CPU = {
     "cpp.enable_floating_point_contract_flag": ("fast", "Let the compiler fuse multiplications and additions."),
     "cpp.enable_unsafe_math_opt_flag": (_FLIP, "Let the compiler reorder floating-point arithmetic."),
     "cpp.use_decompose_tanh": (_FLIP, "Compute tanh from exp."),
-    "cpp.force_inline_kernel": (_FLIP, "Inline the kernels' functions."),
     "disable_padding_cpu": (_FLIP, "Leave the strides of intermediate tensors unpadded."),
 }
 
