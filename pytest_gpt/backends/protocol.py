@@ -64,6 +64,8 @@ class Backend(ABC):
     """What `job.model` can be, best first: `onnx`, `pt2` or the suffix of the runtime's own model files."""
     suffixes: Sequence[str] = ()
     """Of the files that `engine=` takes."""
+    _takes_groups = False
+    """Whether a route may have `-precision:GROUP`."""
 
     @abstractmethod
     def version(self) -> str:
@@ -109,6 +111,7 @@ class GraphBackend(Backend):
     native_knobs_advice = ""
     """For a knob of the runtime's own database, where there is none."""
     takes_plugins = False
+    _takes_groups = True
 
     @classmethod
     def absence(cls) -> str | None:

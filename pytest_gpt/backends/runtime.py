@@ -78,7 +78,7 @@ class Runtime:
             list(recipes),
             tuple(backend.formats),
             tuple(backend.suffixes),
-            bool(self._ours),
+            backend._takes_groups,
             plugins,
         )
 

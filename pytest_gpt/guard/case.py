@@ -33,7 +33,7 @@ from pytest_gpt.models.opaque import NoModel
 from pytest_gpt.models.source import ModelSource
 from pytest_gpt.models.variants import load_variants
 from pytest_gpt.search.auto import AutoSearch
-from pytest_gpt.search.listed import ListedSearch
+from pytest_gpt.search.choice import strategy_for
 from pytest_gpt.search.strategy import Strategy
 from pytest_gpt.store import files
 from pytest_gpt.store.pin import Outline, Pin
@@ -62,7 +62,7 @@ class Case:
         """A new one, which has measured nothing."""
         if self.space.auto:
             return AutoSearch(self.space, self.knobs, self.backend.recipes, self._layers)
-        return ListedSearch(self.space, self.matched.search, self.max_routes)
+        return strategy_for(self.space, self.matched.search, self.max_routes)
 
     def check_route(self, route: Route) -> None:
         for part in dict.fromkeys(routes.split(knob)[0] for knob in route):

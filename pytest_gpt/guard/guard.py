@@ -260,6 +260,8 @@ class Guard:
             candidate = self._supplied()
         elif origin is Origin.REBUILT:
             assert status is not None
+            if status.engine:
+                status.engine.share_caches(self._case.workload.paths.scratch)
             candidate = candidates.rebuilt(status.pin)
         else:
             candidate = candidates.searched(status.pin if status else None)

@@ -11,6 +11,7 @@ from pytest_gpt.core.search import Space
 from pytest_gpt.gates.accuracy import SAFE_SHARE
 from pytest_gpt.models import layers
 from pytest_gpt.search.layer_search import LayerSearch
+from pytest_gpt.search.screen import Screen
 from pytest_gpt.search.strategy import Evaluator
 from pytest_gpt.store.journal import Measurement
 
@@ -34,6 +35,7 @@ class AutoSearch:
         """`recipes` are the backend's. `layers_of` gives the layers that can have a precision of their own, by part."""
         self._space, self._knobs, self._recipes, self._layers_of = space, knobs, recipes, layers_of
         self._searches: list[LayerSearch] = []
+        self._screen: Screen | None = None
         self.default_route = space.fixed
         self.baseline = space.baseline
 
@@ -60,7 +62,7 @@ class AutoSearch:
             size = f" ({counted(count, 'layer')})" if "#" in knob else ""
             why = reasons.get(full_name, "the pinned route has it so, and no other was clearly faster")
             lines.append(f"{of_part(part, knob.removeprefix(layers.PREFIX))}{size} stays in fp32: {why}")
-        return lines
+        return lines + (self._screen.reasons(route) if self._screen else [])
 
     def _whole_graph_routes(self) -> list[Route]:
         """All parts under their first recipe, then all under their second, and so on."""
@@ -101,7 +103,7 @@ class AutoSearch:
             self._searches[-1].run()
 
     def _try_knobs(self, evaluator: Evaluator) -> None:
-        """One change at a time, each kept if it is faster in a race."""
+        """One change at a time, each kept if it is faster in a race. The runtime's own are many, and are screened."""
         best = _best(evaluator)
         if best is None:
             return
@@ -110,15 +112,22 @@ class AutoSearch:
         values.update({term.knob: term.values if term.variable else () for term in self._space.terms})
         for part in auto:
             values.pop(of_part(part, "-precision"), None)
+        native = []
         for name, options in values.items():
             for value in options:
                 knob, route = self._knobs[name], parse_route(best.route)
                 if knob.meaning(value) == knob.meaning(route.get(name, knob.default)):
                     continue
+                if knob.native:
+                    native.append((name, value))
+                    continue
                 (row,) = evaluator.measure([{**route, name: value}])
                 promising = evaluator.fits(row) and _time(row) * GAIN < _time(best) and row.identity != best.identity
                 if promising and evaluator.is_faster(row, best) and evaluator.admit(row):
                     best = row
+        if native:
+            self._screen = Screen(evaluator, best, native)
+            self._screen.run()
 
 
 def _best(evaluator: Evaluator) -> Measurement | None:

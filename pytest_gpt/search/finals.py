@@ -8,6 +8,7 @@ from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.record import route_label
+from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Origin, Verdict
 from pytest_gpt.gates.determinism import UNSTEADY, SteadinessGate
 from pytest_gpt.gates.gate import Candidate
@@ -111,7 +112,7 @@ class Finals:
         """The more accurate route holds its place until another is faster beyond doubt."""
         best, *challengers = sorted(finalists, key=lambda row: (row != incumbent, self._place_in_a_draw(row)))
         for row in challengers:
-            more_accurate = (row.share or 0) < (best.share or 0)
+            more_accurate = _share(row) < _share(best)
             timer = self._sweep.paired_timer(row, best)
             wins = timer.beats(GAIN if more_accurate else 1 / GAIN, stop_early=best != incumbent)
             # A gain overall is of no use if it fails the pin's gate at one shape.
@@ -119,14 +120,20 @@ class Finals:
                 best = row
         return best
 
-    def _place_in_a_draw(self, row: Measurement) -> tuple[float, int]:
-        return row.share or 0, list(self._sweep.rows).index(row.route)
+    def _place_in_a_draw(self, row: Measurement) -> tuple[float, int, int]:
+        changes = parse_route(row.route).items() - parse_route(self._sweep.default.route).items()
+        return _share(row), len(changes), list(self._sweep.rows).index(row.route)
 
     def _default(self, why: str) -> Candidate:
         return self._candidate(self._sweep.default, 1.0, why and f"the default route wins: {why}")
 
     def _candidate(self, row: Measurement, speedup: float | None, note: str) -> Candidate:
         return Candidate(row.route, self._sweep.engine(row), Origin.SEARCHED, speedup, note, cut=self._sweep.cut)
+
+
+def _share(row: Measurement) -> float:
+    """Less than a thousandth of the tolerance is rounding, and makes no route the more accurate."""
+    return round(row.share or 0, 3)
 
 
 def _no_route(sweep: Sweep) -> Problem:

@@ -74,6 +74,12 @@ class Engine:
                     shutil.copyfile(path, folder / path.name)
         return replace(self, files=[folder / path.name for path in self.files])
 
+    def share_caches(self, folder: Path) -> None:
+        """Put its files named `*.cache` where the next build looks for them."""
+        for path, name in zip(self.files, self.names, strict=False):
+            if name.endswith(".cache"):
+                shutil.copyfile(path, folder / PurePosixPath(name).name)
+
     def unpack(self, folder: Path) -> list[Path]:
         """Copy the files into a folder, under the names that they have in an export."""
         stored = [path.name for path in self.files]

@@ -89,9 +89,14 @@ def test_the_full_tensorrts_builds_share_a_timing_cache_only_with_equal_builder_
     monkeypatch.setattr(rtx, "is_rtx", False)
     counts = []
     for route in ("", "-precision=fp16 -builder:TF32=true -cuda:graph=on", "-builder:TF32=off"):
-        build(mlp(), route)
+        engine = build(mlp(), route)
         counts.append(sum(bool(path.read_bytes()) for path in tmp_path.glob("*.cache")))
     assert counts == [1, 1, 2]
+    kept = (tmp_path / engine.names[-1]).rename(tmp_path / "kept")
+    engine.share_caches(tmp_path)
+    assert (tmp_path / engine.names[-1]).read_bytes() == kept.read_bytes()
+    (tmp_path / engine.names[-1]).write_bytes(b"of another version")
+    assert build(mlp(), route).files[-1].read_bytes() == kept.read_bytes()
 
 
 def test_a_dynamic_input_can_be_an_output_too(build):

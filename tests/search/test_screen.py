@@ -6,17 +6,11 @@ import pytest
 
 from pytest_gpt.core.routes import Knob, parse_route
 from pytest_gpt.guard.modes import TUNE, UPDATE
-from pytest_gpt.search.choice import strategy_for
 
 from fake import sample
 
 NAMES = [f"-k{number}" for number in range(48)]
 """They are dealt into 12 groups, so 0, 12, 24 and 36 share one."""
-
-
-@pytest.fixture(autouse=True)
-def _every_search(monkeypatch):
-    monkeypatch.setattr("pytest_gpt.guard.case.ListedSearch", strategy_for, raising=False)
 
 
 def switched_on(route):
@@ -84,6 +78,11 @@ def test_it_finds_the_few_knobs_that_matter_and_the_pin_says_what_each_does(lab)
 )
 def test_knobs_that_hide_or_need_each_other(lab, factors, crash, best, words):
     assert screen(lab, factors, crash).passes(words).speedup == pytest.approx(1 / best)
+
+
+def test_the_winner_has_no_knob_that_was_only_company(lab):
+    lab.script.extra_loss = lambda label, inputs: 1e-9 * (label == "[7, 32]")
+    assert switched_on(parse_route(screen(lab, {(7, 32): 0.5}).passes().route)) == {7, 32}
 
 
 def test_a_gain_that_fails_the_holdout_is_not_built_upon(lab):

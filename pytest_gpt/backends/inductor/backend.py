@@ -26,6 +26,7 @@ class _Inductor(Backend):
 
     formats = ("pt2",)
     suffixes = (".pt2",)
+    _takes_groups = True
     kind: ClassVar[str]
     """PyTorch's name for the device."""
 

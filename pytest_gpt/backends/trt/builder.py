@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,10 @@ def build(library: Library, job: Job) -> list[Path]:
         plan = builder.build_serialized_network(network, config)
         if plan is None:
             raise library.failure("TensorRT cannot build the engine")
-    (job.folder / "plan.engine").write_bytes(memoryview(plan))
-    return [job.folder / "plan.engine", *run_settings.write(job.folder, knobs.wants_graph(job.route))]
+    (job.folder / "engine.engine").write_bytes(memoryview(plan))
+    # With the same times a replay chooses the same tactics. With new ones, noise could make it slower.
+    kept = [Path(shutil.copy(cache, job.folder))] if cache.exists() else []
+    return [job.folder / "engine.engine", *run_settings.write(job.folder, knobs.wants_graph(job.route)), *kept]
 
 
 def _add_profile(builder: Any, config: Any, network: Any, job: Job) -> None:

@@ -134,7 +134,10 @@ class Library:
             yield
             return
         cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
-        config.set_timing_cache(cache, False)
+        if cache is None or not config.set_timing_cache(cache, False):  # It is from another GPU or version.
+            self.forget_errors()
+            cache = config.create_timing_cache(b"")
+            config.set_timing_cache(cache, False)
         yield
         with files.atomic(path) as file:
             file.write(memoryview(config.get_timing_cache().serialize()))
