@@ -30,6 +30,8 @@ class Device:
     """False where a build times kernels, which another build would disturb."""
     compiles_on_load: bool = False
     """Whether an engine's first load compiles its kernels, which can take longer than its build."""
+    fixes_shapes: bool = False
+    """Whether an engine takes only the range of shapes that it was built for."""
     drift: float = 2.0
     """How far over its limit a time must be to fail against one that was recorded on another day.
 

@@ -9,9 +9,11 @@ from pathlib import Path, PureWindowsPath
 from pytest_gpt.backends.protocol import GraphBackend, TunerFlags
 from pytest_gpt.core import routes
 from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.limits import Tolerance
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Trial
 from pytest_gpt.core.routes import Route
+from pytest_gpt.core.rules import Rule
 from pytest_gpt.core.verdicts import DID_NOT_RUN
 from pytest_gpt.guard import supplied
 from pytest_gpt.guard.case import Case
@@ -96,7 +98,9 @@ def _saved_engine(cache: Path, recorded: str | None) -> Path:
 
 
 def export(sweep: Sweep, case: Case, path: Path, test: str) -> None:
-    rule = case.workload.rules[0]
+    # A score's loss is its drop. The tuner knows no such metric, so it goes by its name like any function.
+    scores = [Rule(Tolerance(score.metric, score.max_drop or 0), ()) for score in case.workload.scores]
+    rule = [*case.workload.rules, *scores][0]
     tolerance = rule.tolerance
     rows = sweep.in_order()
     tuning_cache.write(

@@ -90,7 +90,7 @@ def _fixed_batch(case: Case, part: str) -> list[str]:
     A loop that serves one text at a time has chosen that.
     """
     workload, model = case.workload, case.workload.parts[part].reference
-    if not model.eager:
+    if not (model.eager or (model.stated and case.backend.device.fixes_shapes)):
         return []
     usage = workload.usage(part)
     usual = {name: tuple(span.opt) for name, span in usage.spans.items()}

@@ -119,6 +119,12 @@ def test_a_retrained_model_with_a_lower_score_has_moved(scored):
     scored.run(UPDATE).fails("moved", "the score accuracy is 0.84")
 
 
+def test_a_sweep_by_a_score_can_be_saved_as_a_tuning_cache(scored):
+    scored.run(TUNE, tuning_cache=scored.path / "caches").passes()
+    (path,) = scored.path.glob("caches/*")
+    assert '"accuracy"' in path.read_text()
+
+
 def test_too_few_rows_to_show_the_drop_are_a_warning(scored):
     scored.declare(tolerance=score(max_drop=0.01))
     scored.run(TUNE).passes("100 rows of the data are too few to show a drop of 0.01")

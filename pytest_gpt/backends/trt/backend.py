@@ -78,4 +78,12 @@ class TrtBackend(GraphBackend):
             driver=f"{gpu.driver} (CUDA {gpu.cuda})",
         )
         lazy = not library.current().times_tactics
-        return Device(platform, gpu.uuid, exclusive=True, parallel_builds=lazy, compiles_on_load=lazy, drift=_GPU_DRIFT)
+        return Device(
+            platform,
+            gpu.uuid,
+            exclusive=True,
+            parallel_builds=lazy,
+            compiles_on_load=lazy,
+            fixes_shapes=True,
+            drift=_GPU_DRIFT,
+        )
