@@ -7,12 +7,14 @@ among that many runs, each with its own load.
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -62,7 +64,7 @@ def guards(folder: Path, flag: str, baseline: bool = False) -> list[dict]:
     return found
 
 
-def lane(cores: list[int], conditions: list[str], count: int) -> dict[str, list[dict]]:
+def lane(cores: list[int], conditions: list[str], count: int, end: float) -> dict[str, list[dict]]:
     os.sched_setaffinity(0, cores)
     found: dict[str, list[dict]] = {condition: [] for condition in CONDITIONS}
     with tempfile.TemporaryDirectory() as name:
@@ -73,7 +75,7 @@ def lane(cores: list[int], conditions: list[str], count: int) -> dict[str, list[
         (folder / "test_gate.py").write_text(TESTS.format(count=count))
         (folder / "pytest.ini").touch()
         guards(folder, "--trt-update", baseline=True)
-        for condition in conditions:
+        for condition in itertools.takewhile(lambda _: time.time() < end, conditions):
             with added_load(condition, gpu=False):
                 found[condition] += guards(folder, "--trt-replay")
     return found
@@ -85,16 +87,17 @@ def main() -> None:
     parser.add_argument("--round", type=int, default=5, help="trials before the next condition takes its turn")
     parser.add_argument("--lanes", type=int, default=1)
     parser.add_argument("--conditions", nargs="+", choices=CONDITIONS, default=list(CONDITIONS))
+    parser.add_argument("--seconds", type=float, default=1e9, help="start no round after this long")
     given = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))
+    cores, end = sorted(os.sched_getaffinity(0)), time.time() + given.seconds
     width, rounds = len(cores) // given.lanes, -(-given.trials // (given.lanes * given.round))
     with ProcessPoolExecutor(given.lanes) as pool:
         running = [
-            pool.submit(lane, cores[at * width :][:width], given.conditions * rounds, given.round)
+            pool.submit(lane, cores[at * width :][:width], given.conditions * rounds, given.round, end)
             for at in range(given.lanes)
         ]
         lanes = [one.result() for one in running]
-    print(lanes[0]["quiet"][0]["platform"], f"{width} cores a lane")
+    print(lanes[0][given.conditions[0]][0]["platform"], f"{width} cores a lane")
     print("| condition | false alarms | misses | inconclusive | median drop |\n|---|---|---|---|---|")
     for condition in given.conditions:
         found = [guard for one in lanes for guard in one[condition]]

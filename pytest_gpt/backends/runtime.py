@@ -65,8 +65,11 @@ class Runtime:
         with _no_telemetry():
             return self._backend._device()
 
-    def describe(self) -> Description:
+    def describe(self, knobs: bool = True) -> Description:
+        """Listing the `knobs` can take seconds."""
         backend, device = self._backend, self.device()
+        if not knobs:
+            return Description(device, {}, [], (), (), False, False)
         recipes = backend.recipes()
         if recipes is None:
             precision = self.knobs.get("-precision")

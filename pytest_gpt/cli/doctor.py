@@ -79,6 +79,7 @@ def _backends(platforms: list[Platform]) -> Iterator[Check]:
     for name in registry.names():
         try:
             with closing(Worker(registry.find(name), timeout=60)) as worker:
+                worker.lists_knobs = name not in registry.OURS  # Only another package's can be wrong.
                 found = worker.describe().device.platform
         except Problem as problem:
             yield _failed(name, problem)

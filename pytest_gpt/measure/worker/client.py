@@ -60,6 +60,8 @@ class Worker:
         self._kept: dict[tuple[str, ...], Loaded] = {}
         self.say: Callable[[str], None] = lambda text: None
         """Tells the user of a wait."""
+        self.lists_knobs = True
+        """Unset it to learn only whether and where the backend runs."""
         self.load_seconds = 0.0
         """Of the latest load."""
 
@@ -162,7 +164,7 @@ class Worker:
             except OSError as error:
                 raise WorkerError(f"{self._python} cannot be started: {error.strerror}") from None
             with self._closed_on_error():
-                self._process.send(("start", (self.backend,)))
+                self._process.send(("start", (self.backend, self.lists_knobs)))
             self._description = self._answer(self._process, "start", _START_SECONDS)
         return self._process
 

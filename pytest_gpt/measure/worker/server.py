@@ -78,9 +78,9 @@ class Server:
         except Exception as error:
             return False, (reason(error), Verdict.CRASHED)
 
-    def start(self, backend: Entry) -> Description:
+    def start(self, backend: Entry, knobs: bool) -> Description:
         self._runtime = Runtime(backend, os.environ.get(wire.FOLDER_VARIABLE))
-        return self._runtime.describe()
+        return self._runtime.describe(knobs)
 
     def build(self, job: Job) -> Engine:
         return self._runtime.build(job)
