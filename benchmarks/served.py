@@ -39,6 +39,14 @@ def run_pytest(folder: Path, name: str, *flags: str) -> tuple[float, dict]:
     return time.perf_counter() - start, json.loads(record.read_text())["guards"][0]
 
 
+def in_each_mode(folder: Path, name: str) -> None:
+    for flags in (["--trt-update"], [], ["--trt-replay"]):
+        seconds, guard = run_pytest(folder, name, *flags)
+        figures = {key: guard[key] for key in ("verdict", "speedup", "loss", "threshold", "scores", "throughput")}
+        print(f"{guard['mode']}: {seconds:.0f} s, {len(guard['trials'])} trials, {figures}", flush=True)
+    print(guard["platform"], guard["route"], {name: one["ms"] for name, one in guard["budgets"].items()}, sep="\n")
+
+
 def keywords_of(folder: Path, name: str) -> dict:
     sys.path.insert(0, str(folder))
     (mark,) = getattr(importlib.import_module(f"test_{name}"), f"test_{name}").pytestmark
@@ -51,7 +59,7 @@ def hidden_by_single_steps(folder: Path, name: str) -> None:
     run = keywords.get("run", lambda engine, sample: engine(input_ids=sample["input_ids"]))
 
     def first_logits(engines, sample):
-        """A loop that any engine passes, and that makes all the calls of the example's."""
+        """It makes all the calls of the example's loop, and is judged on the first choice alone."""
         seen = []
         run(watched(engines, lambda part, inputs, outputs: seen.append(outputs.get("logits"))), sample)
         return {"logits": next(logits for logits in seen if logits is not None)}
@@ -60,7 +68,7 @@ def hidden_by_single_steps(folder: Path, name: str) -> None:
         models = {key: keywords[key] for key in ("model", "parts", "backend") if key in keywords}
         for precision in ("fp32", "int8"):
             routes = f"{ONE_THREAD} -precision={precision}"
-            found = tune(**models, run=first_logits, data=samples, routes=routes, tolerance=Tolerance("cos", 0.5))
+            found = tune(**models, run=first_logits, data=samples, routes=routes, tolerance=Tolerance("labels", 0.3))
             found.export(f"{exports}/{precision}")
         with load(f"{exports}/fp32") as exact, load(f"{exports}/int8") as low:
             steps = []
@@ -100,15 +108,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("example", choices=("generation", "translation", "sentiment"))
     parser.add_argument("--folder", type=Path)
+    parser.add_argument("--no-pins", action="store_true", help="only compare single steps with the loop")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = (given.folder or Path(name)).absolute()
         copy_examples(folder)
-        for flags in (["--trt-update"], [], ["--trt-replay"]):
-            seconds, guard = run_pytest(folder, given.example, *flags)
-            figures = {key: guard[key] for key in ("verdict", "speedup", "loss", "threshold", "scores", "throughput")}
-            print(f"{guard['mode']}: {seconds:.0f} s, {len(guard['trials'])} trials, {figures}", flush=True)
-        print(guard["platform"], guard["route"], {name: one["ms"] for name, one in guard["budgets"].items()}, sep="\n")
+        if not given.no_pins:
+            in_each_mode(folder, given.example)
         hidden_by_single_steps(folder, given.example)
 
 
