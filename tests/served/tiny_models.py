@@ -53,7 +53,7 @@ def pytest_sessionstart():
     def targets(tokenizer):
         return tokenizer(list(german), padding=True, return_tensors="pt").input_ids
 
-    save("google-t5/t5-small", hf.T5ForConditionalGeneration, config, [*english, *german], 60, english, targets)
+    save("google-t5/t5-small", hf.T5ForConditionalGeneration, config, [*english, *german], 120, english, targets)
 
     labels, texts = zip(*rows("reviews.tsv"), strict=True)
     config = hf.DistilBertConfig(dim=16, hidden_dim=16, n_layers=1, n_heads=2)
