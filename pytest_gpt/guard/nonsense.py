@@ -17,10 +17,10 @@ def like(outputs: Arrays, rng: np.random.Generator) -> Arrays:
 def _like(array: Array, rng: np.random.Generator) -> Array:
     """Floats double on average, so that an output which is itself a loss gets worse."""
     if "float" in array.dtype.name:
-        wide = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)
-        middle, size = 2 * float(wide.sum() / max(1, wide.size)), 4 * float(np.abs(wide).max(initial=0) or 1)
-        with np.errstate(over="ignore"):
-            return np.asarray(rng.uniform(middle - size, middle + size, array.shape)).astype(array.dtype)
+        most = 1e4 if array.itemsize <= 2 else 1e30  # A loop feeds nonsense back, and it would grow without end.
+        wide = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0).clip(-most, most)
+        middle, size = 2 * wide.sum() / max(1, wide.size), 4 * (np.abs(wide).max(initial=0) or 1)
+        return np.asarray(rng.uniform(middle - size, middle + size, array.shape)).astype(array.dtype)
     if array.dtype.kind in "iu":
         return np.asarray(rng.integers(0, max(2, int(array.max(initial=0)) + 1), array.shape)).astype(array.dtype)
     return np.asarray(array + " x" if array.dtype == object else rng.random(array.shape) < 0.5).astype(array.dtype)

@@ -10,6 +10,7 @@ import pytest
 from pytest_gpt import Latency, Part, Score
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.guard import nonsense
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE, UPDATE_BY_REPLAY
 from pytest_gpt.measure import driver, recording
 
@@ -241,6 +242,14 @@ def test_a_bad_declaration_of_parts_pins_nothing(parts, change, phrase):
 def test_a_part_whose_outputs_are_dropped_is_a_warning(parts):
     parts.declare(run=lambda e, s: e["decoder"](x=s["start"]) and e["encoder"](x=s["start"]))
     parts.run(TUNE).passes('nonsense from the part "decoder" would pass')
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_nonsense_stays_finite_however_often_it_is_fed_back(dtype):
+    outputs, rng = {"cache": np.ones(64, dtype)}, np.random.default_rng(0)
+    for _ in range(600):
+        outputs = nonsense.like(outputs, rng)
+    assert np.isfinite(outputs["cache"]).all()
 
 
 def test_a_part_that_feeds_only_what_nothing_judges_is_a_warning(parts):
