@@ -6,24 +6,30 @@ reach a gate. So the rows are made from the records, in the process that prints 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_gpt.core.schema import to_plain
+from pytest_gpt.core.verdicts import Outcome
 
 if TYPE_CHECKING:
     from pytest_gpt.core.record import Record
 
 _EXTRA_INFO = ("route", "loss", "threshold", "metric", "backend", "verdict", "speedup", "ratio")
+_WANT_ROWS = ("json", "save", "autosave", "compare", "histogram")
 
 
-def add_rows(config: pytest.Config, records: Iterable[Record]) -> None:
+def add_rows(config: pytest.Config, records: Sequence[Record]) -> None:
+    """Where a guard failed, only if a flag asks for them: the table would push the failure off the screen."""
     session = config.pluginmanager.get_plugin("pytest-benchmark")
     given = config.option
     if session is None or session.skip or (given.benchmark_disable and not given.benchmark_enable):
+        return
+    asked = config.get_verbosity() > 0 or any(getattr(given, f"benchmark_{flag}") for flag in _WANT_ROWS)
+    if not asked and any(record.outcome is Outcome.FAILED for record in records):
         return
     from pytest_benchmark.stats import Metadata
 

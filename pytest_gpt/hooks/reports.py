@@ -73,7 +73,9 @@ class Reports:
                 self._complaints += self._outputs.write_summary(run)
         return (yield)
 
+    @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
+        """After other plugins' sections, so that what failed and what to do stay on the screen."""
         given = self._config.option
         if self._guards:
             from pytest_gpt.report import terminal

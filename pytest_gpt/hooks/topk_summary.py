@@ -25,5 +25,7 @@ def summarise(terminal: Any, reports: Sequence[Any]) -> None:
         terminal.line(printable(f"{test}: {', '.join(counts)}"), **{colour: True})
         if failing := sorted({report.trt_topk["family"] for report in members if report.failed}):
             terminal.line(f"  Failed in: {', '.join(failing)}")
-        for line in left_out_lines(members[0].trt_topk["left_out"]):
+        left_out = members[0].trt_topk["left_out"]
+        brief = [f"Left out: {counted(len(left_out), 'kind')} of case, which -v lists"] if left_out else []
+        for line in left_out_lines(left_out) if terminal.config.get_verbosity() > 0 else brief:
             terminal.line(f"  {line}")

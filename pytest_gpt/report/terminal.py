@@ -11,6 +11,8 @@ from pytest_gpt.core.verdicts import Outcome
 from pytest_gpt.report import figures
 from pytest_gpt.report.run import headline, remarks, totals_of, worst_first
 
+_MOST_ADVISED = 3
+
 
 def title(records: Sequence[Record]) -> str:
     targets = sorted({record.platform.target for record in records if record.platform})
@@ -83,9 +85,11 @@ def _footer(records: Sequence[Record]) -> Iterator[str]:
     written = sum(record.pin_written for record in records)
     pins = f"{counted(written, 'pin')} written: commit the pins' folder." if written else "No pin was written."
     yield f"Guards: {totals_of(records)}. {pins}"
-    yield from dict.fromkeys(
-        step for record in records if record.outcome is Outcome.SKIPPED for step in record.next_steps
-    )
+    failed = [record for record in records if record.outcome is Outcome.FAILED]
+    skipped = [record for record in records if record.outcome is Outcome.SKIPPED]
+    yield from dict.fromkeys(step for record in (*skipped, *failed[:_MOST_ADVISED]) for step in record.next_steps)
+    if others := failed[_MOST_ADVISED:]:
+        yield f"What to do about {counted(len(others), 'more guard')} is under FAILURES, above."
 
 
 def table(rows: list[list[str]], numeric: tuple[int, ...] = ()) -> list[str]:

@@ -33,3 +33,23 @@ def test_the_worst_guard_comes_first_and_an_unmeasured_figure_is_a_dash():
         "",
         "Guards: 1 failed, 1 passed, 1 not checked. No pin was written.",
     ]
+
+
+def test_only_the_first_failures_have_their_next_steps_at_the_end():
+    records = [
+        Record(f"a.py::test_{n}", "check", Verdict.STALE, Outcome.FAILED, next_steps=[f"Do {n}."]) for n in "abcde"
+    ]
+    *_, last_step, rest = (line for line, _ in terminal.summary(records, verbose=False))
+    assert (last_step, rest) == ("Do c.", "What to do about 2 more guards is under FAILURES, above.")
+
+
+def test_what_failed_and_what_to_do_come_last(project):
+    project.declare(latency="Latency(budget_ms=1e-5)")
+    with (project.path / "test_guard.py").open("a") as file:
+        file.write("@pytest.mark.trt_topk(k=2, only='normal')\ndef test_kernel(topk_case):\n")
+        file.write("    topk_case.check(lambda scores, k: np.argsort(-scores, axis=1, kind='stable')[:, :k])\n")
+    for flags, has_table in ([], False), (["-v"], True):
+        run = project.run("--trt-tune", *flags).says("pytest-gpt: top-k", "Left out:")
+        above, _, _ = run.text.partition(" short test summary info ")
+        assert above.splitlines()[-2] == run.guard["next_steps"][-1]
+        assert ("Legend:" in above) == has_table != ("which -v lists" in above)
