@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import platform
 import re
 import subprocess
@@ -42,6 +43,10 @@ def _facts() -> dict[str, str]:
 
 def _instructions(facts: dict[str, str]) -> list[str]:
     return [flag for flag in _TELLING if flag in (facts.get("flags") or facts.get("Features", "")).split()]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def queue_wait_ms() -> float:

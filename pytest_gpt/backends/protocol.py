@@ -19,6 +19,9 @@ class Unavailable(Exception):
     """The backend cannot run here. The text says why, and what to install if that would help."""
 
 
+GPU_DRIFT = 1.2
+
+
 @dataclass(frozen=True)
 class Device:
     platform: Platform
@@ -28,6 +31,8 @@ class Device:
     """Whether builds and untimed runs take that lock too. On a CPU they are just load."""
     parallel_builds: bool = True
     """False where a build times kernels, which another build would disturb."""
+    timing_knobs: tuple[str, ...] = ()
+    """Switches with which a build times kernels, where other builds do not."""
     compiles_on_load: bool = False
     """Whether an engine's first load compiles its kernels, which can take longer than its build."""
     fixes_shapes: bool = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import queue
 import tempfile
 from collections.abc import Sequence
@@ -19,7 +20,6 @@ from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.locks import untimed_use
-from pytest_gpt.measure.worker.bursts import usable_cores
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.store.engine import Engine
 
@@ -72,6 +72,7 @@ class LocalBuilders:
     def prebuild(self, routes: Sequence[str]) -> dict[str, Prebuilt]:
         if "" not in self._bench.workload.parts:  # Most routes of several parts share all builds but one.
             return {}
+        routes = list(itertools.takewhile(self._times_no_kernels, routes))
         if len(routes) >= _FEWEST_ROUTES and (count := min(self._processes(), len(routes))) > 1:
             while len(self._workers) < count:
                 self._workers.append(self._bench.worker.twin(untimed=True))
@@ -91,6 +92,11 @@ class LocalBuilders:
         for worker in self._workers:
             worker.retire()
 
+    def _times_no_kernels(self, text: str) -> bool:
+        route, knobs = parse_route(text), self._bench.worker.describe().knobs
+        switches = [name for name in self._bench.device.timing_knobs if name in knobs]
+        return all(knobs[name].meaning(route.get(name, knobs[name].default)) == "off" for name in switches)
+
     def _processes(self) -> int:
         builds, device = self._bench.builds, self._bench.device
         if not builds or not device.parallel_builds:
@@ -99,7 +105,7 @@ class LocalBuilders:
         slow = len(builds) >= 3 and min(seconds for seconds, _ in builds[1:]) >= _SLOW_SECONDS
         if not (slow or any(size >= _LARGE_BYTES for _, size in builds) or device.compiles_on_load):
             return 1
-        return min(_MOST_PROCESSES, usable_cores(), cpu.free_memory() // 2 // self._bytes_a_process())
+        return min(_MOST_PROCESSES, cpu.usable_cores(), cpu.free_memory() // 2 // self._bytes_a_process())
 
     def _bytes_a_process(self) -> int:
         return _PROCESS_BYTES + _COPIES * max(size for _, size in self._bench.builds)

@@ -8,10 +8,12 @@ import onnxruntime
 import pytest
 from onnxruntime import quantization
 
-from pytest_gpt.measure.builders import LocalBuilders
+from pytest_gpt.guard.modes import TUNE
+from pytest_gpt.measure.builders import LocalBuilders, Prebuilt
 from pytest_gpt.measure.worker import process
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 
+from fake import FakeBackend
 from support import ONE_THREAD, batch, mlp, parsed
 
 GROUPS = '{"a": "/first/*", "b": ["/second/Gemm"]}'
@@ -168,6 +170,18 @@ def test_parallel_builds_give_the_same_trials_and_none_runs_during_a_timing(proj
     assert trials() == alone
     assert ("build", 2) in seen
     assert {count for method, count in seen if method == "time"} == {0}
+
+
+def test_a_route_that_times_kernels_is_not_built_beside_others(lab, monkeypatch):
+    device, batches = FakeBackend._device, []
+    monkeypatch.setattr(FakeBackend, "_device", lambda self: dataclasses.replace(device(self), timing_knobs=("-fuse",)))
+    monkeypatch.setattr(LocalBuilders, "_processes", lambda self: 2 if self._bench.builds else 1)
+    monkeypatch.setattr("pytest_gpt.measure.builders._FEWEST_ROUTES", 2)
+    monkeypatch.setattr(LocalBuilders, "_build", lambda self, job, _: batches.append(job.route["-fuse"]) or Prebuilt())
+    lab.declare(routes="-fuse=[off|on] -tile=[0|1|2]", search="full")
+    lab.run(TUNE).passes()
+    assert batches == ["off"] * 3
+    assert len(lab.script.built) == 6
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -10,15 +10,13 @@ from typing import ClassVar
 
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.inductor import knobs, settings
-from pytest_gpt.backends.protocol import Backend, Device, Unavailable
+from pytest_gpt.backends.protocol import GPU_DRIFT, Backend, Device, Unavailable
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Platform, cpu_architecture
 from pytest_gpt.core.problem import reason
 from pytest_gpt.core.routes import Knob
 from pytest_gpt.store.files import slug
-
-_GPU_DRIFT = 1.2
 
 
 class _Inductor(Backend):
@@ -61,8 +59,7 @@ class CpuBackend(_Inductor):
 
     def _device(self) -> Device:
         target = "-".join(filter(None, [self.name, cpu_architecture(), cpu.instruction_set()]))
-        # With max_autotune a build times kernels.
-        return Device(Platform(self.name, target, f"torch {self.version()}", cpu.model()), parallel_builds=False)
+        return Device(Platform(self.name, target, f"torch {self.version()}", cpu.model()), timing_knobs=knobs.TIMING)
 
 
 class CudaBackend(_Inductor):
@@ -86,4 +83,4 @@ class CudaBackend(_Inductor):
         device = f"{gpu.name} (compute capability {gpu.major}.{gpu.minor})"
         platform = Platform(self.name, f"{self.name}-{slug(gpu.name)}", runtime, device)
         # Every build times its Triton kernels, to choose their block sizes.
-        return Device(platform, f"GPU-{gpu.uuid}", exclusive=True, parallel_builds=False, drift=_GPU_DRIFT)
+        return Device(platform, f"GPU-{gpu.uuid}", exclusive=True, parallel_builds=False, drift=GPU_DRIFT)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor.utils import fresh_cache
+from filelock import FileLock
 from torch.export.passes import move_to_device_pass
 
-from pytest_gpt.backends.inductor import knobs, precision, settings
+from pytest_gpt.backends.inductor import knobs, precision, settings, undocumented
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.store import files
@@ -34,11 +34,11 @@ def build(job: Job, kind: str) -> list[Path]:
     program.example_inputs = ({name: tensor.to(kind) for name, tensor in example.items()},), {}
     package = job.folder / "model.pt2"
     # Inductor keeps tuning results under keys that do not name every setting, so no build may see another's.
-    with fresh_cache(dir=str(job.folder)), torch.no_grad():
-        os.environ["TRITON_CACHE_DIR"] = str(job.shared / "triton")  # Its keys are whole. `fresh_cache` resets this.
-        configs = knobs.configs(job.route, knobs.offered(kind))
-        _compile(program, package, configs)
-    _reuse_an_equal_package(package, job)
+    # Triton's keys are whole.
+    with undocumented.empty_caches(job.folder, job.shared / "triton"), torch.no_grad():
+        _compile(program, package, knobs.configs(job.route, knobs.offered(kind)))
+    with FileLock(job.shared / "packages.lock"):  # Builds may run side by side.
+        _reuse_an_equal_package(package, job)
     dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in example.items()}
     spans = {name: span for name, span in job.spans.items() if name in example}
     return [package, settings.write(package, settings.Settings(dtypes, spans, job.route.get(knobs.CUDA_GRAPH) == "on"))]
@@ -88,7 +88,8 @@ def _convert(program: Any, job: Job) -> None:
 def _reuse_an_equal_package(package: Path, job: Job) -> None:
     """Two builds never have the same bytes. So take the first with this code, and it is not checked or timed twice."""
     precisions = sorted(item for item in job.route.items() if item[0].startswith("-precision"))
-    code = hashlib.sha256(f"{files.sha256(job.model)} {precisions}".encode())
+    model = job.model.stat()
+    code = hashlib.sha256(f"{job.model} {model.st_size} {model.st_mtime_ns} {precisions}".encode())
     with zipfile.ZipFile(package) as archive:
         sources = [_PLACES.sub(b"", archive.read(name)) for name in archive.namelist() if name.endswith(".cpp")]
         kernels = [archive.read(name) for name in archive.namelist() if name.endswith(".cubin")]

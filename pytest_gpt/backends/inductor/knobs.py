@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import re
 import typing
 from collections.abc import Mapping
@@ -9,11 +11,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from pytest_gpt.backends.inductor import undocumented
 from pytest_gpt.backends.inductor.promising import PROMISING
 from pytest_gpt.core.routes import Knob, Route
 
 PREFIX = "-inductor:"
 CUDA_GRAPH = "-cuda:graph"
+TIMING = tuple(
+    PREFIX + name
+    for name in ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "benchmark_fusion", "benchmark_kernel")
+)
+"""With these a build times kernels on a CPU too."""
 
 _NOT_FOR_A_ROUTE = re.compile(
     r"^(_|TYPE_CHECKING|trace\.|test_configs\.|aot_inductor_mode\.|triton\.cudagraph|aot_inductor\.package)"
@@ -25,24 +33,22 @@ _PATTERNS = {int: r"-?\d{1,18}", float: r"-?\d+(\.\d*)?(e-?\d+)?", str: ".+"}
 
 
 def offered(kind: str) -> dict[str, Knob]:
-    from torch._inductor import config
+    from torch._inductor import config, list_options
 
     low = ("fp16", "bf16") if kind == "cuda" else ("bf16",)
     knobs = {"-precision": Knob("fp32", ("fp32", "fp16", "bf16"), "The type that products run in.", promising=low)}
     if kind == "cuda":
         knobs[CUDA_GRAPH] = Knob.switch(False, "Run the engine as a captured CUDA graph.", promising=True)
-    for name, default in config.get_config_copy().items():
-        if not _NOT_FOR_A_ROUTE.search(name) and (knob := _knob(default, config.get_type(name), PROMISING[kind], name)):
+    for name in itertools.filterfalse(_NOT_FOR_A_ROUTE.search, list_options()):
+        if knob := _knob(operator.attrgetter(name)(config), undocumented.annotation(name), PROMISING[kind], name):
             knobs[PREFIX + name] = knob
     return knobs
 
 
 def configs(route: Route, knobs: Mapping[str, Knob]) -> dict[str, Any]:
     """The route's `inductor_configs`."""
-    from torch._inductor import config
-
     changed = {n.removeprefix(PREFIX): v for n, v in route.items() if n.startswith(PREFIX) and v != knobs[n].default}
-    return {name: _value(text, _members(config.get_type(name))) for name, text in changed.items()}
+    return {name: _value(text, _members(undocumented.annotation(name))) for name, text in changed.items()}
 
 
 def _knob(default: object, annotation: object, marked: Mapping[str, tuple[str, str]], name: str) -> Knob | None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_gpt.backends.inductor import settings
+from pytest_gpt.backends.inductor import settings, undocumented
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.timing import Call
@@ -27,13 +27,13 @@ class _Package(Runner):
         model = torch._inductor.aoti_load_package(str(path), run_single_threaded=True)
         if (built_for := model.get_metadata().get("AOTI_DEVICE_KEY", kind)) != kind:
             raise ValueError(f"the package is for the device {built_for}, and this backend runs on {kind}")
-        self._loader, self._kind = model.loader, kind
-        takes, gives = (json.loads(spec)[1] for spec in model.loader.get_call_spec())
+        self._run, self._kind = undocumented.flat_call(model), kind
+        takes, gives = undocumented.call_structure(model)
         self._inputs = [keys[-1] for keys in _leaves(takes)]
         self._outputs = list(map(_output_name, _leaves(gives)))
 
     def close(self) -> None:
-        del self._loader
+        del self._run
 
     def _tensors(self, inputs: Arrays) -> list[Any]:
         """Copies, since a model may write to its inputs. A positional argument has no name, and takes the next."""
@@ -45,13 +45,11 @@ class _Package(Runner):
 
     def _checked(self, name: str, array: Array) -> Array:
         """The compiled code checks nothing, and would read past the end."""
-        if span := self._settings.spans.get(name):
-            sizes = zip(span.min, array.shape, span.max, strict=False)
-            if array.ndim != len(span.min) or not all(low <= size <= high for low, size, high in sizes):
-                raise ValueError(
-                    f'input "{name}" has shape {array.shape}, and the engine was built for {tuple(span.min)} to '
-                    f"{tuple(span.max)}. Widen shapes=."
-                )
+        if (span := self._settings.spans.get(name)) and not span.covers(array.shape, array.shape):
+            raise ValueError(
+                f'input "{name}" has shape {array.shape}, and the engine was built for {tuple(span.min)} to '
+                f"{tuple(span.max)}. Widen shapes=."
+            )
         dtype = self._settings.dtypes.get(name)
         return np.array(array, dtype_named(dtype) if dtype else None, order="C")
 
@@ -65,10 +63,10 @@ class CpuRunner(_Package):
         super().__init__(path, "cpu")
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
-        return self._arrays(self._loader.run(self._tensors(inputs)))
+        return self._arrays(self._run(self._tensors(inputs)))
 
     def bare_call(self, inputs: Arrays) -> Callable[[], object]:
-        return functools.partial(self._loader.run, self._tensors(inputs))
+        return functools.partial(self._run, self._tensors(inputs))
 
 
 class CudaRunner(_Package):
@@ -87,7 +85,7 @@ class CudaRunner(_Package):
         with torch.cuda.stream(self._stream):
             tensors = self._tensors(inputs)
             if not self._settings.cuda_graph:
-                return self._arrays(self._loader.run(tensors))
+                return self._arrays(self._run(tensors))
             shapes = tuple(tensor.shape for tensor in tensors)
             if shapes not in self._graphs:
                 kept = [tensor.clone() for tensor in tensors]
@@ -103,7 +101,7 @@ class CudaRunner(_Package):
         with torch.cuda.stream(self._stream):
             tensors = self._tensors(inputs)
             graph = self._settings.cuda_graph
-            launch = self._captured(tensors) if graph else functools.partial(self._loader.run, tensors)
+            launch = self._captured(tensors) if graph else functools.partial(self._run, tensors)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def timed() -> Call:
@@ -126,10 +124,10 @@ class CudaRunner(_Package):
         super().close()
 
     def _captured(self, tensors: list[Any]) -> Callable[[], list[Any]]:
-        self._loader.run(tensors)  # The first call loads kernels, which cannot be captured.
+        self._run(tensors)  # The first call loads kernels, which cannot be captured.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            outputs: list[Any] = self._loader.run(tensors)
+            outputs = self._run(tensors)
 
         def launch(inputs: list[Any] = tensors) -> list[Any]:  # The argument keeps the graph's inputs alive.
             graph.replay()

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_gpt.backends.protocol import Device, GraphBackend, TunerFlags, Unavailable
+from pytest_gpt.backends.protocol import GPU_DRIFT, Device, GraphBackend, TunerFlags, Unavailable
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.trt import knobs, library, run_settings, trtexec
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.routes import Knob, Route
 from pytest_gpt.store.files import slug
-
-_GPU_DRIFT = 1.2
 
 
 class TrtBackend(GraphBackend):
@@ -85,5 +83,5 @@ class TrtBackend(GraphBackend):
             parallel_builds=lazy,
             compiles_on_load=lazy,
             fixes_shapes=True,
-            drift=_GPU_DRIFT,
+            drift=GPU_DRIFT,
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -42,10 +41,6 @@ class Burst:
         queued = sum(self._threads.map(client, self._clients))
         ms, busy = (time.perf_counter() - start) * 1e3, (time.process_time() - cpu_start) * 1e3
         # Clients that wait for each other's core lose nothing. Only core time that went elsewhere was lost.
-        lost = max(0.0, min(queued, usable_cores() * ms - busy))
+        lost = max(0.0, min(queued, cpu.usable_cores() * ms - busy))
         waited = ms * lost / max(busy + lost, ms)
         return Call(ms / self.calls, waited=waited / self.calls)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
