@@ -15,7 +15,9 @@ Groups = dict[str, list[str]]
 
 
 def declared_groups(declared: object) -> Groups:
-    form = 'Write groups={"ffn": "*/intermediate/*"}, with a glob or a list of globs over ONNX node names.'
+    form = (
+        'Write groups={"ffn": "*/intermediate/*"}, with a glob or a list of globs over the names of nodes or modules.'
+    )
     if declared is None:
         return {}
     if not isinstance(declared, Mapping):
@@ -50,8 +52,16 @@ def nodes_by_group(groups: Groups, graph: Graph) -> dict[str, list[str]]:
 def check_groups(groups: Groups, graphs: Sequence[Graph]) -> None:
     """Every glob must match a node in one of the graphs, and no node may be in two groups."""
     names = [name for graph in graphs for name in (*graph.node_names, *graph.aliases.values()) if name]
+    of_modules = all(graph.of_modules for graph in graphs)
+    noun = "module" if of_modules else "node"
+    whole = "name from named_modules()" if of_modules else "ONNX node name, and that is not a PyTorch module name"
     for group, globs in groups.items():
         for glob in globs:
+            if not names and of_modules:
+                raise Problem(
+                    f'groups: "{group}" matches no module, since the model has none inside it',
+                    "Set -precision for the whole model, or split it into modules.",
+                )
             if not names:
                 raise Problem(
                     f'groups: "{group}" matches no node, since the nodes of this graph have no names',
@@ -59,10 +69,10 @@ def check_groups(groups: Groups, graphs: Sequence[Graph]) -> None:
                 )
             if not members([glob], names):
                 raise Problem(
-                    f'groups: "{group}" matches no node with the glob {glob}',
-                    "A glob must match a whole ONNX node name, and that is not a PyTorch module name. Try *part*.",
+                    f'groups: "{group}" matches no {noun} with the glob {glob}',
+                    f"A glob must match a whole {whole}. Try *part*.",
                     details=[
-                        ("nodes", f"{listing(difflib.get_close_matches(glob, names, 6, 0))} ({len(names)} in all)")
+                        (f"{noun}s", f"{listing(difflib.get_close_matches(glob, names, 6, 0))} ({len(names)} in all)")
                     ],
                 )
     by_graph = [nodes_by_group(groups, graph) for graph in graphs]
@@ -70,7 +80,7 @@ def check_groups(groups: Groups, graphs: Sequence[Graph]) -> None:
     for one, other in itertools.combinations(groups, 2):
         if shared := sorted(matched[one] & matched[other]):
             raise Problem(
-                f'groups: "{one}" and "{other}" share the node {shared[0]}',
-                "Narrow the globs, so that each node has one precision.",
+                f'groups: "{one}" and "{other}" share the {noun} {shared[0]}',
+                f"Narrow the globs, so that each {noun} has one precision.",
                 details=[("shared", listing(shared))],
             )

@@ -26,6 +26,8 @@ class Graph:
     random_nodes: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)
     """For a node that two modules were fused into: its name after the other."""
+    of_modules: bool = False
+    """Whether `node_names` are those of PyTorch modules."""
 
 
 class ModelSource(Protocol):

@@ -84,6 +84,12 @@ def test_a_module_can_keep_its_precision_and_the_others_weights_shrink(torch):
     assert 1e-5 < (y - dense(torch)(x)).abs().max() < 0.05
 
 
+def test_a_group_that_matches_no_module_is_told_the_modules_names(torch):
+    keywords = {"data": {"x": batch(0)}, "tolerance": Tolerance("cos", 0.01), "routes": "-precision:a=[bf16]"}
+    with pytest.raises(ValueError, match=r'(?s)"a" matches no module with the glob /0/\*.*modules +0, .*named_modules'):
+        tune(model=dense(torch), groups={"a": "/0/*"}, backend="inductor-cpu", **keywords)
+
+
 def test_a_missing_compiler_is_named(tmp_path, monkeypatch, torch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(Problem, match=r"needs a C\+\+ compiler, and \S+ was not found"):
@@ -95,14 +101,16 @@ def test_a_route_leaves_no_trace_in_the_next_and_equal_code_gives_equal_bytes(ba
     torch.export.save(exported(torch), shared / "model.pt2")
     spans = {"x": Span([1, 32], [8, 32], [16, 32])}
     graph = " -cuda:graph=on" if backend == "inductor-cuda" else ""
+    # On a GPU each build would time its kernels, and might choose other block sizes.
+    untimed = "-inductor:triton.autotune_pointwise=off"
     plain, other, again = (
         started.build(
             Job(shared / "model.pt2", routes.parse_route(text), {}, spans, [], tmp_path_factory.mktemp("job"), shared)
         )
         for text in (
-            "",
+            untimed,
             f"-precision=bf16 -inductor:freezing=on -inductor:pattern_matcher=off{graph}",
-            "-inductor:dce=on",
+            f"{untimed} -inductor:dce=on",
         )
     )
     with ExitStack() as stack:
@@ -116,8 +124,7 @@ def test_a_route_leaves_no_trace_in_the_next_and_equal_code_gives_equal_bytes(ba
             with pytest.raises(ValueError, match="Widen shapes="):
                 runner({"x": batch(0, 17)})
     assert plain.identity != other.identity
-    # On a GPU each build times its kernels, and may choose other block sizes.
-    assert plain.identity == again.identity or backend == "inductor-cuda"
+    assert plain.identity == again.identity
 
 
 def test_a_package_that_the_user_built_is_checked_and_exported(backend, torch, tmp_path):

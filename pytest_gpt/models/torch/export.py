@@ -93,7 +93,7 @@ def _to_program(
         torch.export.save(program, folder / "model.pt2")
     except Exception as error:
         raise export_failure(module, list(example), error, "", "Make torch.export.export work on it.") from None
-    return Graph(folder / "model.pt2", [name for name, _ in module.named_modules() if name])
+    return Graph(folder / "model.pt2", [name for name, _ in module.named_modules() if name], of_modules=True)
 
 
 EXPORTERS = {ONNX: _to_onnx, PT2: _to_program}
