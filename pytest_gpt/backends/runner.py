@@ -6,7 +6,7 @@ import functools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.timing import Call
 from pytest_gpt.data.signature import Signature, as_array
+
+T = TypeVar("T")
 
 
 class Runner(ABC):
@@ -47,13 +49,7 @@ class Runner(ABC):
             cpu_ms = (time.thread_time() - cpu_start) * 1e3
             return Call(ms, cpu_ms, max(0.0, ms - cpu_ms))
 
-        def threaded() -> Call:
-            before, start = cpu.queue_wait_ms(), time.perf_counter()
-            call()
-            ms = (time.perf_counter() - start) * 1e3
-            return Call(ms, waited=min(ms, cpu.queue_wait_ms() - before))
-
-        return alone if self.single_threaded else threaded
+        return alone if self.single_threaded else lambda: wall_timed(call)[1]
 
     def time_once(self, inputs: Arrays) -> float:
         """The milliseconds of one call, less its waits for a core. Nothing of it is kept."""
@@ -92,6 +88,13 @@ class FunctionRunner(Runner):
         if close := getattr(self._function, "close", None):
             close()
         del self._function
+
+
+def wall_timed(work: Callable[[], T]) -> tuple[T, Call]:
+    before, start = cpu.queue_wait_ms(), time.perf_counter()
+    result = work()
+    ms = (time.perf_counter() - start) * 1e3
+    return result, Call(ms, waited=min(ms, cpu.queue_wait_ms() - before))
 
 
 def _array(name: str, value: object) -> Array:

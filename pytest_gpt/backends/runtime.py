@@ -20,6 +20,7 @@ from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.core.routes import Knob, Route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store.engine import Engine, check_names, stored_name
+from pytest_gpt.store.files import lies_under, shown
 
 _KNOB_NAME = re.compile(r"-[^\s=\[\]|]+")
 _KNOB_VALUE = re.compile(r"[^\s\[\]|]+")
@@ -145,7 +146,7 @@ class Runtime:
     def _stored(self, paths: Sequence[Path], home: Path, folder: Path) -> Engine:
         """Put the files into `folder` under their hashes. Their own names are their paths from `home`."""
         paths = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
-        names = [path.relative_to(home).as_posix() if path.is_relative_to(home) else path.name for path in paths]
+        names = [shown(path, home) for path in paths]
         try:
             check_names(names)
         except ValueError as error:
@@ -153,7 +154,7 @@ class Runtime:
         stored = [folder / stored_name(path) for path in paths]
         # Links first, while what they lead to is still there.
         for path, place in sorted(zip(paths, stored, strict=True), key=lambda pair: not pair[0].is_symlink()):
-            if path.is_symlink() or not path.resolve().is_relative_to(folder.resolve()):
+            if path.is_symlink() or not lies_under(path, folder):
                 shutil.copyfile(path, place)
             else:
                 path.replace(place)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.models.onnx.model import OnnxModel
+from pytest_gpt.store import files
 from pytest_gpt.store.pin import Outline, Pin
 
 
@@ -31,6 +31,6 @@ class ModelFiles:
         # A pin's text names the file, so it may be no path at all, or lead out of the project.
         with suppress(Problem, OSError, ValueError):
             path = self._root / name
-            if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self._root)) and path.is_file():
+            if files.lies_under(path, self._root) and path.is_file():
                 return OnnxModel(path, name, outline).fingerprint.sha256
         return None

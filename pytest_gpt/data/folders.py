@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.data import formats
+from pytest_gpt.store.files import lies_under
 
 _REFERENCE = re.compile(r"(?<![a-z])(out|output|ref|reference|expected|golden|target|label|logit|y)s?(?![a-z])", re.I)
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "lost+found"}
@@ -79,8 +80,7 @@ def _is_clutter(path: Path) -> bool:
         return True
     if not (os.path.islink(path) and os.path.isdir(path)):
         return False
-    target = os.path.realpath(path)
-    return any(Path(os.path.realpath(above)).is_relative_to(target) for above in Path(os.path.abspath(path)).parents)
+    return any(lies_under(above, path) for above in Path(os.path.abspath(path)).parents)
 
 
 def samples_in(arrays: Sequence[Path], listed: bool, what: str) -> list[dict[str, Path]]:

@@ -8,13 +8,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-import numpy as np
-
 from pytest_gpt.core.advice import Term
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, user_code
 from pytest_gpt.data import folders, formats
 from pytest_gpt.data.formats import UNNAMED, Values
+from pytest_gpt.data.nesting import is_array
 from pytest_gpt.data.paths import Paths
 
 Found = tuple[str, Values]
@@ -56,7 +55,7 @@ class SampleSource:
             yield from self._path(os.fspath(declared))
         elif isinstance(declared, Mapping):
             yield "", {str(name): self._value(value) for name, value in declared.items()}
-        elif _is_array(declared):
+        elif is_array(declared):
             yield "", {UNNAMED: declared}
         elif callable(declared):
             with user_code(f"{self.what}: {function_name(declared)}()"):
@@ -76,7 +75,7 @@ class SampleSource:
 
     def _refuse_pair(self, item: object) -> None:
         """Read as samples of their own, the references or labels in `(x, y)` would be taken for inputs."""
-        if isinstance(item, list | tuple) and len(item) > 1 and any(map(_is_array, item)):
+        if isinstance(item, list | tuple) and len(item) > 1 and any(map(is_array, item)):
             raise Problem(
                 f"{self.what}: {self.name} holds a {type(item).__name__} of {len(item)} values, such as an input and "
                 "its reference, with nothing to say which is which",
@@ -147,10 +146,6 @@ class SampleSource:
     def _one_array(self, path: Path) -> tuple[str, object]:
         ((name, value),) = formats.read(path, self._paths.shown(path), self.what)[0].items()
         return name, value
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or hasattr(value, "detach")
 
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:

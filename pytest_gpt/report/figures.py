@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from pytest_gpt.core.record import Record
+from pytest_gpt.core.text import rounded
 
 COLUMNS = ("loss / limit", "ms", "speed-up", "time over pin (98% interval)")
 
 
 def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:.3g}"
+    return "-" if value is None else rounded(value)
 
 
 def speedup(value: float | None) -> str:

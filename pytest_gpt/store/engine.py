@@ -44,7 +44,7 @@ class Engine:
         """By part. A lone model is the part without a name."""
         return {
             part: Engine([self.files[at] for at in places], names, within(part, self.recipe))
-            for part, (places, names) in _by_part(len(self.files), self.names, self.parts).items()
+            for part, (places, names) in by_part(len(self.files), self.names, self.parts).items()
         }
 
     @property
@@ -93,16 +93,17 @@ class Engine:
 def exported_names(stored: Sequence[str], names: Sequence[str], parts: Sequence[str]) -> list[str]:
     """Without names of their own, the first file is `engine.SUFFIX`, and refers to the others by their hashes."""
     found: dict[int, str] = {}
-    for part, (places, own) in _by_part(len(stored), names, parts).items():
+    for part, (places, own) in by_part(len(stored), names, parts).items():
         own = own or [f"engine{PurePosixPath(stored[places[0]]).suffix}", *(stored[at] for at in places[1:])]
         found |= {at: f"{part}/{name}" if part else name for at, name in zip(places, own, strict=True)}
     return [found[at] for at in range(len(stored))]
 
 
-def _by_part(count: int, names: Sequence[str], parts: Sequence[str]) -> dict[str, tuple[list[int], list[str]]]:
+def by_part(count: int, names: Sequence[str], parts: Sequence[str]) -> dict[str, tuple[list[int], list[str]]]:
     """Each part's places among the files, and their names if they have any."""
     places = {part: [at for at in range(count) if not parts or parts[at] == part] for part in parts or [""]}
-    return {part: (own, [names[at] for at in own if names and names[at]]) for part, own in places.items()}
+    named = {part: [names[at] for at in own if names] for part, own in places.items()}
+    return {part: (own, named[part] if any(named[part]) else []) for part, own in places.items()}
 
 
 def stored_name(path: Path) -> str:

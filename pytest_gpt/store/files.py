@@ -40,6 +40,11 @@ def shown(path: Path, root: Path) -> str:
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
 
 
+def lies_under(path: Path, folder: Path) -> bool:
+    """Once all links are followed."""
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
 def stays_inside(location: str) -> bool:
     """Whether a relative path that a file gives, joined to a folder, names something in that folder."""
     # As a Windows path, both kinds of slash separate and a drive letter is seen.

@@ -18,7 +18,7 @@ from pytest_gpt.core.routes import PART_NAME
 from pytest_gpt.core.schema import FORMAT_2, UNLESS_EMPTY, from_plain, overlaid, to_plain, unknown_keys
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import documents, files
-from pytest_gpt.store.engine import MOST_FILES, check_names, exported_names
+from pytest_gpt.store.engine import MOST_FILES, by_part, check_names, exported_names
 
 FORMAT = 2
 """Of a new pin. One that was read is written back in its own format."""
@@ -168,9 +168,8 @@ class Pin:
     def _files_of(self, part: str) -> tuple[list[Blob], list[str]]:
         if not part:
             return self.engine, self.engine_names
-        places = [at for at, owner in enumerate(self.engine_parts) if owner == part]
-        names = [self.engine_names[at] for at in places]
-        return [self.engine[at] for at in places], names if any(names) else []
+        places, names = by_part(len(self.engine), self.engine_names, self.engine_parts)[part]
+        return [self.engine[at] for at in places], names
 
     @property
     def built_route(self) -> str | None:

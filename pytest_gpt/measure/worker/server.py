@@ -16,12 +16,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.protocol import Unavailable
 from pytest_gpt.backends.registry import Entry
-from pytest_gpt.backends.runner import Runner
+from pytest_gpt.backends.runner import Runner, wall_timed
 from pytest_gpt.backends.runtime import Description, Runtime
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.metrics import Arrays
@@ -33,7 +32,6 @@ from pytest_gpt.measure.worker import wire
 from pytest_gpt.measure.worker.bursts import Burst
 from pytest_gpt.store.engine import Engine
 
-T = TypeVar("T")
 Steps = Sequence[tuple[str, Arrays, float]]
 """Each one's part, inputs and weight."""
 
@@ -98,11 +96,11 @@ class Server:
         return handle, next(iter(runners.values())).clock, all(one.single_threaded for one in runners.values())
 
     def time_load(self, engine: Engine, plugins: list[Path]) -> float:
-        _, call = _timed(lambda: self.load(engine, plugins))
+        _, call = wall_timed(lambda: self.load(engine, plugins))
         return call.ms - call.waited
 
-    def signature(self, handle: int, part: str = "") -> Signature | None:
-        return self._loads[handle].runners[part].signature()
+    def signature(self, handle: int) -> Signature | None:
+        return self._loads[handle].runners[""].signature()
 
     def precompile(self, engine: Engine, plugins: list[Path], samples: list[Arrays]) -> bytes:
         """The kernels that the runtime compiles for these samples, for another worker to `adopt`."""
@@ -129,8 +127,8 @@ class Server:
         A process that has just woken is cold, which a short call shows. With `warm`, such a call is timed again.
         """
         call = functools.partial(self._loads[handle].runners[part], inputs)
-        outputs, first = _timed(call)
-        return outputs, _timed(call)[1] if warm and first.ms - first.waited < _SHORT_MS else first
+        outputs, first = wall_timed(call)
+        return outputs, wall_timed(call)[1] if warm and first.ms - first.waited < _SHORT_MS else first
 
     def prepare(self, handle: int, shape: str, steps: Steps) -> None:
         load = self._loads[handle]
@@ -176,13 +174,6 @@ class Server:
 def _summed(timers: Sequence[Callable[[], Call]], steps: Steps) -> Callable[[], Call]:
     weights = [weight for _, _, weight in steps]
     return timers[0] if weights == [1] else lambda: weighted_sum([timer() for timer in timers], weights)
-
-
-def _timed(work: Callable[[], T]) -> tuple[T, Call]:
-    before, start = cpu.queue_wait_ms(), time.perf_counter()
-    result = work()
-    ms = (time.perf_counter() - start) * 1e3
-    return result, Call(ms, waited=min(ms, cpu.queue_wait_ms() - before))
 
 
 def main() -> None:
