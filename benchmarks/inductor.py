@@ -8,42 +8,16 @@ The weights are seeded, except MiniLM's, which are downloaded. Without --routes 
 import argparse
 import time
 
-import numpy as np
-import torch
+from workloads import for_inductor
 
-from pytest_gpt import Tolerance, tune
+from pytest_gpt import tune
 from pytest_gpt.backends.inductor import knobs
 
 
-class Output(torch.nn.Module):
-    def __init__(self, model, name):
-        super().__init__()
-        self.model, self.name = model, name
-
-    def forward(self, x):
-        return self.model(x)[self.name]
-
-
-def model_and_samples(name, batch, tokens):
-    import transformers
-
-    torch.manual_seed(0)
-    rng = np.random.default_rng(0)
-    if name == "resnet":
-        sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-        config = transformers.ResNetConfig(layer_type="basic", num_labels=1000, **sizes)
-        images = [{"x": rng.normal(size=(batch, 3, 224, 224)).astype("f")} for _ in range(2)]
-        return Output(transformers.ResNetForImageClassification(config), "logits"), images
-    if name == "minilm":
-        bert = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    else:
-        bert = transformers.BertModel(transformers.BertConfig(num_hidden_layers=4))
-    return Output(bert, "last_hidden_state"), [{"x": rng.integers(1000, 20000, (batch, tokens))} for _ in range(2)]
-
-
-def marked(backend):
+def marked(backend, untimed):
     offered = knobs.offered(backend.partition("-")[2]).items()
-    return " ".join(f"{name}=[{'|'.join(knob.promising)}]" for name, knob in offered if knob.native and knob.promising)
+    chosen = [(name, knob) for name, knob in offered if knob.native and not (untimed and name in knobs.TIMING)]
+    return " ".join(f"{name}=[{'|'.join(knob.promising)}]" for name, knob in chosen if knob.promising)
 
 
 def main():
@@ -54,19 +28,17 @@ def main():
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--half", action="store_true", help="move the module to the GPU in fp16 first")
     parser.add_argument("--routes")
+    parser.add_argument("--no-autotune", action="store_true", help="leave out the knobs whose builds take minutes")
     parser.add_argument("--search", nargs="+", default=["screen"])
     parser.add_argument("--budget", type=float)
     given = parser.parse_args()
-    model, samples = model_and_samples(given.model, given.batch, given.tokens)
-    model = model.eval().half().cuda() if given.half else model.eval()
+    keywords = for_inductor(given.model, given.batch, given.tokens, given.half)
     for search in given.search:
         start = time.monotonic()
         result = tune(
-            model=model,
-            data=samples,
-            tolerance=Tolerance("cos", 1e-4),
+            **keywords,
             backend=given.backend,
-            routes=given.routes or marked(given.backend),
+            routes=given.routes or marked(given.backend, given.no_autotune),
             search=search,
             budget=given.budget,
         )

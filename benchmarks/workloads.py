@@ -94,6 +94,35 @@ def _in_parts(model: object, name: str, shape: tuple[int, ...], globs: list[str]
     }
 
 
+def for_inductor(name: str, batch: int, tokens: int = 32, half: bool = False) -> dict:
+    """Without routes. `resnet` is ResNet-18 and `bert` has 4 layers, both seeded. A `half` module is on the GPU."""
+    import torch
+    import transformers
+
+    class OneOutput(torch.nn.Module):
+        def __init__(self, model: torch.nn.Module) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return self.model(x)[0]
+
+    torch.manual_seed(0)
+    rng = np.random.default_rng(0)
+    data = [{"x": rng.integers(1000, 20000, (batch, tokens))} for _ in range(2)]
+    if name == "resnet":
+        sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+        config = transformers.ResNetConfig(layer_type="basic", num_labels=1000, **sizes)
+        inner = transformers.ResNetForImageClassification(config)
+        data = [{"x": rng.normal(size=(batch, 3, 224, 224)).astype("f")} for _ in range(2)]
+    elif name == "minilm":
+        inner = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    else:
+        inner = transformers.BertModel(transformers.BertConfig(num_hidden_layers=4))
+    model = OneOutput(inner).eval()
+    return {"model": model.half().cuda() if half else model, "data": data, "tolerance": Tolerance("cos", 1e-4)}
+
+
 def mean_pooled(outputs: dict, inputs: dict) -> np.ndarray:
     return outputs["last_hidden_state"].mean(axis=1)
 
