@@ -84,13 +84,17 @@ def _parser() -> argparse.ArgumentParser:
         "--strict", action="store_true", help="exit with 1 for what was accepted, and for a pin without a test"
     )
 
+    log = command("log", "list a pin's changes from git: route, loss, speed and what was accepted")
+    log.add_argument("pin", metavar="FILE_OR_TEST")
+    log.add_argument("--html", metavar="PATH", type=Path, help="also write a page that plots loss and speed")
+
     command("verify", "check that every pin can be read, and that its files are there and unchanged")
     command("push", "upload every pin's engine and references to the store")
 
     export = command("export", "copy a pin's engine and matched set to a new folder, for deployment")
     export.add_argument("pin", metavar="FILE_OR_TEST")
     export.add_argument("folder", type=Path)
-    for sub in (show, export):
+    for sub in (show, log, export):
         sub.add_argument("--target", help="for a test with pins on several targets")
 
     prune = command("prune", "list the files that no pin names")

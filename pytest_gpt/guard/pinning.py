@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 from pytest_gpt.core import probes
 from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.matched import MatchedSet
+from pytest_gpt.core.race import Race, Ratio
 from pytest_gpt.core.record import Trial
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.gates.gate import Candidate
@@ -22,7 +24,7 @@ from pytest_gpt.guard.scores import probed_specs
 from pytest_gpt.measure.loop import Loop
 from pytest_gpt.models import outline
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.pin import Pin, PinRace
 from pytest_gpt.store.pins import blob_of
 
 _MOST_TRIALS = 256
@@ -74,7 +76,15 @@ def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, re
         most_calls=workload.source_pass.most_calls if isinstance(workload, Loop) else 0,
         scores=figures.scores,
         named_ms={name: {at: _rounded(ms) for at, ms in times.items()} for name, times in figures.named_ms.items()},
+        race=_race(figures.race, evidence),
     )
+
+
+def _race(race: Race | None, evidence: Evidence) -> PinRace | None:
+    ends = list(map(_rounded, dataclasses.astuple(race.ratio))) if race else []
+    if not (ends and evidence.pin_status and all(0 < end < math.inf for end in ends)):
+        return None
+    return PinRace(evidence.pin_status.pin.engine_digest, Ratio(*ends))
 
 
 def _with_probes(case: Case, references: Archive, evidence: Evidence) -> MatchedSet:

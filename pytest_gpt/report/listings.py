@@ -1,10 +1,11 @@
-"""What the `pytest-gpt` command prints: a backend's knobs, a tuning cache, a pin."""
+"""What the `pytest-gpt` command prints: a backend's knobs, a tuning cache, a pin and its history."""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
+from pytest_gpt.core.history import Change, History
 from pytest_gpt.core.record import route_label
 from pytest_gpt.core.routes import Knob
 from pytest_gpt.core.specs import Footprint
@@ -13,6 +14,8 @@ from pytest_gpt.report.terminal import table, trial_table
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.tuning_cache import TuningCache
+
+CHANGE_COLUMNS = ("commit", "date", "status", "loss", "speed-up", "time over the pin before")
 
 
 def knobs(offered: Mapping[str, Knob]) -> Iterator[str]:
@@ -115,3 +118,35 @@ def pins(stored: Sequence[Pin]) -> list[str]:
 def answers(pinned: Answers) -> list[str]:
     rows = [[case, *digests.split()] for case, digests in pinned.cases.items()]
     return [f"{pinned.test} on {pinned.target}", "", *table([["case", "inputs", "answer"], *rows])]
+
+
+def history(found: History) -> Iterator[str]:
+    yield found.title
+    yield ""
+    head, *rows = table([[*CHANGE_COLUMNS, ""], *([*change_cells(one), one.subject] for one in found.changes)], (3, 4))
+    yield head
+    for change, row in zip(found.changes, rows, strict=True):
+        yield row
+        yield from (f"  {label:<8}  {text}" for label, text in change_lines(change))
+    yield from (line for gap in found.gaps for line in ("", f"Partial: {gap}"))
+
+
+def change_cells(change: Change) -> list[str]:
+    race = change.race
+    return [
+        change.label,
+        change.date[:10] or "-",
+        change.status,
+        figures.number(change.loss),
+        figures.speedup(change.speedup),
+        f"{race.value:.2f} ({race.low:.2f}-{race.high:.2f})" if race else "-",
+    ]
+
+
+def change_lines(change: Change) -> Iterator[tuple[str, str]]:
+    if change.route is not None:
+        yield "route", route_label(change.route)
+    if change.renamed_from:
+        yield "renamed", f"from {change.renamed_from}"
+    for label, texts in (("weaker", change.weaker), ("accepted", change.accepted), ("changed", change.changes)):
+        yield from ((label, text) for text in texts)

@@ -1,7 +1,8 @@
-"""What git knows of the pins: their files at a revision, and whether a commit would keep them as they are."""
+"""What git knows of the pins: their history, and whether a commit would keep them as they are."""
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import re
@@ -113,6 +114,63 @@ class Revision:
         if shown.returncode:
             raise Problem(f"git could not read {relative}: {_reason(shown)}", "Fetch that revision in full.")
         return shown.stdout
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: str
+    date: str
+    subject: str
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """Files go by git's names for them, which start at `top`."""
+
+    top: Path
+
+    @classmethod
+    def around(cls, path: Path) -> Checkout:
+        folder = next(parent for parent in path.parents if parent.is_dir())
+        found = _git(folder, "rev-parse", "--show-toplevel")
+        if found.returncode:
+            raise Problem(_reason(found))
+        return cls(Path(os.fsdecode(found.stdout.removesuffix(b"\n"))).resolve())
+
+    def name(self, path: Path) -> str:
+        return (path.parent.resolve() / path.name).relative_to(self.top).as_posix()
+
+    def head(self) -> str | None:
+        """None before the first commit."""
+        return _git(self.top, "rev-parse", "--verify", "--quiet", "HEAD").stdout.decode().strip() or None
+
+    def is_shallow(self) -> bool:
+        return self._ask("rev-parse", "--is-shallow-repository").strip() == b"true"
+
+    def commits(self, start: str, name: str) -> list[Commit]:
+        """Those that changed a file, newest first."""
+        lines = self._ask("rev-list", "--topo-order", "--format=%H %cI %s", start, "--", f":(literal){name}")
+        return [Commit(*line.decode(errors="replace").split(" ", 2)) for line in lines.split(b"\n")[1::2]]
+
+    def deleted(self, before: str, after: str | None) -> list[str]:
+        """With no `after`, in the work tree. None, if `before` is the parent of a first commit."""
+        command = ["diff-tree", "-r", before, after] if after else ["diff-index", before]
+        return _fields(_git(self.top, *command, "--diff-filter=D", "--name-only", "-z", "--").stdout)
+
+    def contents(self, files: Sequence[tuple[str, str]]) -> list[bytes | None]:
+        """For each revision and name; None where there is no such file."""
+        asked = b"".join(os.fsencode(f"{revision}:{name}\n") for revision, name in files)
+        answers, found = io.BytesIO(self._ask("cat-file", "--batch=%(objectsize)", stdin=asked)), []
+        for _ in files:
+            size = answers.readline().strip()
+            found.append(answers.read(int(size) + 1)[:-1] if size.isdigit() else None)
+        return found
+
+    def _ask(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        done = _git(self.top, *arguments, stdin=stdin)
+        if done.returncode:
+            raise Problem(_reason(done))
+        return done.stdout
 
 
 def _reason(process: subprocess.CompletedProcess[bytes]) -> str:

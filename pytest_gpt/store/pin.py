@@ -13,6 +13,7 @@ from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.findings import ScoreResult
 from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.race import Ratio
 from pytest_gpt.core.record import Trial
 from pytest_gpt.core.routes import PART_NAME
 from pytest_gpt.core.schema import FORMAT_2, UNLESS_EMPTY, from_plain, overlaid, to_plain, unknown_keys
@@ -75,6 +76,19 @@ class Outline:
 
 
 @dataclass(frozen=True)
+class PinRace:
+    """How the engine raced the one that it replaced."""
+
+    against: str
+    """That pin's `engine_digest`."""
+    ratio: Ratio
+
+    def __post_init__(self) -> None:
+        if self.ratio.value <= 0:
+            raise ValueError('"race" has a ratio that is not above 0')
+
+
+@dataclass(frozen=True)
 class Pin:
     test: str
     matched: MatchedSet
@@ -113,6 +127,7 @@ class Pin:
     scores: list[ScoreResult] = field(default_factory=list, metadata=UNLESS_EMPTY)
     named_ms: dict[str, dict[str, float]] = field(default_factory=dict, metadata=UNLESS_EMPTY)
     """As `latency_ms`, for each further latency and for the throughput."""
+    race: PinRace | None = field(default=None, metadata=UNLESS_EMPTY)
     document: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """As it was read, so that a later release's notes are written back."""
 
@@ -147,6 +162,10 @@ class Pin:
     def lineage(self) -> str:
         """The same for pins of which each was held to the one before."""
         return self.first_seal or _seal(to_plain(self, self.format))[:16]
+
+    @property
+    def engine_digest(self) -> str:
+        return hashlib.sha256(" ".join(blob.file for blob in self.engine).encode()).hexdigest()[:16]
 
     @property
     def target(self) -> str:

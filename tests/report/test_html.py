@@ -9,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpt.core.record import Record, Trial
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.guard.modes import UPDATE_BY_SEARCH
 from pytest_gpt.report.html import scatter
 
+from store.helpers import command, commit, git
 from support import mlp
 
 GRIDS = """
@@ -175,3 +178,21 @@ def test_a_moved_model_is_drawn_beyond_the_limit_with_its_samples(project):
     }
     (limit,) = re.findall(r'y2="([\d.]+)" class="limit"', page)
     assert height["chosen"] < float(limit) < height["pin"]
+
+
+def test_a_pins_history_is_plotted_oldest_first(browser, lab, monkeypatch):
+    monkeypatch.chdir(lab.path)
+    for ms, loss in ((10, 0.1), (5, 0.5), (8, 0.3)):
+        lab.script.by_label(ms={"on1": ms}, loss={"on1": loss})
+        lab.run(UPDATE_BY_SEARCH, accept=(Verdict.SLOWER,)).passes()
+        commit()
+    git("commit", "--amend", "--message=<b>Slower</b>")
+    command("log", "test", "--html=log.html", f"--rootdir={lab.path}")
+    browser.get((lab.path / "log.html").as_uri())
+    for chart in ("#loss", "#speed"):
+        first, second, third = (mark.rect for mark in find(browser, f"{chart} .mark.ok"))
+        assert first["x"] < second["x"] < third["x"]
+        assert first["y"] > third["y"] > second["y"]
+        assert centre(browser, f"{chart} .mark.inaccurate")[0] == pytest.approx(third["x"] + third["width"] / 2, abs=1)
+    assert "<b>Slower</b>" in find(browser, "#changes tbody tr")[0].text
+    readable(browser)

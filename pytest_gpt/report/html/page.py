@@ -24,24 +24,28 @@ def document(run: Run) -> str:
     if run.grids:
         missed = sum(bool(grid.missed) for _, grid in run.grids)
         totals.append(f"Top-k: {counted(len(run.grids), 'grid')}" + (f", {missed} too slow." if missed else "."))
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"pytest-gpt: {totals_of(records) or 'no guard ran'}"),
-        tag("style", CSS),
-    )
-    main = tag(
-        "main",
+    return whole(
+        f"pytest-gpt: {totals_of(records) or 'no guard ran'}",
         tag("header", tag("h1", "pytest-gpt"), tag("p", " ".join(totals), id="totals")),
         *(tag("p", badge(Status.WAIVED, caveat), class_="caveat") for caveat in (*run.caveats, *map(str, run.orphans))),
         _overview(records) if records else None,
         *(guard.section(record, f"guard-{number}") for number, record in enumerate(records, 1)),
         *(heat_map.section(test, grid) for test, grid in run.grids),
-        tag("footer", f"pytest-gpt {__version__}. A dash is a figure that was not measured.", class_="quiet"),
     )
-    page = tag("html", head, tag("body", main), lang="en")
+
+
+def whole(title: str, *parts: Child) -> str:
+    """One file, with no script and no request."""
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        tag("style", CSS),
+    )
+    footer = tag("footer", f"pytest-gpt {__version__}. A dash is a figure that was not measured.", class_="quiet")
+    page = tag("html", head, tag("body", tag("main", *parts, footer)), lang="en")
     return f"<!doctype html>\n{ElementTree.tostring(page, encoding='unicode', method='html')}\n"
 
 
