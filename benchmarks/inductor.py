@@ -22,7 +22,8 @@ def marked(backend, untimed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", choices=["resnet", "bert", "minilm"], help="ResNet-18, a 4-layer BERT, or MiniLM")
+    models = "ResNet-18; BERT with 4 layers of 768, or 2 of 128; MiniLM"
+    parser.add_argument("model", choices=["resnet", "bert", "tiny-bert", "minilm"], help=models)
     parser.add_argument("--backend", default="inductor-cpu")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=32)

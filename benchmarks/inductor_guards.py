@@ -27,6 +27,7 @@ def guard(folder, case, verdict, *flags, backend=BACKEND, routes=ROUTES):
     folder.mkdir(parents=True, exist_ok=True)
     model = f"workloads.for_inductor(*{CASES[case]}, half={backend == 'inductor-cuda'})"
     keywords = f"dict({model}, backend={backend!r}, routes={routes!r}, search='full')"
+    (folder / "record.json").unlink(missing_ok=True)
     seconds, record = workloads.run_guard(folder, keywords, *flags, may_fail=True)
     print(f"{case}: {backend}, {' '.join(('pytest', *flags))}: {record['verdict']} in {seconds:.0f} s")
     if record["verdict"] != verdict:
@@ -59,8 +60,9 @@ def tensorrt(folder, case):
 
 def compare(folder, case):
     (index,) = folder.glob("inductor/kept/*/routes.json")
-    inductor = runtime(BACKEND)
-    default = inductor.copy_in([index.parent / json.loads(index.read_text())["routes"][""]], folder)
+    inductor, copies = runtime(BACKEND), folder / "default"
+    copies.mkdir(exist_ok=True)
+    default = inductor.copy_in([index.parent / json.loads(index.read_text())["routes"][""]], copies)
     engines = {"default": (inductor, default), "pinned": (inductor, pinned_engine(folder / "inductor"))}
     if any(folder.glob("tensorrt/trt_pins/*.json")):
         engines["TensorRT"] = runtime("tensorrt"), pinned_engine(folder / "tensorrt")

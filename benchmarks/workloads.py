@@ -95,7 +95,7 @@ def _in_parts(model: object, name: str, shape: tuple[int, ...], globs: list[str]
 
 
 def for_inductor(name: str, batch: int, tokens: int = 32, half: bool = False) -> dict:
-    """Without routes. `resnet` is ResNet-18 and `bert` has 4 layers, both seeded. A `half` module is on the GPU."""
+    """Without routes. All but `minilm` are seeded. A `half` module is on the GPU."""
     import torch
     import transformers
 
@@ -117,6 +117,9 @@ def for_inductor(name: str, batch: int, tokens: int = 32, half: bool = False) ->
         data = [{"x": rng.normal(size=(batch, 3, 224, 224)).astype("f")} for _ in range(2)]
     elif name == "minilm":
         inner = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    elif name == "tiny-bert":
+        sizes = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
+        inner = transformers.BertModel(transformers.BertConfig(num_hidden_layers=2, **sizes))
     else:
         inner = transformers.BertModel(transformers.BertConfig(num_hidden_layers=4))
     model = OneOutput(inner).eval()
