@@ -110,6 +110,8 @@ class Screen:
         self._kept: Route = {}
         """What `best` adds to `start`."""
         self._found: dict[Change, Step] = {}
+        self._untried: set[Change] = set()
+        """The second halves of steps whose first half broke. Few of them matter, so they share a build."""
         self._finished = False
 
     def run(self) -> None:
@@ -151,20 +153,23 @@ class Screen:
             singles = chosen if gaining else list(map(self._apart_from_gains, chosen))
             self._found |= {step.changes[0]: step for step in singles}
             lonely += self._adopt(sorted((step for step in singles if step.gains), key=lambda step: step.factor))
+        if untried := [change for change in self._changes if change in self._untried]:
+            self._untried.clear()
+            self._narrow(self._steps([(self.best, group) for group in _dealt(untried, 1)]))
         for step in lonely:  # Last, when no harm can hide the partner.
             self._find_partner(step)
 
     def _halves(self, steps: Sequence[Step]) -> list[Step]:
         firsts = self._steps([(step.before, step.changes[: len(step.changes) // 2]) for step in steps])
-        halves, untried = [], []
+        halves = []
         for step, first in zip(steps, firsts, strict=True):
             halves.append(replace(first, partners=step.partners))
             rest = step.changes[len(first.changes) :]
             if first.broken:
-                untried.append((step.before, rest))
+                self._untried.update(rest)
             else:
                 halves.append(replace(step, before=first.after, changes=rest))
-        return halves + self._steps(untried)
+        return halves
 
     def _chain(self, groups: Iterable[Sequence[Change]]) -> list[Step]:
         """Add the quiet changes to the best route, group upon group, so that any two of them meet."""
@@ -206,7 +211,9 @@ class Screen:
         """For a gain that is none on the best route: it may need one of the changes that it was seen with."""
         gain, seen_with = [*step.partners, *step.changes], parse_route(step.before.route).items()
         company = [c for c in self._changes if c in seen_with and c not in gain and self._is_quiet(c)]
-        if company and self._evaluator.fits(added := self._build(self._kept | dict(gain))):
+        added = self._build(self._kept | dict(gain))
+        alone = Step(self.best, gain, added, not self._evaluator.fits(added))
+        if company and alone.factor <= alone.noise:  # Else it clashes with a gain.
             self._narrow([replace(wider, partners=gain) for wider in self._steps([(added, company)])])
 
     def _keep(self, kept: Route, most: float = 1.0) -> bool:
@@ -246,12 +253,13 @@ class Screen:
 
 
 def _groups(changes: Sequence[Change]) -> list[Sequence[Change]]:
-    """Dealt like cards, so that neighbours, and above all the values of one knob, are apart.
+    """In simulations of 200 knobs, groups of 8 took the fewest builds."""
+    return _dealt(changes, min(len(changes), math.ceil(math.sqrt(3 * len(changes)))))
 
-    In simulations of 200 knobs, groups of 8 took the fewest builds.
-    """
-    count = min(len(changes), math.ceil(math.sqrt(3 * len(changes))))
-    count = max([count, *Counter(knob for knob, _ in changes).values()])
+
+def _dealt(changes: Sequence[Change], fewest: int) -> list[Sequence[Change]]:
+    """Like cards, so that neighbours, and above all the values of one knob, are in different groups."""
+    count = max([fewest, *Counter(knob for knob, _ in changes).values()])
     return [changes[first::count] for first in range(count)]
 
 
