@@ -71,7 +71,7 @@ class FakeBackend(GraphBackend):
         return self.script.version
 
     def knobs(self):
-        return {"-precision": precision.PRECISION, **self.script.knobs}
+        return {**precision.PRECISION, **self.script.knobs}
 
     def recipes(self):
         return self.script.recipes

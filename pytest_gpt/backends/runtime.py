@@ -98,7 +98,8 @@ class Runtime:
 
     def build(self, job: Job) -> Engine:
         """The engine's files end in the job's folder."""
-        defaults = {name: knob.default for name, knob in self.knobs.items() if not knob.native}
+        of_groups = {f"-precision:{group}" for group in job.groups}
+        defaults = {name: knob.default for name, knob in self.knobs.items() if not (knob.native or name in of_groups)}
         meant = {name: self.knobs[name].meaning(v) if name in self.knobs else v for name, v in job.route.items()}
         job = replace(job, route={**defaults, **meant}, notes=[], recipe={})
         built: object = self._backend.build(job)

@@ -15,6 +15,9 @@ Route = dict[str, str]
 
 T = TypeVar("T")
 
+REST = "-precision:rest"
+"""The type of what a quantised route leaves in floating point, unless the user has a group of that name."""
+
 PART_NAME = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}"
 
 _OF_PART = re.compile(rf"({PART_NAME}):(-.+)")
@@ -122,7 +125,8 @@ def check(terms: list[Term], knobs: Mapping[str, Knob], backend: str) -> None:
             if knob.allowed and value not in knob.allowed:
                 raise BadRoute(f"{term.knob} does not take {value}", f"Use one of: {listing(knob.allowed, 24)}.")
             if not knob.allowed and not re.fullmatch(knob.pattern, value):
-                raise BadRoute(f"{term.knob} does not take {value}", f"Give a whole number. {knob.help}")
+                wanted = "a number" if re.fullmatch(knob.pattern, "0.5") else "a whole number"
+                raise BadRoute(f"{term.knob} does not take {value}", f"Give {wanted}. {knob.help}")
         if len({knob.meaning(value) for value in term.values}) < len(term.values):
             raise BadRoute(f"{term} lists one value in two spellings", "Remove one of them.")
 

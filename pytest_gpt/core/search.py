@@ -28,7 +28,7 @@ class Space:
         def default(term: Term) -> str:
             knob = knobs[term.knob]
             # A group that is not set follows the whole graph, so that the baseline is the default route's engine.
-            value = fixed.get("-precision", knob.default) if term.knob.startswith("-precision:") else knob.default
+            value = fixed.get("-precision", knob.default) if knob is knobs.get("-precision") else knob.default
             return next((listed for listed in term.values if knob.meaning(listed) == value), value or term.values[0])
 
         baseline = {term.knob: fixed.get(term.knob) or default(term) for term in terms}

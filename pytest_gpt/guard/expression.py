@@ -39,7 +39,8 @@ def declared_terms(declared: object, backend: str, paths: Paths) -> tuple[bool, 
         return False, routes.parse(declared)
     terms = routes.parse(rest[0]) if rest else []
     for term in terms:
-        takes_its_job = term.knob.startswith("-precision:") or (term.knob == "-precision" and not term.variable)
+        of_a_group = term.knob.startswith("-precision:") and term.knob != routes.REST
+        takes_its_job = of_a_group or (term.knob == "-precision" and not term.variable)
         if takes_its_job or (term.knob == "-model" and term.variable):
             raise Problem(
                 f"routes: auto cannot be combined with {term}",
@@ -68,7 +69,7 @@ def _refuse(knob: str, knobs: Mapping[str, Knob], platform: Platform, by_layer: 
     if family == "-precision" and colon and not by_layer:
         raise routes.BadRoute(f"{backend} has no precision for a group or a layer, as in {knob}", "Remove that knob.")
     if family == "-precision" and colon:
-        groups = [known.partition(":")[2] for known in knobs if known.startswith("-precision:")]
+        groups = [known.partition(":")[2] for known in knobs if ":" in known and knobs[known] is knobs["-precision"]]
         advice = nearest(name, groups) if groups else f'Declare it, as in groups={{"{name}": "*{name}*"}}.'
         raise routes.BadRoute(f'{knob} names the group "{name}", which groups= does not declare', advice)
     automatic = registry.automatic()

@@ -50,7 +50,7 @@ CASES = {
     "unknown knob": ({"routes": '"-ort:intra_op_threads=1"'}, "Did you mean -ort:intra_op_num_threads?"),
     "native knob": ({"routes": '"-precison=int8"'}, "no database of build routes", "Did you mean -precision?"),
     "TensorRT's knob": ({"routes": '"-builder:tiling=2"'}, "onnxruntime has no knob -builder:tiling"),
-    "unknown value": ({"routes": '"-precision=[fp32|int4]"'}, "does not take int4", "fp32, fp16, bf16, int8"),
+    "unknown value": ({"routes": '"-precision=[fp32|int2]"'}, "does not take int2", "fp32, fp16, bf16, int8"),
     "unknown variant": ({"routes": '"-model=small"'}, "-model does not take small"),
     "unknown group": ({"routes": '"-precision:ffn=int8"'}, "groups= does not declare"),
     "other backend's routes": ({"routes": '{"tensorrt": "-a=1"}'}, "no entry for onnxruntime"),

@@ -100,15 +100,14 @@ def test_a_product_of_two_activations_is_not_called_int8(build):
     assert "left the graph unchanged" in engine.notes[0]
 
 
-@pytest.mark.parametrize(("precision", "kind"), [("fp16", TensorProto.FLOAT16), ("bf16", TensorProto.BFLOAT16)])
-def test_a_group_left_in_fp32_is_never_narrowed(build, precision, kind):
-    _, model, _ = build(mlp(), f"-precision={precision} -precision:first=fp32")
+def test_a_group_left_in_fp32_is_never_narrowed(build):
+    _, model, _ = build(mlp(), "-precision=fp16 -precision:first=fp32")
     types = graph.element_types(model)
     made = {node.name: types[node.output[0]] for node in model.graph.node}
     assert (made["/first/Gemm"], made["/first/Tanh"], made["/second/Gemm"]) == (
         TensorProto.FLOAT,
         TensorProto.FLOAT,
-        kind,
+        TensorProto.FLOAT16,
     )
     assert operators(model)["Cast"] == 2
 

@@ -1,12 +1,10 @@
 import dataclasses
-import inspect
 import json
 import textwrap
 
 import numpy as np
 import onnxruntime
 import pytest
-from onnxruntime import quantization
 
 from pytest_gpt.guard.modes import TUNE
 from pytest_gpt.measure.builders import LocalBuilders, Prebuilt
@@ -117,7 +115,7 @@ def test_flattened_columns_never_win_in_silence(project):
 def test_the_pin_records_the_whole_recipe_and_a_replay_uses_it(project):
     project.pinned(routes=repr(f"{ONE_THREAD} -precision=int8 -int8:mode=static"), latency="Latency(3)")
     recipe = project.pin["recipe"]
-    assert (recipe["-int8:mode"], recipe["-int8:per_channel"], len(recipe)) == ("static", "on", 6)
+    assert (recipe["-int8:mode"], recipe["-int8:per_channel"], len(recipe)) == ("static", "on", 8)
     project.run("--trt-replay").passes("byte for byte")
     project.edit_pin(recipe={**recipe, "-int8:per_channel": "off"})
     assert project.run("--trt-replay").passes().guard["race"]
@@ -216,12 +214,12 @@ def test_builders_hand_their_compiled_kernels_to_the_worker_that_times(project, 
 
 def test_parallel_builds_calibrate_once_and_a_builder_that_outgrows_its_share_is_replaced(project, monkeypatch):
     counting = f"""
-        from onnxruntime.quantization import calibrate
-        collect = calibrate.MinMaxCalibrater.collect_data
+        from pytest_gpt.models.onnx.precision.calibration import Calibration
+        collect = Calibration._tensors
         def counted(*arguments):
             print(file=open({str(project.path / "calibrations")!r}, "a"))
             return collect(*arguments)
-        calibrate.MinMaxCalibrater.collect_data = counted
+        Calibration._tensors = counted
     """
     monkeypatch.setattr(process, "_BOOTSTRAP", textwrap.dedent(counting) + process._BOOTSTRAP)
     monkeypatch.setattr(LocalBuilders, "_processes", lambda self: 2 if self._bench.builds else 1)
@@ -237,12 +235,4 @@ def test_parallel_builds_calibrate_once_and_a_builder_that_outgrows_its_share_is
     project.declare(groups=GROUPS, routes=repr(routes), search='"full"')
     assert set(project.run("--trt-tune").passes().statuses().values()) == {"ok"}
     assert len(set(builders)) == 5
-    if "calibration_cache_path" in inspect.signature(quantization.quantize_static).parameters:
-        assert (project.path / "calibrations").read_text() == "\n"
-
-
-def test_the_quantisers_standing_advice_stays_out_of_the_logs(project):
-    project.declare(routes='"-precision=int8 -int8:reduce_range=on -int8:mode=[dynamic|static]"')
-    trials = project.run("--trt-tune").passes().guard["trials"]
-    assert len(trials) > 1
-    assert not any("Please consider" in trial["log"] for trial in trials)
+    assert (project.path / "calibrations").read_text() == "\n"

@@ -29,7 +29,7 @@ class OrtBackend(GraphBackend):
     def knobs(self) -> dict[str, Knob]:
         from pytest_gpt.backends.ort import settings
 
-        return {"-precision": precision.PRECISION, **precision.INT8, **settings.KNOBS}
+        return {**precision.PRECISION, **precision.INT8, **settings.KNOBS}
 
     def recipes(self) -> list[Route]:
         return [
@@ -40,11 +40,12 @@ class OrtBackend(GraphBackend):
 
     def build(self, job: Job) -> list[Path]:
         from pytest_gpt.backends.ort import settings
+        from pytest_gpt.backends.ort.dialect import DIALECT
         from pytest_gpt.models.onnx import onnx_files
         from pytest_gpt.models.onnx.precision import graph
         from pytest_gpt.models.onnx.precision.convert import convert
 
-        model = convert(job, precision.INT8)
+        model = convert(job, DIALECT)
         if graph.uses_fp16(model):
             job.notes.append(_HIDDEN_OVERFLOW)
         graph.remove_where(model.metadata_props, lambda entry: entry.key == settings.METADATA_KEY)

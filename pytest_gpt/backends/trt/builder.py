@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from pytest_gpt.backends.trt import knobs, run_settings
+from pytest_gpt.backends.trt.dialect import DIALECT
 from pytest_gpt.backends.trt.library import Library, name_in_model
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.job import Job
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.onnx.precision.convert import convert
-from pytest_gpt.models.onnx.precision.int8 import QdqForm
 from pytest_gpt.store.arrays import Archive
 
 
 def build(library: Library, job: Job) -> list[Path]:
     library.forget_errors()
     library.load_plugins(job.plugins)
-    model = convert(job, knobs.INT8, QdqForm.INPUTS_ONLY)
+    model = convert(job, DIALECT)
     onnx_files.save(model, job.folder / "network.onnx")
     model.Clear()
 

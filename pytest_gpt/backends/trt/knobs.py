@@ -52,7 +52,7 @@ def offered(library: Library, config: Any) -> dict[str, Knob]:
     builder["WORKSPACE"] = Knob.count(0, "The limit on the workspace in MiB; 0 is the whole device.", digits=7)
     return {
         **parse_database(library.knob_database(config)),
-        "-precision": precision.PRECISION,
+        **precision.PRECISION,
         **INT8,
         **{f"-builder:{name}": knob for name, knob in builder.items()},
         CUDA_GRAPH: Knob.switch(False, "Run the engine as a captured CUDA graph.", promising=True),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import graphlib
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -50,6 +52,27 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     for node in graph.node:
         for inner in subgraphs(node):
             yield from graphs(inner)
+
+
+def names_read(node: onnx.NodeProto) -> set[str]:
+    """Its inputs, and all that its subgraphs read."""
+    inner = [graph for own in subgraphs(node) for graph in graphs(own)]
+    read = {*node.input, *(name for graph in inner for other in graph.node for name in other.input)}
+    return read.union(value.name for graph in inner for value in graph.output) - {""}
+
+
+def sort_nodes(graph: onnx.GraphProto) -> None:
+    """Put each node after those that it reads, as ONNX asks and not every writer does. A sorted graph is untouched."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    needs = {i: sorted(makers[name] for name in names_read(node) & makers.keys()) for i, node in enumerate(graph.node)}
+    if any(needed and needed[-1] > index for index, needed in needs.items()):
+        with suppress(graphlib.CycleError):  # The runtime says what is wrong with such a graph.
+            ordered = onnx.GraphProto(node=[graph.node[i] for i in graphlib.TopologicalSorter(needs).static_order()])
+            del graph.node[:]
+            graph.node.extend(ordered.node)
+    for node in graph.node:
+        for inner in subgraphs(node):
+            sort_nodes(inner)
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -132,6 +155,7 @@ def describe(path: Path, model: onnx.ModelProto) -> Graph:
         for node in nodes
         if node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and set(node.input[2:]) - {"", *switched_off})
     ]
+    sort_nodes(model.graph)
     return Graph(path, [node.name for node in model.graph.node], layers.names(model.graph), quantised, random)
 
 

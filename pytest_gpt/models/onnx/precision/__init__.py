@@ -1,1 +1,1 @@
-"""Rewrites of an ONNX graph to fp16, bf16 and int8, for the whole graph or by group."""
+"""Rewrites of an ONNX graph to a lower precision, for the whole graph, by group or by layer."""

@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
-from pytest_gpt.core.routes import Knob
+from dataclasses import dataclass
 
-PRECISION = Knob("fp32", ("fp32", "fp16", "bf16", "int8"), "The precision of the graph. fp32 leaves it as it is.")
+from pytest_gpt.core.routes import REST, Knob, Route
+
+QUANTISED = ("int8", "fp8", "int4")
+SMOOTH = "-int8:smooth"
+
+PRECISION = {
+    "-precision": Knob(
+        "fp32", ("fp32", "fp16", "bf16", *QUANTISED), "The precision of the graph. fp32 leaves it as it is."
+    ),
+    REST: Knob(
+        "fp32", ("fp32", "fp16", "bf16"), "The type of what an int8, fp8 or int4 route leaves in floating point."
+    ),
+}
 
 INT8 = {
     "-int8:mode": Knob("dynamic", ("dynamic", "static"), "Scale activations at each call, or as calibrated on data."),
@@ -13,4 +25,44 @@ INT8 = {
     "-int8:per_channel": Knob.switch(True, "One scale for each output channel of a weight."),
     "-int8:reduce_range": Knob.switch(False, "7-bit weights, which cannot saturate on x86 without VNNI."),
     "-int8:calibration": Knob("minmax", ("minmax", "entropy", "percentile"), "How static mode finds the ranges."),
+    SMOOTH: Knob(
+        "off",
+        (),
+        "How much of the activations' outliers moves into the weights: off, or a number from 0 to 1.",
+        pattern=r"off|0?\.[0-9]{1,6}|0|1|1\.0{1,6}",
+    ),
+    "-int8:embeddings": Knob.switch(False, "Store embedding tables in int8 too."),
 }
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The values of the `-int8:*` knobs."""
+
+    dynamic: bool
+    weights: str
+    activations: str
+    per_channel: bool
+    reduce_range: bool
+    calibration: str
+    alpha: float | None
+    embeddings: bool
+
+    @property
+    def levels(self) -> int:
+        """Of a weight, to each side of 0."""
+        return 63 if self.reduce_range else 127
+
+    @classmethod
+    def of(cls, route: Route) -> Recipe:
+        value = {name.partition(":")[2]: knob.meaning(route.get(name, knob.default)) for name, knob in INT8.items()}
+        return cls(
+            value["mode"] == "dynamic",
+            value["weights"],
+            value["activations"],
+            value["per_channel"] == "on",
+            value["reduce_range"] == "on",
+            value["calibration"],
+            None if value["smooth"] == "off" else float(value["smooth"]),
+            value["embeddings"] == "on",
+        )

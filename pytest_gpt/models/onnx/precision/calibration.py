@@ -1,0 +1,152 @@
+"""The ranges that tensors take on `data`. The source model runs once for all the routes of a guard."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx
+from filelock import FileLock
+from onnx import helper, numpy_helper
+
+from pytest_gpt.core.identity import digest
+from pytest_gpt.core.job import Job
+from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.problem import reason
+from pytest_gpt.models.onnx import onnx_files
+from pytest_gpt.models.onnx.precision import graph as edit
+from pytest_gpt.store import files
+from pytest_gpt.store.arrays import Archive
+
+_BINS = 2048
+_LEVELS = 128
+_PERCENTILE = 99.999
+
+
+class CannotCalibrate(Exception):
+    """ONNX Runtime does not load the source model, as when it has an operator of a plugin."""
+
+
+class Calibration:
+    def __init__(self, job: Job, source: Callable[[], onnx.ModelProto], by_channel: Mapping[str, bool]) -> None:
+        """`by_channel` has every tensor that any route may ask about, and whether its last axis has the channels."""
+        self._job, self._source, self._by_channel = job, source, by_channel
+
+    def ranges(self) -> dict[str, Array]:
+        """Each tensor's least and greatest finite values, as two rows. One that `data` never reaches is absent."""
+
+        def measure() -> dict[str, Array]:
+            found: dict[str, Array] = {}
+            for name, values in self._tensors():
+                rows = np.where(np.isfinite(values), values, 0)
+                rows = rows.reshape(-1, rows.shape[-1] if self._by_channel[name] else 1)
+                both = np.stack([rows.min(0), rows.max(0), *found.get(name, ())])
+                found[name] = np.stack([both.min(0), both.max(0)])
+            return found
+
+        return self._kept("ranges", measure)
+
+    def limits(
+        self, method: str, tops: Mapping[str, float], divisors: Mapping[str, Array], key: str
+    ) -> dict[str, Array]:
+        """The magnitude beyond which a tensor, over its divisor, is better clipped. `key` stands for the divisors."""
+
+        def measure() -> dict[str, Array]:
+            counts = {name: np.zeros(_BINS) for name, top in tops.items() if top > 0}
+            for name, values in self._tensors():
+                if name in counts:
+                    shares = np.abs(values[np.isfinite(values)] if name not in divisors else values / divisors[name])
+                    counts[name] += np.histogram(np.minimum(shares / tops[name], 1), _BINS, (0, 1))[0]
+            kept_bins = {"entropy": least_divergent, "percentile": _percentile}[method]
+            return {name: np.array(tops[name] * kept_bins(own) / _BINS) for name, own in counts.items()}
+
+        return self._kept(f"{method} {key}", measure)
+
+    def _kept(self, what: str, measure: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        names = sorted(self._by_channel)
+        path = self._job.shared / f"calibration-{digest([str(self._job.model), what, *names])[:16]}.npz"
+        # Calibrating can take far more memory than the model, so of parallel builds one does it and the others wait.
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                found = measure()
+                with files.atomic(path) as file:
+                    np.savez(file, **{str(index): found[name] for index, name in enumerate(names) if name in found})  # type: ignore[arg-type]
+        with np.load(path) as kept:
+            return {names[int(index)]: kept[index] for index in kept}
+
+    def _tensors(self) -> Iterator[tuple[str, Array]]:
+        import onnxruntime
+
+        model = self._source()
+        outputs = _expose(model.graph, self._by_channel, edit.Names(model.graph), itertools.count())
+        if not outputs:
+            return
+        model.graph.output.extend(helper.make_tensor_value_info(o, onnx.TensorProto.FLOAT, None) for o in outputs)
+        types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        options.enable_cpu_mem_arena = False
+        with (
+            TemporaryDirectory(dir=self._job.folder, ignore_cleanup_errors=True) as folder,
+            Archive(self._job.samples[0]) as data,
+        ):
+            onnx_files.save(model, path := Path(folder, "calibration.onnx"))
+            del model
+            try:
+                session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            except Exception as error:  # Its errors have no common class.
+                raise CannotCalibrate(reason(error).rpartition("failed:")[2]) from None
+            for key in data.entries:
+                feed = {
+                    name: array.astype(helper.tensor_dtype_to_np_dtype(types[name]), copy=False)
+                    for name, array in data[key].items()
+                    if name in types
+                }
+                results = session.run(list(outputs), feed)
+                yield from (
+                    (name, values) for name, values in zip(outputs.values(), results, strict=True) if values.size
+                )
+
+
+def least_divergent(counts: Array) -> int:
+    """How many bins to keep, so that the histogram loses the least information when it is merged into int8's levels."""
+    counts = np.concatenate([counts[1:2], counts[1:]])  # Zeros stay exact, however many there are.
+
+    def divergence(kept: int) -> float:
+        clipped = counts[:kept].copy()
+        clipped[-1] += counts[kept:].sum()
+        level, used = np.arange(kept) * _LEVELS // kept, clipped > 0
+        merged = (np.bincount(level, counts[:kept]) / np.maximum(np.bincount(level, used), 1))[level][used]
+        true, rounded = clipped[used] / counts.sum(), np.maximum(merged / counts.sum(), 1e-12)
+        return float(np.sum(true * np.log(true / rounded)))
+
+    return min(range(len(counts), _LEVELS - 1, -16), key=divergence) if counts.any() else len(counts)
+
+
+def _percentile(counts: Array) -> int:
+    return int(np.searchsorted(np.cumsum(counts), counts.sum() * _PERCENTILE / 100)) + 1
+
+
+def _expose(graph: onnx.GraphProto, wanted: Collection[str], names: edit.Names, ids: Iterator[int]) -> dict[str, str]:
+    """Copy tensors to new fp32 values of this graph, and return each one's source. A branch not taken gives nothing."""
+    exposed = {}
+    for node in graph.node:
+        branches = list(onnx_files.subgraphs(node)) if node.op_type == "If" else []
+        for taken, inner in [(branch, _expose(branch, wanted, names, ids)) for branch in branches]:
+            for copy, source in inner.items():
+                for branch in branches:
+                    result = copy if branch is taken else names.new(f"nothing {next(ids)}")
+                    if branch is not taken:
+                        nothing = numpy_helper.from_array(np.zeros(0, np.float32))
+                        branch.node.append(helper.make_node("Constant", [], [result], value=nothing))
+                    branch.output.append(helper.make_tensor_value_info(result, onnx.TensorProto.FLOAT, None))
+                node.output.append(names.new(f"exposed {next(ids)}"))
+                exposed[node.output[-1]] = source
+    for source in sorted(edit.names_defined(graph).intersection(wanted)):
+        copy = names.new(f"exposed {next(ids)}")
+        graph.node.append(helper.make_node("Cast", [source], [copy], to=onnx.TensorProto.FLOAT))
+        exposed[copy] = source
+    return exposed

@@ -1,0 +1,72 @@
+"""Writing the nodes that take the place of a quantised one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from pytest_gpt.core.metrics import Array
+from pytest_gpt.models.onnx.precision import graph as edit
+from pytest_gpt.models.onnx.precision.products import Product
+
+T = TypeVar("T")
+
+
+class Stays(Exception):
+    """A node cannot be converted. The text says why."""
+
+
+class Writer:
+    """The new nodes of one graph. Each is named after the node that it stands for, and has that one's knob."""
+
+    def __init__(self, names: edit.Names) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.replaced = onnx.NodeProto()
+        self._names = names
+        self._shared: dict[Hashable, Any] = {}
+
+    def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        return self.add_several(operator, inputs, 1, **attributes)[0]
+
+    def add_several(self, operator: str, inputs: Sequence[str], outputs: int, **attributes: Any) -> list[str]:
+        name = self.new_name(operator)
+        made = [self._names.new(f"{name}:{index}") for index in range(outputs)]
+        self.nodes.append(helper.make_node(operator, inputs, made, name, self.replaced.doc_string, **attributes))
+        return made
+
+    def add_main(self, operator: str, *inputs: str, keeps_attributes: bool = False, domain: str | None = None) -> str:
+        """The node that does the work keeps the name, for profilers."""
+        result = self.add(operator, *inputs, domain=domain)
+        self.nodes[-1].name = self.replaced.name
+        self.nodes[-1].attribute.extend(self.replaced.attribute if keeps_attributes else ())
+        return result
+
+    def new_name(self, role: str) -> str:
+        return self._names.new(f"{self.replaced.name}/{role}")
+
+    def weight(self, role: str, array: Array) -> str:
+        return self._names.weight(f"{self.replaced.name}/{role}", array)
+
+    def once(self, key: Hashable, write: Callable[[], T]) -> T:
+        """For what several nodes share, such as their quantised input."""
+        if key not in self._shared:
+            self._shared[key] = write()
+        return self._shared[key]  # type: ignore[no-any-return]
+
+    def in_fp32(self, name: str, dtype: np.dtype[Any]) -> str:
+        return name if dtype == np.float32 else self.once(name, lambda: self.add("Cast", name, to=TensorProto.FLOAT))
+
+    def operands(self, product: Product, data: str, weight: str) -> tuple[str, str]:
+        """In the node's order. A Gemm's are those of a MatMul."""
+        data = self.add("Transpose", data) if product.transposes(1 - product.slot) else data
+        return (data, weight) if product.slot else (weight, data)
+
+    def finish(self, result: str, dtype: np.dtype[Any]) -> None:
+        """The last node's result, which is in fp32, becomes that of the replaced node."""
+        if dtype != np.float32:
+            self.add("Cast", result, to=helper.np_dtype_to_tensor_dtype(dtype))
+        self.nodes[-1].output[0] = self.replaced.output[0]
