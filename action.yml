@@ -8,6 +8,9 @@ inputs:
   args:
     description: More arguments for pytest, such as paths or -k "a or b". Quotes group words; nothing is expanded.
     default: ""
+  explain:
+    description: false, to leave out the search for the layer or the operator behind each failure
+    default: "true"
   require:
     description: A backend, tensorrt or onnxruntime, whose absence is a failure and not a skip
     default: ""
@@ -49,6 +52,7 @@ runs:
       env:
         MODE: ${{ inputs.mode }}
         ARGS: ${{ inputs.args }}
+        EXPLAIN: ${{ inputs.explain }}
         REQUIRE: ${{ inputs.require }}
         STORE: ${{ inputs.store }}
       run: python "$GITHUB_ACTION_PATH/.github/run_guards.py"

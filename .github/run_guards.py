@@ -38,6 +38,7 @@ def main() -> int:
     except ValueError as error:
         return fail(f"The input args cannot be split into words: {error}. Quote it as for a shell.")
     arguments += MODES[os.environ["MODE"]]
+    arguments += [] if os.environ.get("EXPLAIN") == "false" else ["--trt-explain-failures"]
     arguments += [f"--trt-{name.lower()}={os.environ[name]}" for name in ("REQUIRE", "STORE") if os.environ[name]]
 
     folder = Path(tempfile.mkdtemp(prefix="pytest-gpt-", dir=os.environ["RUNNER_TEMP"]))

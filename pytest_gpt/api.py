@@ -8,6 +8,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,6 @@ from pytest_gpt.report.spelling import PYTHON
 from pytest_gpt.store import export, files
 from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import Pin
-from pytest_gpt.store.scratch import Scratch
 
 if TYPE_CHECKING:
     from pytest_gpt.report.result import Result
@@ -79,15 +79,17 @@ def tune(
 
     seconds = None if budget is None else _seconds("budget", budget), _seconds("timeout", timeout)
     progress = ProgressLines(standalone.NAME, lambda line: print(line, file=sys.stderr, flush=True))
-    with standalone.run(keywords, *seconds, progress) as outcome:
+    with ExitStack() as stack:
+        outcome = stack.enter_context(standalone.run(keywords, *seconds, progress))
         problem, passed = outcome.problem, outcome.passed
-        winner = (passed.pin, _kept(passed.engine)) if passed else None
-    found = Found(PYTHON.record(outcome.record, problem), winner)
+        if problem and problem.verdict is Verdict.INVALID:
+            raise ValueError(PYTHON.in_full(problem, verdict=False))
+        winner = (passed.pin, passed.engine) if passed else None
+        found = Found(PYTHON.record(outcome.record, problem), winner, lambda: PYTHON.explained(outcome.explain()))
+        weakref.finalize(found, stack.pop_all().close)  # The files stay, for an export or an explanation.
     result = Result.of(found)
     if problem is None:
         return result
-    if problem.verdict is Verdict.INVALID:
-        raise ValueError(PYTHON.in_full(problem, verdict=False))
     failure = GuardFailed(PYTHON.in_full(problem))
     failure.verdict, failure.result = problem.verdict.value, result
     raise failure
@@ -168,11 +170,3 @@ def _seconds(name: str, value: object) -> float:
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a number of seconds above 0, not {value!r}.")
     return float(value)
-
-
-def _kept(engine: Engine) -> Engine:
-    """A copy that lasts as long as anything refers to it."""
-    scratch = Scratch()
-    copy = engine.copied_to(scratch.path)
-    weakref.finalize(copy, scratch.close)
-    return copy

@@ -27,6 +27,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "accept": "let --trt-update pin a weaker guard, a slower engine or references that moved",
         "update-in-ci": "allow --trt-update although the variable CI is set",
         "strict": "fail, not skip, when a speed gate cannot decide; and fail on a pin without a test",
+        "explain": "say which layers lose each guard's accuracy, and which operators take its time",
+        "explain-failures": "as --trt-explain, for the guards that fail",
         "dry-run": "list the routes and build nothing",
     }.items():
         option(f"--trt-{flag}", action="store_true", help=text)

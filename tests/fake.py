@@ -25,7 +25,7 @@ from pytest_gpt.guard.settings import Settings
 from pytest_gpt.measure.worker.server import Server
 from pytest_gpt.models.onnx.precision import knobs as precision
 from pytest_gpt.report import terminal
-from pytest_gpt.report.run import explanation
+from pytest_gpt.report.run import full_message
 from pytest_gpt.report.spelling import UPKEEP
 from pytest_gpt.store.pins import PinStore
 
@@ -149,7 +149,7 @@ class Ran:
         self.result, self.pinned = result, pinned
         self.record = UPKEEP.record(result.record, result.problem)
         lines = [line for line, _ in terminal.summary([self.record], verbose=True)]
-        self.text = "\n".join([explanation(self.record), *lines])
+        self.text = "\n".join([full_message(self.record), *lines])
 
     def ends(self, outcome, verdict, *phrases):
         assert (self.record.outcome, self.record.verdict) == (outcome, verdict), self.text

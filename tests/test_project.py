@@ -17,6 +17,7 @@ LAYERS = [
     ["__init__", "__main__", "plugin", "hooks", "cli", "api", "testing"],
     ["report"],
     ["guard"],
+    ["explain"],
     ["search"],
     ["gates"],
     ["measure"],
@@ -61,7 +62,8 @@ def test_imports_run_down_the_layers():
 
 def test_top_k_needs_no_backend_and_openvino_only_the_public_class():
     assert not {name[0] for file in SOURCES if file.startswith("topk/") for name in ours(file)} & {"backends", "models"}
-    assert ours("backends/openvino/backend.py") == [["Backend"]]
+    used = [name for file in SOURCES if file.startswith("backends/openvino/") for name in ours(file)]
+    assert {name[0] for name in used if name[:2] != ["backends", "openvino"]} == {"Backend"}
 
 
 def test_only_the_ways_in_for_pytest_import_it():

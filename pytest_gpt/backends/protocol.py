@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from pytest_gpt.backends import cpu
 from pytest_gpt.core import routes
+from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Platform, cpu_architecture
 from pytest_gpt.store.files import slug
@@ -56,6 +57,16 @@ class TunerFlags:
     """Flags that shape the engine and have no knob."""
 
 
+class Profiler(Protocol):
+    """A loaded engine under its runtime's profiler."""
+
+    def run(self, inputs: dict[str, Any]) -> object:
+        """Make one call."""
+
+    def finish(self) -> Iterable[OperatorTime]:
+        """Unload the engine. Return each operator of each call, in the order in which they ran."""
+
+
 class Backend(ABC):
     """A runtime that engines are built for. A package offers one in the entry point group `pytest_gpt.backends`.
 
@@ -64,6 +75,7 @@ class Backend(ABC):
 
     Unavailable: ClassVar = Unavailable
     Knob: ClassVar = routes.Knob
+    Operator: ClassVar = OperatorTime
 
     name = ""
     """That of its entry point. It is set before any method is called."""
@@ -97,6 +109,10 @@ class Backend(ABC):
     def recipes(self) -> Sequence[routes.Route] | None:
         """The low precisions that `routes="auto"` starts with. By default, each other value of `-precision`."""
         return None
+
+    def profile(self, files: list[Path], folder: Path) -> Profiler:
+        """Load an engine to time its operators, for an explanation. `folder` is new and empty."""
+        raise Unavailable(f"the backend {self.name} has no profiler")
 
     def _device(self) -> Device:
         target = f"{slug(self.name)}-{cpu_architecture()}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shutil
@@ -11,10 +12,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
-from pytest_gpt.backends.protocol import Backend, Device, GraphBackend
+from pytest_gpt.backends.protocol import Backend, Device, GraphBackend, Profiler
 from pytest_gpt.backends.registry import NO_TELEMETRY, Entry
 from pytest_gpt.backends.runner import FunctionRunner, Runner
+from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.core.routes import Knob, Route
@@ -37,6 +40,7 @@ class Description:
     by_layer: bool
     """Whether groups and layers can have precisions of their own."""
     takes_plugins: bool
+    profiles: bool = False
 
     @property
     def name(self) -> str:
@@ -84,6 +88,7 @@ class Runtime:
             tuple(backend.suffixes),
             backend._takes_groups,
             plugins,
+            profiles=type(backend).profile is not Backend.profile,
         )
 
     @cached_property
@@ -119,22 +124,36 @@ class Runtime:
 
     def load(self, engine: Engine, plugins: Sequence[Path], stack: ExitStack) -> Runner:
         """It stays loaded until `stack` closes."""
-        files = engine.files
-        if engine.names:
-            folder = tempfile.TemporaryDirectory(prefix="pytest-gpt-", dir=self._temporary, ignore_cleanup_errors=True)
-            files = engine.unpack(Path(stack.enter_context(folder)))
         with _no_telemetry():
-            if self._ours:
-                self._ours.load_plugins(plugins)
-            loaded = self._backend.load(list(files))
+            loaded = self._backend.load(self._ready_to_load(engine, plugins, stack))
         if not callable(loaded):
             raise self._broken(f"returned a {type(loaded).__name__} from load(), not a function")
         runner = loaded if isinstance(loaded, Runner) else FunctionRunner(loaded, self._entry.name)
         stack.callback(runner.close)
         return runner
 
+    def profile(self, engine: Engine, plugins: Sequence[Path], folder: Path, stack: ExitStack) -> Profiler:
+        with _no_telemetry():
+            return self._backend.profile(self._ready_to_load(engine, plugins, stack), folder)
+
+    def operators(self, profiler: Profiler) -> list[OperatorTime]:
+        found: list[object] = list(profiler.finish())
+        for one in found:
+            if not (isinstance(one, OperatorTime) and 0 <= one.ms < math.inf):
+                raise self._broken(f"profiled {repr(one)[:60]}, which is not a Backend.Operator with a time")
+        return cast(list[OperatorTime], found)
+
     def kernels(self) -> dict[str, bytes]:
         return self._ours.kernels() if self._ours else {}
+
+    def _ready_to_load(self, engine: Engine, plugins: Sequence[Path], stack: ExitStack) -> list[Path]:
+        """The engine's files under their own names, with its plugins loaded."""
+        if self._ours:
+            self._ours.load_plugins(plugins)
+        if not engine.names:
+            return list(engine.files)
+        folder = tempfile.TemporaryDirectory(prefix="pytest-gpt-", dir=self._temporary, ignore_cleanup_errors=True)
+        return engine.unpack(Path(stack.enter_context(folder)))
 
     def _knob(self, name: object, values: object) -> Knob:
         if not isinstance(name, str) or not _KNOB_NAME.fullmatch(name) or name == "-model":

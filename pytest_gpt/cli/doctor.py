@@ -19,7 +19,7 @@ from pytest_gpt.core.problem import Problem, counted, listing
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.report.spelling import UPKEEP
-from pytest_gpt.report.terminal import table
+from pytest_gpt.report.text_table import table
 from pytest_gpt.store import git
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.store.remote import cache_folder

@@ -13,6 +13,9 @@ class Action(Enum):
     THEN_PIN = auto()
     """Pin what the search of the step before finds."""
     SHOW_TRIALS = auto()
+    EXPLAIN = auto()
+    """Repeat this run, without any update, and explain it."""
+    SEARCH_AND_EXPLAIN = auto()
     UPDATE = auto()
     UPDATE_BY_REPLAY = auto()
     ACCEPT = auto()

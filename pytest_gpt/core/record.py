@@ -8,6 +8,7 @@ from typing import Any
 from pytest_gpt.core.advice import Step
 from pytest_gpt.core.budget import Budget
 from pytest_gpt.core.creep import Creep, Drift
+from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.findings import ScoreResult
 from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.problem import Problem, counted
@@ -164,6 +165,7 @@ class Record(Figures):
     warnings: list[str] = field(default_factory=list)
     pin: str | None = None
     pin_written: bool = False
+    explanation: Explanation | None = None
 
     @property
     def backend(self) -> str | None:

@@ -15,6 +15,8 @@ from pytest_gpt.core.record import Figures, GateResult, GateSummary, Record, Rem
 from pytest_gpt.core.verdicts import NOTHING_CHECKED, GateName, Origin, Outcome, Status, Verdict
 from pytest_gpt.gates.gate import Candidate
 from pytest_gpt.guard.pin_status import PinStatus
+from pytest_gpt.measure.references import References
+from pytest_gpt.measure.worker.client import Worker
 from pytest_gpt.store.pin import Pin
 
 _GATE_OF = {
@@ -39,6 +41,10 @@ class Evidence(Remarks):
     pin_name: str | None = None
     pin_status: PinStatus | None = None
     candidate: Candidate | None = None
+    references: References | None = None
+    """Those that engines are held to."""
+    old_runtime: Worker | None = None
+    """Where the pinned engine runs, if not beside the candidate."""
     results: list[GateResult] = field(default_factory=list)
     accepted: list[str] = field(default_factory=list)
     drift: Drift | None = None

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import cast
 
@@ -15,7 +15,7 @@ from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem, counted, disk_problem
 from pytest_gpt.core.record import SUPPLIED_ROUTE, Trial
 from pytest_gpt.core.routes import text_of
-from pytest_gpt.core.verdicts import Origin, Verdict
+from pytest_gpt.core.verdicts import NOTHING_CHECKED, Origin, Verdict
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.gates.accuracy import AccuracyGate
 from pytest_gpt.gates.budget import BudgetGate
@@ -30,6 +30,7 @@ from pytest_gpt.guard.candidates import SEARCH_AGAIN, Candidates
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.declaration import Declaration
 from pytest_gpt.guard.evidence import Evidence
+from pytest_gpt.guard.explaining import Explainer
 from pytest_gpt.guard.pin_status import PinStatus, pin_of_renamed
 from pytest_gpt.guard.pinning import make_pin
 from pytest_gpt.guard.policy import Policy
@@ -63,6 +64,7 @@ class Guard:
         self._evidence = Evidence()
         self._policy = Policy(settings, self._evidence)
         self._ending = ExitStack()
+        self._explainer: Explainer | None = None
 
     def run(self, keywords: Mapping[str, object], base: Path) -> GuardResult:
         """Whatever goes wrong is in the result. It writes no pin. Relative paths start at `base`."""
@@ -77,7 +79,20 @@ class Guard:
             passed = None
         if problem and not passed:
             remedies.fit_to_run(problem, evidence, keywords.get("engine") is not None)
-        return GuardResult(evidence.record(self._test, self._settings.mode.name, problem, not passed), problem, passed)
+        record = evidence.record(self._test, self._settings.mode.name, problem, not passed)
+        return self._explained(GuardResult(record, problem, passed))
+
+    def _explained(self, result: GuardResult) -> GuardResult:
+        """With its explanation if that was asked for, or else with the offer of one."""
+        record, wanted = result.record, result.record.outcome in self._settings.explain
+        if self._explainer:
+            explain = _without_warnings()(partial(self._explainer.explain, record.verdict))
+            result = replace(result, explain=cache(explain))
+            if result.problem and not (result.passed or wanted):
+                result.problem.steps[:0] = filter(None, [self._explainer.offer(record.verdict, self._settings.mode)])
+        if not wanted or record.verdict in NOTHING_CHECKED:
+            return result
+        return replace(result, record=replace(record, explanation=result.explain()))
 
     def _run(self, declared: Declaration, base: Path) -> Passed:
         settings, evidence = self._settings, self._evidence
@@ -93,6 +108,7 @@ class Guard:
             pin = pin or self._former_pin()
             timed = {"": pin.latency_ms, **pin.named_ms} if pin else {}
             self._bench = Bench(case.workload, worker, timed, case.matched.throughput)
+            self._explainer = Explainer(case, self._bench, evidence)
             if settings.mode is modes.DRY_RUN:
                 raise self._plan(case)
             with self._ending, self._blaming_the_model():
@@ -211,7 +227,8 @@ class Guard:
             for timing in self._bench.timings.values():
                 timing.only_pinned_shapes = True
             candidate = Candidate(pin.route, status.engine, Origin.PINNED, pin.speedup)
-            self._pass_gates(candidate, SteadinessGate(self._pinned_references()))
+            evidence.references = self._pinned_references()
+            self._pass_gates(candidate, SteadinessGate(evidence.references))
         except WorkerError as fault:
             raise remedies.pinned_engine_fails(status, self._case.matched, fault) from None
         pending = None
@@ -244,7 +261,7 @@ class Guard:
             self._policy.apply_drift(drift, status.pin.drift)
         judge = self._pinned_references() if status and not settings.mode.pins else References([self._today])
         evidence.warnings += references.doubts(case, judge)
-        steadiness = SteadinessGate(judge)
+        evidence.references, steadiness = judge, SteadinessGate(judge)
         candidates = Candidates(
             self._test,
             case,
@@ -314,8 +331,8 @@ class Guard:
         status = self._evidence.pin_status
         if status is None or status.engine is None:
             return None
-        old_runtime = None if candidate.origin is Origin.PINNED else self._old_runtime(status.pin)
-        return Incumbent(status.pin, status.engine, old_runtime)
+        self._evidence.old_runtime = None if candidate.origin is Origin.PINNED else self._old_runtime(status.pin)
+        return Incumbent(status.pin, status.engine, self._evidence.old_runtime)
 
     def _pinned_references(self) -> References:
         status = self._evidence.pin_status

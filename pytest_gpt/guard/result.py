@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_gpt.backends.loaded import LoadedEngine
 from pytest_gpt.backends.runtime import Runtime
+from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.problem import Problem, disk_problem
 from pytest_gpt.core.record import GateSummary, Record
 from pytest_gpt.core.verdicts import GateName, Outcome, Status
+from pytest_gpt.guard.explaining import NO_ENGINE
 from pytest_gpt.measure.locks import untimed_use
 from pytest_gpt.measure.worker.client import Worker
 from pytest_gpt.measure.workload import Workload
@@ -53,6 +56,8 @@ class GuardResult:
     problem: Problem | None
     """Why the verdict is not `OK`. Beside `passed`, it is a gate that could not decide."""
     passed: Passed | None
+    explain: Callable[[], Explanation] = lambda: NO_ENGINE
+    """It works for as long as the result's files last."""
 
     def committed(self) -> GuardResult:
         """Write the pin, if this run made one."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.core.verdicts import Outcome, Verdict
 from pytest_gpt.guard.modes import Mode
 
 
@@ -31,6 +31,8 @@ class Settings:
     accept: tuple[Verdict, ...] = ()
     """What an update may pin all the same."""
     strict: bool = False
+    explain: tuple[Outcome, ...] = ()
+    """The guards that end so are explained."""
     backend: str = "auto"
     require: tuple[str, ...] = ()
     stale_on: tuple[str, ...] = ()

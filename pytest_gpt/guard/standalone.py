@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.guard import Guard
 from pytest_gpt.guard.result import GuardResult
@@ -20,7 +22,14 @@ NAME = "tune"
 def run(
     keywords: Mapping[str, object], budget: float | None, timeout: float, progress: Progress
 ) -> Iterator[GuardResult]:
-    """Its processes and files last for the block. With no skip to fall back on, a gate that cannot decide fails."""
+    """Its files last for the block. With no skip to fall back on, a gate that cannot decide fails."""
     settings = Settings(modes.TUNE, Path.cwd(), strict=True, budget=budget, timeout=timeout)
-    with ExitStack() as stack, closing(Runtimes(settings)) as runtimes:
-        yield Guard(NAME, settings, runtimes, progress, stack).run(keywords, settings.root)
+    with ExitStack() as stack:
+        with closing(Runtimes(settings)) as runtimes:
+            result = Guard(NAME, settings, runtimes, progress, stack).run(keywords, settings.root)
+
+        def explain() -> Explanation:
+            with closing(runtimes):
+                return result.explain()
+
+        yield replace(result, explain=explain)

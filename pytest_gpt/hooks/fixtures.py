@@ -12,13 +12,12 @@ from pytest_gpt.report.result import Found, Result
 
 if TYPE_CHECKING:
     from pytest_gpt.backends.loaded import LoadedEngine
-    from pytest_gpt.core.record import Record
     from pytest_gpt.guard.result import Passed
 
-PASSED = pytest.StashKey[tuple["Passed", "Record"]]()
+PASSED = pytest.StashKey[tuple["Passed", Found]]()
 
 
-def _passed(node: pytest.Item, fixture: str) -> tuple[Passed, Record]:
+def _passed(node: pytest.Item, fixture: str) -> tuple[Passed, Found]:
     if PASSED not in node.stash:
         pytest.fail(
             f"{fixture} was used before the guard ran. It is filled in after all fixtures, just before the test's "
@@ -63,8 +62,4 @@ def engine_of(node: pytest.Item) -> Engine | Engines:
 
 
 def result_of(node: pytest.Item) -> Result:
-    def found() -> Found:
-        passed, record = _passed(node, "trt_result")
-        return Found(record, (passed.pin, passed.engine))
-
-    return Result(found, lambda: PASSED in node.stash)
+    return Result(lambda: _passed(node, "trt_result")[1], lambda: PASSED in node.stash)

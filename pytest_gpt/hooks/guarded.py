@@ -21,7 +21,8 @@ from pytest_gpt.hooks import marker, naming
 from pytest_gpt.hooks.fixtures import PASSED
 from pytest_gpt.hooks.progress import PastCapture
 from pytest_gpt.report.progress import ProgressLines
-from pytest_gpt.report.run import explanation
+from pytest_gpt.report.result import Found
+from pytest_gpt.report.run import full_message
 
 
 class GuardedTest:
@@ -40,14 +41,15 @@ class GuardedTest:
     def run(self) -> None:
         """Run the guard. If the body must not run, fail or skip the test."""
         result = self._result = self._run()
-        if result.passed:
+        if passed := result.passed:
             self._record = self._spelling.record(result.record, None)
-            self._item.stash[PASSED] = result.passed, self._record
+            found = Found(self._record, (passed.pin, passed.engine), lambda: self._spelling.explained(result.explain()))
+            self._item.stash[PASSED] = passed, found
             return
         self._record = self._spelling.record(result.record, result.problem)
         if self._record.verdict in NOTHING_CHECKED:
             pytest.skip(self._record.message)
-        pytest.fail(explanation(self._record), pytrace=False)
+        pytest.fail(full_message(self._record), pytrace=False)
 
     def report(self, report: pytest.TestReport) -> None:
         """Settle the outcome of the call, or of a set-up that did not lead to one. A pin is written here."""
@@ -68,7 +70,7 @@ class GuardedTest:
             result = result.committed()
             self._record = self._spelling.record(result.record, result.problem)
             if result.problem:
-                report.outcome, report.longrepr = "failed", explanation(self._record)
+                report.outcome, report.longrepr = "failed", full_message(self._record)
         self._record = self._record.ended(Outcome.FAILED if self._subtest_failed else Outcome(report.outcome))
         report.trt_record = to_plain(self._record)  # type: ignore[attr-defined]
 

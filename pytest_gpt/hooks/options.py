@@ -12,7 +12,7 @@ import pytest
 from pytest_gpt.backends import registry
 from pytest_gpt.core.matched import KEYWORDS, PLATFORM_PARTS
 from pytest_gpt.core.problem import Problem, nearest
-from pytest_gpt.core.verdicts import ACCEPTABLE, Verdict
+from pytest_gpt.core.verdicts import ACCEPTABLE, Outcome, Verdict
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.settings import Import, Settings
 from pytest_gpt.store.remote import check_url
@@ -82,6 +82,7 @@ def settings(config: pytest.Config) -> Settings:
         store=given.trt_store or config.getini("trt_store") or None,
         accept=ACCEPTABLE if given.trt_accept else accepted_kinds(config),
         strict=given.trt_strict,
+        explain=tuple(Outcome) if given.trt_explain else (Outcome.FAILED,) if given.trt_explain_failures else (),
         backend=given.trt_backend,
         require=tuple(given.trt_require),
         stale_on=_stale_on(config),

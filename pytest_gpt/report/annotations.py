@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pytest_gpt.core.record import Record
 from pytest_gpt.core.text import printable
 from pytest_gpt.core.verdicts import Outcome
-from pytest_gpt.report.run import Place, explanation, status_of, worst_first
+from pytest_gpt.report.run import Place, full_message, status_of, worst_first
 
 _IN_MESSAGE = {ord(sign): f"%{ord(sign):02X}" for sign in "%\r\n"}
 _IN_PROPERTY = {ord(sign): f"%{ord(sign):02X}" for sign in "%\r\n:,"}
@@ -36,7 +36,7 @@ def commands(records: Sequence[Record], places: Mapping[str, Place]) -> Iterator
 
 def _message(record: Record, room: int) -> str:
     """The details give way first. The headline and the next steps are cut only if they alone are too long."""
-    whole = printable(explanation(record))
+    whole = printable(full_message(record))
     if _length(whole) <= room:
         return whole
     steps = [printable(step) for step in record.next_steps]

@@ -11,7 +11,7 @@ from pytest_gpt.core.record import Record, Trial, route_label
 from pytest_gpt.core.text import printable
 from pytest_gpt.core.verdicts import Outcome, Status, Verdict
 from pytest_gpt.report import figures
-from pytest_gpt.report.run import NOTHING_RAN, Run, explanation, headline, status_of
+from pytest_gpt.report.run import NOTHING_RAN, Run, full_message, headline, status_of
 
 
 def properties(record: Record) -> dict[str, str]:
@@ -77,7 +77,7 @@ def _element(suite: TestSuite, seconds: float) -> ElementTree.Element:
 
 def _cases(record: Record) -> Iterator[TestCase]:
     verdict = f"{record.verdict}: {headline(record)}" if record.message else record.verdict
-    yield _case(record.test, "guard", status_of(record), verdict, explanation(record))
+    yield _case(record.test, "guard", status_of(record), verdict, full_message(record))
     for gate in record.gates:
         text = gate.message if gate.status in (Status.PASSED, Status.FAILED) else f"{gate.status}: {gate.message}"
         yield _case(record.test, f"gate {gate.name}", gate.status, text)

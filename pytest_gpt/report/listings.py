@@ -10,7 +10,8 @@ from pytest_gpt.core.record import route_label
 from pytest_gpt.core.routes import Knob
 from pytest_gpt.core.specs import Footprint
 from pytest_gpt.report import figures
-from pytest_gpt.report.terminal import table, trial_table
+from pytest_gpt.report.terminal import trial_table
+from pytest_gpt.report.text_table import table
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.tuning_cache import TuningCache

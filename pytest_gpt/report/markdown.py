@@ -9,8 +9,8 @@ from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record
 from pytest_gpt.core.text import one_line, printable
 from pytest_gpt.core.verdicts import Status
-from pytest_gpt.report import figures, terminal
-from pytest_gpt.report.run import NOTHING_RAN, Run, explanation, remarks, status_of, totals_of, worst_first
+from pytest_gpt.report import explanation, figures, terminal
+from pytest_gpt.report.run import NOTHING_RAN, Run, full_message, remarks, status_of, totals_of, worst_first
 
 _MOST_BYTES = 400_000
 """For the rows, and again for the details. GitHub drops a step's whole summary past 1 MiB."""
@@ -26,7 +26,7 @@ def summary(run: Run) -> str:
     parts += [code_block("\n".join(map(one_line, map(str, run.orphans[:100]))))] if run.orphans else []
     if records:
         rows = list(_fitting([_row(record) for record in records]))
-        details = [_details(record) for record in records if record.message or remarks(record)]
+        details = [_details(record) for record in records if record.message or remarks(record) or record.explanation]
         shown = list(_fitting(details))
         parts += [f"Mode: {_code(terminal.title(records).removeprefix('pytest-gpt: '))}", "\n".join([_HEAD, *rows])]
         parts += shown
@@ -61,7 +61,8 @@ def _row(record: Record) -> str:
 
 def _details(record: Record) -> str:
     labelled = "\n".join(f"{label:<8} {text}" for label, text in remarks(record))
-    text = printable("\n\n".join(filter(None, [explanation(record), labelled])))
+    explained = "\n".join(explanation.lines(record.explanation)) if record.explanation else ""
+    text = printable("\n\n".join(filter(None, [full_message(record), explained, labelled])))
     if len(text) > _MOST_CHARACTERS:
         text = text[:_MOST_CHARACTERS] + " [...]"
     return f"### {status_of(record)}: {_code(record.test)}\n\n{code_block(text)}"

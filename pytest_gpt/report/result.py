@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
+from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.findings import ScoreResult
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Record, Trial
-from pytest_gpt.report import terminal
+from pytest_gpt.report import explanation, terminal
 from pytest_gpt.report.run import Run
 from pytest_gpt.report.spelling import PYTHON
 from pytest_gpt.store import export
@@ -25,6 +26,15 @@ class Found:
     record: Record
     winner: tuple[Pin, Engine] | None
     """None if no engine passed."""
+    explain: Callable[[], Explanation] | None = None
+    """None in another process than the guard's."""
+
+
+class ExplainedResult(Explanation):
+    """Print it for the worst layers and operators."""
+
+    def __str__(self) -> str:
+        return "\n".join([*explanation.lines(self), *explanation.steps(self)])
 
 
 class Result:
@@ -59,7 +69,15 @@ class Result:
             raise TypeError(
                 "A result's engine lives in this process's temporary files. Export it, and pass the folder."
             )
-        return Result.of, (self._found(),)
+        return Result.of, (replace(self._found(), explain=None),)
+
+    def explain(self) -> Explanation:
+        """Which layers lose the accuracy, and which operators take the time. This builds and profiles, once."""
+        __tracebackhide__ = True
+        explain = self._found().explain
+        if explain is None:
+            raise ValueError("A result can be explained only in the process that made it.")
+        return ExplainedResult(**vars(explain()))
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write the engine, and what it was checked against, to a new or empty folder that `load` opens."""
@@ -82,7 +100,7 @@ class Result:
             return getattr(self._found().record, name)
 
     def __dir__(self) -> list[str]:
-        return [*Result.__annotations__, "export"]
+        return [*Result.__annotations__, "explain", "export"]
 
     def __repr__(self) -> str:
         return f"<trt_result of {self.route!r}>" if self._is_ready() else "<trt_result, not filled in yet>"

@@ -57,7 +57,7 @@ def headline(record: Record) -> str:
     return record.message.partition("\n")[0].removeprefix(f"{record.verdict}: ")
 
 
-def explanation(record: Record) -> str:
+def full_message(record: Record) -> str:
     """Why a guard did not pass, in full, and what to run next."""
     return "\n".join([record.message, "", *record.next_steps]).strip()
 

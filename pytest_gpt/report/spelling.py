@@ -7,18 +7,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_gpt.core.advice import ACCEPTING, Action, Step, Term
+from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Record
 from pytest_gpt.core.text import one_line, printable
 from pytest_gpt.core.verdicts import NOTHING_CHECKED, Verdict
+from pytest_gpt.report import explanation
 
 _PYTEST_FLAGS = {
     Action.SEARCH: "--trt-tune",
     Action.SHOW_TRIALS: "--trt-tune -v",
+    Action.SEARCH_AND_EXPLAIN: "--trt-tune --trt-explain",
     Action.UPDATE: "--trt-update",
     Action.UPDATE_BY_REPLAY: "--trt-update --trt-replay",
     Action.UPDATE_AND_ACCEPT: "--trt-update",
     Action.SEARCH_AND_ACCEPT: "--trt-update --trt-tune",
+}
+_PYTHON_CALLS: dict[Action | None, str] = {
+    Action.SHOW_TRIALS: "print(error.result)",
+    Action.EXPLAIN: "print(error.result.explain())",
 }
 _PYTEST_TERMS = {
     Term.TIMEOUT: "--trt-timeout",
@@ -71,14 +78,19 @@ class Spelling:
 
     def record(self, record: Record, problem: Problem | None) -> Record:
         """A guard's record, ready for the reports."""
+        found = record.explanation
         return replace(
             record,
             message=self.describe(problem) if problem else "",
-            next_steps=self.steps(problem) if problem else [],
+            next_steps=[*self.steps(problem), *(explanation.steps(found) if found else [])] if problem else [],
+            explanation=self.explained(found) if found else None,
             notes=list(map(self.text, record.notes)),
             warnings=list(map(self.text, record.warnings)),
             gates=[replace(gate, message=self.text(gate.message)) for gate in record.gates],
         )
+
+    def explained(self, found: Explanation) -> Explanation:
+        return replace(found, gaps=list(map(self.text, found.gaps)))
 
     def _step(self, step: Step) -> str | None:
         command = self.command(step) if step.action else ""
@@ -92,6 +104,7 @@ def for_pytest(command: Callable[[str], str], mode_flags: str = "", accepted: Se
     flags = {
         **_PYTEST_FLAGS,
         Action.ACCEPT: f"--trt-update {mode_flags}",
+        Action.EXPLAIN: f"{mode_flags} --trt-explain",
         Action.FORBID_SKIP: f"--trt-strict {mode_flags}",
     }
 
@@ -117,7 +130,7 @@ PYTHON = Spelling(
         Term.DECLARATION: "the call",
         Term.BASE_FOLDER: "the working folder",
     },
-    lambda step: "print(error.result)" if step.action is Action.SHOW_TRIALS else None,
+    lambda step: _PYTHON_CALLS.get(step.action),
 )
 
 COMMAND = Spelling(

@@ -8,8 +8,9 @@ from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record, Trial, route_label
 from pytest_gpt.core.text import one_line
 from pytest_gpt.core.verdicts import Outcome
-from pytest_gpt.report import figures
+from pytest_gpt.report import explanation, figures
 from pytest_gpt.report.run import headline, remarks, totals_of, worst_first
+from pytest_gpt.report.text_table import table
 
 _MOST_ADVISED = 3
 
@@ -56,6 +57,8 @@ def _extras(record: Record, verbose: bool) -> Iterator[str]:
     yield from (f"{label:<8} {text}" for label, text in labelled if text)
     if verbose and record.trials:
         yield from trial_table(record.trials, record.route, "trials as pinned" if record.from_pin else "trials")
+    if record.explanation:
+        yield from explanation.lines(record.explanation, verbose)
 
 
 def trial_table(trials: Sequence[Trial], winner: str | None, caption: str) -> Iterator[str]:
@@ -90,14 +93,3 @@ def _footer(records: Sequence[Record]) -> Iterator[str]:
     yield from dict.fromkeys(step for record in (*skipped, *failed[:_MOST_ADVISED]) for step in record.next_steps)
     if others := failed[_MOST_ADVISED:]:
         yield f"What to do about {counted(len(others), 'more guard')} is under FAILURES, above."
-
-
-def table(rows: list[list[str]], numeric: tuple[int, ...] = ()) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if index in numeric else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]

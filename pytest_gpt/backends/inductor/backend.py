@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.inductor import knobs, settings
-from pytest_gpt.backends.protocol import GPU_DRIFT, Backend, Device, Unavailable
+from pytest_gpt.backends.protocol import GPU_DRIFT, Backend, Device, Profiler, Unavailable
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Platform, cpu_architecture
@@ -44,6 +44,11 @@ class _Inductor(Backend):
         from pytest_gpt.backends.inductor.builder import build
 
         return build(job, self.kind)
+
+    def profile(self, files: list[Path], folder: Path) -> Profiler:
+        from pytest_gpt.backends.inductor.profile import PackageProfiler
+
+        return PackageProfiler(files[0], self.kind, lambda: self.load(files))
 
     def engine_files(self, path: Path) -> Sequence[Path]:
         return [path, *filter(Path.is_file, [settings.beside(path)])]

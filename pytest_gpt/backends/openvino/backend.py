@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt import Backend
+from pytest_gpt.backends.openvino.profile import Counters
 
 FORMAT = 1
 """Of the settings in the IR's `rt_info`."""
@@ -62,6 +63,13 @@ class OpenVinoBackend(Backend):
         return [path, path.with_suffix(".bin")]
 
     def load(self, files: list[Path]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        return _Request(self._compiled(files))
+
+    def profile(self, files: list[Path], folder: Path) -> Counters:
+        compiled = self._compiled(files, PERF_COUNT="YES")
+        return Counters(compiled, _Request(compiled))
+
+    def _compiled(self, files: list[Path], **more: str) -> Any:
         core = _openvino().Core()
         # Unmapped, so that the files can be deleted while it runs.
         core.set_property({"ENABLE_MMAP": False})
@@ -73,7 +81,7 @@ class OpenVinoBackend(Backend):
             if stored["format"] > FORMAT:
                 raise ValueError("the engine is from a newer pytest-gpt")
             properties = stored["properties"]
-        return _Request(core.compile_model(model, "CPU", properties))
+        return core.compile_model(model, "CPU", {**properties, **more})
 
     def engine_files(self, path: Path) -> list[Path]:
         if path.suffix.lower() != ".onnx":
@@ -94,7 +102,7 @@ class OpenVinoBackend(Backend):
 
 class _Request:
     def __init__(self, compiled: Any) -> None:
-        self._request = compiled.create_infer_request()
+        self.request = compiled.create_infer_request()
         self._inputs = [list(port.get_names()) for port in compiled.inputs]
         self._outputs = [_output_name(port) for port in compiled.outputs]
 
@@ -108,7 +116,7 @@ class _Request:
                     break
             else:
                 raise ValueError(f'the engine takes an input "{min(names)}" that the sample lacks')
-        results = self._request.infer(feed, share_outputs=True)
+        results = self.request.infer(feed, share_outputs=True)
         return dict(zip(self._outputs, results.values(), strict=True))
 
 

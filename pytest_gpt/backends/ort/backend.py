@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pytest_gpt.backends.protocol import GraphBackend
+from pytest_gpt.backends.protocol import GraphBackend, Profiler
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.routes import Knob, Route
@@ -58,6 +58,11 @@ class OrtBackend(GraphBackend):
         from pytest_gpt.backends.ort.runner import OrtRunner
 
         return OrtRunner(files[0])
+
+    def profile(self, files: list[Path], folder: Path) -> Profiler:
+        from pytest_gpt.backends.ort.profile import OrtProfiler
+
+        return OrtProfiler(files[0], folder)
 
     def engine_files(self, path: Path) -> list[Path]:
         if path.suffix.lower() != ".onnx":

@@ -24,9 +24,9 @@ _FLOATS = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(dou
 class OrtRunner(Runner):
     thread_safe = True
 
-    def __init__(self, engine: Path) -> None:
+    def __init__(self, engine: Path, options: Any = None) -> None:
         chosen = settings.read(engine)
-        options = settings.session_options(chosen)
+        options = options or settings.session_options(chosen)
         self.single_threaded = chosen.get("intra_op_num_threads") == "1" and "execution_mode" not in chosen
         self._session = ort.InferenceSession(str(engine), options, providers=["CPUExecutionProvider"])
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_gpt.backends.protocol import GPU_DRIFT, Device, GraphBackend, TunerFlags, Unavailable
+from pytest_gpt.backends.protocol import GPU_DRIFT, Device, GraphBackend, Profiler, TunerFlags, Unavailable
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.trt import knobs, library, run_settings, trtexec
 from pytest_gpt.core.job import Job
@@ -55,6 +55,11 @@ class TrtBackend(GraphBackend):
         from pytest_gpt.backends.trt.runner import TrtRunner
 
         return TrtRunner(library.current(), files)
+
+    def profile(self, files: list[Path], folder: Path) -> Profiler:
+        from pytest_gpt.backends.trt.profile import TrtProfiler
+
+        return TrtProfiler(library.current(), files[0])
 
     def load_plugins(self, paths: Sequence[Path]) -> None:
         library.current().load_plugins(paths)

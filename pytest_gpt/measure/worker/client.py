@@ -79,6 +79,9 @@ class Worker:
     def ask(self, method: str, *arguments: object, meanwhile: Callable[[], None] | None = None) -> Any:
         """`meanwhile` runs here while the worker is at it. Its time does not count toward the timeout."""
         with self._busy:
+            if self._seconds_left is not None and self._seconds_left <= 0:
+                self.close()
+                raise WorkerError(f"timed out after {self.timeout:g} s", Verdict.TIMEOUT)
             process = self._running()
             if self._retired:
                 raise WorkerError("the sweep has ended")

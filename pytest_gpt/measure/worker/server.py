@@ -18,10 +18,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_gpt.backends import cpu
-from pytest_gpt.backends.protocol import Unavailable
+from pytest_gpt.backends.protocol import Profiler, Unavailable
 from pytest_gpt.backends.registry import Entry
 from pytest_gpt.backends.runner import Runner, wall_timed
 from pytest_gpt.backends.runtime import Description, Runtime
+from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem, reason
@@ -63,6 +64,7 @@ class Server:
 
     def __init__(self) -> None:
         self._loads: dict[int, _Load] = {}
+        self._profilers: dict[int, tuple[Profiler, contextlib.ExitStack]] = {}
         self._handles = itertools.count()
 
     def answer(self, method: str, arguments: Sequence[object]) -> tuple[bool, object]:
@@ -148,6 +150,20 @@ class Server:
 
     def time_once(self, handle: int, part: str, inputs: Arrays) -> float:
         return self._loads[handle].runners[part].time_once(inputs)
+
+    def start_profile(self, engine: Engine, plugins: list[Path], folder: Path) -> int:
+        handle = next(self._handles)
+        with contextlib.ExitStack() as stack:
+            self._profilers[handle] = self._runtime.profile(engine, plugins, folder, stack), stack.pop_all()
+        return handle
+
+    def run_profiled(self, handle: int, inputs: Arrays) -> None:
+        self._profilers[handle][0].run(dict(inputs))
+
+    def end_profile(self, handle: int) -> list[OperatorTime]:
+        profiler, stack = self._profilers.pop(handle)
+        with stack:
+            return self._runtime.operators(profiler)
 
     def memory(self, handle: int) -> int:
         """It must be the first engine of this process."""

@@ -9,9 +9,9 @@ from pytest_gpt.core.problem import counted
 from pytest_gpt.core.record import Record, SampleLoss, Trial, route_label
 from pytest_gpt.core.verdicts import DID_NOT_RUN, Status, Verdict
 from pytest_gpt.report import figures
-from pytest_gpt.report.html import interval, scatter
+from pytest_gpt.report.html import explanation, interval, scatter
 from pytest_gpt.report.html.markup import Child, badge, table, tag
-from pytest_gpt.report.run import explanation, remarks, status_of
+from pytest_gpt.report.run import full_message, remarks, status_of
 
 _MOST_OPEN = 24
 
@@ -32,7 +32,8 @@ def section(record: Record, anchor: str) -> Element:
         "section",
         tag("h2", badge(status_of(record)), " ", record.test),
         tag("p", " · ".join(filter(None, [record.mode, *where])), class_="quiet"),
-        tag("pre", explanation(record), class_="why") if record.message else None,
+        tag("pre", full_message(record), class_="why") if record.message else None,
+        explanation.section(record.explanation) if record.explanation else None,
         tag("div", scatter.figure(record), tag("div", *beside), class_="columns"),
         tag("dl", *(part for name, text in labelled for part in (tag("dt", name), _remark(name, text)))),
         _samples(record),

@@ -48,6 +48,13 @@ td:last-child, td:has(a) { min-width: 11em; }
 .caveat .badge { white-space: normal; }
 .bar { display: inline-block; width: 70px; height: 9px; border: 1px solid var(--quiet); }
 .bar span { display: block; height: 100%; background: var(--good); }
+.length { width: 160px; height: 10px; margin-top: 4px; border-left: 1px solid var(--quiet); }
+.length div { height: 100%; background: var(--good); print-color-adjust: exact; }
+.length.bad div { background: var(--bad); }
+.length.pinned { height: 4px; margin-top: 1px; }
+.length.pinned div { background: var(--quiet); }
+.explanation td:first-child { width: 174px; }
+.explanation .number { width: 7em; }
 .columns { display: flex; flex-wrap: wrap; gap: 0 28px; }
 .columns > * { flex: 2 1 320px; min-width: 0; }
 .columns > figure { flex: 3 1 480px; }
@@ -79,6 +86,6 @@ svg .estimate { fill: var(--card); stroke: var(--ink); stroke-width: 2; }
 @media (forced-colors: active) {
   :root { --card: Canvas; --ink: CanvasText; --quiet: CanvasText; --good: CanvasText; --bad: CanvasText; }
   .cell:not(.slower) { border: 0; }
-  .bar span { forced-color-adjust: none; }
+  .bar span, .length div { forced-color-adjust: none; }
 }
 """

@@ -1,0 +1,86 @@
+"""ONNX Runtime's profiler, whose trace is read beside the graph that the runtime optimised."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from pytest_gpt.backends.ort import settings
+from pytest_gpt.backends.ort.runner import OrtRunner
+from pytest_gpt.core.explanation import OperatorTime
+from pytest_gpt.core.metrics import Arrays
+
+_SUFFIX = "_kernel_time"
+_FLOATS = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "double": "fp64"}
+_INTEGER = re.compile("Integer|^QLinear|^QGemm|^QAttention|^DynamicQuantize(?!Linear)")
+
+
+class OrtProfiler(OrtRunner):
+    def __init__(self, engine: Path, folder: Path) -> None:
+        options = settings.session_options(settings.read(engine))
+        options.enable_profiling = True
+        options.profile_file_prefix = str(folder / "trace")
+        self._optimised = folder / "optimised.onnx"
+        if engine.suffix.lower() == ".onnx":
+            options.optimized_model_filepath = str(self._optimised)
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        super().__init__(engine, options)
+
+    def run(self, inputs: Arrays) -> None:
+        self.bare_call(inputs)()
+
+    def finish(self) -> Iterator[OperatorTime]:
+        events = json.loads(Path(self._session.end_profiling()).read_text(encoding="utf-8", errors="replace"))
+        self.close()
+        tensors, unnamed = self._tensors()
+        ordinals: Counter[str] = Counter()
+        for event in _outermost([event for event in events if event["name"].endswith(_SUFFIX)]):
+            name, facts = event["name"].removesuffix(_SUFFIX), event["args"]
+            kind = facts["op_name"]
+            if name not in tensors and ordinals[kind] < len(unnamed[kind]):
+                # The trace calls a node without a name by its index, which the saved graph lacks. Their order agrees.
+                tensors[name] = unnamed[kind][ordinals[kind]]
+                ordinals[kind] += 1
+            shape: list[int] = next(iter((facts.get("output_type_shape") or [{}])[0].values()), [])
+            nodes = tensors.get(name, ())
+            yield OperatorTime(name, event["dur"] / 1e3, kind, nodes, _precision(facts), "x".join(map(str, shape)))
+
+    def _tensors(self) -> tuple[dict[str, tuple[str, ...]], dict[str, list[tuple[str, ...]]]]:
+        """Each node's name, weights and outputs: by its name, or else in a list for its type."""
+        named, unnamed = {}, defaultdict(list)
+        if self._optimised.exists():
+            graph = onnx.load(self._optimised, load_external_data=False).graph
+            weights = {tensor.name for tensor in graph.initializer}
+            for node in graph.node:
+                known = (node.name, *(name for name in node.input if name in weights), *node.output)
+                if node.name:
+                    named[node.name] = known
+                else:
+                    unnamed[node.op_type].append(known)
+        return named, unnamed
+
+
+def _outermost(events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """The time of a Loop or an If includes that of the nodes in it."""
+    ends: dict[int, int] = {}
+    for event in sorted(
+        events, key=lambda event: (event["ts"], event["args"]["op_name"] not in ("Loop", "If", "Scan"))
+    ):
+        if event["ts"] >= ends.get(event["tid"], 0):
+            if event["args"]["op_name"] in ("Loop", "If", "Scan"):
+                ends[event["tid"]] = event["ts"] + event["dur"]
+            yield event
+
+
+def _precision(facts: dict[str, Any]) -> str:
+    if facts["op_name"] == "MatMulNBits":
+        return "int4"
+    if _INTEGER.search(facts["op_name"]):
+        return "int8"
+    return _FLOATS.get(next(iter((facts.get("input_type_shape") or [{}])[0]), ""), "")

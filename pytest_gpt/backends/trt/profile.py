@@ -1,0 +1,66 @@
+"""TensorRT's profiler, with what its inspector knows of each layer."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from pytest_gpt.backends.trt.library import Library
+from pytest_gpt.core.explanation import OperatorTime
+from pytest_gpt.core.metrics import Arrays
+
+_NODE = re.compile(r"\[ONNX Layer: ([^\x1e\x1f]*?)\](?=[\x1e\x1f]|\[ONNX|$)")
+_PRECISIONS = {
+    "int4": "int4",
+    "int8": "int8",
+    "fp8": "fp8",
+    "bf16|bfloat": "bf16",
+    "half|fp16": "fp16",
+    "float|fp32": "fp32",
+}
+"""By what a format's name holds, narrowest first."""
+
+
+class TrtProfiler:
+    def __init__(self, library: Library, plan: Path) -> None:
+        """The plan alone is loaded, without its settings: a CUDA graph reports no layers."""
+        from pytest_gpt.backends.trt.runner import TrtRunner
+
+        times: list[tuple[str, float]] = []
+
+        class Recorder(library.trt.IProfiler):  # type: ignore[misc, name-defined]
+            def report_layer_time(self, name: str, ms: float) -> None:
+                times.append((name, ms))
+
+        self._trt, self._times, self._recorder = library.trt, times, Recorder()
+        self._runner = TrtRunner(library, [plan])
+        self._runner.context.profiler = self._recorder
+
+    def run(self, inputs: Arrays) -> None:
+        self._runner(inputs)
+
+    def finish(self) -> list[OperatorTime]:
+        inspector = self._runner.engine.create_engine_inspector()
+        described = inspector.get_engine_information(self._trt.LayerInformationFormat.JSON)
+        del inspector
+        self._runner.close()
+        return operators(self._times, described)
+
+
+def operators(times: list[tuple[str, float]], described: str) -> list[OperatorTime]:
+    """Unless a plan was built with detailed profiling verbosity, the inspector has only the layers' names."""
+    listed = json.loads(described or "{}", strict=False).get("Layers", [])
+    layers = {layer["Name"]: layer for layer in listed if isinstance(layer, dict)}
+    facts = {name: _facts(layers.get(name, {})) for name in dict(times)}
+    return [OperatorTime(name, ms, *facts[name]) for name, ms in times]
+
+
+def _facts(layer: dict[str, Any]) -> tuple[str, tuple[str, ...], str, str]:
+    formats = " ".join(
+        str(tensor.get("Format/Datatype") or tensor.get("Datatype")) for tensor in layer.get("Inputs", [])
+    ).lower()
+    precision = next((name for words, name in _PRECISIONS.items() if re.search(words, formats)), "")
+    shape = "x".join(map(str, (layer.get("Outputs") or [{}])[0].get("Dimensions", [])))
+    return layer.get("LayerType", ""), tuple(_NODE.findall(layer.get("Metadata", ""))), precision, shape

@@ -1,0 +1,120 @@
+"""Two profiles side by side: what got slower, what appeared, and what lost a fusion or its precision."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from pytest_gpt.core.explanation import OperatorChange
+from pytest_gpt.core.problem import listing
+from pytest_gpt.explain.matching import PRODUCT, Matched
+
+_SAME_SPEED = 0.05
+_NEGLIGIBLE = 0.002
+"""Of the whole call."""
+
+
+@dataclass
+class _Row:
+    today: list[Matched] = field(default_factory=list)
+    pinned: list[Matched] = field(default_factory=list)
+
+
+def alone(profile: Sequence[Matched]) -> list[OperatorChange]:
+    times: dict[tuple[str, str], float] = {}
+    for one in profile:
+        times[one.name, one.layers[0]] = times.get((one.name, one.layers[0]), 0.0) + one.timed.operator.ms
+    return [OperatorChange(name, layer, ms, None) for (name, layer), ms in times.items()]
+
+
+def compared(today: Sequence[Matched], pinned: Sequence[Matched]) -> list[OperatorChange]:
+    groups, least_ms = _fused_together([*today, *pinned]), _NEGLIGIBLE * _ms(pinned)
+    by_layer: dict[str, _Row] = {}
+    for one in today:
+        by_layer.setdefault(groups[one.layers[0]], _Row()).today.append(one)
+    for one in pinned:
+        by_layer.setdefault(groups[one.layers[0]], _Row()).pinned.append(one)
+    return [
+        OperatorChange(name, layer, _ms(row.today), _ms(row.pinned), _change(row, least_ms))
+        for layer, whole in by_layer.items()
+        for name, row in _rows(layer, whole).items()
+    ]
+
+
+def _fused_together(operators: Sequence[Matched]) -> dict[str, str]:
+    """Layers that either engine runs as one can only be compared as one."""
+    groups: dict[str, tuple[str, ...]] = {}
+    for one in operators:
+        group = tuple(dict.fromkeys(member for layer in one.layers for member in groups.get(layer, (layer,))))
+        groups |= dict.fromkeys(group, group)
+    return {layer: " + ".join(group) if len(group) <= 3 else listing(group, 2) for layer, group in groups.items()}
+
+
+def _rows(layer: str, whole: _Row) -> dict[str, _Row]:
+    """An operator that both have stands by itself. If both have others too, those replace each other."""
+    rows: dict[str, _Row] = {}
+    new, unpaired = [], {id(one): one for one in whole.pinned}
+    waiting: dict[object, list[Matched]] = {}
+    for one in whole.pinned:
+        waiting.setdefault(_identity(one), []).append(one)
+    for one in whole.today:
+        if twins := waiting.get(_identity(one)):
+            row = rows.setdefault(one.name, _Row())
+            row.today.append(one)
+            row.pinned.append(unpaired.pop(id(twins.pop(0))))
+        else:
+            new.append(one)
+    for one in new:
+        rows.setdefault(layer if unpaired else one.name, _Row()).today.append(one)
+    for one in unpaired.values():
+        rows.setdefault(layer if new else one.name, _Row()).pinned.append(one)
+    return rows
+
+
+def _identity(one: Matched) -> object:
+    operator = one.timed.operator
+    return one.nodes, operator.kind or (one.nodes or operator.name), operator.precision
+
+
+def _change(row: _Row, least_ms: float) -> str:
+    if not (row.today and row.pinned):
+        return "appeared" if row.today else "is gone"
+    extra = _ms(row.today) - _ms(row.pinned)
+    noise = sum(one.timed.noise_ms for one in (*row.today, *row.pinned)) / 2
+    clear = abs(extra) > max(noise, least_ms, _SAME_SPEED * _ms(row.pinned))
+    pace = ("slower" if extra > 0 else "faster") if clear else ""
+    return next(_differences(row), pace) if pace or len(row.today) != len(row.pinned) else next(_recast(row), "")
+
+
+def _differences(row: _Row) -> Iterator[str]:
+    yield from _recast(row)
+    now, before = (Counter(one.timed.operator.kind or one.name for one in side) for side in (row.today, row.pinned))
+    new, gone = (listing(list(kinds), 5) for kinds in (now - before, before - now))
+    if len(row.today) > len(row.pinned):
+        was_fused = gone or any(len(one.nodes) > 1 for one in row.pinned if one not in row.today)
+        split = was_fused and {_identity(one) for one in row.pinned} - {_identity(one) for one in row.today}
+        yield (
+            (f"lost a fusion: {gone} is now {new}" if gone else f"lost a fusion with {new}")
+            if split
+            else f"gained {new}"
+        )
+    elif new or gone:
+        yield f"{gone} is now {new}" if new and gone else f"does without {gone}"
+    ours, theirs = (_main(side).timed.operator.shape for side in (row.today, row.pinned))
+    if ours != theirs and ours and theirs:
+        yield f"gives {ours}, and the pinned one {theirs}"
+
+
+def _recast(row: _Row) -> Iterator[str]:
+    now, before = (_main(side).timed.operator.precision for side in (row.today, row.pinned))
+    if now != before and now and before:
+        yield f"fell back to fp32 from {before}" if now == "fp32" else f"runs in {now}, and the pinned one in {before}"
+
+
+def _main(operators: Sequence[Matched]) -> Matched:
+    return max(operators, key=lambda one: (bool(PRODUCT.search(one.timed.operator.kind)), one.timed.operator.ms))
+
+
+def _ms(operators: Sequence[Matched]) -> float:
+    return float(sum(one.timed.operator.ms for one in operators))

@@ -1,0 +1,43 @@
+"""Both questions, within one timeout."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from pytest_gpt.core.explanation import Explanation
+from pytest_gpt.explain.findings import Findings
+from pytest_gpt.explain.subject import Subject
+from pytest_gpt.explain.which_layer import explain_layers
+from pytest_gpt.explain.which_operator import explain_operators
+from pytest_gpt.gates.accuracy import result_of
+
+
+def explain(subject: Subject) -> Explanation:
+    """The question that the failure raises goes first, in case the time runs out."""
+    found, workers = Findings(), list(filter(None, [subject.bench.worker, subject.pinned_worker]))
+    with ExitStack() as stack:
+        for worker in workers:
+            stack.enter_context(worker.one_timeout())
+        if subject.engine is None and not subject.moved:
+            with found.attempt("the nearest miss was not built again"):
+                subject = _rebuilt(subject)
+        questions = [("the layers are not ranked", explain_layers)]
+        if subject.engine:
+            questions.insert(1 if subject.failed_against else 0, ("the engine is not profiled", explain_operators))
+        for lack, question in questions:
+            with found.attempt(lack):
+                question(subject, found)
+    for worker in workers:
+        with found.attempt("the engines were not unloaded"):
+            worker.release()
+        worker.take_log()  # Or the next guard's first trial would have it.
+    return found.explanation
+
+
+def _rebuilt(subject: Subject) -> Subject:
+    bench = subject.bench
+    assert subject.failed_against is not None
+    engine = bench.build(subject.route, bench.workload.paths.scratch)
+    summary = bench.accuracy(engine, subject.failed_against, bench.workload.sets).summary
+    return replace(subject, engine=engine, figures=result_of(summary).figures)

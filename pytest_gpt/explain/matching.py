@@ -1,0 +1,89 @@
+"""From a runtime's fused and renamed operators back to the model's nodes and layers."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from pytest_gpt.explain.profiles import Timed
+from pytest_gpt.explain.switchboard import HEAD
+from pytest_gpt.models import layers
+
+if TYPE_CHECKING:
+    import onnx
+
+PRODUCT = re.compile("matmul|gemm|conv(?!ert)|correlation|fullyconnected|attention|lstm|(?<![a-z])(add|b)?mm", re.I)
+"""The kinds of operator that multiply, in any runtime's words."""
+
+
+@dataclass(frozen=True)
+class Matched:
+    timed: Timed
+    name: str
+    """Of the model's node, or else its own."""
+    nodes: frozenset[str]
+    """All of the model's that it is known to stand for."""
+    layers: tuple[str, ...]
+    """More than one, if it is a fusion of their products."""
+
+
+@dataclass(frozen=True)
+class Names:
+    """The names in a model, each with the node that it belongs to."""
+
+    nodes: dict[str, str] = field(default_factory=dict)
+    """By a node's own name, an output's, or that of a weight which it alone reads."""
+    layers: dict[str, str] = field(default_factory=dict)
+    """By node."""
+    products: frozenset[str] = frozenset()
+
+    @classmethod
+    def of_graph(cls, graph: onnx.GraphProto) -> Names:
+        uses = Counter(node.name for node in graph.node)
+        readers = Counter(name for node in graph.node for name in node.input)
+        weights = {tensor.name for tensor in graph.initializer if readers[tensor.name] == 1}
+        nodes: dict[str, str] = {}
+        owners, products = {}, set()
+        for node, owner in zip(graph.node, layers.owners(graph), strict=True):
+            own = node.name if node.name and uses[node.name] == 1 else node.output[0]
+            nodes |= dict.fromkeys(filter(None, [*weights.intersection(node.input), *node.output]), own)
+            owners[own] = owner or HEAD
+            products |= {own} if PRODUCT.search(node.op_type) else set()
+        return cls(nodes | {name: name for name in owners}, owners, frozenset(products))
+
+    @classmethod
+    def of_modules(cls, modules: Iterable[str]) -> Names:
+        own = {name: name for name in modules}
+        return cls(own, own, frozenset(own))
+
+    def match(self, profile: Sequence[Timed]) -> Iterator[Matched]:
+        """An operator that names nothing in the model belongs to the layer that ran before it."""
+        latest: tuple[str, ...] = (HEAD,)
+        for timed in profile:
+            operator = timed.operator
+            words = [word for text in operator.nodes or (operator.name,) for word in self._words(text)]
+            nodes = list(dict.fromkeys(filter(None, map(self._node, words))))
+            heads = [node for node in nodes if self.layers[node] == node]
+            multiplies = bool(PRODUCT.search(operator.kind))
+            if heads and (multiplies or heads[0] == nodes[0]):
+                name, latest = heads[0], tuple(heads) if multiplies else (heads[0],)
+            elif nodes:
+                latest = (self.layers[nodes[0]],)
+                # A product that goes by the name of what was fused into it.
+                name = latest[0] if multiplies and nodes[0] not in self.products else nodes[0]
+            elif self.nodes:
+                name, latest = f"{operator.kind or operator.name} in {latest[-1]}", latest[-1:]
+            else:
+                name, latest = operator.name, (operator.name,)
+            yield Matched(timed, name, frozenset(nodes), latest)
+
+    def _words(self, text: str) -> list[str]:
+        return [text] if text in self.nodes else re.split(r"^fused | \+ | \|\| ", text)
+
+    def _node(self, text: str) -> str | None:
+        """Runtimes add suffixes, so the longest start of the text that is a name."""
+        ends = [len(text), *(found.start() for found in reversed(list(re.finditer(r"[\W_]", text))))]
+        return next((self.nodes[text[:end]] for end in ends if text[:end] in self.nodes), None)

@@ -1,0 +1,85 @@
+"""Profiling the engine and the pinned one in turns."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pytest_gpt.core.explanation import OperatorTime
+from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.explain.subject import CannotTell
+from pytest_gpt.measure.traffic import Step
+from pytest_gpt.measure.worker.client import Worker
+from pytest_gpt.measure.workload import Workload
+from pytest_gpt.store.engine import Engine
+
+Side = tuple[Worker, Engine]
+
+_FEWEST_TURNS, _MOST_TURNS = 7, 30
+_SECONDS = 1.5
+"""For the turns of one replay, beyond the fewest."""
+
+
+@dataclass(frozen=True)
+class Timed:
+    """An operator with its median time."""
+
+    operator: OperatorTime
+    noise_ms: float
+    """The distance between its quartiles."""
+
+
+def call_times(workload: Workload, sides: Sequence[Side], steps: Sequence[Step]) -> list[float]:
+    """Each side's median time for the steps, without a profiler."""
+    with ExitStack() as stack:
+        loads = [stack.enter_context(worker.load(engine, workload.plugins, fresh=False)) for worker, engine in sides]
+        calls = [(step, step.inputs()) for step in steps]
+        times: list[list[float]] = [[] for _ in sides]
+
+        def call(side: int) -> None:
+            worker, handle = loads[side].worker, loads[side].handle
+            times[side].append(sum(s.weight * worker.ask("time_once", handle, s.part, inputs) for s, inputs in calls))
+
+        _in_turns(call, len(sides), _SECONDS)
+    return list(map(statistics.median, times))
+
+
+def operator_times(workload: Workload, sides: Sequence[Side], step: Step, share: float) -> list[list[Timed]]:
+    """Each side's operators, in the order in which they ran. The step gets this `share` of the time."""
+    inputs: Arrays = step.inputs()
+    with tempfile.TemporaryDirectory(dir=workload.paths.scratch, ignore_cleanup_errors=True) as name:
+        handles = [
+            worker.ask("start_profile", engine.split()[step.part], workload.plugins, Path(tempfile.mkdtemp(dir=name)))
+            for worker, engine in sides
+        ]
+        _in_turns(lambda side: sides[side][0].ask("run_profiled", handles[side], inputs), len(sides), _SECONDS * share)
+        profiles = [worker.ask("end_profile", handle) for (worker, _), handle in zip(sides, handles, strict=True)]
+    if not all(profiles):
+        raise CannotTell("the profiler reported no operator")
+    return [_summed_up(profile, step.weight) for profile in profiles]
+
+
+def _in_turns(call: Callable[[int], None], sides: int, seconds: float) -> None:
+    end = time.monotonic() + seconds
+    for turn in range(_MOST_TURNS):
+        if turn >= _FEWEST_TURNS and time.monotonic() > end:
+            return
+        for side in range(sides):
+            call(side)
+
+
+def _summed_up(profile: Sequence[OperatorTime], weight: float) -> list[Timed]:
+    by_name: dict[str, list[OperatorTime]] = {}
+    for operator in profile:
+        by_name.setdefault(operator.name, []).append(operator)
+    found = []
+    for calls in by_name.values():
+        times = sorted(call.ms * weight for call in calls)
+        noise = times[len(times) * 3 // 4] - times[len(times) // 4]
+        found.append(Timed(replace(calls[-1], ms=statistics.median(times)), noise))
+    return found

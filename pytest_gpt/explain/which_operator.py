@@ -1,0 +1,98 @@
+"""Which operator takes the time, and what differs from the pinned engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pytest_gpt.core.explanation import OperatorChange
+from pytest_gpt.core.race import GAIN
+from pytest_gpt.core.routes import of_part
+from pytest_gpt.core.verdicts import Timing
+from pytest_gpt.explain import changes, profiles
+from pytest_gpt.explain.findings import Findings
+from pytest_gpt.explain.matching import Names
+from pytest_gpt.explain.profiles import Side, Timed
+from pytest_gpt.explain.subject import Subject
+from pytest_gpt.measure import locks
+from pytest_gpt.measure.traffic import Replay, Step
+from pytest_gpt.models.onnx import onnx_files
+from pytest_gpt.models.source import ONNX
+
+_NO_COMPARISON = "the operators are not compared with the pinned engine's"
+
+
+def explain_operators(subject: Subject, found: Findings) -> None:
+    bench, workload = subject.bench, subject.bench.workload
+    assert subject.engine is not None
+    label, replay = _slowest(subject)
+    sides: list[Side] = [(bench.worker, subject.engine)]
+    same = (
+        subject.pinned is not None and subject.pinned.identity == subject.engine.identity and not subject.pinned_worker
+    )
+    rows: list[OperatorChange] = []
+    with locks.timing(bench.worker):
+        if subject.pinned and not same:
+            with found.attempt(_NO_COMPARISON):
+                both = [*sides, (subject.pinned_worker or bench.worker, subject.pinned)]
+                ours, theirs = profiles.call_times(workload, both, replay)
+                found.set(call_ms=ours, pinned_call_ms=theirs)
+                sides = both
+        if len(sides) == 1:
+            found.set(call_ms=profiles.call_times(workload, sides, replay)[0])
+        for part in dict.fromkeys(step.part for step in replay):
+            with found.attempt(f"{part or 'the engine'} is not profiled"):
+                steps = [step for step in replay if step.part == part]
+                rows += _of_part(subject, found, sides, steps, 1 / len(replay))
+    rows = [replace(row, pinned_ms=row.ms) for row in rows] if same else rows
+    found.set(operators=sorted(rows, key=lambda row: (-row.extra_ms, -row.ms)), operators_at=label)
+    ours_ms, theirs_ms = found.explanation.call_ms, found.explanation.pinned_call_ms
+    if ours_ms and theirs_ms and ours_ms > theirs_ms * GAIN and any(row.pinned_ms is not None for row in rows):
+        accounted = sum(row.extra_ms for row in rows if row.change)
+        found.set(explained=min(max(accounted / (ours_ms - theirs_ms), 0.0), 1.0))
+
+
+def _slowest(subject: Subject) -> tuple[str, Replay]:
+    """Where the worst race or budget was decided."""
+    figures, bench = subject.figures, subject.bench
+    races, budgets = {"": figures.race, **figures.races}, {"": figures.budget, **figures.budgets}
+    judged = [(name, one) for name, one in (*races.items(), *budgets.items()) if one]
+    name, worst = max(judged, key=lambda entry: Timing(entry[1].verdict).severity, default=("", None))
+    traffic = bench.timing(name).traffic
+    known = {**traffic.every, **traffic.by_shape}
+    timed = [shape for shape in sorted(figures.shape_ms, key=figures.shape_ms.__getitem__) if shape in known]
+    label = worst.shape if worst and worst.shape in known else [*traffic.by_shape, *timed][-1]
+    return label, known[label]
+
+
+def _of_part(
+    subject: Subject, found: Findings, sides: Sequence[Side], steps: Sequence[Step], share: float
+) -> list[OperatorChange]:
+    part, names = steps[0].part, Names()
+    with found.attempt("the operators are not matched to the model's layers"):
+        names = _names(subject, part)
+
+    def profiled(some: Sequence[Side]) -> list[list[Timed]]:
+        by_step = [profiles.operator_times(subject.bench.workload, some, step, share) for step in steps]
+        return [[timed for step in by_step for timed in step[side]] for side in range(len(some))]
+
+    rows = None
+    if len(sides) > 1:
+        with found.attempt(_NO_COMPARISON):
+            both = profiled(sides)
+            rows = changes.compared(*(list(names.match(profile)) for profile in both))
+            if not all(any(timed.operator.precision for timed in profile) for profile in both):
+                found.gap("the profiler tells no operator's precision, so a fallback to fp32 shows only as a slowdown")
+    if rows is None:
+        rows = changes.alone(list(names.match(profiled(sides[:1])[0])))
+    return [replace(row, name=of_part(part, row.name), layer=of_part(part, row.layer)) for row in rows]
+
+
+def _names(subject: Subject, part: str) -> Names:
+    """Without a model, an engine that is an ONNX graph has names of its own."""
+    assert subject.engine is not None
+    graph = subject.graph(part)
+    path = graph.path if graph else subject.engine.split()[part].files[0]
+    if path.suffix.lower() == f".{ONNX}":
+        return Names.of_graph(onnx_files.read_graph(path, path.name).graph)
+    return Names.of_modules(graph.node_names if graph else [])

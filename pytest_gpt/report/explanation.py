@@ -1,0 +1,93 @@
+"""An explanation in words. The terminal, the job summary and the page all take theirs from here."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+
+from pytest_gpt.core.explanation import Explanation, LayerLoss, OperatorChange
+from pytest_gpt.core.problem import counted, listing
+from pytest_gpt.core.text import one_line
+from pytest_gpt.report import figures
+from pytest_gpt.report.text_table import table
+
+_MOST_ROWS, _MOST_VERBOSE_ROWS = 5, 20
+
+
+def lines(found: Explanation, verbose: bool = False) -> list[str]:
+    return list(map(one_line, _lines(found, _MOST_VERBOSE_ROWS if verbose else _MOST_ROWS)))
+
+
+def _lines(found: Explanation, most: int) -> Iterator[str]:
+    if found.layers:
+        yield layers_caption(found)
+        yield from _table(layer_head(found), [layer_cells(found, one) for one in found.layers], most, "layer")
+    if found.operators:
+        yield operators_caption(found)
+        yield from _table(operator_head(found), [operator_cells(one) for one in found.operators], most, "operator")
+    yield from sentences(found)
+
+
+def _table(head: list[str], rows: list[list[str]], most: int, noun: str) -> Iterator[str]:
+    yield from (f"  {line}" for line in table([head, *rows[:most]], tuple(range(len(head) - 2))))
+    if len(rows) > most:
+        yield f"  and {counted(len(rows) - most, f'more {noun}')}"
+
+
+def layers_caption(found: Explanation) -> str:
+    what = "each one's change since the pin" if found.moved else "each"
+    measure = found.layers[0].metric if found.layers[0].limit is None else "loss"
+    return f"Layers, by the {measure} that {what} causes alone, on {found.layers_on}:"
+
+
+def layer_head(found: Explanation) -> list[str]:
+    """The last two columns are words, and all others numbers."""
+    return ["loss", "of the limit", *(["in the search"] if _was_searched(found) else []), "precision", "layer"]
+
+
+def layer_cells(found: Explanation, layer: LayerLoss) -> list[str]:
+    share = f"{layer.loss / layer.limit:,.0%}" if layer.limit and layer.loss is not None else "-"
+    searched = [figures.number(layer.searched_loss)] if _was_searched(found) else []
+    return [figures.measured_loss(layer.loss), share, *searched, layer.precision or "-", layer.name]
+
+
+def _was_searched(found: Explanation) -> bool:
+    return any(layer.searched_loss is not None for layer in found.layers)
+
+
+def operators_caption(found: Explanation) -> str:
+    caption = f"Operators, at {found.operators_at}: a call takes {figures.number(found.call_ms)} ms"
+    if found.pinned_call_ms is not None:
+        caption += f", and the pinned engine's {figures.number(found.pinned_call_ms)}"
+    if found.explained is not None:
+        caption += f"; those that changed explain {found.explained:.0%} of the difference"
+    return caption + ":"
+
+
+def operator_head(found: Explanation) -> list[str]:
+    return ["ms", "pinned", "operator", "change" if found.pinned_call_ms is not None else ""]
+
+
+def operator_cells(operator: OperatorChange) -> list[str]:
+    return [figures.number(operator.ms), figures.number(operator.pinned_ms), operator.name, operator.change]
+
+
+def sentences(found: Explanation) -> Iterator[str]:
+    if overflow := found.overflow:
+        span = f"{figures.number(overflow.low)} to {figures.number(overflow.high)}"
+        yield (
+            f'"{overflow.tensor}", in the layer {overflow.layer}, is the first tensor that {overflow.fault}: in the '
+            f"source model it spans {span}, and {overflow.precision} ends at {figures.number(overflow.limit)}."
+        )
+    if remedy := found.remedy:
+        figure = f"loss {figures.number(remedy.loss)}, limit {remedy.limit:g}"
+        yield f"Confirmed: a build with {listing(remedy.restored, 3)} in fp32 passes, at {figure}."
+    yield from (f"Partial: {gap}." for gap in found.gaps)
+
+
+def steps(found: Explanation) -> list[str]:
+    routes = found.remedy.routes if found.remedy else {}
+    return [
+        one_line(f"Use this route{f' for {part}' if part else ''}, which passes:  routes={json.dumps(route)}")
+        for part, route in routes.items()
+    ]

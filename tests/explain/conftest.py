@@ -1,0 +1,11 @@
+import pytest
+from explain.planted import INT8, KEYWORDS, stack
+
+from pytest_gpt import Latency
+
+
+@pytest.fixture
+def real(lab):
+    """The lab, on ONNX Runtime in this process."""
+    lab.declare(**KEYWORDS, model=stack(), routes=INT8, latency=Latency(1.0))
+    return lab

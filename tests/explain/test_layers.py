@@ -1,0 +1,130 @@
+"""Which layer, on ONNX Runtime."""
+
+import json
+
+import numpy as np
+import pytest
+from explain.planted import DATA, INT8, WIDTH, explained, in_fp16, name, stack, supply
+from onnx import TensorProto, helper
+
+from pytest_gpt import Part, Score, Tolerance
+from pytest_gpt.explain import layer_losses
+from pytest_gpt.explain.remedy import restoring
+from pytest_gpt.explain.switchboard import HEAD
+from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE
+
+from support import model_of
+
+
+def pasted(record):
+    return json.loads(record.next_steps[-1].partition("routes=")[2])
+
+
+def test_the_layer_that_causes_the_loss_is_first_and_the_route_that_restores_it_passes(real):
+    real.pinned()
+    real.declare(model=stack(scaled=1, by=1000))
+    real.run(REPLAY).fails("inaccurate", "See which layer:  pytest --trt-explain")
+    record = explained(real, REPLAY).fails("inaccurate", f"Confirmed: a build with {name(1)} in fp32 passes")
+    culprit, *others = record.explanation.layers
+    assert (culprit.name, culprit.precision, record.explanation.gaps) == (name(1), "int8", [])
+    assert culprit.loss > 0.01 > max(layer.loss for layer in others) > 0  # The later layers only pass the error on.
+    assert not any("--trt-explain" in step for step in record.next_steps)
+    real.declare(routes=pasted(record))
+    real.run(TUNE).passes()
+
+
+@pytest.mark.parametrize("more", ["", " -int8:mode=static"])
+def test_a_search_that_finds_no_route_explains_its_nearest_miss_without_node_names(real, more):
+    real.declare(model=stack(scaled=3, by=1000, named=False), routes=INT8 + more)
+    real.run(UPDATE).fails("inaccurate", "See which layer:  pytest --trt-tune --trt-explain")
+    record = explained(real, TUNE).fails("inaccurate")
+    assert record.explanation.remedy.restored == [f"{name(3)}:0"]
+    real.declare(routes=pasted(record))
+    real.run(TUNE).passes()
+
+
+def test_a_layer_that_a_group_keeps_in_fp32_is_not_blamed(real):
+    real.declare(model=stack(scaled=1, by=1000), groups={"kept": "/1/*"}, routes=f"{INT8} -precision:kept=fp32")
+    layers = explained(real, TUNE).passes().explanation.layers
+    assert sorted(layer.name for layer in layers) == [name(0), name(2), name(3), name(4)]
+
+
+def test_an_overflow_is_named_with_its_range_and_the_limit(real):
+    real.declare(model=stack(scaled=2, by=1e5, channels=WIDTH))
+    supply(real, in_fp16(stack(scaled=2, by=1e5, channels=WIDTH), "/2/Mul:0"))
+    found = explained(real, TUNE).fails("inaccurate", "is the first tensor that overflows", "65,504").explanation
+    assert (found.layers[0].name, found.layers[0].loss) == (name(1), None)
+    assert (found.overflow.tensor, found.overflow.precision) == ("/2/Mul:0", "fp16")
+    assert max(found.overflow.high, -found.overflow.low) > found.overflow.limit == 65504
+
+
+def test_a_model_that_moved_is_compared_with_the_pinned_engine(real):
+    real.pinned()
+    real.declare(model=stack(retrained=3))
+    found = explained(real).fails("stale", "each one's change since the pin").explanation
+    assert found.layers[0].name == name(3)
+    assert found.layers[0].loss > 0.01 > found.layers[1].loss
+
+
+def test_parts_in_a_loop_are_ranked_together(real):
+    def run(engines, sample):
+        return engines["second"](x=engines["first"](x=sample["x"])["y"])
+
+    parts = {"first": stack(2), "second": Part(stack(3, scaled=1, by=1000))}
+    real.declare(model=None, parts=parts, run=run)
+    record = explained(real, TUNE).fails("inaccurate", "by the relative error", "Use this route for second")
+    assert record.explanation.layers[0].name == f"second:{name(1)}"
+    assert {row.name.partition(":")[0] for row in record.explanation.operators} == {"first", "second"}
+    real.declare(parts={**parts, "second": Part(parts["second"].model, routes=pasted(record))})
+    real.run(TUNE).passes()
+
+
+def test_under_a_score_the_layers_go_by_their_error(real):
+    score = Score(lambda truth, found: np.mean(np.equal(truth, found)), on=lambda o, s: o["y"].argmax(1), max_drop=0.2)
+    real.declare(model=stack(scaled=4, by=1000), tolerance=score)
+    assert explained(real, TUNE).fails("inaccurate").explanation.remedy.restored == [name(4)]
+
+
+def test_a_loss_that_no_precision_explains_is_said_to_be_so(real):
+    real.declare(data=[{**sample, "y": sample["x"]} for sample in DATA])
+    found = explained(real, TUNE).fails("inaccurate", "with every layer in fp32").explanation
+    assert found.remedy is None
+
+
+def test_branches_that_read_outer_tensors_are_spliced_too(real):
+    model = stack(scaled=1, by=1000)
+    model.graph.node[-1].output[0] = "z"
+    result = helper.make_tensor_value_info("r", TensorProto.FLOAT, None)
+    branch = helper.make_graph([helper.make_node("Neg", ["z"], ["r"])], "branch", [], [result])
+    yes = helper.make_tensor("yes", TensorProto.BOOL, [], [True])
+    model.graph.initializer.append(yes)
+    model.graph.node.append(helper.make_node("If", ["yes"], ["y"], then_branch=branch, else_branch=branch))
+    real.declare(model=model)
+    assert explained(real, TUNE).fails("inaccurate").explanation.remedy.restored == [name(1)]
+
+
+def test_of_very_many_layers_only_the_worst_stretches_are_ranked(real, monkeypatch):
+    monkeypatch.setattr(layer_losses, "_MOST_SINGLES", 10)
+    real.declare(model=stack(25, scaled=17, by=1000))
+    found = explained(real, TUNE).fails("inaccurate", "of 25 layers, only the 15").explanation
+    assert found.layers[0].name == name(17)
+
+
+def test_a_graph_without_layers_is_one(real):
+    kind = (TensorProto.FLOAT, ["rows", WIDTH])
+    real.declare(model=model_of([helper.make_node("Tanh", ["x"], ["y"])], {"x": kind}, {"y": kind}))
+    real.declare(tolerance=Tolerance("lInf", 1e-9))
+    supply(real, model_of([helper.make_node("Sin", ["x"], ["y"])], {"x": kind}, {"y": kind}))
+    assert [layer.name for layer in explained(real, TUNE).fails("inaccurate").explanation.layers] == [HEAD]
+
+
+@pytest.mark.parametrize(
+    ("kept", "knobs"),
+    [
+        ({"a1"}, {"-precision": "fp16", "-precision:@a1": "fp32"}),
+        ({"a1", "a2"}, {"-precision": "fp16", "-precision:@a#": "fp32"}),
+        ({HEAD, "a2"}, {"-precision": "fp32", "-precision:@a1": "fp16", "-precision:@b": "fp16"}),
+    ],
+)
+def test_a_restoring_route_is_short(kept, knobs):
+    assert restoring({"-precision": "fp16"}, dict.fromkeys([HEAD, "a1", "a2", "b"], "fp16"), kept) == knobs
