@@ -5,8 +5,7 @@ With one switch on, the outputs show what that layer alone does to them. So one 
 
 from __future__ import annotations
 
-import graphlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,9 +47,11 @@ class Layout:
         from_data = {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer}
         nodes = []
         for node, owner in zip(graph.node, layers.owners(graph), strict=True):
-            if node.op_type not in ("Shape", "Size") and not from_data.isdisjoint(read := _read(node)):
+            if node.op_type not in ("Shape", "Size") and not from_data.isdisjoint(read := onnx_files.names_read(node)):
                 from_data.update(filter(None, node.output))
-                nodes.append(Node(node.name, owner or HEAD, read, tuple(filter(None, node.output))))
+                nodes.append(
+                    Node(node.name, owner or HEAD, tuple(sorted(filter(None, read))), tuple(filter(None, node.output)))
+                )
         return cls(nodes, edit.element_types(model), [value.name for value in graph.output])
 
     def borders(self) -> dict[str, str]:
@@ -77,10 +78,7 @@ class Switchboard:
 
 
 def splice(layout: Layout, good: onnx.ModelProto, suspect: onnx.ModelProto, watch: Collection[str] = ()) -> Switchboard:
-    """Both models are used up. The suspect's nodes keep their names, so a route's groups still find them."""
-    for model in (good, suspect):
-        weights = {tensor.name for tensor in model.graph.initializer}
-        _replace(model.graph.input, [value for value in model.graph.input if value.name not in weights])
+    """Both models are tidy, and are used up. The suspect's nodes keep their names, so a route's groups still find them."""
     good, suspect = _in_one_opset(good, suspect)
     sides = _Side(good, _GOOD), _Side(suspect, "")
     inputs = {value.name: value for side in (good, suspect) for value in side.graph.input}
@@ -111,16 +109,19 @@ def splice(layout: Layout, good: onnx.ModelProto, suspect: onnx.ModelProto, watc
     graph, ours = suspect.graph, [*good.graph.node, *wiring.nodes]
     for index, node in enumerate(ours):
         node.name = f"{_OURS}{index}"
-    _replace(graph.node, _in_order([*ours, *graph.node]))
+    graph.node.extend(ours)
     switches = helper.make_tensor_value_info(SWITCHES, TensorProto.INT32, [len(names)])
-    _replace(graph.input, [*inputs.values(), switches])
-    _replace(graph.output, wiring.outputs)
+    own = {value.name for value in graph.input}
+    graph.input.extend([*(value for name, value in inputs.items() if name not in own), switches])
+    del graph.output[:], graph.value_info[:]
+    graph.output.extend(wiring.outputs)
     graph.initializer.extend([*good.graph.initializer, *wiring.weights])
     known = {(function.domain, function.name) for function in suspect.functions}
     suspect.functions.extend(function for function in good.functions if (function.domain, function.name) not in known)
     domains = {entry.domain for entry in suspect.opset_import} | {"", "ai.onnx"}
     suspect.opset_import.extend(entry for entry in good.opset_import if entry.domain not in domains)
-    suspect.ir_version = max(suspect.ir_version, good.ir_version, 4)
+    suspect.ir_version = max(suspect.ir_version, good.ir_version)
+    onnx_files.sort_nodes(graph)
     return Switchboard(suspect, names, [node.name for node in ours], outputs, watched)
 
 
@@ -211,28 +212,6 @@ def _in_one_opset(*models: onnx.ModelProto) -> Iterator[onnx.ModelProto]:
         yield model if edit.opset(model) == newest else onnx.version_converter.convert_version(model, newest)
 
 
-def _read(node: onnx.NodeProto) -> tuple[str, ...]:
-    inner = sorted({n for sub in onnx_files.subgraphs(node) for one in sub.node for n in _read(one)})
-    return tuple(filter(None, (*node.input, *inner)))
-
-
-def _in_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output}
-    needs: Mapping[int, list[int]] = {
-        index: [makers[name] for name in _read(node) if name in makers] for index, node in enumerate(nodes)
-    }
-    try:
-        return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
-    except graphlib.CycleError:
-        raise CannotTell("the two graphs make their tensors in different orders") from None
-
-
 def _rename(items: Collection[onnx.ValueInfoProto | onnx.TensorProto], new_name: Callable[[str], str]) -> None:
     for item in items:
         item.name = new_name(item.name)
-
-
-def _replace(field: list[onnx.NodeProto] | list[onnx.ValueInfoProto], items: list) -> None:  # type: ignore[type-arg]
-    copies = [type(item).FromString(item.SerializeToString()) for item in items]
-    del field[:]
-    field.extend(copies)

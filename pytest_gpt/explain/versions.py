@@ -23,6 +23,7 @@ from pytest_gpt.explain.switchboard import SWITCHES, Layout, Switchboard, splice
 from pytest_gpt.measure.locks import untimed_use
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx import onnx_files
+from pytest_gpt.models.onnx.precision import prepare
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.store.engine import Engine
 
@@ -118,12 +119,14 @@ class Versions:
         engine = onnx_files.load(
             self._engine.unpack(folder / "engine")[0] if self._engine.names else self._engine.files[0]
         )
+        prepare.tidy(engine)
         return (engine, source) if self._subject.moved else (source, engine)
 
     @staticmethod
     def _named(model: onnx.ModelProto) -> onnx.ModelProto:
-        """With a name of its own on every node, and each layer's as it was."""
-        heads, seen = dict(zip(range(len(model.graph.node)), layers.owners(model.graph), strict=True)), set()
+        """Tidy, with a name of its own on every node, and each layer's as it was."""
+        prepare.tidy(model)
+        heads, seen = layers.owners(model.graph), set()
         for index, node in enumerate(model.graph.node):
             if node.output and heads[index] == node.output[0] != node.name:
                 node.name = node.output[0]

@@ -94,5 +94,7 @@ def _names(subject: Subject, part: str) -> Names:
     graph = subject.graph(part)
     path = graph.path if graph else subject.engine.split()[part].files[0]
     if path.suffix.lower() == f".{ONNX}":
-        return Names.of_graph(onnx_files.read_graph(path, path.name).graph)
+        source = onnx_files.read_graph(path, path.name).graph
+        onnx_files.sort_nodes(source)
+        return Names.of_graph(source)
     return Names.of_modules(graph.node_names if graph else [])
