@@ -166,10 +166,9 @@ def distilbert() -> dict:
     }
 
 
-def resnet50() -> dict:
-    """On seeded crops of the two photographs that ship with scikit-learn."""
+def photographs() -> list[dict]:
+    """Seeded crops of the two that ship with scikit-learn."""
     from sklearn.datasets import load_sample_images
-    from transformers import AutoModelForImageClassification
 
     rng, photos, crops = np.random.default_rng(0), load_sample_images().images, []
     for index in range(24):
@@ -177,6 +176,13 @@ def resnet50() -> dict:
         crop = photos[index % 2][top : top + 224, left : left + 224] / 255
         scaled = (crop - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
         crops.append({"pixel_values": scaled.transpose(2, 0, 1)[None]})
+    return crops
+
+
+def resnet50() -> dict:
+    from transformers import AutoModelForImageClassification
+
+    crops = photographs()
     return {
         "model": AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"),
         "data": crops[:16],

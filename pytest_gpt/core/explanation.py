@@ -76,6 +76,10 @@ class OperatorChange:
     def extra_ms(self) -> float:
         return 0.0 if self.pinned_ms is None else self.ms - self.pinned_ms
 
+    @property
+    def is_worse(self) -> bool:
+        return bool(self.change) and self.extra_ms > 0
+
 
 @dataclass(frozen=True)
 class Explanation:
@@ -88,7 +92,7 @@ class Explanation:
     overflow: Overflow | None = None
     remedy: Remedy | None = None
     operators: list[OperatorChange] = field(default_factory=list)
-    """Worst first: by the time over the pinned engine's, and then by the time."""
+    """Those that changed for the worse come first. Then by the time over the pinned engine's, and by the time."""
     operators_at: str = ""
     """The shape or the calls that they were profiled at."""
     call_ms: float | None = None

@@ -88,22 +88,20 @@ def _change(row: _Row, least_ms: float) -> str:
 
 
 def _differences(row: _Row) -> Iterator[str]:
+    """The most telling first."""
     yield from _recast(row)
+    ours, theirs = (_main(side).timed.operator.shape for side in (row.today, row.pinned))
+    if ours and theirs and sorted(ours.split("x")) != sorted(theirs.split("x")):  # Not just another layout.
+        yield f"gives {ours}, and the pinned one {theirs}"
     now, before = (Counter(one.timed.operator.kind or one.name for one in side) for side in (row.today, row.pinned))
     new, gone = (listing(list(kinds), 5) for kinds in (now - before, before - now))
     if len(row.today) > len(row.pinned):
-        was_fused = gone or any(len(one.nodes) > 1 for one in row.pinned if one not in row.today)
-        split = was_fused and {_identity(one) for one in row.pinned} - {_identity(one) for one in row.today}
-        yield (
-            (f"lost a fusion: {gone} is now {new}" if gone else f"lost a fusion with {new}")
-            if split
-            else f"gained {new}"
-        )
+        replaced = {_identity(one) for one in row.pinned} - {_identity(one) for one in row.today}
+        if gone:
+            yield f"lost a fusion: {gone} is now {new}"
+        yield f"lost a fusion with {new}" if replaced else f"gained {new}"
     elif new or gone:
         yield f"{gone} is now {new}" if new and gone else f"does without {gone}"
-    ours, theirs = (_main(side).timed.operator.shape for side in (row.today, row.pinned))
-    if ours != theirs and ours and theirs:
-        yield f"gives {ours}, and the pinned one {theirs}"
 
 
 def _recast(row: _Row) -> Iterator[str]:

@@ -78,7 +78,7 @@ class Switchboard:
 
 
 def splice(layout: Layout, good: onnx.ModelProto, suspect: onnx.ModelProto, watch: Collection[str] = ()) -> Switchboard:
-    """Both models are tidy, and are used up. The suspect's nodes keep their names, so a route's groups still find them."""
+    """Both tidy models are used up. The suspect's nodes keep their names, so a route's groups still find them."""
     good, suspect = _in_one_opset(good, suspect)
     sides = _Side(good, _GOOD), _Side(suspect, "")
     inputs = {value.name: value for side in (good, suspect) for value in side.graph.input}

@@ -57,8 +57,11 @@ class OrtProfiler(OrtRunner):
         if self._optimised.exists():
             graph = onnx.load(self._optimised, load_external_data=False).graph
             weights = {tensor.name for tensor in graph.initializer}
+            readers = {name: node for node in graph.node for name in node.input}
             for node in graph.node:
-                known = (node.name, *(name for name in node.input if name in weights), *node.output)
+                # A change of layout is there for the sake of the node that reads it.
+                own = readers.get(node.output[0], node) if node.op_type == "ReorderInput" else node
+                known = (own.name, *(name for name in own.input if name in weights), *own.output)
                 if node.name:
                     named[node.name] = known
                 else:
