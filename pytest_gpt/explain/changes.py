@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_gpt.core.explanation import OperatorChange
 from pytest_gpt.core.problem import listing
 from pytest_gpt.explain.matching import PRODUCT, Matched
 
+_CONVERSION = re.compile(r"Reorder\w*|Reformat|Cast|Convert|Transpose|(Dynamic|De)?[Qq]uantizeLinear")
 _SAME_SPEED = 0.05
 _NEGLIGIBLE = 0.002
 """Of the whole call."""
@@ -29,6 +32,7 @@ def alone(profile: Sequence[Matched]) -> list[OperatorChange]:
 
 
 def compared(today: Sequence[Matched], pinned: Sequence[Matched]) -> list[OperatorChange]:
+    today = _charged_to_their_causes(today, pinned)
     groups, least_ms = _fused_together([*today, *pinned]), _NEGLIGIBLE * _ms(pinned)
     by_layer: dict[str, _Row] = {}
     for one in today:
@@ -40,6 +44,23 @@ def compared(today: Sequence[Matched], pinned: Sequence[Matched]) -> list[Operat
         for layer, whole in by_layer.items()
         for name, row in _rows(layer, whole).items()
     ]
+
+
+def _charged_to_their_causes(today: Sequence[Matched], pinned: Sequence[Matched]) -> list[Matched]:
+    """A layer that changes its type or layout needs conversions, which may go by the names of its neighbours."""
+    unpaired, new = Counter((one.layers[0], _identity(one)) for one in pinned), []
+    for place, one in enumerate(today):
+        unpaired[key := (one.layers[0], _identity(one))] -= 1
+        new += [place] if unpaired[key] < 0 else []
+    causes = [place for place in new if not _CONVERSION.fullmatch(today[place].timed.operator.kind)]
+    changed, charged = {layer for place in causes for layer in today[place].layers}, list(today)
+    for place in new if causes else ():
+        if changed.isdisjoint(today[place].layers):
+            after = bisect.bisect(causes, place)
+            layer = today[min(causes[max(after - 1, 0) : after + 1], key=lambda cause: abs(cause - place))].layers[0]
+            name = f"{today[place].timed.operator.kind} in {layer}"
+            charged[place] = replace(today[place], name=name, nodes=frozenset(), layers=(layer,))
+    return charged
 
 
 def _fused_together(operators: Sequence[Matched]) -> dict[str, str]:

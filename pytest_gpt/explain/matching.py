@@ -52,7 +52,8 @@ class Names:
             nodes |= dict.fromkeys(filter(None, [*weights.intersection(node.input), *node.output]), own)
             owners[own] = owner or HEAD
             products |= {own} if PRODUCT.search(node.op_type) else set()
-        return cls(nodes | {name: name for name in owners}, owners, frozenset(products))
+        undotted = {name.replace(".", "_"): name for name in owners}  # As a compiler spells them.
+        return cls(undotted | nodes | {name: name for name in owners}, owners, frozenset(products))
 
     @classmethod
     def of_modules(cls, modules: Iterable[str]) -> Names:
@@ -64,12 +65,11 @@ class Names:
         latest: tuple[str, ...] = (HEAD,)
         for timed in profile:
             operator = timed.operator
-            words = [word for text in operator.nodes or (operator.name,) for word in self._words(text)]
-            nodes = list(dict.fromkeys(filter(None, map(self._node, words))))
+            nodes = list(dict.fromkeys(filter(None, map(self._node, operator.nodes or (operator.name,)))))
             heads = [node for node in nodes if self.layers[node] == node]
             multiplies = bool(PRODUCT.search(operator.kind))
             if heads and (multiplies or heads[0] == nodes[0]):
-                name, latest = heads[0], tuple(heads) if multiplies else (heads[0],)
+                name, latest = heads[0], tuple(heads) if multiplies or not operator.kind else (heads[0],)
             elif nodes:
                 latest = (self.layers[nodes[0]],)
                 # A product that goes by the name of what was fused into it.
@@ -79,9 +79,6 @@ class Names:
             else:
                 name, latest = operator.name, (operator.name,)
             yield Matched(timed, name, frozenset(nodes), latest)
-
-    def _words(self, text: str) -> list[str]:
-        return [text] if text in self.nodes else re.split(r"^fused | \+ | \|\| ", text)
 
     def _node(self, text: str) -> str | None:
         """Runtimes add suffixes, so the longest start of the text that is a name."""

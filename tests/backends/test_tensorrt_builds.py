@@ -166,6 +166,7 @@ def test_every_builder_knob_reaches_a_real_config(rtx):
     route = routes.parse_route("""
         -builder:builder_optimization_level=5 -builder:avg_timing_iterations=2 -builder:max_aux_streams=0
         -builder:max_num_tactics=9 -builder:l2_limit_for_tiling=4096 -builder:tiling_optimization_level=FAST
+        -builder:profiling_verbosity=DETAILED
         -builder:TF32=0 -builder:SPARSE_WEIGHTS=on -builder:STRICT_NANS=on -builder:WORKSPACE=64""")
     assert route.keys() == {name for name in offered if name.startswith("-builder:")}
     routes.check(routes.fixed_terms(route), offered, "tensorrt")

@@ -48,7 +48,7 @@ class OrtProfiler(OrtRunner):
                 tensors[name] = unnamed[kind][ordinals[kind]]
                 ordinals[kind] += 1
             shape: list[int] = next(iter((facts.get("output_type_shape") or [{}])[0].values()), [])
-            nodes = tensors.get(name, ())
+            nodes = tensors.get(name, (name.removeprefix("fused "),))
             yield OperatorTime(name, event["dur"] / 1e3, kind, nodes, _precision(facts), "x".join(map(str, shape)))
 
     def _tensors(self) -> tuple[dict[str, tuple[str, ...]], dict[str, list[tuple[str, ...]]]]:
@@ -57,11 +57,12 @@ class OrtProfiler(OrtRunner):
         if self._optimised.exists():
             graph = onnx.load(self._optimised, load_external_data=False).graph
             weights = {tensor.name for tensor in graph.initializer}
-            readers = {name: node for node in graph.node for name in node.input}
             for node in graph.node:
-                # A change of layout is there for the sake of the node that reads it.
-                own = readers.get(node.output[0], node) if node.op_type == "ReorderInput" else node
-                known = (own.name, *(name for name in own.input if name in weights), *own.output)
+                known = (
+                    node.name.removeprefix("fused "),
+                    *(name for name in node.input if name in weights),
+                    *node.output,
+                )
                 if node.name:
                     named[node.name] = known
                 else:

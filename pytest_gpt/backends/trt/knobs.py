@@ -46,6 +46,11 @@ def offered(library: Library, config: Any) -> dict[str, Knob]:
         builder["tiling_optimization_level"] = Knob(
             config.tiling_optimization_level.name, levels, "How hard to tile.", promising=("MODERATE",)
         )
+    builder["profiling_verbosity"] = Knob(
+        config.profiling_verbosity.name,
+        tuple(trt.ProfilingVerbosity.__members__),
+        "What the plan keeps for a profiler. With DETAILED, an explanation knows each kernel's nodes and precision.",
+    )
     for name, text in _FLAGS.items():
         if hasattr(trt.BuilderFlag, name):
             builder[name] = Knob.switch(config.get_flag(getattr(trt.BuilderFlag, name)), text)
@@ -88,7 +93,7 @@ def apply(library: Library, config: Any, route: Route, knobs: Mapping[str, Knob]
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(value) << 20)
             taken = config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == int(value) << 20
         else:
-            setting = int(value) if name in _NUMBERS else getattr(trt.TilingOptimizationLevel, value)
+            setting = int(value) if name in _NUMBERS else getattr(type(getattr(config, name)), value)
             setattr(config, name, setting)
             taken = getattr(config, name) == setting
         if not taken:

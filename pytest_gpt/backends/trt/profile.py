@@ -53,7 +53,7 @@ def operators(times: list[tuple[str, float]], described: str) -> list[OperatorTi
     """Unless a plan was built with detailed profiling verbosity, the inspector has only the layers' names."""
     listed = json.loads(described or "{}", strict=False).get("Layers", [])
     layers = {layer["Name"]: layer for layer in listed if isinstance(layer, dict)}
-    facts = {name: _facts(layers.get(name, {})) for name in dict(times)}
+    facts = {name: _facts(layers[name]) if name in layers else _from_name(name) for name in dict(times)}
     return [OperatorTime(name, ms, *facts[name]) for name, ms in times]
 
 
@@ -63,4 +63,15 @@ def _facts(layer: dict[str, Any]) -> tuple[str, tuple[str, ...], str, str]:
     ).lower()
     precision = next((name for words, name in _PRECISIONS.items() if re.search(words, formats)), "")
     shape = "x".join(map(str, (layer.get("Outputs") or [{}])[0].get("Dimensions", [])))
-    return layer.get("LayerType", ""), tuple(_NODE.findall(layer.get("Metadata", ""))), precision, shape
+    kind, nodes, _, _ = _from_name(layer["Name"])
+    nodes = tuple(_NODE.findall(layer.get("Metadata", ""))) or nodes
+    return kind or layer.get("LayerType", ""), nodes, precision, shape
+
+
+def _from_name(name: str) -> tuple[str, tuple[str, ...], str, str]:
+    """A generated kernel is named after its operations, and any other after its nodes. The numbers are its place."""
+    name = re.sub(r"_myl\d+_\d+$", "", name)
+    if generated := re.fullmatch(r"__myl_(\w+?)(?:_0x\w+)?|(_gemm_mha\w*)", name):
+        return generated[1] or "attention", (), "", ""
+    nodes, reformats = re.subn(r"^Reformatting CopyNode for \w+ Tensor \d+ to ", "", name)
+    return "Reformat" if reformats else "", tuple(filter(None, re.split(r" ?\+ ?| \|\| |PWN\(|, |\)", nodes))), "", ""

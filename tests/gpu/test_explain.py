@@ -1,0 +1,73 @@
+"""Explanations on TensorRT. With -s, they are printed."""
+
+import json
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+from support import model_of
+
+WIDTH, ROWS = 1024, 2048
+DETAILED = " -builder:profiling_verbosity=DETAILED"
+
+
+def blocks(gain=1.0):
+    """Four feed-forward blocks. In the third, the hidden values are `gain` times as large; fp32 gives the same."""
+    rng, nodes, value = np.random.default_rng(0), [], "x"
+    weights = {"ones": np.ones(WIDTH, "f")}
+
+    def add(name, *others):
+        nonlocal value
+        nodes.append(helper.make_node(name.rpartition("/")[2], [value, *others], [f"{name}_output"], name))
+        value = f"{name}_output"
+
+    for index in range(4):
+        start, at, scale = value, f"/block.{index}", gain if index == 2 else 1.0
+        weights[f"up{index}"] = (rng.normal(0, WIDTH**-0.5, (WIDTH, 2 * WIDTH)) * scale).astype("f")
+        weights[f"down{index}"] = (rng.normal(0, WIDTH**-0.5, (2 * WIDTH, WIDTH)) / scale).astype("f")
+        add(f"{at}/up/MatMul", f"up{index}")
+        add(f"{at}/Relu")
+        add(f"{at}/down/MatMul", f"down{index}")
+        add(f"{at}/Add", start)
+        add(f"{at}/LayerNormalization", "ones")
+    nodes[-1].output[0] = "y"
+    kind = (TensorProto.FLOAT, [ROWS, WIDTH])
+    return model_of(nodes, {"x": kind}, {"y": kind}, weights)
+
+
+@pytest.fixture
+def guarded(project):
+    for path in project.path.glob("data/*"):
+        path.unlink()
+    project.sample(0, x=np.random.default_rng(1).normal(size=(ROWS, WIDTH)).astype("f"))
+    project.model(blocks())
+    return project
+
+
+def declare(project, routes):
+    project.declare(backend='"tensorrt"', routes=repr(routes), latency="Latency(0.05)")
+
+
+def test_an_overflow_is_traced_to_its_tensor_and_a_route_that_passes(guarded):
+    guarded.model(blocks(gain=3e4))
+    declare(guarded, "-precision=fp16")
+    guard = guarded.run("--trt-tune", "--trt-explain").fails("inaccurate").guard
+    found = guard["explanation"]
+    assert {layer["name"] for layer in found["layers"][:2]} == {"/block.2/up/MatMul", "/block.2/down/MatMul"}
+    assert (found["overflow"]["layer"], found["overflow"]["limit"]) == ("/block.2/up/MatMul", 65504)
+    assert found["overflow"]["high"] > 65504
+    declare(guarded, json.loads(guard["next_steps"][-1].partition("routes=")[2]))
+    guarded.run("--trt-tune").passes()
+
+
+@pytest.mark.parametrize("verbosity", [DETAILED, ""], ids=["detailed", "names"])
+def test_a_layer_that_fell_back_to_fp32_is_first(guarded, verbosity):
+    declare(guarded, f"-precision=fp16{verbosity}")
+    guarded.run("--trt-update").passes()
+    declare(guarded, f"-precision=fp16 -precision:@/block.1/up/MatMul=fp32{verbosity}")
+    found = guarded.run("--trt-tune", "--trt-explain").fails("slower").guard["explanation"]
+    worst = found["operators"][0]
+    assert worst["layer"] == "/block.1/up/MatMul"
+    assert (worst["change"] == "fell back to fp32 from fp16") == bool(verbosity)
+    assert found["explained"] > 0.5
