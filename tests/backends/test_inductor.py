@@ -1,14 +1,15 @@
-"""AOTInductor. A real package takes half a minute on a CPU, so those tests wait for PYTEST_GPT_BUILD_PACKAGES=1."""
+"""AOTInductor. A real package takes half a minute on a CPU, so those tests wait for PYTEST_GPT_BUILD_PACKAGES."""
 
 import importlib.util
 import os
+import zipfile
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 from pytest_gpt import Tolerance, load, tune
-from pytest_gpt.backends.inductor import knobs
+from pytest_gpt.backends.inductor import knobs, undocumented
 from pytest_gpt.backends.protocol import Unavailable
 from pytest_gpt.core import routes
 from pytest_gpt.core.job import Job
@@ -19,6 +20,9 @@ from pytest_gpt.testing import BackendContract
 from support import batch, runtime
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed")
+more_packages = pytest.mark.skipif(
+    os.environ.get("PYTEST_GPT_BUILD_PACKAGES") != "all", reason="set PYTEST_GPT_BUILD_PACKAGES=all"
+)
 
 
 @pytest.fixture(scope="module")
@@ -96,37 +100,68 @@ def test_a_missing_compiler_is_named(tmp_path, monkeypatch, torch):
         runtime("inductor-cpu").build(Job(tmp_path / "model.pt2", {}, {}, {}, [], tmp_path, tmp_path))
 
 
-def test_a_route_leaves_no_trace_in_the_next_and_equal_code_gives_equal_bytes(backend, torch, tmp_path_factory):
-    shared, started = tmp_path_factory.mktemp("shared"), runtime(backend)
-    torch.export.save(exported(torch), shared / "model.pt2")
-    spans = {"x": Span([1, 32], [8, 32], [16, 32])}
-    graph = " -cuda:graph=on" if backend == "inductor-cuda" else ""
+def test_a_pytorch_that_lacks_what_we_use_is_named(torch, tmp_path, monkeypatch):
+    monkeypatch.delattr("torch._inductor.utils.fresh_cache")
+    with pytest.raises(Unavailable, match="has no fresh_cache; install a PyTorch from"), ExitStack() as stack:
+        stack.enter_context(undocumented.empty_caches(tmp_path, tmp_path))
+
+
+def test_code_is_equal_whatever_its_folder_and_its_names_for_sizes(tmp_path):
+    def code(names=(0, 0), rows=8, folder="/tmp/a", flag="-O1", kernel=b"1", suffix="cpp"):
+        lines = [f"    static constexpr int64_t int_array_{name}[] = {{{rows}L, 1L}};" for name in set(names)]
+        lines += [f"    view(int_array_{names[0]}, int_array_{names[1]});", f"// g++ {folder}/main.cpp {flag}"]
+        with zipfile.ZipFile(tmp_path / "model.pt2", "w") as archive:
+            archive.writestr(f"main.{suffix}", "\n".join(lines))
+            archive.writestr("kernel.cubin", kernel)
+        return undocumented.generated_code(tmp_path / "model.pt2")
+
+    assert code() == code(names=(1, 12), folder="/var/b_2")
+    assert code() not in (code(rows=9), code(flag="-O2"), code(kernel=b"2"))
+    assert code(suffix="so") == []
+
+
+def test_a_route_leaves_no_trace_in_the_next_and_equal_code_is_one_engine(backend, torch, tmp_path):
+    """The route between the two packages ends in the C++ compiler."""
     # On a GPU each build would time its kernels, and might choose other block sizes.
-    untimed = "-inductor:triton.autotune_pointwise=off"
-    plain, other, again = (
-        started.build(
-            Job(shared / "model.pt2", routes.parse_route(text), {}, spans, [], tmp_path_factory.mktemp("job"), shared)
-        )
-        for text in (
-            untimed,
-            f"-precision=bf16 -inductor:freezing=on -inductor:pattern_matcher=off{graph}",
-            f"{untimed} -inductor:dce=on",
-        )
+    fixed = "-inductor:triton.autotune_pointwise=off"
+    result = tune(
+        model=dense(torch),
+        data=[{"input": batch(rows, rows)} for rows in (1, 8, 16)],
+        tolerance=Tolerance("lInf", 1e-4),
+        backend=backend,
+        routes=f"{fixed} -inductor:dce=[off|on] -inductor:aot_inductor.compile_wrapper_opt_level=[O1|no-such-flag]",
+        search="fast",
     )
+    _, broken, again = result.trials
+    assert (broken.status, again.status) == ("crashed", "ok")
+    assert "the C++ compiler failed" in broken.message
+    assert again.message.startswith("the same engine as")
+    result.export(tmp_path / "export")
+    with load(tmp_path / "export") as engine:
+        (y,) = engine({"input": batch(0, 3)}).values()
+        np.testing.assert_allclose(y, dense(torch)(torch.from_numpy(batch(0, 3))).detach().numpy(), atol=1e-4)
+
+
+@more_packages
+def test_a_frozen_package_in_low_precision_takes_each_shape_of_its_range(backend, torch, tmp_path):
+    torch.export.save(exported(torch), tmp_path / "model.pt2")
+    graph = " -cuda:graph=on" if backend == "inductor-cuda" else ""
+    route, started = routes.parse_route(f"-precision=bf16 -inductor:freezing=on{graph}"), runtime(backend)
+    spans = {"x": Span([1, 32], [8, 32], [16, 32])}
+    (folder := tmp_path / "job").mkdir()
+    engine = started.build(Job(tmp_path / "model.pt2", route, {}, spans, [], folder, tmp_path))
     with ExitStack() as stack:
-        for engine, limit in ((plain, 1e-4), (other, 0.05)):
-            runner = started.load(engine, [], stack)
-            timer = runner.timer({"x": batch(0)})
-            for seed, rows in enumerate((8, 1, 16, 8)):
-                expected = dense(torch)(torch.from_numpy(batch(seed, rows))).detach().numpy()
-                np.testing.assert_allclose(runner({"x": batch(seed, rows)})["y"], expected, atol=limit)
-                assert timer().ms > 0
-            with pytest.raises(ValueError, match="Widen shapes="):
-                runner({"x": batch(0, 17)})
-    assert plain.identity != other.identity
-    assert plain.identity == again.identity
+        runner = started.load(engine, [], stack)
+        timer = runner.timer({"x": batch(0)})
+        for seed, rows in enumerate((8, 1, 16, 8)):
+            expected = dense(torch)(torch.from_numpy(batch(seed, rows))).detach().numpy()
+            assert 1e-5 < np.abs(runner({"x": batch(seed, rows)})["y"] - expected).max() < 0.05
+            assert timer().ms > 0
+        with pytest.raises(ValueError, match="Widen shapes="):
+            runner({"x": batch(0, 17)})
 
 
+@more_packages
 def test_a_package_that_the_user_built_is_checked_and_exported(backend, torch, tmp_path):
     class Two(torch.nn.Module):
         def forward(self, a, b, *, scale):
@@ -142,6 +177,6 @@ def test_a_package_that_the_user_built_is_checked_and_exported(backend, torch, t
         assert engine(sample)["output_0"].tolist() == (a - b).tolist()
 
 
-@pytest.mark.skipif(os.environ.get("PYTEST_GPT_BUILD_PACKAGES") != "all", reason="set PYTEST_GPT_BUILD_PACKAGES=all")
+@more_packages
 class TestInductorCpu(BackendContract):
     backend = "inductor-cpu"

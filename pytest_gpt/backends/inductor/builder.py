@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import shutil
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,6 @@ from pytest_gpt.store import files
 
 _MOST_KEPT = 16
 """Packages that a later build may turn out to equal. The least recently used go first."""
-_PLACES = re.compile(rb"(?<=[\s\"'])/[\w.-][\w./-]*/|\bc[a-z0-9]{51}(?=\.(?:kernel|wrapper|py)\b)")
-"""In generated code: folders, and file names that are hashes of text with folders in it."""
 
 
 def build(job: Job, kind: str) -> list[Path]:
@@ -49,7 +46,8 @@ def _compile(program: Any, package: Path, configs: dict[str, Any]) -> None:
         torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=configs)
     except Exception as error:
         # PyTorch's message starts with pages of the compiler's command line.
-        if cause := re.search(r"^\S+:\d+:\d+: (.*error: .*)", str(error), re.MULTILINE):
+        output = str(error).partition("C++ compile error")[2]
+        if cause := re.search(r"^\S+: (.*error: .*)", output, re.MULTILINE):
             raise RuntimeError(f"the C++ compiler failed: {cause[1]}") from None
         raise
 
@@ -87,16 +85,12 @@ def _convert(program: Any, job: Job) -> None:
 
 def _reuse_an_equal_package(package: Path, job: Job) -> None:
     """Two builds never have the same bytes. So take the first with this code, and it is not checked or timed twice."""
+    code = undocumented.generated_code(package)
     precisions = sorted(item for item in job.route.items() if item[0].startswith("-precision"))
     model = job.model.stat()
-    code = hashlib.sha256(f"{job.model} {model.st_size} {model.st_mtime_ns} {precisions}".encode())
-    with zipfile.ZipFile(package) as archive:
-        sources = [_PLACES.sub(b"", archive.read(name)) for name in archive.namelist() if name.endswith(".cpp")]
-        kernels = [archive.read(name) for name in archive.namelist() if name.endswith(".cubin")]
-    for part in sorted(sources + kernels):
-        code.update(part)
-    first = job.shared / "packages" / f"{code.hexdigest()}.pt2"
-    if sources and first.is_file():
+    key = hashlib.sha256(f"{job.model} {model.st_size} {model.st_mtime_ns} {precisions}".encode() + b"".join(code))
+    first = job.shared / "packages" / f"{key.hexdigest()}.pt2"
+    if code and first.is_file():
         shutil.copyfile(first, package)
         first.touch()
         return
