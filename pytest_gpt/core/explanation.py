@@ -71,14 +71,12 @@ class OperatorChange:
     """None if no pinned engine was profiled."""
     change: str = ""
     """In words. Empty if it is the same, within the noise."""
+    worse: bool = False
+    """Whether it changed, and is not clearly the faster for it."""
 
     @property
     def extra_ms(self) -> float:
         return 0.0 if self.pinned_ms is None else self.ms - self.pinned_ms
-
-    @property
-    def is_worse(self) -> bool:
-        return bool(self.change) and self.extra_ms > 0
 
 
 @dataclass(frozen=True)

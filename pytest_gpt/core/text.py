@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 
 def rounded(value: float, digits: int = 3) -> str:
     """Without an exponent for thousands."""
-    return f"{value:,.0f}" if 10**digits - 0.5 <= value < 1e9 else f"{value:.{digits}g}"
+    return f"{value:,.0f}" if 10**digits - 0.5 <= abs(value) < 1e9 else f"{value:.{digits}g}"
 
 
 def one_line(text: str) -> str:

@@ -40,7 +40,7 @@ def compared(today: Sequence[Matched], pinned: Sequence[Matched]) -> list[Operat
     for one in pinned:
         by_layer.setdefault(groups[one.layers[0]], _Row()).pinned.append(one)
     return [
-        OperatorChange(name, layer, _ms(row.today), _ms(row.pinned), _change(row, least_ms))
+        OperatorChange(name, layer, _ms(row.today), _ms(row.pinned), *_change(row, least_ms))
         for layer, whole in by_layer.items()
         for name, row in _rows(layer, whole).items()
     ]
@@ -98,14 +98,15 @@ def _identity(one: Matched) -> object:
     return one.nodes, operator.kind or (one.nodes or operator.name), operator.precision
 
 
-def _change(row: _Row, least_ms: float) -> str:
+def _change(row: _Row, least_ms: float) -> tuple[str, bool]:
+    """In words, and whether it is for the worse."""
     if not (row.today and row.pinned):
-        return "appeared" if row.today else "is gone"
+        return "appeared" if row.today else "is gone", bool(row.today)
     extra = _ms(row.today) - _ms(row.pinned)
     noise = sum(one.timed.noise_ms for one in (*row.today, *row.pinned)) / 2
     clear = abs(extra) > max(noise, least_ms, _SAME_SPEED * _ms(row.pinned))
-    pace = ("slower" if extra > 0 else "faster") if clear else ""
-    return next(_differences(row), pace) if pace or len(row.today) != len(row.pinned) else next(_recast(row), "")
+    words = next(_differences(row), ("slower" if extra > 0 else "faster") if clear else "")
+    return words, bool(words) and not (clear and extra < 0)
 
 
 def _differences(row: _Row) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -27,7 +26,7 @@ _SECONDS = 1.5
 
 @dataclass(frozen=True)
 class Timed:
-    """An operator with its median time."""
+    """An operator with its usual time."""
 
     operator: OperatorTime
     noise_ms: float
@@ -35,7 +34,7 @@ class Timed:
 
 
 def call_times(workload: Workload, sides: Sequence[Side], steps: Sequence[Step]) -> list[float]:
-    """Each side's median time for the steps, without a profiler."""
+    """Each side's usual time for the steps, without a profiler."""
     with ExitStack() as stack:
         loads = [stack.enter_context(worker.load(engine, workload.plugins, fresh=False)) for worker, engine in sides]
         calls = [(step, step.inputs()) for step in steps]
@@ -46,7 +45,7 @@ def call_times(workload: Workload, sides: Sequence[Side], steps: Sequence[Step])
             times[side].append(sum(s.weight * worker.ask("time_once", handle, s.part, inputs) for s, inputs in calls))
 
         _in_turns(call, len(sides), _SECONDS)
-    return list(map(statistics.median, times))
+    return list(map(_usual, times))
 
 
 def operator_times(workload: Workload, sides: Sequence[Side], step: Step, share: float) -> list[list[Timed]]:
@@ -73,6 +72,11 @@ def _in_turns(call: Callable[[int], None], sides: int, seconds: float) -> None:
             call(side)
 
 
+def _usual(times: Sequence[float]) -> float:
+    """The lower quartile, since noise only adds time."""
+    return sorted(times)[len(times) // 4]
+
+
 def _summed_up(profile: Sequence[OperatorTime], weight: float) -> list[Timed]:
     by_name: dict[str, list[OperatorTime]] = {}
     for operator in profile:
@@ -81,5 +85,5 @@ def _summed_up(profile: Sequence[OperatorTime], weight: float) -> list[Timed]:
     for calls in by_name.values():
         times = sorted(call.ms * weight for call in calls)
         noise = times[len(times) * 3 // 4] - times[len(times) // 4]
-        found.append(Timed(replace(calls[-1], ms=statistics.median(times)), noise))
+        found.append(Timed(replace(calls[-1], ms=_usual(times)), noise))
     return found

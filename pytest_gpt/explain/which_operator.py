@@ -41,11 +41,11 @@ def explain_operators(subject: Subject, found: Findings) -> None:
         if len(sides) == 1:
             found.set(call_ms=profiles.call_times(workload, sides, replay)[0])
         for part in dict.fromkeys(step.part for step in replay):
-            with found.attempt(f"{part or 'the engine'} is not profiled"):
+            with found.attempt(f"the part {part} is not profiled" if part else "the engine is not profiled"):
                 steps = [step for step in replay if step.part == part]
                 rows += _of_part(subject, found, sides, steps, 1 / len(replay))
     rows = [replace(row, pinned_ms=row.ms) for row in rows] if same else rows
-    found.set(operators=sorted(rows, key=lambda row: (not row.is_worse, -row.extra_ms, -row.ms)), operators_at=label)
+    found.set(operators=sorted(rows, key=lambda row: (not row.worse, -row.extra_ms, -row.ms)), operators_at=label)
     ours_ms, theirs_ms = found.explanation.call_ms, found.explanation.pinned_call_ms
     if ours_ms and theirs_ms and ours_ms > theirs_ms * GAIN and any(row.pinned_ms is not None for row in rows):
         accounted = sum(row.extra_ms for row in rows if row.change)

@@ -82,7 +82,7 @@ def sentences(found: Explanation) -> Iterator[str]:
     if remedy := found.remedy:
         figure = f"loss {figures.number(remedy.loss)}, limit {remedy.limit:g}"
         yield f"Confirmed: a build with {listing(remedy.restored, 3)} in fp32 passes, at {figure}."
-    yield from (f"Partial: {gap}." for gap in found.gaps)
+    yield from (f"{gap[:1].upper()}{gap[1:].removesuffix('.')}." for gap in found.gaps)
 
 
 def steps(found: Explanation) -> list[str]:

@@ -62,12 +62,13 @@ def test_an_overflow_is_traced_to_its_tensor_and_a_route_that_passes(guarded):
 
 
 @pytest.mark.parametrize("verbosity", [DETAILED, ""], ids=["detailed", "names"])
-def test_a_layer_that_fell_back_to_fp32_is_first(guarded, verbosity):
+def test_the_layers_that_fell_back_to_fp32_are_first(guarded, verbosity):
+    kept = ["/block.2/down/MatMul", "/block.2/up/MatMul"]
     declare(guarded, f"-precision=fp16{verbosity}")
     guarded.run("--trt-update").passes()
-    declare(guarded, f"-precision=fp16 -precision:@/block.1/up/MatMul=fp32{verbosity}")
+    declare(guarded, f"-precision=fp16 {' '.join(f'-precision:@{name}=fp32' for name in kept)}{verbosity}")
     found = guarded.run("--trt-tune", "--trt-explain").fails("slower").guard["explanation"]
-    worst = found["operators"][0]
-    assert worst["layer"] == "/block.1/up/MatMul"
-    assert (worst["change"] == "fell back to fp32 from fp16") == bool(verbosity)
+    worst = found["operators"][:2]
+    assert sorted(row["layer"] for row in worst) == kept
+    assert [row["change"] == "fell back to fp32 from fp16" for row in worst] == [bool(verbosity)] * 2
     assert found["explained"] > 0.5

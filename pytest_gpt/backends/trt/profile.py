@@ -39,7 +39,10 @@ class TrtProfiler:
         self._runner.context.profiler = self._recorder
 
     def run(self, inputs: Arrays) -> None:
-        self._runner(inputs)
+        """Of two launches the second counts. In the first, the early kernels wait for a host that has just woken."""
+        start = len(self._times)
+        self._runner.time_once(inputs)
+        self._times[start:] = dict(self._times[start:]).items()
 
     def finish(self) -> list[OperatorTime]:
         inspector = self._runner.engine.create_engine_inspector()

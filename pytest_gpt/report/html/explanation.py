@@ -40,7 +40,7 @@ def _operators(found: Explanation) -> Element:
     rows: list[list[Child]] = []
     for one in found.operators:
         pinned = None if found.pinned_call_ms is None or one.pinned_ms is None else _bar(one.pinned_ms / most, "pinned")
-        bars = tag("div", _bar(one.ms / most, "bad" if one.is_worse else ""), pinned)
+        bars = tag("div", _bar(one.ms / most, "bad" if one.worse else ""), pinned)
         rows.append([bars, *words.operator_cells(one)])
     parts = _tables(words.operators_caption(found), words.operator_head(found), rows, "operator")
     legend = None if found.pinned_call_ms is None else tag("p", "The thin bar is the pinned engine's.", class_="quiet")
