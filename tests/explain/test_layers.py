@@ -106,7 +106,7 @@ def test_branches_that_read_outer_tensors_are_spliced_too(real):
 def test_of_very_many_layers_only_the_worst_stretches_are_ranked(real, monkeypatch):
     monkeypatch.setattr(layer_losses, "_MOST_SINGLES", 10)
     real.declare(model=stack(25, scaled=17, by=1000))
-    found = explained(real, TUNE).fails("inaccurate", "of 25 layers, only the 15").explanation
+    found = explained(real, TUNE).fails("inaccurate", "Of 25 layers, only the 15").explanation
     assert found.layers[0].name == name(17)
 
 
