@@ -1,1 +1,1 @@
-"""OpenVINO on the CPU, written against the public `Backend` class alone."""
+"""OpenVINO on the CPU. `backend.py` is written against the public `Backend` class; `precision.py` adds our rewrites."""

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt import Backend
+from pytest_gpt.backends.openvino import precision
 from pytest_gpt.backends.openvino.profile import Counters
 
 FORMAT = 1
 """Of the settings in the IR's `rt_info`."""
 
 _SETTINGS = "pytest_gpt"
-_HINTS = {"fp32": "f32", "bf16": "bf16"}
 _YES_NO = ("YES", "NO")
 _COUNT = "0|[1-9][0-9]{0,2}"
 _PROPERTIES = {
@@ -38,24 +38,25 @@ _PROPERTIES = {
 
 class OpenVinoBackend(Backend):
     suffixes = (".xml", ".onnx")
+    _takes_groups = True
 
     def version(self) -> str:
         return str(_openvino().__version__).partition("-")[0]
 
     def knobs(self) -> dict[str, Any]:
-        precision = Backend.Knob("fp32", tuple(_HINTS), "The precision that the graph runs in.", promising=("bf16",))
-        return {"-precision": precision, **{f"-openvino:{name}": knob for name, knob in _PROPERTIES.items()}}
+        return {**precision.KNOBS, **{f"-openvino:{name}": knob for name, knob in _PROPERTIES.items()}}
+
+    def recipes(self) -> list[dict[str, str]]:
+        return precision.RECIPES
 
     def build(self, job: Any) -> list[Path]:
         ov = _openvino()
-        core, precision = ov.Core(), job.route["-precision"]
-        if precision == "bf16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-            job.notes.append("-precision=bf16 has no effect: this CPU has no bf16, so OpenVINO runs fp32")
-            precision = "fp32"
+        core = ov.Core()
+        source, hint = precision.apply(job, core)
         chosen = {name: job.route[f"-openvino:{name}"] for name in _PROPERTIES}
         properties = {name: value for name, value in chosen.items() if value != _PROPERTIES[name].default}
-        properties["INFERENCE_PRECISION_HINT"] = _HINTS[precision]
-        model = core.read_model(job.model)
+        properties["INFERENCE_PRECISION_HINT"] = hint
+        model = core.read_model(source)
         model.set_rt_info(json.dumps({"format": FORMAT, "properties": properties}, sort_keys=True), _SETTINGS)
         path = job.folder / "engine.xml"
         ov.save_model(model, path, compress_to_fp16=False)

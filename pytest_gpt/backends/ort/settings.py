@@ -12,7 +12,8 @@ import onnxruntime as ort
 
 from pytest_gpt.core.routes import Knob, Route
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no optimisers. An engine that turns none off is written in it, and so keeps its bytes."""
 METADATA_KEY = "pytest_gpt.session"
 
 _STORED = re.compile(re.escape(METADATA_KEY.encode()) + rb'.{2,4}?(\{"format".*?\}\})', re.DOTALL)
@@ -47,8 +48,21 @@ _CONFIG_ENTRIES = {
     "session.x64quantprecision": Knob.switch(False, "Use slower int8 kernels that cannot saturate on x86-64."),
     "optimization.enable_gelu_approximation": Knob.switch(False, "Approximate GELU.", promising=True),
 }
+_OPTIMISERS = {
+    "SkipLayerNormFusion": Knob.switch(True, "Fuse a residual Add into its layer normalisation.", promising=True),
+    "BiasGeluFusion": Knob.switch(True, "Fuse a bias into its GELU.", promising=True),
+    "AttentionFusion": Knob.switch(True, "Fuse BERT's self-attention."),
+    "EmbedLayerNormFusion": Knob.switch(True, "Fuse BERT's embeddings."),
+    "MatMulAddFusion": Knob.switch(True, "Turn a MatMul and its bias into a Gemm."),
+    "MatMulScaleFusion": Knob.switch(True, "Fold a scalar factor into its MatMul."),
+    "GemmActivationFusion": Knob.switch(True, "Fuse an activation into its Gemm."),
+    "DynamicQuantizeMatMulFusion": Knob.switch(True, "Fuse dynamic quantising into its product."),
+    "NchwcTransformer": Knob.switch(True, "Run fp32 convolutions in a blocked layout."),
+    "NhwcTransformer": Knob.switch(True, "Run int8 convolutions with the channels last."),
+}
+"""ONNX Runtime ignores a name that it does not know."""
 
-KNOBS = {f"-ort:{name}": knob for name, knob in {**_ATTRIBUTES, **_CONFIG_ENTRIES}.items()}
+KNOBS = {f"-ort:{name}": knob for name, knob in {**_ATTRIBUTES, **_CONFIG_ENTRIES, **_OPTIMISERS}.items()}
 
 
 def write(engine: Path, route: Route) -> None:
@@ -61,9 +75,8 @@ def write(engine: Path, route: Route) -> None:
     meant = {name: KNOBS[name].meaning(value) for name, value in route.items() if name in KNOBS}
     settings = {name.removeprefix("-ort:"): value for name, value in meant.items() if value != KNOBS[name].default}
     tail = onnx.ModelProto()
-    tail.metadata_props.add(
-        key=METADATA_KEY, value=json.dumps({"format": FORMAT, "settings": settings}, sort_keys=True)
-    )
+    stored = {"format": FORMAT if settings.keys() & _OPTIMISERS else 1, "settings": settings}
+    tail.metadata_props.add(key=METADATA_KEY, value=json.dumps(stored, sort_keys=True))
     with engine.open("ab") as file:
         file.write(tail.SerializeToString())
 
@@ -87,11 +100,13 @@ def session_options(settings: dict[str, str]) -> Any:
     # An idle session's spinning threads would slow the engine that it is raced against.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
+    if disabled := sorted(settings.keys() & _OPTIMISERS):
+        options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(disabled))
     for name, value in settings.items():
         if name in _CONFIG_ENTRIES:
             options.add_session_config_entry(name, "1" if value == "on" else "0")
         elif name in _ENUMS:
             setattr(options, name, getattr(_ENUMS[name], value))
-        else:
+        elif name not in _OPTIMISERS:
             setattr(options, name, value == "on" if _ATTRIBUTES[name].is_switch else int(value))
     return options

@@ -6,13 +6,16 @@ import onnx
 
 from pytest_gpt.models.onnx.precision.dialect import Dialect
 
-_LACKING: dict[int, set[str]] = {onnx.TensorProto.FLOAT16: set(), onnx.TensorProto.BFLOAT16: set()}
-"""The operators that build in fp32 and not in that type, as `benchmarks/operator_cases.py` finds them."""
+_NO_FP16 = {"Celu", "MeanVarianceNormalization", "TensorScatter"}
+_NO_BF16 = {"ConvTranspose", "GlobalLpPool", "GRU", "HardSwish", "LpNormalization", "LpPool", "Mish", "Shrink"}
+"""These build in fp32 and not in that type, as `benchmarks/operator_cases.py` finds. What lacks fp16 lacks bf16."""
 
 
 def _runs(model: onnx.ModelProto) -> bool:
-    operator = model.graph.node[0].op_type
-    return not any(operator in _LACKING.get(value.type.tensor_type.elem_type, ()) for value in model.graph.input)
+    (node,) = model.graph.node
+    in_bf16 = any(value.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for value in model.graph.input)
+    has_lengths = node.op_type in ("RNN", "GRU", "LSTM") and any(node.input[4:5])
+    return not (node.op_type in _NO_FP16 or (in_bf16 and node.op_type in _NO_BF16) or has_lengths)
 
 
-DIALECT = Dialect(compiles=True, runs=_runs)
+DIALECT = Dialect(compiles=True, runs=_runs, fp32_bodies=("Scan",))

@@ -5,20 +5,18 @@ from __future__ import annotations
 import onnx
 
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.routes import REST
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.onnx.precision import graph as edit
 from pytest_gpt.models.onnx.precision import half, prepare
 from pytest_gpt.models.onnx.precision.dialect import Dialect
-from pytest_gpt.models.onnx.precision.knobs import QUANTISED
+from pytest_gpt.models.onnx.precision.knobs import QUANTISED, without_rest
 from pytest_gpt.models.onnx.precision.outcome import Outcome
 from pytest_gpt.models.onnx.precision.quantise import quantise
 
 
 def convert(job: Job, dialect: Dialect) -> onnx.ModelProto:
     """If no node changes, the model is the one that fp32 gives, to the byte. Fills in the job's notes and recipe."""
-    asked = {knob: value for knob, value in job.route.items() if knob.partition(":")[0] == "-precision"}
-    rest = "fp32" if "rest" in job.groups else asked.pop(REST, "fp32")
+    asked, rest = without_rest(job.route, job.groups)
     if set(asked.values()) <= {"fp32"}:
         return _load(job)
 
@@ -35,6 +33,8 @@ def convert(job: Job, dialect: Dialect) -> onnx.ModelProto:
         quantise(model, quantised, job, normalised, dialect, outcome, beside_half=bool(narrow))
         if any(quantised[knob] == "int8" for knob in outcome.effective):
             job.recipe.update({knob: value for knob, value in job.route.items() if knob.startswith("-int8:")})
+    if "bf16" in narrow.values():
+        prepare.raise_opset(model, half.BF16_OPSET)
     if narrow:
         half.narrow(model, narrow, dialect, outcome)
     job.notes.extend(outcome.notes(asked))

@@ -19,3 +19,5 @@ class Dialect:
     scales in the type of the values around them, and activations in fp8."""
     runs: Callable[[onnx.ModelProto], bool] = lambda model: True
     """Whether it has a kernel for the one node of this model, which is in fp16 or bf16."""
+    fp32_bodies: tuple[str, ...] = ()
+    """The operators whose subgraphs it cannot build with a Cast in them."""

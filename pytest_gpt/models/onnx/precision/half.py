@@ -20,6 +20,7 @@ from pytest_gpt.models.onnx.precision.dialect import Dialect
 from pytest_gpt.models.onnx.precision.outcome import Outcome
 
 TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+BF16_OPSET = 13
 
 _PAIRS = {"QuantizeLinear", "DequantizeLinear"}
 _LEFT_ALONE = {"Cast", "CastLike", "BitCast", "DynamicQuantizeLinear"}
@@ -56,7 +57,8 @@ class _Narrower:
                 continue
             read = onnx_files.names_read(node)
             for inner in onnx_files.subgraphs(node):
-                self.convert(inner)
+                if node.op_type not in self._dialect.fp32_bodies:
+                    self.convert(inner)
                 for name in sorted(read):
                     values.get(name, "fp32")
             if self._from_data & read or node.op_type in _PAIRS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from pytest_gpt.core.routes import REST, Knob, Route
@@ -33,6 +34,12 @@ INT8 = {
     ),
     "-int8:embeddings": Knob.switch(False, "Store embedding tables in int8 too."),
 }
+
+
+def without_rest(route: Route, groups: Collection[str]) -> tuple[Route, str]:
+    """The precisions of the graph, its groups and its layers; and the type of what quantising leaves."""
+    asked = {knob: value for knob, value in route.items() if knob.partition(":")[0] == "-precision"}
+    return asked, "fp32" if "rest" in groups else asked.pop(REST, "fp32")
 
 
 @dataclass(frozen=True)

@@ -44,12 +44,24 @@ def raise_opset(model: onnx.ModelProto, least: int) -> bool:
     """Whether the model now has this opset or a later one."""
     if edit.opset(model) < least:
         try:
-            _through(model, version_converter.convert_version(edit.outline(model), least))
+            _through(model, _converted(edit.outline(model), least))
         except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError):
             return False
         _name_nodes(model.graph, edit.Names(model.graph), set())
     model.ir_version = max(model.ir_version, _IR_VERSIONS.get(least, 0))
     return True
+
+
+def _converted(light: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """An old Softmax of unknown rank is wrapped in reshapes, which keep runtimes from fusing attention.
+
+    Inference knows more ranks in the newer opset, so they are taken from a first conversion.
+    """
+    if edit.opset(light) < 13 and (read := {n.input[0] for n in light.graph.node if n.op_type.endswith("Softmax")}):
+        first = onnx.shape_inference.infer_shapes(version_converter.convert_version(light, 14), data_prop=True)
+        edit.remove_where(light.graph.value_info, lambda value: value.name in read)
+        light.graph.value_info.extend(value for value in first.graph.value_info if value.name in read)
+    return version_converter.convert_version(light, opset)
 
 
 def _mark(graph: onnx.GraphProto, knobs: Collection[str], groups: Mapping[str, list[str]]) -> None:
