@@ -52,7 +52,7 @@ def tune(
     search: str | None = None,
     groups: object = None,
     shapes: object = None,
-    backend: str | None = None,
+    backend: str | Sequence[str] | None = None,
     plugins: object = None,
     max_engine_mb: float | None = None,
     max_memory_mb: float | None = None,
@@ -65,7 +65,8 @@ def tune(
     The keywords are those of the marker `trt_tune`, with paths from the working folder.
 
     Args:
-        budget: Start no new route after this many seconds.
+        backend: With a list, each that can run is tuned, and their winners race.
+        budget: Start no new route after this many seconds, on each backend.
         timeout: The seconds that one route may take.
 
     Raises:

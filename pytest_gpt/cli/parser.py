@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--holdout", metavar="GLOB", action="append", help="samples that the search does not steer by")
     tune.add_argument("--determinism", choices=("repeat", "batch"), help="drop engines whose outputs vary")
     tune.add_argument("--search", metavar="ORDER", help="fast, mixed, mixed-fast, full or screen (default: mixed)")
-    tune.add_argument("--backend", metavar="NAME", help="default: auto")
+    tune.add_argument("--backend", metavar="NAME[,NAME]", help="with several, their winners race; default: auto")
     tune.add_argument("--budget", metavar="SECONDS", type=_seconds, help="start no new route after this long")
     tune.add_argument("--timeout", metavar="SECONDS", type=_seconds, default=1800, help="for one route (default: 1800)")
 

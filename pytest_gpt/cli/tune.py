@@ -23,6 +23,8 @@ def run(arguments: Namespace) -> int:
     export.require_unused(folder)
     keywords = {name: getattr(arguments, name) for name in ("model", "engine", "search", "backend", "determinism")}
     keywords["routes"] = "auto" if arguments.routes is None and not arguments.engine else arguments.routes
+    if "," in (arguments.backend or ""):
+        keywords["backend"] = arguments.backend.replace(",", " ").split()
     keywords["tolerance"] = list(map(_tolerance, arguments.tolerance))
     for name, given in (("data", arguments.data), ("holdout", arguments.holdout)):
         keywords[name] = given[0] if given and len(given) == 1 else given

@@ -28,6 +28,11 @@ class Runtimes:
     def choose(self, declared: object) -> Worker:
         """The worker of a guard's backend. Raises a Problem, with the verdict `SKIPPED` if it is merely absent."""
         wanted = self.wanted(declared)
+        if isinstance(wanted, list | tuple):
+            raise Problem(
+                f"backend: a guard has one backend, not the list {wanted!r}",
+                "Name one. To find the fastest of several, give their list to pytest_gpt.tune().",
+            )
         for name in AUTO if wanted == "auto" else [wanted if isinstance(wanted, str) else repr(wanted)]:
             fault = self._fault(name)
             if fault is None:

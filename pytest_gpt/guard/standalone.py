@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.guard import modes
+from pytest_gpt.guard.best_backend import best_of
 from pytest_gpt.guard.guard import Guard
 from pytest_gpt.guard.result import GuardResult
 from pytest_gpt.guard.runtimes import Runtimes
@@ -26,7 +27,13 @@ def run(
     settings = Settings(modes.TUNE, Path.cwd(), strict=True, budget=budget, timeout=timeout)
     with ExitStack() as stack:
         with closing(Runtimes(settings)) as runtimes:
-            result = Guard(NAME, settings, runtimes, progress, stack).run(keywords, settings.root)
+
+            def guard(own: Mapping[str, object], mode: modes.Mode) -> GuardResult:
+                return Guard(NAME, replace(settings, mode=mode), runtimes, progress, stack).run(own, settings.root)
+
+            backends = keywords.get("backend")
+            several = isinstance(backends, list | tuple) and backends
+            result = best_of(several, keywords, guard) if several else guard(keywords, modes.TUNE)
 
         def explain() -> Explanation:
             with closing(runtimes):

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
-from pytest_gpt import Tolerance, load, tune
+from pytest_gpt import GuardFailed, Tolerance, load, tune
 from pytest_gpt.testing import BackendContract
 
-from support import batch, mlp, parsed
+from support import ONE_THREAD, batch, mlp, model_of, parsed
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="openvino is not installed")
 
@@ -49,8 +50,59 @@ def test_a_replay_gives_the_same_bytes_and_outputs_keep_their_names(project):
     project.pinned(body=body, backend='"openvino"', routes='"-openvino:INFERENCE_NUM_THREADS=1"')
     assert project.pin["engine_names"] == ["engine.xml", "engine.bin"]
     project.run("--trt-replay").passes("byte for byte")
-    project.declare(backend='"openvino"', groups='{"g": "*"}', routes='"-precision:g=bf16"')
-    project.run("--trt-tune").fails("invalid", "openvino has no precision for a group or a layer")
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        "-precision=int8",
+        "-precision=int8 -int8:mode=dynamic",
+        "-precision=int8 -int8:smooth=0.5 -precision:rest=bf16 -precision:first=fp32",
+        "-precision=fp8",
+    ],
+)
+def test_quantised_routes_lose_a_little_and_build_to_the_same_bytes(project, route):
+    keywords = {"model": "model.onnx", "data": "data", "backend": "openvino", "groups": {"first": "/first/*"}}
+    results = [tune(**keywords, routes=route, tolerance=Tolerance("cos", 0.05)) for _ in range(1 + ("rest" in route))]
+    assert 1e-7 < results[0].loss < 0.05
+    assert not [warning for warning in results[0].warnings if "unchanged" in warning]
+    exports = [result.export(f"export{index}") for index, result in enumerate(results)]
+    assert len({(folder / "engine.xml").read_bytes() for folder in exports}) == 1
+
+
+def test_several_backends_race_and_the_others_are_named(project):
+    project.model(chain(40), "slow.onnx")
+    project.model(chain(1), "model.onnx")
+    keywords = {"model": {"fast": "model.onnx", "slow": "slow.onnx"}, "tolerance": Tolerance("cos", 0.01)}
+    routes = {"onnxruntime": f"-model=slow {ONE_THREAD}", "openvino": "-openvino:INFERENCE_NUM_THREADS=1"}
+    backends = ["tensorrt", "onnxruntime", "openvino"]
+    data = iter([np.random.default_rng(0).normal(size=(256, 128)).astype("f")])
+    result = tune(**keywords, data=data, backend=backends, routes={"tensorrt": None, **routes})
+    if "tensorrt: unavailable" not in str(result):
+        pytest.skip("a GPU took part")
+    assert result.backend == "openvino"
+    assert "onnxruntime: its winner takes" in str(result)
+    with load(result.export("deploy")) as engine:
+        assert engine(x=np.ones((1, 128), "f"))["y"].shape == (1, 128)
+
+
+def test_several_backends_and_a_mistake_or_no_winner(project):
+    keywords = {"model": "model.onnx", "data": "data", "backend": ("onnxruntime", "openvino")}
+    with pytest.raises(ValueError, match="openvino has no knob -ort:intra_op_num_threads"):
+        tune(**keywords, routes=ONE_THREAD, tolerance=Tolerance("cos", 0.01))
+    with pytest.raises(GuardFailed, match="openvino: inaccurate, no route passes"):
+        tune(**keywords, routes="-precision=int8", tolerance=Tolerance("lInf", 1e-6))
+    project.declare(backend=repr(keywords["backend"]))
+    project.run("--trt-tune").fails("invalid", "a guard has one backend")
+
+
+def chain(length):
+    """The same function at any length."""
+    weights = {f"w{index}": np.eye(128, dtype="f") for index in range(length)}
+    names = ["x", *(f"h{index}" for index in range(length - 1)), "y"]
+    nodes = [helper.make_node("MatMul", [names[index], f"w{index}"], [names[index + 1]]) for index in range(length)]
+    kind = (TensorProto.FLOAT, ["n", 128])
+    return model_of(nodes, {"x": kind}, {"y": kind}, weights)
 
 
 def test_an_own_engine_brings_its_weights_and_must_give_every_reference(project):
