@@ -1,5 +1,6 @@
 """Tiny models, and a user's project to run them in."""
 
+import collections
 import json
 import textwrap
 
@@ -203,3 +204,10 @@ def install(folder, package, source, **backends):
     (folder / f"{package}-1.0.dist-info/METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
     points = "".join(f"{name} = {package}:{kind}\n" for name, kind in backends.items())
     (folder / f"{package}-1.0.dist-info/entry_points.txt").write_text(f"[pytest_gpt.backends]\n{points}")
+
+
+MLP_GROUPS = {"first": ["/first/Gemm", "/first/Tanh"], "second": ["/second/Gemm"]}
+
+
+def operators(model):
+    return collections.Counter(node.op_type for node in model.graph.node)

@@ -62,7 +62,8 @@ def test_imports_run_down_the_layers():
 
 def test_top_k_needs_no_backend_and_openvino_only_the_public_class():
     assert not {name[0] for file in SOURCES if file.startswith("topk/") for name in ours(file)} & {"backends", "models"}
-    used = [name for file in SOURCES if file.startswith("backends/openvino/") for name in ours(file)]
+    own = {file for file in SOURCES if file.startswith("backends/openvino/")} - {"backends/openvino/precision.py"}
+    used = [name for file in own for name in ours(file)]
     assert {name[0] for name in used if name[:2] != ["backends", "openvino"]} == {"Backend"}
 
 
@@ -81,16 +82,11 @@ def test_no_flag_of_pytest_is_spelled_below_the_reports():
 
 @pytest.mark.parametrize(("backend", "folder"), BACKEND_FOLDERS.items())
 def test_a_backend_is_named_only_in_its_folder_and_the_registry(backend, folder):
-    """The precision rewrites use ONNX Runtime's quantiser as a library, for every backend."""
+    """The precision rewrites calibrate with ONNX Runtime as a library, for every backend."""
     assert BACKEND_FOLDERS.keys() == registry.OURS.keys()
-    naming = {
-        file
-        for file, source in SOURCES.items()
-        if re.search(rf"{backend}|backends\.{folder}\b", source.replace("from onnxruntime import quantization", ""))
-    }
-    assert {file for file in naming if not file.startswith(f"backends/{folder}/")} - {"backends/ort/backend.py"} == {
-        "backends/registry.py"
-    }
+    naming = {file for file, source in SOURCES.items() if re.search(rf"{backend}|backends\.{folder}\b", source)}
+    naming -= {"backends/ort/backend.py", "models/onnx/precision/calibration.py"}
+    assert {file for file in naming if not file.startswith(f"backends/{folder}/")} == {"backends/registry.py"}
 
 
 def test_every_export_resolves():

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pytest_gpt.core.problem import counted
 
 _RANKED = 10
+_MORE_SAMPLES = 10
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,20 @@ class AccuracySummary:
     @property
     def worst(self) -> Finding | None:
         return next((finding for _, finding in self.ranking), None)
+
+    @property
+    def typical(self) -> float:
+        """The mean share of the worst few samples, or that of a whole set if it is greater."""
+        shares = [finding.share for _, finding in self._ranking]
+        return max([sum(shares) / max(len(shares), 1), *(pool.share for pool in self._pools.values())])
+
+    @property
+    def projected(self) -> float:
+        """The worst share among `_MORE_SAMPLES` times as many, if the worst few are of an exponential tail."""
+        *worse, least = [finding.share for _, finding in self._ranking] or [0.0]
+        excess = sum(worse) / len(worse) - least if worse and least < math.inf else 0.0
+        worst = max([*worse, least]) + excess * math.log(_MORE_SAMPLES)
+        return max([worst, *(pool.share for pool in self._pools.values())])
 
     @property
     def sample(self) -> str:

@@ -55,7 +55,11 @@ class Knob:
     native: bool = False
     """Whether it is from the runtime's own database of build routes."""
     promising: tuple[str, ...] = ()
-    """The values that `routes="auto"` tries."""
+    """The values that `routes="auto"` tries, for speed."""
+    remedies: tuple[str, ...] = ()
+    """Those that it tries where a low precision loses too much."""
+    only_with: tuple[tuple[str, str], ...] = ()
+    """Other knobs and their values, without which this one has no effect."""
 
     @classmethod
     def switch(cls, default: bool, help: str, promising: bool = False) -> Knob:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from pytest_gpt.core.layer_losses import LayerLosses
 from pytest_gpt.core.record import GateResult
 from pytest_gpt.core.verdicts import Origin
 from pytest_gpt.measure.bench import Bench
@@ -24,11 +25,12 @@ class Candidate:
     speedup: float | None = None
     note: str = ""
     reasons: list[str] = field(default_factory=list)
-    """Why the automatic search kept each layer in fp32."""
+    """Why the automatic search kept each layer in a wider type."""
     cut: bool = False
     """Whether the time for its search ran out."""
     label: str = ""
     """The user's name for an engine of their own."""
+    layer_losses: LayerLosses | None = None
 
 
 @dataclass(frozen=True)

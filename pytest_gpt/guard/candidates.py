@@ -22,11 +22,13 @@ from pytest_gpt.gates.determinism import SteadinessGate
 from pytest_gpt.gates.gate import Candidate, Gate
 from pytest_gpt.guard import exchange
 from pytest_gpt.guard.case import Case
+from pytest_gpt.guard.pin_status import PinStatus
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Builders, LocalBuilders
 from pytest_gpt.measure.references import References
 from pytest_gpt.measure.worker.client import WorkerError
+from pytest_gpt.search.auto import AutoSearch
 from pytest_gpt.search.finals import Finals
 from pytest_gpt.search.progress import Progress
 from pytest_gpt.search.sweep import Sweep, SweepLimits, judged
@@ -38,6 +40,8 @@ from pytest_gpt.store.names import folder_name
 from pytest_gpt.store.pin import Pin
 
 SEARCH_AGAIN = Step("Look for another route:", Action.SEARCH)
+
+_RETRAINING = {"model", "data", "holdout"}
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,11 @@ class Candidates:
     def references(self) -> References:
         return self.steadiness.references
 
-    def searched(self, pin: Pin | None) -> Candidate:
+    def searched(self, status: PinStatus | None) -> Candidate:
         """The journal outlives a sweep that is interrupted, runs out of time, or ends in an undecided gate."""
-        case, settings, strategy = self.case, self.settings, self.case.strategy()
+        case, settings, pin = self.case, self.settings, status.pin if status else None
+        retrained = status is not None and "model" in status.changes and status.changes.keys() <= _RETRAINING
+        strategy = case.strategy(pin.layer_losses if pin and retrained and not pin.cut else None)
         name = folder_name(self.test, case.matched.platform.target)
         kept = KeptEngines(settings.keep_engines / name) if settings.keep_engines else None
         limits = SweepLimits(
@@ -86,7 +92,10 @@ class Candidates:
         self.remarks.notes += reasons
         self.remarks.warnings += finals.warnings
         self._note_dropped(sweep)
-        return replace(winner, engine=engine, reasons=reasons)
+        losses = strategy.layer_losses(winner.route) if isinstance(strategy, AutoSearch) else None
+        if pin and winner.route == pinned_route and not (losses and losses.dearest_first):
+            losses = pin.layer_losses or losses
+        return replace(winner, engine=engine, reasons=reasons, layer_losses=losses)
 
     def rebuilt(self, pin: Pin) -> Candidate:
         """The pinned route, from today's model, with the pinned recipe."""
@@ -100,7 +109,9 @@ class Candidates:
                 raise Problem(headline, Step("Search today's routes:", Action.UPDATE), verdict=Verdict.STALE)
             self.case.check_route({**pin.recipe, **route})
             engine = self.bench.build({**pin.recipe, **route}, self.case.workload.paths.scratch)
-            return Candidate(pin.route, engine, Origin.REBUILT, reasons=pin.reasons, cut=pin.cut)
+            return Candidate(
+                pin.route, engine, Origin.REBUILT, reasons=pin.reasons, cut=pin.cut, layer_losses=pin.layer_losses
+            )
         except routes.BadRoute as problem:
             why, verdict = problem.fault, Verdict.STALE
         except WorkerError as fault:

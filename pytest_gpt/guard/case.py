@@ -11,6 +11,7 @@ from pathlib import Path
 from pytest_gpt.backends.runtime import Description
 from pytest_gpt.core import routes
 from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.layer_losses import LayerLosses
 from pytest_gpt.core.matched import DETERMINISM, MatchedSet, Source
 from pytest_gpt.core.part import Part
 from pytest_gpt.core.problem import Problem, nearest
@@ -29,6 +30,7 @@ from pytest_gpt.measure.worker.client import Worker
 from pytest_gpt.measure.workload import PartSource, Workload
 from pytest_gpt.models import groups as grouping
 from pytest_gpt.models import layers
+from pytest_gpt.models.onnx.precision.knobs import smallest
 from pytest_gpt.models.opaque import NoModel
 from pytest_gpt.models.source import ModelSource
 from pytest_gpt.models.variants import load_variants
@@ -58,10 +60,13 @@ class Case:
         """The user's own engine, if there is nothing left for us to build."""
         return SuppliedEngine.joined(self.own_engines) if self.matched.supplied else None
 
-    def strategy(self) -> Strategy:
+    def strategy(self, before_retraining: LayerLosses | None = None) -> Strategy:
         """A new one, which has measured nothing."""
         if self.space.auto:
-            return AutoSearch(self.space, self.knobs, self.backend.recipes, self._layers)
+            recipes, footprint = self.backend.recipes, self.matched.footprint
+            if self.backend.by_layer and (footprint.engine_mb or footprint.memory_mb):
+                recipes = list(map(smallest, recipes))
+            return AutoSearch(self.space, self.knobs, recipes, self._layers, before_retraining)
         return strategy_for(self.space, self.matched.search, self.max_routes)
 
     def check_route(self, route: Route) -> None:

@@ -281,7 +281,7 @@ class Guard:
                 status.engine.share_caches(self._case.workload.paths.scratch)
             candidate = candidates.rebuilt(status.pin)
         else:
-            candidate = candidates.searched(status.pin if status else None)
+            candidate = candidates.searched(status)
         evidence.notes += filter(None, [candidate.note])
         evidence.warnings += candidate.engine.notes
         self._pass_gates(candidate, steadiness)

@@ -72,6 +72,7 @@ def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, re
         drift=figures.drift or Drift(),
         reasons=candidate.reasons,
         cut=candidate.cut,
+        layer_losses=candidate.layer_losses,
         engine_parts=candidate.engine.parts,
         most_calls=workload.source_pass.most_calls if isinstance(workload, Loop) else 0,
         scores=figures.scores,

@@ -46,6 +46,11 @@ def knob(layer: str) -> str:
     return PREFIX + quote(layer, safe="/:,+()")
 
 
+def name_in(knob: str) -> str:
+    """The inverse of `knob`."""
+    return unquote(knob.removeprefix(PREFIX))
+
+
 def families(layers: Iterable[str]) -> dict[str, list[str]]:
     """The layers that repeat, by a knob that has # for each number in their names. A lone layer keeps its own knob."""
     grouped: dict[str, list[str]] = {}

@@ -19,6 +19,7 @@ MORE_TIME = Step(f"Or give each route more time, with {Term.TIMEOUT}.")
 
 _FINALISTS = 4
 _WORTH_VARYING = 1.1
+_SAME_LOSS = 1.1
 
 
 class Finals:
@@ -103,16 +104,16 @@ class Finals:
                 finalists.append(row)
         if len(finalists) == _FINALISTS:
             rest = filter(has_a_chance, rivals[rivals.index(finalists[-1]) + 1 :])
-            first = min([*finalists, *rest], key=self._place_in_a_draw)
+            first = self._in_a_draw([*finalists, *rest])[0]
             if first not in finalists and self._sweep.admit(first):
                 finalists.append(first)
         return finalists
 
     def _race(self, finalists: list[Measurement], incumbent: Measurement | None) -> Measurement:
         """The more accurate route holds its place until another is faster beyond doubt."""
-        best, *challengers = sorted(finalists, key=lambda row: (row != incumbent, self._place_in_a_draw(row)))
+        best, *challengers = sorted(self._in_a_draw(finalists), key=lambda row: row != incumbent)
         for row in challengers:
-            more_accurate = _share(row) < _share(best)
+            more_accurate = _share(row) * _SAME_LOSS < _share(best)
             timer = self._sweep.paired_timer(row, best)
             wins = timer.beats(GAIN if more_accurate else 1 / GAIN, stop_early=best != incumbent)
             # A gain overall is of no use if it fails the pin's gate at one shape.
@@ -120,9 +121,15 @@ class Finals:
                 best = row
         return best
 
-    def _place_in_a_draw(self, row: Measurement) -> tuple[float, int, int]:
-        changes = parse_route(row.route).items() - parse_route(self._sweep.default.route).items()
-        return _share(row), len(changes), list(self._sweep.rows).index(row.route)
+    def _in_a_draw(self, rows: list[Measurement]) -> list[Measurement]:
+        """The most accurate first, and of those that are about as accurate, the simplest."""
+        level, default = min(map(_share, rows)) * _SAME_LOSS, parse_route(self._sweep.default.route)
+
+        def place(row: Measurement) -> tuple[float, int, int]:
+            changes = parse_route(row.route).items() - default.items()
+            return max(_share(row), level), len(changes), list(self._sweep.rows).index(row.route)
+
+        return sorted(rows, key=place)
 
     def _default(self, why: str) -> Candidate:
         return self._candidate(self._sweep.default, 1.0, why and f"the default route wins: {why}")

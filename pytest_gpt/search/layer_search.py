@@ -1,14 +1,15 @@
-"""Under one low-precision recipe: the cheapest set of layers to keep in fp32."""
+"""Under one low-precision recipe: the cheapest set of layers to keep in a wider type."""
 
 from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from pytest_gpt.core.layer_losses import LayerLoss
 from pytest_gpt.core.race import GAIN
-from pytest_gpt.core.routes import Route, of_part, parse_route, split, within
+from pytest_gpt.core.routes import REST, Route, of_part, parse_route, split, within
 from pytest_gpt.models import layers
 from pytest_gpt.search.strategy import Evaluator
 from pytest_gpt.store.journal import Measurement
@@ -36,7 +37,10 @@ class LayerSearch:
         """`whole` has the whole graph in low precision, and `names` are its layers by part."""
         self._evaluator = evaluator
         self._whole = whole
-        self._recipe = parse_route(whole.route)
+        route = parse_route(whole.route)
+        self._floor = {knob: value for knob, value in route.items() if layers.PREFIX in knob}
+        """The layers that even the type of the rest is too narrow for."""
+        self._recipe = {knob: value for knob, value in route.items() if knob not in self._floor}
         self._precisions = {p: self._recipe[knob] for p in names if (knob := of_part(p, "-precision")) in self._recipe}
         self._families = {knob: own for part in self._precisions for knob, own in _families(part, names[part]).items()}
         """Each one's knob, with the knobs of its layers."""
@@ -45,18 +49,22 @@ class LayerSearch:
         """The share of the tolerance that a mix may use on `data`."""
         self._slower: list[str] = []
         self._reasons: dict[str, str] = {}
+        self._units: list[_Unit] = []
 
-    def run(self) -> None:
+    def run(self, to_beat: float | None) -> None:
+        """`to_beat` is the time of the best route so far."""
         gains = self._gains()
         if self._passes([]) or not gains:
             return
+        if to_beat and not self._slower and self._whole.timed.low > to_beat:
+            return
         for _ in range(_MOST_AIMS):
-            units = self._by_cost_for_gain(gains)
-            count = self._fewest(units)
+            units = self._units = self._by_cost_for_gain(gains)
+            count = fewest(len(units), lambda count: self._fits(self._units[:count]))
             if count > len(units):
                 return
             kept = self._released(units[:count])
-            share = self._row(kept).share or 0
+            share = self._row(kept).projected or 0
             if self._passes(kept):
                 return
             # The holdout wants more than the margin gave it. Its loss is not used, or the search would be fitted to it.
@@ -66,17 +74,26 @@ class LayerSearch:
             if self._passes(units[:count]):
                 return
 
-    def reasons(self, route: Route) -> dict[str, str]:
-        """Why to keep a layer in fp32, by its knob, if the route has this search's recipe."""
-        return self._reasons if self._recipe.items() <= route.items() else {}
+    def led_to(self, route: Route) -> bool:
+        """Whether a route has this search's recipe, whatever the type of its rest."""
+        return all(route.get(knob) == value for knob, value in self._recipe.items() if split(knob)[1] != REST)
+
+    def reasons(self) -> dict[tuple[str, str], str]:
+        """Why to keep a layer, by its knob and the type that it is kept in."""
+        return {(knob, self._wider(knob)): why for knob, why in self._reasons.items()}
+
+    def losses(self) -> list[LayerLoss]:
+        return [LayerLoss(unit.knob, float(f"{min(unit.cost, _MOST_SHARE):.3g}")) for unit in self._units]
 
     def _gains(self) -> dict[str, float]:
-        """Time the graph with each family left in fp32. One that is faster so stays there."""
+        """Time the graph with each family left in the wider type. One that is faster so stays there."""
         whole = self._whole
         assert whole.ratio is not None
         if len(self._families) < 2:
             return dict.fromkeys(self._families, 1.0)
-        rows = self._evaluator.measure([{**self._recipe, family: "fp32"} for family in self._families])
+        rows = self._evaluator.measure(
+            [{**self._recipe, family: self._wider(family), **self._floor} for family in self._families]
+        )
         # A small family's gain is lost in the noise, so each layer counts for a part of the average at least.
         least = max(1 - whole.ratio.value, 0.1) / sum(map(len, self._families.values())) / 3
         gains = {}
@@ -96,7 +113,7 @@ class LayerSearch:
         families = self._priced(gains)
         total = sum(unit.cost for unit in families)
         # Losses do not quite add up, so the sum is scaled to what the whole graph measured.
-        scale = self._whole.share / total if self._whole.share and 0 < total < math.inf else 1.0
+        scale = self._whole.projected / total if self._whole.projected and 0 < total < math.inf else 1.0
         singles: dict[str, float] = {}
         kept = []
         for index, family in enumerate(families):
@@ -113,8 +130,8 @@ class LayerSearch:
             units = []
             rows = self._evaluator.measure(list(map(self._alone, gains)), timed=False)
             for (knob, gain), row in zip(gains.items(), rows, strict=True):
-                cost = math.inf if row.share is None else row.share
-                effect = f"it takes {cost:.0%} of the tolerance" if cost < math.inf else row.message
+                cost = math.inf if row.typical is None else row.typical
+                effect = f"it takes {row.share:.0%} of the tolerance" if cost < math.inf else row.message
                 self._reasons[knob] = f"alone in {self._precision(knob)}, {effect}"
                 units.append(_Unit(knob, gain, cost))
         return _dearest_first(units)
@@ -141,20 +158,15 @@ class LayerSearch:
         return self._scales[part]
 
     def _alone(self, knob: str) -> Route:
+        recipe = {name: value for name, value in self._recipe.items() if split(name)[1] != REST}
         floats = {of_part(part, "-precision"): "fp32" for part in self._precisions}
-        return {**self._recipe, **floats, knob: self._precision(knob)}
+        return {**recipe, **floats, knob: self._precision(knob)}
 
     def _precision(self, knob: str) -> str:
         return self._precisions[split(knob)[0]]
 
-    def _fewest(self, units: list[_Unit]) -> int:
-        """How many of the first units must stay, by doubling and then halving. One more than all if none will do."""
-        low, high = 0, min(1, len(units))
-        while not self._fits(units[:high]):
-            if high == len(units):
-                return high + 1
-            low, high = high, min(2 * high, len(units))
-        return bisect.bisect_left(range(high), True, low + 1, key=lambda count: self._fits(units[:count]))
+    def _wider(self, knob: str) -> str:
+        return self._recipe.get(of_part(split(knob)[0], REST), "fp32")
 
     def _released(self, kept: list[_Unit]) -> list[_Unit]:
         """The last unit may have made an earlier one needless."""
@@ -165,7 +177,7 @@ class LayerSearch:
 
     def _fits(self, kept: list[_Unit]) -> bool:
         row = self._row(kept)
-        return self._evaluator.fits(row) and (row.share or 0) <= self._aim
+        return self._evaluator.fits(row) and (row.projected or 0) <= self._aim
 
     def _row(self, kept: list[_Unit]) -> Measurement:
         return self._evaluator.measure([self._route(kept)], timed=False)[0]
@@ -182,11 +194,22 @@ class LayerSearch:
         route = dict(self._recipe)
         for family, members in self._families.items():
             own = [knob for knob in members if knob in knobs]
-            route.update(dict.fromkeys([family] if family in knobs or len(own) == len(members) else own, "fp32"))
+            whole = family in knobs or len(own) == len(members)
+            route.update(dict.fromkeys([family] if whole else own, self._wider(family)))
         for part in filter(None, self._precisions):  # A part that keeps every layer is simply left as it is.
             if all(route.get(of_part(part, family)) == "fp32" for family in within(part, self._families)):
                 route = {knob: v for knob, v in route.items() if not knob.startswith(of_part(part, "-precision"))}
-        return route
+        return route | self._floor
+
+
+def fewest(most: int, will_do: Callable[[int], bool]) -> int:
+    """The least count above 0 that will do, by doubling and then halving. One more than `most` if none will."""
+    low, high = 0, min(1, most)
+    while not will_do(high):
+        if high == most:
+            return high + 1
+        low, high = high, min(2 * high, most)
+    return bisect.bisect_left(range(high), True, low + 1, key=will_do) if high else 0
 
 
 def _families(part: str, names: list[str]) -> dict[str, list[str]]:

@@ -46,7 +46,7 @@ class Strategy(Protocol):
     baseline: Route
     """The values that go without saying in a line of progress."""
     margin: float
-    """The share of its tolerance that the winner may use on `data`."""
+    """The share of its tolerance that the winner may use on `data`. Below 1, it also bounds `Measurement.projected`."""
     adaptive: bool
     """Whether it steers by every route's whole loss and time, and so cannot say how many routes it will try."""
     needs_gains: bool

@@ -76,6 +76,7 @@ class Sweep:
         """Whether its time ran out."""
         self.held_back = 0
         """How many engines passed on `data` and failed the holdout."""
+        self._pinned_route: str | None = None
         self._admitted: set[str] = set()
         self._strategy = strategy
         self._journal = journal
@@ -89,6 +90,7 @@ class Sweep:
         """How many routes were built only for their smooth loss."""
 
     def run(self, pinned_route: str | None) -> None:
+        self._pinned_route = pinned_route
         with suppress(OutOfTime):
             self._strategy.run(self, pinned_route)
 
@@ -143,7 +145,10 @@ class Sweep:
             self._seconds.append(time.monotonic() - start)
 
     def fits(self, row: Measurement) -> bool:
-        within = (row.share or 0) <= self._strategy.margin or row.route == self.default.route
+        margin = self._strategy.margin
+        # A pinned route has some slack, or each retraining could cost it a layer and so some speed.
+        projected = margin >= 1 or (row.projected or 0) <= (1 if row.route == self._pinned_route else margin)
+        within = ((row.share or 0) <= margin and projected) or row.route == self.default.route
         return row.status is Verdict.OK and within
 
     def ranked(self) -> list[Measurement]:
@@ -270,6 +275,8 @@ class Sweep:
             recipe=engine.recipe,
             notes=engine.notes,
             elsewhere=from_elsewhere is not None,
+            typical=summary.typical,
+            projected=summary.projected,
         )
         row = judged(row, accuracy.result_of(summary))
         if summary.seen < len(data.items) and stop_early:

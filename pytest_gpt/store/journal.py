@@ -45,6 +45,10 @@ class Measurement:
     over_budget: bool = False
     """Whether it is over a budget."""
     engine_parts: list[str] = field(default_factory=list)
+    typical: float | None = None
+    """The mean share of the worst few samples of `data`, which is steadier than the worst one's."""
+    projected: float | None = None
+    """The worst share to expect among ten times as many samples."""
 
     @property
     def timed(self) -> Ratio:

@@ -11,6 +11,7 @@ from typing import Any
 
 from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.findings import ScoreResult
+from pytest_gpt.core.layer_losses import LayerLosses
 from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.race import Ratio
@@ -110,7 +111,7 @@ class Pin:
     outlines: dict[str, Outline] = field(default_factory=dict)
     """By variant."""
     reasons: list[str] = field(default_factory=list)
-    """Why the automatic search kept each layer in fp32."""
+    """Why the automatic search kept each layer in a wider type."""
     cut: bool = False
     """Whether the time for the search ran out."""
     engine_names: list[str] = field(default_factory=list, metadata=FORMAT_2)
@@ -128,6 +129,7 @@ class Pin:
     named_ms: dict[str, dict[str, float]] = field(default_factory=dict, metadata=UNLESS_EMPTY)
     """As `latency_ms`, for each further latency and for the throughput."""
     race: PinRace | None = field(default=None, metadata=UNLESS_EMPTY)
+    layer_losses: LayerLosses | None = field(default=None, metadata=UNLESS_EMPTY)
     document: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """As it was read, so that a later release's notes are written back."""
 

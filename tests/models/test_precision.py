@@ -1,50 +1,15 @@
-from collections import Counter
-
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
 
 from pytest_gpt.backends.ort import settings
-from pytest_gpt.backends.ort.backend import OrtBackend
-from pytest_gpt.core import metrics
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.models.onnx.precision import graph
 from pytest_gpt.store.arrays import write_archive
 
-from support import batch, mlp, model_of, parsed, runtime
-
-GROUPS = {"first": ["/first/Gemm", "/first/Tanh"], "second": ["/second/Gemm"]}
-
-
-@pytest.fixture
-def build(tmp_path_factory):
-    def build(model, route, inputs=None, groups=GROUPS):
-        """The engine, its graph and its loss against fp32."""
-        inputs = inputs or {"x": batch(0)}
-        engines = []
-        for text in (route, ""):
-            folder = tmp_path_factory.mktemp("build")
-            onnx.save(model, folder / "source.onnx")
-            write_archive(folder / "data.zip", [("0", inputs)])
-            engines.append(
-                runtime("onnxruntime").build(
-                    Job(folder / "source.onnx", parse_route(text), groups, {}, [folder / "data.zip"], folder, folder)
-                )
-            )
-        built = onnx.load(engines[0].files[0])
-        onnx.checker.check_model(built, full_check="bf16" not in route)
-        if "bf16" in route:
-            return engines[0], built, None
-        outputs = [OrtBackend().load(engine.files)(inputs)["y"] for engine in engines]
-        return engines[0], built, metrics.loss("cos", *outputs)
-
-    return build
-
-
-def operators(model):
-    return Counter(node.op_type for node in model.graph.node)
+from support import MLP_GROUPS, batch, mlp, model_of, operators, parsed, runtime
 
 
 def convolutions():
@@ -149,6 +114,8 @@ def test_every_session_knob_reaches_the_session(build, name):
     key = name.removeprefix("-ort:")
     if "." in key:
         assert options.get_session_config_entry(key) == "1"
+    elif key[0].isupper():
+        assert options.get_session_config_entry("optimization.disable_specified_optimizers") == key
     else:
         assert getattr(options, key) != getattr(defaults, key)
     assert loss < 1e-6
@@ -186,7 +153,13 @@ def test_what_earlier_builds_left_behind_changes_no_byte(tmp_path_factory, mode)
         for group in groups:
             route = parse_route(f"-precision{group}=int8 -int8:mode={mode}")
             job = Job(
-                shared / "source.onnx", route, GROUPS, {}, [shared / "data.zip"], tmp_path_factory.mktemp("b"), shared
+                shared / "source.onnx",
+                route,
+                MLP_GROUPS,
+                {},
+                [shared / "data.zip"],
+                tmp_path_factory.mktemp("b"),
+                shared,
             )
             engine = runtime("onnxruntime").build(job)
         return engine.identity

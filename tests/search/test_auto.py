@@ -37,11 +37,7 @@ def tuned(lab, blocks, loss, slow=(), holdout_factor=1, slower_by=1, mode=TUNE):
 
     native = Knob("0", ("0", "1"), native=True, promising=("1",))
     script.knobs = {**precision.INT8, "-fast": native, "-idle": native}
-    script.recipes = [
-        {"-precision": "int8", "-int8:mode": scales, "-int8:reduce_range": reduced}
-        for scales in ("dynamic", "static")
-        for reduced in ("off", "on")
-    ]
+    script.recipes = [{"-precision": "int8", "-int8:mode": scales} for scales in ("dynamic", "static")]
     script.label, script.ms = text_of, ms
     script.loss = lambda r: (1 if r["-int8:reduce_range"] == "on" else 5) * sum(loss.get(n, 0.001) for n in low(r))
     script.holdout_loss = lambda route: holdout_factor * script.loss(route)
@@ -67,7 +63,8 @@ def test_only_what_must_stay_stays(lab, loss, kept):
     assert found == kept
     assert {reason.partition(" stays in fp32: alone in int8")[0] for reason in reasons} == kept
     assert ("-fast=1" in route, "-idle" in route) == (True, False)
-    assert "-int8:reduce_range=on" in route or math.inf in loss.values()
+    assert ("-int8:reduce_range=on" in route) == (bool(loss) and math.inf not in loss.values())
+    assert "smooth" not in route
 
 
 def test_a_family_that_is_slower_in_int8_stays_as_one_knob(lab):
@@ -103,7 +100,7 @@ def test_a_holdout_that_fails_splits_more_families_before_it_keeps_them_whole(la
 @pytest.mark.parametrize("blocks", [8, 32])
 def test_builds_grow_with_the_layers_and_not_with_their_mixes(lab, blocks):
     assert len(tuned(lab, blocks, {"/1/down": 2, "/5/down": 2, "/7/up": 2})[0]) == 3
-    assert len(set(lab.script.built)) <= 2 * blocks + 20
+    assert len(set(lab.script.built)) <= 2 * blocks + 24
 
 
 @given(st.lists(st.text(min_size=1).filter(lambda name: "\ud800" not in name), min_size=1, max_size=4, unique=True))
@@ -138,8 +135,10 @@ def test_a_real_search_gives_an_ordinary_route_that_replays(project):
     project.model(stack_with_outliers())
     # Without int8 the engine is too large, so a mix wins on any CPU.
     keywords = {"data": DATA, "max_engine_mb": 4}
-    project.declare(routes=repr(f"auto {ONE_THREAD} -int8:mode=dynamic"), **keywords)
-    project.run("--trt-dry-run").skips("dry-run", "-precision=int8 -int8:reduce_range=on")
+    project.declare(
+        routes=repr(f"auto {ONE_THREAD} -int8:mode=dynamic -int8:smooth=off -precision=[fp32|int8]"), **keywords
+    )
+    project.run("--trt-dry-run").skips("dry-run", "-precision=int8")
     route = project.run("--trt-update").passes("%5B1%5D/MatMul stays in fp32: alone in int8, it takes").guard["route"]
     assert [knob for knob in parse_route(route) if "@" in knob] == ["-precision:@/my%20block%20%5B1%5D/MatMul"]
     project.run().passes()

@@ -21,7 +21,12 @@ KNOBS = {
         "Scale activations as calibrated on data, or store only the weights in int8 and leave the rest to OpenVINO.",
     ),
 }
-RECIPES: list[Route] = [{"-precision": "bf16"}, {"-precision": "int8"}, {"-precision": "int8", "-int8:mode": "dynamic"}]
+RECIPES: list[Route] = [
+    {"-precision": "bf16"},
+    {"-precision": "int8"},
+    {"-precision": "int8", "-int8:mode": "dynamic"},
+    {"-precision": "int4"},
+]
 
 _HINTS = {"fp32": "f32", "bf16": "bf16"}
 _AS_WRITTEN = "dynamic"
@@ -35,6 +40,8 @@ def apply(job: Job, core: Any) -> tuple[Path, str]:
         job.notes.extend(f"{knob}=bf16 has no effect: this CPU has no bf16, so OpenVINO runs fp32" for knob in lacking)
         asked.update(dict.fromkeys(lacking, "fp32"))
     own, rest = shared.without_rest(asked, job.groups)
+    if own["-precision"] == "fp32" and not set(own.values()).isdisjoint(shared.QUANTISED):
+        own["-precision"] = rest
     floats = {rest if value in shared.QUANTISED else value for value in own.values()}
     hint = _HINTS[floats.pop()] if len(floats) == 1 else _AS_WRITTEN
     if hint != _AS_WRITTEN:

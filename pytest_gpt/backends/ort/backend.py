@@ -32,11 +32,7 @@ class OrtBackend(GraphBackend):
         return {**precision.PRECISION, **precision.INT8, **settings.KNOBS}
 
     def recipes(self) -> list[Route]:
-        return [
-            {"-precision": "int8", "-int8:mode": mode, "-int8:reduce_range": reduced}
-            for mode in ("dynamic", "static")
-            for reduced in ("off", "on")
-        ]
+        return [*({"-precision": "int8", "-int8:mode": mode} for mode in ("dynamic", "static")), {"-precision": "int4"}]
 
     def build(self, job: Job) -> list[Path]:
         from pytest_gpt.backends.ort import settings

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
 from pytest_gpt.core.routes import Knob, Route
+from pytest_gpt.models.onnx.precision.knobs import STATIC
 
 FORMAT = 2
 """Format 1 has no optimisers. An engine that turns none off is written in it, and so keeps its bytes."""
@@ -42,8 +44,8 @@ _CONFIG_ENTRIES = {
     "session.disable_prepacking": Knob.switch(False, "Leave weights in their stored layout."),
     "session.disable_quant_qdq": Knob.switch(False, "Do not fuse Q/DQ pairs into integer operators."),
     "session.disable_double_qdq_remover": Knob.switch(False, "Keep back-to-back Q/DQ pairs."),
-    "session.enable_quant_qdq_cleanup": Knob.switch(
-        False, "Remove Q/DQ pairs that are left after fusion.", promising=True
+    "session.enable_quant_qdq_cleanup": replace(
+        Knob.switch(False, "Remove Q/DQ pairs that are left after fusion.", promising=True), only_with=(STATIC,)
     ),
     "session.x64quantprecision": Knob.switch(False, "Use slower int8 kernels that cannot saturate on x86-64."),
     "optimization.enable_gelu_approximation": Knob.switch(False, "Approximate GELU.", promising=True),

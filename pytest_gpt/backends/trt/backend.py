@@ -13,6 +13,8 @@ from pytest_gpt.core.matched import Platform
 from pytest_gpt.core.routes import Knob, Route
 from pytest_gpt.store.files import slug
 
+_FIRST_WITH_FP8 = 8, 9
+
 
 class TrtBackend(GraphBackend):
     """CUDA is imported only where it is used, since TensorRT-RTX builds without a GPU."""
@@ -44,7 +46,11 @@ class TrtBackend(GraphBackend):
         return knobs.offered(installed, builder.create_builder_config())
 
     def recipes(self) -> list[Route]:
-        return [{"-precision": precision} for precision in ("fp16", "bf16", "int8")]
+        from pytest_gpt.backends.trt import cuda
+
+        has_fp8 = tuple(map(int, cuda.gpu().capability.split("."))) >= _FIRST_WITH_FP8
+        precisions = ["fp16", "bf16", "int8", *(["fp8"] if has_fp8 else []), "int4"]
+        return [{"-precision": precision} for precision in precisions]
 
     def build(self, job: Job) -> list[Path]:
         from pytest_gpt.backends.trt.builder import build

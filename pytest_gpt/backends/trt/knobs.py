@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pytest_gpt.backends.trt.library import Library
@@ -16,6 +17,7 @@ INT8 = {
     "-int8:mode": Knob("static", ("static",), "TensorRT takes static Q/DQ only, calibrated on data."),
     "-int8:weights": Knob("int8", ("int8",), "TensorRT takes signed, symmetric weights only."),
     "-int8:activations": Knob("int8", ("int8",), "TensorRT takes signed, symmetric activations only."),
+    "-int8:reduce_range": replace(precision.INT8["-int8:reduce_range"], remedies=()),
 }
 
 _NUMBERS = {
