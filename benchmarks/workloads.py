@@ -18,6 +18,8 @@ from pytest_gpt import Tolerance
 
 HERE = Path(__file__).parent
 ONE_THREAD = "-ort:intra_op_num_threads=1"
+MINILM = "Xenova/all-MiniLM-L6-v2"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 def run_guard(
@@ -134,11 +136,11 @@ def minilm(backend: str = "onnxruntime") -> dict:
     """As in example_project/pretrained: 16 routes."""
     from huggingface_hub import hf_hub_download
 
-    name, precision = "Xenova/all-MiniLM-L6-v2", "-precision:{}=[fp32|int8]"
+    precision = "-precision:{}=[fp32|int8]"
     groups = {"values": "*/attention/self/value/*", "ffn_down": "/encoder/layer.?/output/dense/*"}
     return {
-        "model": hf_hub_download(name, "onnx/model.onnx"),
-        **_sentences(name, ("input_ids", "attention_mask", "token_type_ids")),
+        "model": hf_hub_download(MINILM, "onnx/model.onnx"),
+        **_sentences("minilm"),
         "groups": groups,
         "routes": " ".join(
             [ONE_THREAD, "-int8:reduce_range=[off|on] -precision=[fp32|int8]", *map(precision.format, groups)]
@@ -157,26 +159,12 @@ def probabilities(outputs: dict, inputs: dict) -> np.ndarray:
 def distilbert() -> dict:
     from transformers import AutoModelForSequenceClassification
 
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     return {
-        "model": AutoModelForSequenceClassification.from_pretrained(name, attn_implementation="eager"),
-        **_sentences(name, ("input_ids", "attention_mask")),
+        "model": AutoModelForSequenceClassification.from_pretrained(DISTILBERT, attn_implementation="eager"),
+        **_sentences("distilbert"),
         "tolerance": Tolerance("lInf", 0.1, on=probabilities),
         "backend": "onnxruntime",
     }
-
-
-def photographs() -> list[dict]:
-    """Seeded crops of the two that ship with scikit-learn."""
-    from sklearn.datasets import load_sample_images
-
-    rng, photos, crops = np.random.default_rng(0), load_sample_images().images, []
-    for index in range(24):
-        top, left = rng.integers(0, (427 - 224, 640 - 224))
-        crop = photos[index % 2][top : top + 224, left : left + 224] / 255
-        scaled = (crop - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
-        crops.append({"pixel_values": scaled.transpose(2, 0, 1)[None]})
-    return crops
 
 
 def resnet50() -> dict:
@@ -192,22 +180,46 @@ def resnet50() -> dict:
     }
 
 
-def _sentences(model: str, inputs: tuple[str, ...]) -> dict:
-    from huggingface_hub import hf_hub_download
+def unseen(workload: str) -> list[dict]:
+    """Samples that are in neither `data` nor the holdout: 96 film reviews, or 48 other crops."""
+    if workload == "resnet50":
+        return photographs(48, seed=1)
+    lines = (HERE.parent / "example_project/pretrained/reviews.tsv").read_text().splitlines()
+    return _tokenised(workload, [line.split("\t")[1] for line in lines])
 
-    lines = (HERE.parent / "example_project/pretrained/sentences.txt").read_text().splitlines()
-    if model.startswith("Xenova"):
+
+def photographs(count: int = 24, seed: int = 0) -> list[dict]:
+    """Seeded crops of the two that ship with scikit-learn."""
+    from sklearn.datasets import load_sample_images
+
+    rng, photos, crops = np.random.default_rng(seed), load_sample_images().images, []
+    for index in range(count):
+        top, left = rng.integers(0, (427 - 224, 640 - 224))
+        crop = photos[index % 2][top : top + 224, left : left + 224] / 255
+        scaled = (crop - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+        crops.append({"pixel_values": np.ascontiguousarray(scaled.transpose(2, 0, 1)[None], np.float32)})
+    return crops
+
+
+def _sentences(workload: str) -> dict:
+    samples = _tokenised(workload, (HERE.parent / "example_project/pretrained/sentences.txt").read_text().splitlines())
+    return {"data": samples[:32], "holdout": samples[32:]}
+
+
+def _tokenised(workload: str, lines: list[str]) -> list[dict]:
+    inputs = ["input_ids", "attention_mask"]
+    if workload == "minilm":
+        from huggingface_hub import hf_hub_download
         from tokenizers import Tokenizer
 
-        settings = json.loads(Path(hf_hub_download(model, "tokenizer.json")).read_bytes())
+        settings = json.loads(Path(hf_hub_download(MINILM, "tokenizer.json")).read_bytes())
         tokenizer = Tokenizer.from_str(json.dumps({**settings, "padding": None}))
         # From version 1 on it must be compiled, and transformers still needs an older one.
         tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        tokens = [tokenizer.encode(line).ids for line in lines]
+        tokens, inputs = [tokenizer.encode(line).ids for line in lines], [*inputs, "token_type_ids"]
     else:
         from transformers import AutoTokenizer
 
-        tokens = AutoTokenizer.from_pretrained(model)(lines)["input_ids"]
+        tokens = AutoTokenizer.from_pretrained(DISTILBERT)(lines)["input_ids"]
     arrays = [np.array([ids], np.int64) for ids in tokens]
-    samples = [dict(zip(inputs, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=False)) for ids in arrays]
-    return {"data": samples[:32], "holdout": samples[32:]}
+    return [dict(zip(inputs, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=False)) for ids in arrays]
