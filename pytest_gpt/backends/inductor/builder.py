@@ -30,6 +30,8 @@ def build(job: Job, kind: str) -> list[Path]:
     program = move_to_device_pass(program, kind)
     program.example_inputs = ({name: tensor.to(kind) for name, tensor in example.items()},), {}
     package = job.folder / "model.pt2"
+    # Or each GPU kernel names its source, in a folder that is gone after the build, and equal kernels differ.
+    os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")
     # Inductor keeps tuning results under keys that do not name every setting, so no build may see another's.
     # Triton's keys are whole.
     with undocumented.empty_caches(job.folder, job.shared / "triton"), torch.no_grad():
