@@ -1,6 +1,6 @@
 """How often an explanation puts a planted fault first, on pretrained models with ONNX Runtime on one thread.
 
-Each fault is in a layer that is drawn at random, and goes through a whole guard with a pin. With `time`, MiniLM's
+Each fault is in a layer that is drawn at random, and goes through a guard with a pin. With `time`, MiniLM's
 explanation is timed against its automatic search instead.
 """
 
@@ -20,7 +20,7 @@ import onnx
 import workloads
 from explain_faults import Planting, products, stored_in_fp16, unfusable
 
-from pytest_gpt import GuardFailed, Latency, Tolerance, tune
+from pytest_gpt import GuardFailed, Tolerance, tune
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.record import Record
 from pytest_gpt.core.routes import parse_route
@@ -60,8 +60,7 @@ def resnet18(folder: Path) -> tuple[dict, str]:
 class Project:
     def __init__(self, name: str, folder: Path, count: int, seed: int) -> None:
         self._keywords, int8 = {"minilm": minilm, "resnet18": resnet18}[name](folder)
-        # A wide margin ends the race soon. The explanation does not depend on the verdict.
-        self._keywords |= {"backend": "onnxruntime", "latency": Latency(1.0)}
+        self._keywords["backend"] = "onnxruntime"
         self._int8, self._folder, self._count = f"{ONE_THREAD} {int8}", folder, count
         self._model, self._rng = onnx.load(self._keywords["model"]), np.random.default_rng(seed)
         self._settings = Settings(modes.UPDATE, folder, folder / "pins")
@@ -83,7 +82,7 @@ class Project:
         self._pin(routes=self._int8)
         for layer in self._drawn():
             route = f"{self._int8} {layers.knob(layer)}=fp32"
-            yield layer, self._run(modes.CHECK, engine=self._built(self._model, route))
+            yield layer, self._unraced(self._built(self._model, route))
 
     def fusion(self) -> Found:
         return self._rebuilt(ONE_THREAD, Planting.lost_fusion, [*unfusable(self._model.graph)])
@@ -95,7 +94,11 @@ class Project:
         """The guard's model stays as it was, so nothing but the engines shows the fault."""
         self._pin(routes=route)
         for layer in self._drawn(among):
-            yield layer, self._run(modes.CHECK, engine=self._built(plant(Planting(self._model, layer)), route))
+            yield layer, self._unraced(self._built(plant(Planting(self._model, layer)), route))
+
+    def _unraced(self, engine: str) -> Record:
+        """A limit on the size ends the guard before its races, which take most of the time and explain nothing."""
+        return self._run(modes.REPLAY, engine=engine, max_engine_mb=0.001)
 
     def _drawn(self, among: list[str] | None = None) -> list[str]:
         return list(map(str, self._rng.permutation(among or products(self._model))[: self._count]))

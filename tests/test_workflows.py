@@ -123,6 +123,7 @@ def test_the_action_pins_then_turns_red_and_leaves_its_reports(project, runner):
     assert moved.returncode == 1
     assert "\n::error file=test_guard.py,line=" in moved.stdout
     assert re.findall("## pytest-gpt: (.*)", runner.read("summary")) == ["1 passed", "1 failed"]
+    assert runner.read("summary").count("Layers, by the loss that each one's change since the pin causes") == 1
     reports = Path(runner.read("output").splitlines()[-1].removeprefix("reports="))
     assert {path.name for path in reports.iterdir() if "moved" in path.read_text(encoding="utf-8")} == {
         "report.html",

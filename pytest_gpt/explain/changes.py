@@ -73,7 +73,7 @@ def _fused_together(operators: Sequence[Matched]) -> dict[str, str]:
 
 
 def _rows(layer: str, whole: _Row) -> dict[str, _Row]:
-    """An operator that both have stands by itself. If both have others too, those replace each other."""
+    """An operator that both have stands by itself. Several others are one change, under the layer's name."""
     rows: dict[str, _Row] = {}
     new, unpaired = [], {id(one): one for one in whole.pinned}
     waiting: dict[object, list[Matched]] = {}
@@ -87,9 +87,9 @@ def _rows(layer: str, whole: _Row) -> dict[str, _Row]:
         else:
             new.append(one)
     for one in new:
-        rows.setdefault(layer if unpaired else one.name, _Row()).today.append(one)
+        rows.setdefault(layer if len(new) + len(unpaired) > 1 else one.name, _Row()).today.append(one)
     for one in unpaired.values():
-        rows.setdefault(layer if new else one.name, _Row()).pinned.append(one)
+        rows.setdefault(layer if len(new) + len(unpaired) > 1 else one.name, _Row()).pinned.append(one)
     return rows
 
 

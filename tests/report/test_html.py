@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 
 from pytest_gpt.core.record import Record, Trial
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.guard.modes import UPDATE_BY_SEARCH
+from pytest_gpt.guard.modes import TUNE, UPDATE_BY_SEARCH
 from pytest_gpt.report.html import scatter
+from pytest_gpt.report.html.page import document
+from pytest_gpt.report.run import Run
 
+from explain import planted
 from store.helpers import command, commit, git
 from support import mlp
 
@@ -195,4 +198,32 @@ def test_a_pins_history_is_plotted_oldest_first(browser, lab, monkeypatch):
         assert first["y"] > third["y"] > second["y"]
         assert centre(browser, f"{chart} .mark.inaccurate")[0] == pytest.approx(third["x"] + third["width"] / 2, abs=1)
     assert "<b>Slower</b>" in find(browser, "#changes tbody tr")[0].text
+    readable(browser)
+
+
+def test_an_explanation_has_a_bar_for_each_operator_of_both_engines(page, story):
+    part, rows = section(page, "test_slower"), story.guards["test_slower"]["explanation"]["operators"]
+    bars = [
+        [bar.get_dom_attribute("style") for bar in find(row, ".length div")]
+        for row in find(part, ".operators tbody tr")
+    ]
+    assert [len(pair) for pair in bars] == [2] * len(rows)
+    today, pinned = (bar.rect["width"] for bar in find(part, ".operators tbody tr:first-child .length div")[:2])
+    assert today > 2 * pinned
+    assert find(section(page, "test_routes"), ".explanation") == []
+
+
+def test_an_explanation_has_a_bar_for_each_layer(browser, lab):
+    model = planted.stack(scaled=2, by=100)
+    model.graph.node[0].name = "<b>first</b>"
+    lab.declare(**planted.KEYWORDS, model=model, routes=planted.INT8)
+    record = planted.explained(lab, TUNE).fails("inaccurate")
+    (lab.path / "page.html").write_text(document(Run([record])), encoding="utf-8")
+    browser.get((lab.path / "page.html").as_uri())
+    names = [cell.text for cell in find(browser, ".layers td:last-child")]
+    assert (names[0], len(names), "<b>first</b>" in names) == (planted.name(2), 5, True)
+    culprit, *others = (bar.rect["width"] for bar in find(browser, ".layers .length div"))
+    assert culprit > 10 * max(others)
+    assert len(find(browser, ".layers .bad")) == 1
+    assert 'routes="' in find(browser, "pre")[0].text
     readable(browser)
