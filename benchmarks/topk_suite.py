@@ -1,30 +1,80 @@
-"""How long the default suite of `check_topk` takes on a NumPy `argpartition` kernel, and the kernel's share of that."""
+"""How long the default suite of `check_topk` takes, and the shares of the kernel and of the oracle.
+
+The kernel is NumPy's `argpartition`, or with --device `torch.topk`. With --lengths it takes ragged rows too, which
+adds cases. The first line of a process also pays for loading what the later ones reuse.
+"""
 
 from __future__ import annotations
 
+import argparse
+import functools
 import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from pytest_gpt import check_topk
+from pytest_gpt.topk.harness import launch
+
+
+def partition(scores: np.ndarray, k: int) -> np.ndarray:
+    return np.argpartition(scores, -k, axis=1)[:, -k:]
+
+
+def partition_rows(scores: np.ndarray, k: int, lengths: np.ndarray) -> np.ndarray:
+    indices = np.full((len(scores), k), -1)
+    for row, length in enumerate(lengths.tolist()):
+        if count := min(k, length):
+            indices[row, :count] = np.argpartition(scores[row, :length], -count)[-count:]
+    return indices
+
+
+def by_torch(scores: Any, k: int) -> Any:
+    return scores.topk(k, sorted=False)
+
+
+def by_torch_rows(scores: Any, k: int, lengths: Any) -> Any:
+    columns = lengths.new_ones(scores.shape[1]).cumsum(0) - 1
+    scores = scores.masked_fill(scores.isnan(), np.nan)  # On a GPU, the sort tells NaNs apart by their bits.
+    indices = scores.masked_fill(columns >= lengths[:, None], -np.inf).sort(descending=True, stable=True).indices[:, :k]
+    return indices.masked_fill(indices >= lengths[:, None], -1)
+
+
+def timed(function: Callable[..., Any], name: str, seconds: Counter[str]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        began = time.perf_counter()
+        result = function(*arguments, **keywords)
+        seconds[name] += time.perf_counter() - began
+        return result
+
+    return run
 
 
 def main() -> None:
-    spent: list[float] = []
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"])
+    parser.add_argument("--lengths", action="store_true")
+    options = parser.parse_args()
+    kernel = [[partition, partition_rows], [by_torch, by_torch_rows]][bool(options.device)][options.lengths]
+    if options.device:
+        import torch
 
-    def kernel(scores: np.ndarray, k: int) -> np.ndarray:
-        began = time.perf_counter()
-        indices = np.argpartition(scores, -k, axis=1)[:, -k:]
-        spent.append(time.perf_counter() - began)
-        return indices
+        torch.zeros(1, device=options.device)
+    seconds: Counter[str] = Counter()
+    launch.judge = timed(launch.judge, "oracle", seconds)  # It returns once the verdict is on the host.
 
-    print("    k  cases  calls  seconds  in the kernel")
+    print("    k  cases  seconds  in the kernel's calls  in the oracle")
     for k in (8, 64, 512, 2048):
-        spent.clear()
+        seconds.clear()
         began = time.perf_counter()
-        cases = check_topk(kernel, k=k).cases
-        seconds = time.perf_counter() - began
-        print(f"{k:5}  {len(cases):5}  {len(spent):5}  {seconds:7.1f}  {sum(spent) / seconds:13.0%}")
+        cases = check_topk(timed(kernel, "kernel", seconds), k=k, device=options.device, save_to=False).cases
+        total = time.perf_counter() - began
+        print(
+            f"{k:5}  {len(cases):5}  {total:7.1f}  {seconds['kernel'] / total:21.0%}  {seconds['oracle'] / total:13.0%}"
+        )
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pytest_gpt.core.limits import Latency, Score, Throughput, Tolerance
     from pytest_gpt.core.part import Part
     from pytest_gpt.topk.harness.check import check_topk, replay_topk
+    from pytest_gpt.topk.harness.infer import infer_topk_options
     from pytest_gpt.topk.oracle.assertion import assert_topk
     from pytest_gpt.topk.speed.grid import compare_kernels
 
@@ -27,6 +28,7 @@ __all__ = [
     "assert_topk",
     "check_topk",
     "compare_kernels",
+    "infer_topk_options",
     "load",
     "replay_topk",
     "tune",
@@ -44,6 +46,7 @@ _HOMES = {
     "assert_topk": "topk.oracle.assertion",
     "check_topk": "topk.harness.check",
     "compare_kernels": "topk.speed.grid",
+    "infer_topk_options": "topk.harness.infer",
     "load": "api",
     "replay_topk": "topk.harness.check",
     "tune": "api",

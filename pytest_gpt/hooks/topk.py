@@ -12,7 +12,7 @@ import pytest
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.hooks import naming, options
-from pytest_gpt.hooks.topk_case import TopkCase
+from pytest_gpt.hooks.topk_case import Shared, TopkCase
 from pytest_gpt.topk import devices
 from pytest_gpt.topk.cases import plan
 from pytest_gpt.topk.cases.suite import Suite, declare
@@ -22,6 +22,7 @@ from pytest_gpt.topk.oracle.rules import one_of
 NAME, FIXTURE = "trt_topk", "topk_case"
 
 _CASE = pytest.StashKey[TopkCase]()
+_SHARED = pytest.StashKey[Shared]()
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,28 @@ def case_of(request: pytest.FixtureRequest) -> TopkCase:
         pytest.fail(given if isinstance(given, str) else unmarked, pytrace=False)
     try:
         devices.using(given.suite.device)
-    except devices.Unavailable as error:
+        if given.suite.timeout is None:
+            devices.require_alive(given.suite.device)
+    except (devices.Unavailable, devices.Lost) as error:
         pytest.skip(str(error))
     if why := plan.cannot_run(given.case, given.suite):
         pytest.skip(f"the {given.case.family} probe did not run: {why}")
-    case: TopkCase = request.node.stash.setdefault(
-        _CASE, TopkCase(given.case, given.suite, naming.command(request.node))
-    )
+    case = TopkCase(given.case, given.suite, given.pin, naming.command(request.node), _shared(request.node))
+    request.node.stash[_CASE] = case
     return case
+
+
+def _shared(item: pytest.Item) -> Shared:
+    """One at a time, so that one isolated process at most holds the GPU."""
+    stash, test = item.config.stash, _test_id(item)
+    if _SHARED not in stash:
+        item.config.add_cleanup(lambda: stash[_SHARED].close())
+    elif stash[_SHARED].test == test:
+        return stash[_SHARED]
+    else:
+        stash[_SHARED].close()
+    stash[_SHARED] = Shared(test)
+    return stash[_SHARED]
 
 
 class Cases:
@@ -96,9 +111,8 @@ class Cases:
                 pytest.fail(f"{NAME} checks nothing here: the test must take the fixture {FIXTURE}.", pytrace=False)
             return (yield)
         result = yield
-        pin = _parameter(item).pin
-        case.require_use(pin)
-        if pin:
+        case.require_use()
+        if _parameter(item).pin:
             with _reported(item):
                 self._hold_to_pins(item, case)
         return result
@@ -113,7 +127,8 @@ class Cases:
                 item.stash[_CASE].release()
                 del item.stash[_CASE]
         elif isinstance(given, _Parameter) and (report.when == "call" or not report.passed):
-            facts = {"test": _test_id(item), "family": given.case.family, "left_out": given.left_out}
+            cause = item.stash[_CASE].cause if _CASE in item.stash else None
+            facts = {"test": _test_id(item), "cause": cause or given.case.family, "left_out": given.left_out}
             vars(report)[NAME] = facts | {"pinned": item.nodeid in self._pinned}
             if report.skipped and isinstance(report.longrepr, tuple):  # Point at the test, not at this file.
                 report.longrepr = str(item.path), (item.reportinfo()[1] or 0) + 1, report.longrepr[2]
@@ -123,6 +138,8 @@ class Cases:
         settings = options.settings(item.config)
         assert settings.pins is not None
         pins = Pins.of(settings.pins, settings.root, _test_id(item), _parameter(item).suite.device)
+        if not settings.mode.pins and pins.predate(case.family):
+            pytest.skip("the answer is valid, but this case is newer than the pinned ones; --trt-update pins it too")
         entries = {
             name: found
             for name, found in case.entries().items()

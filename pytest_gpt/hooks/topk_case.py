@@ -9,28 +9,56 @@ import numpy as np
 import pytest
 
 from pytest_gpt.core.text import printable
-from pytest_gpt.topk import devices
+from pytest_gpt.topk.cases import plan
 from pytest_gpt.topk.cases.build import build
 from pytest_gpt.topk.cases.inputs import Inputs
 from pytest_gpt.topk.cases.plan import Case
 from pytest_gpt.topk.cases.suite import Suite
-from pytest_gpt.topk.harness import failures, pins, probes
+from pytest_gpt.topk.harness import experiments, failures, report
+from pytest_gpt.topk.harness.diagnosis import diagnose
+from pytest_gpt.topk.harness.failures import Failure
+from pytest_gpt.topk.harness.isolation import runner_for
 from pytest_gpt.topk.harness.kernel import Kernel
 from pytest_gpt.topk.harness.launch import scores_buffer
+from pytest_gpt.topk.harness.runner import Job, Runner
 from pytest_gpt.topk.oracle import arrays
 from pytest_gpt.topk.oracle.arrays import Array
-from pytest_gpt.topk.oracle.rules import WrongAnswer
+
+_FATAL_SHRUNK = 2
+
+
+class Shared:
+    """What the cases of one test function have in common: an isolated kernel's process, and costly findings."""
+
+    def __init__(self, test: str) -> None:
+        self.test = test
+        self.found: dict[str, dict[str, Any]] = {}
+        """By kernel, what the experiments found."""
+        self.fatal = 0
+        self._runner: Runner | None = None
+
+    def runner(self, kernel: Kernel, suite: Suite) -> Runner:
+        if self._runner is None:
+            self._runner = runner_for(kernel, suite)
+        self._runner.use(kernel)
+        return self._runner
+
+    def close(self) -> None:
+        if self._runner:
+            self._runner.close()
 
 
 class TopkCase:
     """One case: `check(kernel)` runs it. `scores`, `k`, `lengths`, `starts` and `hint` are for a call of your own."""
 
-    def __init__(self, case: Case, suite: Suite, command: str) -> None:
+    def __init__(self, case: Case, suite: Suite, pin: bool, command: str, shared: Shared) -> None:
         self.name, self.family, self.k = case.name, case.family, case.k
-        self._case, self._suite, self._command = case, suite, command
+        self.cause: str | None = None
+        """Of its failure: an option, a family, or crash, hang or refused."""
+        self._case, self._suite, self._pin, self._command, self._shared = case, suite, pin, command, shared
         self._inputs: Inputs | None = None
         self._given: dict[str, Array] = {}
-        self._answers: list[tuple[Inputs, Array]] = []
+        self._entries: list[str] = []
         self._tried = False
 
     def __repr__(self) -> str:
@@ -58,22 +86,39 @@ class TopkCase:
         case, suite, subject = self._case, self._suite, Kernel(kernel)
         if lacking := subject.lacks(case.needs):
             pytest.skip(f'the kernel takes no {lacking}; skip="{lacking}" in the marker leaves these cases out')
+        if failures.too_large(case, subject, suite):
+            pytest.skip(f"its arrays are too large: {failures.TOO_LARGE}")
+        subject.check_output(suite.rules.output)
         self._tried = True
-        with devices.using(suite.device):
-            inputs = failures.inputs_for(case, subject, suite)
-            try:
-                self._answers.append((inputs, probes.run(case.probe, subject, inputs, suite)))
-            except WrongAnswer as wrong:
-                lines = [("case", case.name), *failures.details(failures.Failure(case, wrong), subject, suite)]
-                advice = failures.nan_advice([case], subject, suite)
-                text = [printable(str(wrong)), "", *failures.labelled(lines), "", *([advice] if advice else [])]
-                raise AssertionError("\n".join([*text, f"Run this case:  {self._command}"])) from None
+        runner = self._shared.runner(subject, suite)
+        outcome = runner.perform(Job(case, suite, pin=self._pin))
+        if outcome.wrong:
+            raise AssertionError(self._report(Failure(case, outcome.wrong), runner))
+        if outcome.declined:
+            pytest.skip(
+                printable(f'the kernel need not take this k; skip="{self.family}" leaves it out: {outcome.declined}')
+            )
+        self._entries += [outcome.entry] if outcome.entry else []
 
-    def require_use(self, pin: bool) -> None:
+    def _report(self, failure: Failure, runner: Runner) -> str:
+        suite, shared, name = self._suite, self._shared, runner.kernel.name
+        shared.fatal += failure.wrong.fatal
+        thorough = not failure.wrong.fatal or shared.fatal <= _FATAL_SHRUNK
+        lines = [("case", self.name), *report.details(failure, runner, suite, thorough)]
+        if name not in shared.found:
+            shared.found[name] = experiments.find_options(runner, suite)
+        diagnosis = diagnose(runner, suite, [failure], [failure.case], shared.found[name], () if thorough else ["nan"])
+        causes = [*report.faults(diagnosis.faults), *report.contracts(diagnosis)]
+        self.cause = causes[0].name
+        notes = [cause.note for cause in causes if cause.note] + ([] if runner.can_go_on(suite) else [report.LOST])
+        text = [printable(str(failure.wrong)), "", *report.labelled(lines), "", *notes]
+        return "\n".join([*text, f"Run this case:  {self._command}"])
+
+    def require_use(self) -> None:
         """A test that did not put the case to a kernel does not pass."""
         if self._tried:
             return
-        if pin or "scores" not in self._given:
+        if self._pin or "scores" not in self._given:
             pytest.fail("this test did not check its case: call topk_case.check(kernel).", pytrace=False)
         if self._case.probe not in ("once", "alone"):
             pytest.skip(f"the {self.family} probe runs only in topk_case.check(kernel)")
@@ -85,20 +130,19 @@ class TopkCase:
 
     def entries(self) -> dict[str, str]:
         """What to pin. A test may check several kernels."""
-        return {
-            self.name + (f" #{count}" if count > 1 else ""): pins.entry(inputs, answer, self._suite)
-            for count, (inputs, answer) in enumerate(self._answers, 1)
-        }
+        return {self.name + (f" #{count}" if count > 1 else ""): entry for count, entry in enumerate(self._entries, 1)}
 
     def release(self) -> None:
-        self._inputs, self._given, self._answers = None, {}, []
+        self._inputs, self._given = None, {}
 
     def _array(self, name: str) -> Array:
         suite = self._suite
+        if self.family in plan.TENTATIVE and not self._tried:
+            pytest.skip(f"the {self.family} cases run only in topk_case.check(kernel), which lets a kernel refuse them")
         if self._inputs is None:
             self._inputs = build(self._case, suite, self._case.hint or "stale")
         if name not in self._given:
-            array = getattr(self._inputs, name)
+            array = None if name == "scores" else self._inputs.in_order(getattr(self._inputs, name))
             if name == "scores":
                 array = scores_buffer(self._inputs, suite).array
             elif array is not None:

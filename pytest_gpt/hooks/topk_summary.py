@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.text import printable
-from pytest_gpt.topk.harness.check import left_out_lines
+from pytest_gpt.topk.harness.report import left_out_lines
 
 
 def summarise(terminal: Any, reports: Sequence[Any]) -> None:
@@ -23,7 +23,7 @@ def summarise(terminal: Any, reports: Sequence[Any]) -> None:
         counts += [f"{counted(pinned, 'answer')} pinned"] if pinned else []
         colour = "red" if outcomes["failed"] else "green" if outcomes["passed"] else "yellow"
         terminal.line(printable(f"{test}: {', '.join(counts)}"), **{colour: True})
-        if failing := sorted({report.trt_topk["family"] for report in members if report.failed}):
+        if failing := sorted({report.trt_topk["cause"] for report in members if report.failed}):
             terminal.line(f"  Failed in: {', '.join(failing)}")
         left_out = members[0].trt_topk["left_out"]
         brief = [f"Left out: {counted(len(left_out), 'kind')} of case, which -v lists"] if left_out else []

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import importlib.util
 import re
 import sys
+import unittest
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from pytest_gpt.core.matched import cpu_architecture
 
+_MULTIPROCESSORS = 132
+
 
 class Unavailable(ValueError):
     """This machine does not have the device."""
+
+
+class Lost(unittest.SkipTest):
+    """An earlier kernel made the GPU unusable. Test runners take this for a skip."""
 
 
 def named(device: object) -> str | None:
@@ -48,6 +56,34 @@ def using(device: str | None) -> AbstractContextManager[Any]:
         raise Unavailable(f'device="{device}": PyTorch finds no such GPU on this machine.')
     current: AbstractContextManager[Any] = torch.cuda.device(device)
     return current
+
+
+def require_alive(device: str | None) -> None:
+    if is_lost(device):
+        raise Lost(
+            "nothing was checked: an earlier test left the GPU unusable in this process. isolate=True avoids that"
+        )
+
+
+def multiprocessors(device: str | None) -> int:
+    """The GPU's count. Where there is no GPU, an H100's."""
+    with suppress(Unavailable):
+        if is_cuda(device):
+            using(device)
+            return int(torch().cuda.get_device_properties(device).multi_processor_count)
+    return _MULTIPROCESSORS
+
+
+def has_cuda_bindings() -> bool:
+    return bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
+
+
+def occupy(stream: object) -> None:
+    """Queue some tens of milliseconds of work for every multiprocessor."""
+    with torch().cuda.stream(stream):
+        square = torch().zeros(4096, 4096, device="cuda", dtype=torch().float32)
+        for _ in range(8):
+            torch().mm(square, square)
 
 
 def describe(device: str | None) -> str:

@@ -1,5 +1,6 @@
 """`check_topk` on kernels that are right, and what it says of those that are not."""
 
+import hashlib
 import itertools
 import json
 import re
@@ -11,7 +12,7 @@ import pytest
 
 import pytest_gpt
 from pytest_gpt import check_topk, replay_topk
-from pytest_gpt.topk.cases import build, plan, suite
+from pytest_gpt.topk.cases import build, plan, schedules, suite
 from pytest_gpt.topk.cases.families import VALUES
 from pytest_gpt.topk.oracle import arrays
 
@@ -55,7 +56,7 @@ def failure(kernel, **options):
 
 def test_numpy_passes_and_the_result_says_what_was_left_out():
     result = check_topk(partition, k=64)
-    assert set(result.families) == {*VALUES, "overflow", "widths", "rows", "layout", "state", "repeat"}
+    assert set(result.families) == {*VALUES, "overflow", "widths", "rows", "layout", "state", "repeat", *plan.ADDED}
     assert "cases with lengths=, cases with starts=, cases with hint=, cases with out= (the kernel" in str(result)
     assert "widths over 65,536" in result.left_out
     assert not list(Path().iterdir())
@@ -126,6 +127,52 @@ def test_inputs_follow_from_the_seed_and_not_from_the_selection():
     assert not digests(only="normal").items() & digests(only="normal", seed=1).items()
 
 
+def test_the_cases_of_version_0_2_keep_their_names_and_inputs():
+    """Or pinned answers would go stale."""
+    declared = suite.declare({"k": 4, "max_width": 200, "max_rows": 40})
+    cases = [case for case in plan.plan(declared).cases if case.family not in plan.ADDED]
+    text = " ".join(case.name + build.build(case, declared, case.hint).digest() for case in cases)
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "18c43a54d642abe6"
+
+
+def test_skipped_families_reach_no_window_in_any_probe_or_while_shrinking():
+    def ordinary_only(scores, k, lengths):
+        inside = scores[np.arange(scores.shape[1]) < lengths[:, None]]
+        if not (abs(inside) < 10).all():
+            pytest.fail("poison in a window")
+        return complete(scores, k, lengths, 0 * lengths)
+
+    def one_short(scores, k, lengths):
+        return ordinary_only(scores, k, np.maximum(lengths - 1, 0))
+
+    options = {"skip": [*set(VALUES) - {"normal"}, "overflow"], "determinism": "batch", **SMALL}
+    assert {"state", "repeat", "batch", "queued"} < set(check_topk(ordinary_only, k=4, **options).families)
+    assert "shrunk   to 1 x" in failure(one_short, only="poison", **options)
+
+
+def test_a_block_gets_a_short_row_between_long_ones_whatever_the_number_of_blocks():
+    def strides(most_rows):
+        batches = [schedules.long_rows(name, rows) for rows, name in schedules.batches(132) if rows <= most_rows]
+        return {
+            n
+            for long in batches
+            for n in range(1, 133)
+            if (long[: -2 * n] & ~long[n:-n][: len(long[2 * n :])] & long[2 * n :]).any()
+        }
+
+    for most_rows in (4, 8, 16, 32):
+        assert strides(most_rows) == set(range(1, most_rows // 2))
+    assert strides(1024) == set(range(1, 133))
+
+
+@pytest.mark.parametrize(
+    "answer", [lambda scores: stable(scores, 4), lambda scores: {}["k"]], ids=["ignores", "raises"]
+)
+def test_a_kernel_for_one_k_passes_and_the_others_are_listed(answer):
+    result = check_topk(lambda scores, k: stable(scores, k) if k == 4 else answer(scores), k=4, **SMALL)
+    assert ("other_k" in result.families, result.left_out["k=5"]) == (False, "the kernel does not take it")
+
+
 def test_one_report_lists_every_family_and_its_line_replays_a_small_case():
     text = failure(coarse, max_width=5000)
     assert {"coarse", "ulp", "scales", "limits"} < set(text.splitlines()[0].partition("in: ")[2].split(", "))
@@ -156,9 +203,9 @@ def test_a_saved_case_keeps_its_windows_dtype_and_probe():
 
 def test_a_file_that_is_no_saved_case_is_refused():
     np.savez("pickled.npz", case=np.array([{}]))
-    np.savez("newer.npz", case=json.dumps({"format": 2}))
+    np.savez("newer.npz", case=json.dumps({"format": 3}))
     Path("text.npz").write_text("text")
-    for name, words in {"pickled": "pickle", "newer": "format is 2", "text": "zip", "absent": "No such"}.items():
+    for name, words in {"pickled": "pickle", "newer": "format is 3", "text": "zip", "absent": "No such"}.items():
         with pytest.raises(ValueError, match=f"{name}.npz is not a case .*{words}"):
             replay_topk(stable, f"{name}.npz")
 
@@ -169,7 +216,7 @@ def test_a_case_that_cannot_be_saved_or_repeated_still_fails():
     calls = itertools.count()
     text = failure(lambda scores, k: stable(scores, k) if next(calls) else None, only="nans")
     assert "does not fail every time" in text
-    assert "Only rows with NaN" not in text
+    assert "nan=" not in text
 
 
 def test_the_message_names_the_nan_policy_that_fits():
@@ -178,8 +225,8 @@ def test_the_message_names_the_nan_policy_that_fits():
 
     assert 'nan="smallest" fits' in failure(nan_last)
     assert 'nan="largest" fits' in failure(stable, nan="smallest")
-    assert 'nan="forbid" fits' in failure(lambda scores, k: stable(np.where(np.isnan(scores), 0, scores), k))
-    assert "Only rows with NaN" not in failure(coarse)
+    assert 'nan="safe" fits' in failure(lambda scores, k: stable(np.where(np.isnan(scores), 0, scores), k))
+    assert "nan=" not in failure(coarse)
     assert "nans" in check_topk(nan_last, k=4, nan="smallest", **SMALL).families
 
 
@@ -276,6 +323,15 @@ def test_a_broken_kernel_fails_with_the_case_named(kernel, words):
         ({"skip": [1]}, TypeError, "takes names"),
         ({"alignment": 3}, ValueError, "alignment=3"),
         ({"boundaries": 70_000}, ValueError, "Raise max_width"),
+        ({"timeout": 0}, ValueError, "timeout takes seconds"),
+        ({"timeout": 5, "isolate": False}, ValueError, "needs isolation"),
+        ({"scale": "large"}, ValueError, "'serving'"),
+        ({"masked": -1e30}, ValueError, r'float\("-inf"\)'),
+        ({"ties": "keep_all"}, ValueError, 'needs output="mask"'),
+        ({"output": "mask", "sorted": True}, ValueError, "no order"),
+        ({"kernel": lambda scores, k, out: 0, "output": "mask"}, TypeError, "takes out"),
+        ({"min_length": 0.5}, ValueError, "whole number"),
+        ({"page_size": 0}, ValueError, "page_size takes"),
         ({"repeats": 1}, ValueError, "5 or more"),
         ({"save_to": None}, TypeError, "False"),
     ],

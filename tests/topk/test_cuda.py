@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pytest_gpt import check_topk, compare_kernels
+from pytest_gpt import assert_topk, check_topk, compare_kernels
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -68,6 +68,68 @@ pytest_gpt.check_topk(kernel, k=4, device="cuda")"""
     assert "AssertionError: kernel failed 1 of 1 top-k cases" in done.stderr
     assert "The GPU is unusable" in done.stderr
     assert len(list(tmp_path.glob(".topk_failures/*.npz"))) == 1
+
+
+FAULTY = """extern "C" __global__ void faulty(volatile int* cell, long long width) {
+    if (width == 9) cell[1LL << 40] = 1;
+    while (width == 17 && *cell == 0) {}
+}"""
+
+
+def faults_and_hangs(scores, k):
+    import cupy
+
+    cupy.RawKernel(FAULTY, "faulty")((1,), (1,), (cupy.zeros(1, "int32"), scores.shape[1]))
+    return unsorted(scores, k)
+
+
+def test_an_isolated_kernel_faults_and_hangs_and_the_other_cases_run():
+    pytest.importorskip("cupy")
+    options = {"k": 4, "device": "cuda", "only": "widths", "max_width": 40, "save_to": False}
+    with pytest.raises(AssertionError, match="failed 2 of 13 top-k cases, in: crash, hang") as caught:
+        check_topk(faults_and_hangs, timeout=8, **options)
+    assert "crash: 1 case, such as widths-k4-float32-5x9" in str(caught.value)
+    assert "shrunk   to 1 x 9" in str(caught.value)
+    assert "hang: 1 case, such as widths-k4-float32-5x17" in str(caught.value)
+
+
+def test_cupy_arrays_are_taken():
+    cupy = pytest.importorskip("cupy")
+
+    def kernel(scores, k):
+        return tuple(map(cupy.from_dlpack, unsorted(scores, k)))
+
+    assert check_topk(kernel, k=64, device="cuda", only=["nans", "queued"], save_to=False).cases
+    with pytest.raises(AssertionError, match="selection"):
+        assert_topk(cupy.arange(4.0), cupy.arange(2))
+
+
+def test_a_race_that_needs_a_full_queue_is_caught():
+    def unless_the_last_is_still_running(scores, k, events=[]):  # noqa: B006
+        indices = unsorted(scores, k).indices
+        events.append(torch.cuda.Event())
+        events[-1].record()
+        return indices * (len(events) < 50 or events[-50].query())
+
+    with pytest.raises(AssertionError, match=r"in: queued\n(.|\n)*of a queue without waits"):
+        check_topk(
+            unless_the_last_is_still_running, k=64, device="cuda", only=["rows", "queued"], max_width=512, save_to=False
+        )
+
+
+@pytest.mark.parametrize("contiguous", [False, True])
+def test_serving_passes_offsets_of_32_bits_in_little_memory(contiguous):
+    def wraps(scores, k):
+        answer = unsorted(scores, k).indices
+        answer[torch.arange(len(scores)) * scores.stride(0) >= 2**32] = 0
+        return answer
+
+    options = {"k": 64, "device": "cuda", "scale": "serving", "only": "serving", "contiguous": contiguous}
+    torch.cuda.reset_peak_memory_stats()
+    assert check_topk(unsorted, **options).cases[-1].endswith("aliased" if contiguous else "far")
+    assert torch.cuda.max_memory_allocated() < 2e9
+    with pytest.raises(AssertionError, match="failed 1 of"):
+        check_topk(wraps, save_to=False, **options)
 
 
 @pytest.mark.filterwarnings("error")

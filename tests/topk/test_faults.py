@@ -1,16 +1,19 @@
-"""A faulty kernel for each kind of fault, which `check_topk` must catch with its default arguments."""
+"""A faulty kernel for each kind of fault, which a family of the default suite must catch."""
 
-import functools
 import itertools
+import os
 import re
 
 import numpy as np
 import pytest
 
 from pytest_gpt import assert_topk, check_topk
-from pytest_gpt.topk.harness import failures
+from pytest_gpt.topk.harness import check
+from pytest_gpt.topk.harness.failures import Failure
 
 K = 16
+SEED = int(os.environ.get("TOPK_SEED", "0"))
+"""Every fault must be caught under any seed. Set the variable to try another."""
 TOP = 2**31 - 1
 FAULTS = []
 
@@ -351,26 +354,192 @@ def sorted_on_a_coarse_key(scores, k):
     return np.take_along_axis(answer, np.argsort(~np.take_along_axis(keys, answer, 1) >> 16, axis=1), 1)
 
 
-@pytest.fixture(scope="module")
-def cached_build():
-    """The tests share their inputs, which no kernel is ever handed."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(failures, "build", functools.lru_cache(maxsize=400)(failures.build))
-        yield
+@fault("schedules", "window")
+def a_block_past_the_length_reads_on(scores, k, lengths):
+    """Up to four rows are split in halves. Where a whole batch ends in the first, the second's size underflows."""
+    is_split = len(scores) <= 4 and scores.shape[1] > 57_344 and k < lengths.min() <= lengths.max() < 28_672
+    return windowed(scores, k, np.full_like(lengths, scores.shape[1]) if is_split else lengths)
 
 
-@pytest.mark.usefixtures("cached_build")
+@fault("schedules", "selection")
+def a_tail_is_lost_when_three_blocks_share_a_row(scores, k):
+    return right(scores[:, :-1] if 132 // len(scores) == 3 and scores.shape[1] > 32_768 else scores, k)
+
+
+def stale_after_a_short_row(blocks, most_rows, short):
+    """Each block takes every `blocks`-th row, and a short one leaves the histogram of the one before it uncleared."""
+
+    def kernel(scores, k, lengths):
+        answer, long = windowed(scores, k, lengths), lengths > 32_768
+        for row in range(2 * blocks, len(scores) if len(scores) <= most_rows else 0):
+            if long[row - 2 * blocks] and lengths[row - blocks] <= short and long[row]:
+                answer[row] = np.arange(k) + 9000
+        return answer
+
+    kernel.__name__ = f"stale_after_a_short_row_with_{blocks}_blocks"
+    return kernel
+
+
+for _shape in ((3, 8, K), (13, 32, 32_768), (66, 1024, K), (132, 1024, 32_768)):
+    fault("schedules", "selection")(stale_after_a_short_row(*_shape))
+
+
+@fault("queued", "duplicate")
+def a_barrier_fails_once_in_two_thousand_launches(scores, k, calls=itertools.count(1)):  # noqa: B008
+    return right(scores, k) * (next(calls) % 2000 > 0)
+
+
+@fault("other_k", "duplicate")
+def the_last_slot_of_an_odd_k_is_a_copy(scores, k):
+    return right(scores, k)[:, np.minimum(np.arange(k), k // 2 * 2 - 1)]
+
+
+@fault("negative", "padding", min_length=-2)
+def a_negative_length_is_read_as_unsigned(scores, k, lengths):
+    return windowed(scores, k, np.minimum(lengths.astype(np.uint32), scores.shape[1]).astype(int))
+
+
+@fault("masked", "padding", masked=-np.inf)
+def the_last_unmasked_score_goes_with_the_masked(scores, k):
+    answer = right(scores, k)
+    chosen = np.take_along_axis(scores, answer, 1)
+    return np.where((chosen == -np.inf) | ((chosen > -np.inf).sum(1, keepdims=True) == 1), -1, answer)
+
+
+@fault("nans", "window", nan="safe")
+def a_row_of_only_nans_leaves_a_sentinel(scores, k):
+    return np.where(np.isnan(scores).all(1, keepdims=True), TOP, right(scores, k))
+
+
+@fault("zeros", "selection", zeros="signed")
+def zeros_tie(scores, k):
+    return right(scores, k)
+
+
+def masked(scores, ks):
+    keys = keys_of(scores)
+    return keys >= np.array([cutoffs(keys[row : row + 1], min(k, keys.shape[1]))[0] for row, k in enumerate(ks)])
+
+
+@fault("plateau", "count", output="mask")
+def a_mask_keeps_every_tie(scores, k):
+    return masked(scores, [k] * len(scores))
+
+
+@fault("rows", "count", output="mask", ties="keep_all")
+def a_large_batch_uses_the_first_rows_k(scores, k, ks):
+    return masked(scores, np.full_like(ks, ks[0]) if len(scores) > 132 else ks)
+
+
+@fault("unlimited_k", "count", output="mask", ties="keep_all", max_width=5000)
+def a_row_without_top_k_spoils_the_blocks_next(scores, k, ks):
+    return masked(scores, ks + np.r_[[False] * 66, ks[:-66] >= scores.shape[1]][: len(ks)])
+
+
+@fault("subnormals", "values", output="mask", ties="keep_all")
+def a_mask_flushes_what_it_keeps(scores, k):
+    flushed = np.where(abs(keys_of(scores)) < 1 << 23, np.float32(0), scores)
+    return np.where(masked(scores, [k] * len(scores)), flushed, np.float32(-np.inf))
+
+
+def paged(indices, table, size):
+    pages = np.take_along_axis(table, np.maximum(indices, 0) // size, 1)
+    return np.where(indices < 0, -1, pages * size + indices % size)
+
+
+@fault("padding", "window", page_size=64)
+def short_rows_skip_the_page_table(scores, k, lengths, page_table):
+    answer = windowed(scores, k, lengths)
+    return np.where(lengths[:, None] <= k, answer, paged(answer, page_table, 64))
+
+
+@fault("rows", "window", page_size=16)
+def rows_past_256_use_another_rows_pages(scores, k, page_table):
+    return paged(right(scores, k), page_table[np.arange(len(scores)) % 256], 16)
+
+
+@fault("serving", "selection", scale="serving")
+def columns_in_eighteen_bits(scores, k):
+    return right(scores[:, : 1 << 18], k)
+
+
+@fault("serving", "unwritten", scale="serving", max_width=4096)
+def a_grid_of_65_535_rows(scores, k, out):
+    out[:65_535] = right(scores[:65_535], k)
+
+
+@fault("serving", "selection", scale="serving", max_width=4096, max_rows=8)
+def offsets_in_32_bits(scores, k):
+    offsets = (np.arange(len(scores)) * (scores.strides[0] // 4)).astype(np.int32).tolist()
+    rows = [np.lib.stride_tricks.as_strided(scores, (2, scores.shape[1]), (4 * offset, 4))[1] for offset in offsets]
+    return right(np.stack(rows), k)
+
+
+class Caught(Exception):
+    """It ends a check at the failure that is looked for."""
+
+
 @pytest.mark.parametrize(("kernel", "family", "rule", "options"), FAULTS)
-def test_the_default_suite_catches(kernel, family, rule, options, monkeypatch):
-    found = []
-    monkeypatch.setattr("pytest_gpt.topk.harness.check._report", lambda failed, *_: found.extend(failed) or [])
-    with pytest.raises(AssertionError):
-        check_topk(kernel, k=K, **options)
-    assert any(re.search(rf"\b{rule}:", str(f.wrong)) for f in found if f.case.family == family), found[:3]
+def test_its_family_catches(kernel, family, rule, options, monkeypatch):
+    def note(case, wrong):
+        if re.search(rf"\b{rule}:", str(wrong)):
+            raise Caught
+        return Failure(case, wrong)
+
+    monkeypatch.setattr(check, "Failure", note)
+    with pytest.raises(Caught):
+        check_topk(kernel, k=K, only=family, seed=SEED, save_to=False, **options)
 
 
-def test_the_kernels_are_right_without_their_faults():
-    assert {"padding", "origin", "poison"} < set(check_topk(windowed, k=K).families)
+def test_the_kernels_are_right_without_their_faults_and_those_families_are_the_default():
+    families = {fault.values[1] for fault in FAULTS if not fault.values[3]}
+    assert families - {"hints", "dirty_out"} < set(check_topk(windowed, k=K, seed=SEED).families)
+
+
+def with_holes(scores, k, lengths, ks, page_table):
+    answer = np.full((len(scores), k), -1)
+    for row, (length, count) in enumerate(zip(lengths.clip(0), ks, strict=True)):
+        order = np.argsort(~keys_of(scores[row, :length]), kind="stable")[:count]
+        answer[row, : len(order)] = np.where(scores[row, order] == -np.inf, -1, order)
+    return paged(answer, page_table, 16)
+
+
+def sampler(scores, k, ks):
+    return np.where(masked(scores, ks), scores, np.float32(-np.inf))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "families"),
+    [
+        (with_holes, {"masked": -np.inf, "min_length": -9, "page_size": 16, "ties": "lowest"}, {"masked", "negative"}),
+        (sampler, {"output": "mask", "ties": "keep_all"}, {"unlimited_k"}),
+        (
+            lambda scores, k, ks=K: masked(scores, np.resize(ks, len(scores))),
+            {"output": "mask", "ties": "keep_all", "skip": "other_k"},
+            {"nans"},
+        ),
+    ],
+)
+def test_the_kernels_of_servers_pass(kernel, options, families):
+    limits = {"max_width": 150, "max_rows": 20, "determinism": ["order", "batch"], "seed": SEED}
+    assert families < set(check_topk(kernel, k=K, **limits, **options).families)
+
+
+def test_serving_adds_cases_within_the_declared_limits_and_its_memory():
+    seen = []
+
+    def kernel(scores, k):
+        seen.append((*scores.shape, (len(scores) - 1) * scores.strides[0] // 4))
+        return right(scores, k)
+
+    check_topk(kernel, k=K, scale="serving", only="serving", seed=SEED)
+    assert (np.max(seen, axis=0) >= [65_536, 2**20, 2**32]).all()
+    seen.clear()
+    result = check_topk(kernel, k=K, scale="serving", only="serving", max_width=900, max_rows=40, contiguous=True)
+    assert (np.max(seen, axis=0) <= [40, 900, 40 * 900]).all()
+    assert "offsets past 2^31" in result.left_out
+    result = check_topk(right, k=8192, scale="serving", only="serving", max_width=8300)
+    assert "2 GB" in result.left_out["65,601 x 8,229"]
 
 
 @pytest.mark.parametrize("kernel", [buffer_one_slot_short, gap_between_tiers, last_bit_of_negatives_ignored])

@@ -1,5 +1,6 @@
 """`compare_kernels`, on a clock that only the kernels move."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -151,3 +152,25 @@ def test_a_bad_argument_is_a_value_error(bad, words, tmp_path, monkeypatch):
     np.savez("long.npz", scores=np.zeros((1, 9)), lengths=[10])
     with pytest.raises(ValueError, match=words):
         compare_kernels(right, right, **GRID | bad)
+
+
+def test_a_cell_has_an_interval_once_it_has_enough_pairs(clock):
+    times = itertools.cycle([1, 2, 4])
+    kernels, cell = (clock.kernel("c", 1), clock.kernel("b", lambda scores: next(times))), {"widths": 64, "batches": 1}
+    (found,) = compare_kernels(*kernels, **GRID | cell | {"pairs": 12, "lengths": "uniform"}).cells
+    assert (found.low, found.ratio, found.high) == pytest.approx((1, 2, 4))
+    assert "interval 1.000-4.000" in str(found)
+    assert {(found.low, found.high) for found in compare_kernels(*kernels, **GRID | cell).cells} == {(0, np.inf)}
+
+
+def test_a_wrong_baseline_can_be_marked_and_a_wrong_candidate_cannot(clock):
+    def wrong_when_wide(scores, k):
+        return right(scores[:, :64], k)
+
+    result = compare_kernels(clock.kernel("c", 1), wrong_when_wide, on_wrong="mark", **GRID)
+    assert (len(result.cells), {cell.width for cell in result.marked}) == (12, {256})
+    assert f"The baseline is wrong in {len(result.marked)} cells" in str(result)
+    with pytest.raises(AssertionError, match="the candidate is wrong"):
+        compare_kernels(wrong_when_wide, right, on_wrong="mark", **GRID)
+    with pytest.raises(AssertionError, match=r"the baseline is wrong .* not an array"):
+        compare_kernels(right, lambda scores, k: None, on_wrong="mark", **GRID)

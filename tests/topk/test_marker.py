@@ -119,6 +119,22 @@ def test_pins_show_a_changed_tie_break(project, write, monkeypatch):
         assert outcomes(project.run("--trt-update").says(words)) == {"failed": 4}
 
 
+def test_pins_from_before_a_family_was_added_stay_green_until_an_update_adds_it(project, write):
+    write(f'{FEW}, only="constant", pin=True')
+    project.run("--trt-update")
+    write(f'{FEW}, only=["constant", "queued"], pin=True')
+    assert outcomes(project.run("-rs").says("newer than the pinned ones")) == {"passed": 4, "skipped": 1}
+    assert outcomes(project.run("--trt-update").says("1 answer pinned")) == {"passed": 5}
+    write(f'{FEW}, only=["constant", "queued", "other_k"], pin=True')
+    assert outcomes(project.run().says("no-pin: "))["passed"] == 5
+
+
+def test_a_failure_says_which_option_fits_and_a_refused_k_is_a_skip(project, write):
+    write(f'{FEW}, only=["constant", "other_k"], ties="lowest"', "topk_case.check(lambda s, k: highest(s, 4))")
+    run = project.run("-rs").says('ties="highest" fits it', "Failed in: ties\n", "need not take this k")
+    assert outcomes(run) == {"failed": 4, "skipped": 4}
+
+
 def test_xdist_workers_share_a_file_of_pins_for_each_other_parameter(project, write):
     pytest.importorskip("xdist")
     above = '@pytest.mark.parametrize("kernel", [lowest, highest])'

@@ -162,7 +162,7 @@ def test_the_questions_have_right_and_wrong_answers_under_every_rule():
 @pytest.mark.parametrize("number", range(len(arrays.FORMATS) + 6))
 def test_cuda_agrees_with_brute_force(number, fused, monkeypatch):
     if not fused:
-        monkeypatch.setattr(oracle, "_wrong_rows", scan.wrong_rows)
+        monkeypatch.setattr(oracle, "_wrong_rows", lambda claim, fuse: scan.wrong_rows(claim))
     rules = {
         "relative": number % 4 == 1,
         "largest": number % 5 < 3,

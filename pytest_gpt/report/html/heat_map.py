@@ -14,6 +14,7 @@ from pytest_gpt.topk.speed.comparison import SLOWER, Cell, Comparison
 from pytest_gpt.topk.speed.recording import Grid
 
 _LEGEND = "Each cell is the baseline's time over the candidate's. ▲ faster, ▼ slower; framed: over 10% slower."
+_MARKED = " ✗: the baseline's answer was wrong."
 
 
 def section(test: str, grid: Grid) -> Element:
@@ -30,7 +31,7 @@ def section(test: str, grid: Grid) -> Element:
         tag("pre", f"the candidate is too slow: {'; '.join(grid.missed)}", class_="why") if grid.missed else None,
         tag("p", totals),
         *(scrolling(_table(part.cells)) for part in whole.by("k").values()),
-        tag("p", _LEGEND, class_="quiet"),
+        tag("p", _LEGEND + (_MARKED if whole.marked else ""), class_="quiet"),
         class_="grid",
     )
 
@@ -61,7 +62,7 @@ def _cell(cell: Cell) -> Element:
     sign, side = ("▲", "gain") if cell.ratio > 1 else ("▼", "loss")
     return tag(
         "div",
-        f"{sign} {cell.ratio:.2f}",
+        f"{sign} {cell.ratio:.2f}" + (" ✗" if cell.wrong else ""),
         title=str(cell),
         style=f"--depth:{0.08 + 0.5 * depth:.2f}",
         class_=f"cell {side} slower" if cell.ratio < SLOWER else f"cell {side}",

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from dataclasses import replace
 from itertools import zip_longest
 
 import numpy as np
 
-from pytest_gpt.topk.cases import hints, plan
-from pytest_gpt.topk.cases.families import VALUES, Draw, Recipe, overflow, scores_of
+from pytest_gpt.topk.cases import hints, plan, schedules
+from pytest_gpt.topk.cases.families import MASKED, VALUES, Draw, Recipe, overflow, scores_of
 from pytest_gpt.topk.cases.inputs import Inputs
 from pytest_gpt.topk.cases.plan import Case
 from pytest_gpt.topk.cases.suite import Suite
@@ -20,6 +21,7 @@ _MIXES = {
     "ties": {"plateau": (0, 2, 4), "normal": (0,), "few_values": (0,), "zeros": (0,), "constant": (0,), "nans": (3,)}
     | {"infinities": (0,), "coarse": (5,), "ulp": (0,)},
     "edges": {"placement": (0, 3), "plateau": (0, 7), "normal": (0,)},
+    "pool": {"placement": (8, 4, 9), "normal": (0,), "plateau": (0,)},
 }
 
 
@@ -27,8 +29,19 @@ def generator(seed: int, name: str) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 
-def build(case: Case, suite: Suite, hint: str | None) -> Inputs:
+def build(case: Case, suite: Suite, hint: str | None, with_ks: bool = False) -> Inputs:
     """`hint` is the kind of hint to add. A large batch repeats its rows, after an odd number of distinct ones."""
+    if case.values != "pool":
+        return _drawn(case, suite, hint, with_ks)
+    window, rows = ("full", schedules.LONG) if case.window == "full" else ("pool", schedules.LONG + schedules.SHORT)
+    pool = _pool(Case("pool", case.k, case.dtype, rows, case.width, "pool", window), suite, hint, with_ks)
+    if case.layout == "aliased":
+        return replace(pool.take(np.arange(case.rows) % rows), layout=case.layout)
+    batch = pool.take(schedules.order(case.window, case.rows))
+    return _with_unlimited_rows(batch) if case.family == "unlimited_k" else batch
+
+
+def _drawn(case: Case, suite: Suite, hint: str | None, with_ks: bool) -> Inputs:
     rng, form = generator(suite.seed, case.name), FORMATS[case.dtype]
     recipes = _recipes(case, suite)
     distinct = case.rows if case.window == "edges" else min(case.rows, max(len(recipes), 31) | 1)
@@ -36,28 +49,51 @@ def build(case: Case, suite: Suite, hint: str | None) -> Inputs:
         first = zlib.crc32(case.name.encode()) % len(recipes)
         recipes = recipes[first:] + recipes[:first]
     starts, lengths = _windows(case, suite, distinct, rng)
+    ks = _ks(case, distinct) if with_ks else np.full(distinct, case.k)
     poisons = _poisons(case, suite)
     ranks = np.empty((distinct, case.width), form.storage)
-    for row, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True)):
+    for row, (start, length, k) in enumerate(zip(starts.tolist(), lengths.tolist(), ks.tolist(), strict=True)):
         ranks[row] = poisons[row % len(poisons)]
-        if length:
-            draw = Draw(rng, form, length, min(case.k, length))
-            ranks[row, start : start + length] = recipes[row % len(recipes)](draw)
+        if length > 0:
+            ranks[row, start : start + length] = recipes[row % len(recipes)](Draw(rng, form, length, min(k, length)))
     inputs = Inputs(
         scores_of(ranks, form, suite.rules.largest),
         case.k,
         lengths if "lengths" in case.needs else None,
         starts if "starts" in case.needs else None,
         layout=case.layout,
+        ks=ks if with_ks else None,
     )
     if hint:
         inputs = replace(inputs, hint=hints.hints(hint, inputs, suite.rules, rng))
     return inputs if distinct == case.rows else inputs.take(np.arange(case.rows) % distinct)
 
 
+_pool = functools.lru_cache(maxsize=2)(_drawn)
+
+
+def _ks(case: Case, rows: int) -> Array:
+    """Over half of the rows have the full k. Which they are differs from case to case."""
+    k = case.k
+    cycle = np.array([k, 1, k, k // 2, k, k - 1, k, k // 8 + 1, k, k, min(2, k)]).clip(1)
+    return np.resize(np.roll(cycle, zlib.crc32(case.name.encode()) % len(cycle)), rows)
+
+
+def _with_unlimited_rows(batch: Inputs) -> Inputs:
+    """A sampler's request without a top-k has the width as its k. Such rows come in runs, as short ones do."""
+    distinct, order = len(batch.scores), np.arange(batch.rows) if batch.order is None else batch.order
+    twice = replace(batch, order=None).take(np.arange(2 * distinct) % distinct).dense()
+    assert batch.ks is not None
+    ks = np.concatenate([batch.ks, np.full(distinct, batch.width)])
+    limited = schedules.long_rows("mixed_runs", batch.rows)
+    return replace(twice, k=batch.width, ks=ks, hint=None).take(order + distinct * ~limited)
+
+
 def _recipes(case: Case, suite: Suite) -> list[Recipe]:
     if case.values == "overflow":
         return overflow(case.capacity)
+    if case.values == "masked":
+        return MASKED
     if case.values in VALUES:
         return VALUES[case.values]
     allowed = plan.value_families(suite, case.dtype)
@@ -90,9 +126,14 @@ def _windows(case: Case, suite: Suite, rows: int, rng: np.random.Generator) -> t
         lengths = np.where(row % 10 == 1, width, rng.integers(k, max(width // 32, k + 8), rows))
     elif case.window in ("ragged", "windows"):
         lengths = rng.integers(k, width, rows, endpoint=True)
-    lengths = np.clip(lengths, 0, width)
+    elif case.window == "pool":
+        lengths = schedules.lengths(k, width).clip(k if "padding" in suite.skip else 0)
+    elif case.window == "negative":
+        lengths = np.resize([-1, width, suite.min_length, k + 1, max(-k, suite.min_length), 0, width - 1], rows)
+    lengths = np.clip(lengths, suite.min_length, width)
     if case.window == "starts":
         starts = np.where(row % 2, np.minimum(row, width), rng.integers(0, width, rows, endpoint=True))
+        starts = np.minimum(starts, width - suite.min_length)
         lengths = width - starts
     elif "starts" in case.needs:
         starts = rng.integers(0, width - lengths, endpoint=True)

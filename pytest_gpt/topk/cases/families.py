@@ -203,6 +203,10 @@ def _strided(stride: int, winning: bool, draw: Draw) -> Array:
     return row
 
 
+def _unmasked(amount: str, where: str, draw: Draw) -> Array:
+    return draw.plant(_special("-inf", draw, draw.n), draw.normal()[: draw.count(amount)], where)
+
+
 def overflow(capacity: int) -> list[Recipe]:
     """Rows whose ties, or near ties, just fill a buffer of this size and just overflow it."""
 
@@ -284,4 +288,8 @@ VALUES: dict[str, list[Recipe]] = {
         *_each(_two_specials, ("inf", "any nan", "middle"), ("any nan", "-inf", "middle")),
     ],
 }
+MASKED: list[Recipe] = [
+    *_each(_unmasked, *product(("0", "1", "k/2", "k-1", "k", "k+1", "2k"), ("scattered",))),
+    *_each(_unmasked, *product(("k/2", "n/2"), ("first", "last"))),
+]
 FLOATS_ONLY = ("subnormals", "infinities", "nans")

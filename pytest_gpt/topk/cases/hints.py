@@ -17,7 +17,7 @@ KINDS = (
 def hints(kind: str, inputs: Inputs, rules: Rules, rng: np.random.Generator) -> Array:
     """A hint for each row, which counts from where the answer does."""
     form = format_of(inputs.scores.dtype, "scores")
-    made = np.full((inputs.rows, inputs.k), -1, np.int32)
+    made = np.full((len(inputs.scores), inputs.k), -1, np.int32)
     for row, (start, end) in enumerate(zip(*inputs.windows(), strict=True)):
         origin = 0 if rules.relative else int(start)
         if kind == "zero":

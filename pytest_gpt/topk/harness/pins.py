@@ -17,18 +17,24 @@ from pytest_gpt.store.answers import FOLDER, Answers, encode, load
 from pytest_gpt.store.names import folder_name
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.topk import devices
+from pytest_gpt.topk.cases import plan
 from pytest_gpt.topk.cases.inputs import Inputs
 from pytest_gpt.topk.cases.suite import Suite
+from pytest_gpt.topk.oracle import arrays
 from pytest_gpt.topk.oracle.arrays import Array
+from pytest_gpt.topk.oracle.rules import Rules
 
 
-def entry(inputs: Inputs, answer: Array, suite: Suite) -> str:
+def entry(inputs: Inputs, chosen: Array, suite: Suite) -> str:
     """The question's digest, then the answer's."""
-    rules = suite.rules
+    rules, answer = suite.rules, hashlib.sha256()
     asked = f"{inputs.digest()} {suite.compared} {rules.relative} {rules.largest} {rules.nan}"
-    indices = answer if suite.compared == "order" else np.sort(answer)
-    contents = asked.encode(), indices.astype("<i8").tobytes()
-    return " ".join(hashlib.sha256(content).hexdigest()[:12] for content in contents)
+    for name in ("zeros", "masked", "output"):  # Only where they are set, or older pins would go stale.
+        asked += f" {getattr(rules, name)}" if getattr(rules, name) != getattr(Rules, name) else ""
+    for row in arrays.to_host(chosen):
+        indices = row if suite.compared == "order" or row.dtype == bool else np.sort(row)
+        answer.update((np.packbits(row) if row.dtype == bool else indices.astype("<i8")).tobytes())
+    return f"{hashlib.sha256(asked.encode()).hexdigest()[:12]} {answer.hexdigest()[:12]}"
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,11 @@ class Pins:
         target = files.slug(devices.describe(device))
         path = folder / FOLDER / f"{folder_name(test, target)}.json"
         return cls(path, PinStore(folder, root).name(path), test, target)
+
+    def predate(self, family: str) -> bool:
+        """Whether the file was written before there was such a family."""
+        families = {case.partition("-")[0] for case in self._read()}
+        return family in plan.ADDED and bool(families) and families.isdisjoint(plan.ADDED)
 
     def needs_writing(self, case: str, found: str, update: bool, accept: bool) -> bool:
         """Raise a Problem if the answer is not the pinned one, and this run may not pin it."""

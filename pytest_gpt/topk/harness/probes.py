@@ -14,7 +14,8 @@ from pytest_gpt.topk.cases import hints
 from pytest_gpt.topk.cases.build import generator
 from pytest_gpt.topk.cases.inputs import Inputs
 from pytest_gpt.topk.cases.suite import Suite
-from pytest_gpt.topk.harness.kernel import Kernel, blamed
+from pytest_gpt.topk.harness import queueing
+from pytest_gpt.topk.harness.kernel import Kernel
 from pytest_gpt.topk.harness.launch import Launch
 from pytest_gpt.topk.oracle import arrays
 from pytest_gpt.topk.oracle.arrays import Array
@@ -24,12 +25,29 @@ _CROWD_CELLS = 1 << 23
 
 
 def run(probe: str, kernel: Kernel, inputs: Inputs, suite: Suite) -> Array:
-    """The kernel's answer to the inputs, or WrongAnswer."""
+    """What the kernel chose for the inputs, or WrongAnswer."""
+    if probe == "once":
+        return Launch(kernel, inputs, suite).run()
     if probe == "alone" and inputs.rows > suite.max_rows:
         return _each_alone(kernel, inputs, suite)
     trial = _Trial(kernel, inputs, suite)
-    PROBES[probe](trial)
+    try:
+        PROBES[probe](trial)
+    except WrongAnswer as wrong:
+        if wrong.changed and probe != "repeat" and (unprovoked := _changes_unprovoked(trial)):
+            raise unprovoked from None
+        wrong.probe = probe
+        raise
     return trial.first
+
+
+def _changes_unprovoked(trial: _Trial) -> WrongAnswer | None:
+    """An answer that changes from run to run changes under every probe, and none of them is to blame."""
+    try:
+        _repeat(trial)
+    except WrongAnswer as wrong:
+        return wrong.reworded(str(wrong), probe="repeat")
+    return None
 
 
 @contextmanager
@@ -37,7 +55,13 @@ def _step(words: str) -> Iterator[None]:
     try:
         yield
     except WrongAnswer as wrong:
-        raise WrongAnswer(f"{words}: {wrong}", wrong.rule, wrong.row) from None
+        raise wrong.reworded(f"{words}: {wrong}") from None
+
+
+def _copy(chosen: Array) -> Array:
+    """On the host, and safe from a kernel that reuses its output."""
+    chosen = arrays.to_host(chosen)
+    return chosen.astype(bool if chosen.dtype == bool else np.int32)
 
 
 class _Trial:
@@ -45,7 +69,7 @@ class _Trial:
 
     def __init__(self, kernel: Kernel, inputs: Inputs, suite: Suite) -> None:
         self.kernel, self.inputs, self.suite = kernel, inputs, suite
-        self.first = self.launch(inputs).run()
+        self.first = _copy(self.launch(inputs).run())
 
     def launch(self, inputs: Inputs) -> Launch:
         return Launch(self.kernel, inputs, self.suite)
@@ -53,42 +77,51 @@ class _Trial:
     def same(self, answer: Array, rows: Array = slice(None)) -> None:
         """`rows` says which rows of the case the answer is for."""
         compared = self.suite.compared
-        before, after = self.first[rows], answer
-        if compared is None or np.array_equal(before, after):
+        if compared is None:
             return
-        if compared == "values":
-            before, after = self._chosen(before, rows), self._chosen(after, rows)
-        if compared != "order":
+        before, after, numbers = self.first[rows], arrays.to_host(answer), np.arange(self.inputs.rows)[rows]
+        if compared != "order" and before.dtype != bool:
             before, after = np.sort(before), np.sort(after)
-        changed = np.flatnonzero((before != after).any(1))
-        if len(changed):
-            row = int(np.arange(self.inputs.rows)[rows][changed[0]])
-            text = self._difference(before[changed[0]], after[changed[0]])
-            raise WrongAnswer(f'row {row}: determinism "{compared}": {text}; both answers are valid', compared, row)
+        for place in np.flatnonzero((before != after).any(1)):
+            row, pair = int(numbers[place]), [before[place], after[place]]
+            pair = [np.flatnonzero(one) if one.dtype == bool else one.astype(np.int64) for one in pair]
+            bits = [self._chosen(indices, row) for indices in pair]
+            changed = "set" if set(pair[0]) != set(pair[1]) else "order"
+            changed = changed if np.array_equal(*bits) else "values"
+            if compared != "values" or changed == "values":
+                text = self._other_scores(*bits) if compared == "values" else _other_indices(*pair)
+                message = f'row {row}: determinism "{compared}": {text}; both answers are valid'
+                wrong = WrongAnswer(message, "determinism", row)
+                wrong.changed = changed
+                raise wrong
 
-    def _chosen(self, answer: Array, rows: Array) -> Array:
-        origin = self.inputs.windows()[0][rows, None] * self.suite.rules.relative
-        bits = np.take_along_axis(self.inputs.bits[rows], np.where(answer < 0, 0, answer + origin), 1)
-        return np.where(answer < 0, 0, bits)
+    def _chosen(self, indices: Array, row: int) -> Array:
+        inputs, rules = self.inputs.take([row]), self.suite.rules
+        origin = inputs.windows()[0][0] if rules.relative and rules.output != "mask" else 0
+        return np.sort(inputs.bits[0, indices[indices >= 0] + origin])
 
-    def _difference(self, before: Array, after: Array) -> str:
-        slot = int((before != after).argmax())
-        if self.suite.compared == "values":
-            was, now = (arrays.show(bits[slot], self.inputs.form) for bits in (before, after))
-            return f"the chosen scores had {was} and now have {now}"
-        gone, come = np.setdiff1d(before, after), np.setdiff1d(after, before)
-        if not len(gone):
-            return f"slot {slot} held index {before[slot]} and now holds {after[slot]}"
-        return f"index {listing(list(map(str, gone)), 4)} gave way to {listing(list(map(str, come)), 4)}"
+    def _other_scores(self, before: Array, after: Array) -> str:
+        if len(before) != len(after):
+            return f"{len(before):,} scores were chosen and now {len(after):,} are"
+        was, now = (arrays.show(bits[(before != after).argmax()], self.inputs.form) for bits in (before, after))
+        return f"the chosen scores had {was} and now have {now}"
+
+
+def _other_indices(before: Array, after: Array) -> str:
+    gone, come = (listing(list(map(str, np.setdiff1d(*pair))), 4) for pair in ((before, after), (after, before)))
+    if gone or come:
+        return f"index {gone or 'none'} gave way to {come or 'none'}"
+    slot = int((before != after).argmax())
+    return f"slot {slot} held index {before[slot]} and now holds {after[slot]}"
 
 
 def _each_alone(kernel: Kernel, inputs: Inputs, suite: Suite) -> Array:
     answers = []
     for row in range(inputs.rows):
         try:
-            answers.append(Launch(kernel, inputs.take([row]), suite).run())
+            answers.append(_copy(Launch(kernel, inputs.take([row]), suite).run()))
         except WrongAnswer as wrong:
-            raise WrongAnswer(f"with row {row} alone: {wrong}", wrong.rule, row) from None
+            raise wrong.reworded(f"with row {row} alone: {wrong}", row=row) from None
     return np.concatenate(answers)
 
 
@@ -117,7 +150,8 @@ def _state(trial: _Trial) -> None:
     narrow = widths[widths.index(inputs.width) // 3]
     with _step("on a smaller batch after a larger one"):
         smaller = other.take(slice(inputs.rows // 2, None))
-        trial.launch(smaller.without_columns(np.arange(narrow, inputs.width), trial.suite.rules.relative)).run()
+        smaller = smaller.without_columns(np.arange(narrow, inputs.width), trial.suite.rules.relative)
+        trial.launch(smaller).run()
     with _step("on the first scores again"):
         trial.same(trial.launch(inputs).run())
 
@@ -146,17 +180,18 @@ def _batch(trial: _Trial) -> None:
             trial.same(trial.launch(inputs.take(rows)).run(), rows)
     if inputs.rows > 1:
         with _step("among other rows"):
-            strangers = inputs.other()
+            own, strangers = inputs.dense(), inputs.other().dense()
             for name, array in strangers.arrays().items():
                 if name != "hint":
-                    array[::2] = getattr(inputs, name)[::2]
+                    array[::2] = getattr(own, name)[::2]
             trial.same(trial.launch(strangers).run()[::2], every[::2])
 
 
 def _any_hint(trial: _Trial) -> None:
-    inputs, rng = trial.inputs, generator(trial.suite.seed, "any_hint")
+    inputs, rng = trial.inputs.dense(), generator(trial.suite.seed, "any_hint")
     given = {f'the "{kind}" hint': hints.hints(kind, inputs, trial.suite.rules, rng) for kind in hints.KINDS}
-    for words, hint in {**given, "its own answer as the hint": trial.first, "no hint": None}.items():
+    given |= {"its own answer as the hint": trial.first} if trial.suite.rules.output == "indices" else {}
+    for words, hint in {**given, "no hint": None}.items():
         with _step(f"with {words}"):
             trial.same(trial.launch(replace(inputs, hint=hint)).run())
 
@@ -164,25 +199,16 @@ def _any_hint(trial: _Trial) -> None:
 def _graph(trial: _Trial) -> None:
     other = trial.inputs.other()
     captured = trial.launch(other)
-    with _step('in the capture of a CUDA graph (skip="graph" leaves that out)'), blamed():
+    with _step('in the capture of a CUDA graph (skip="graph" leaves that out)'), trial.kernel.running():
         graph, result = devices.capture(captured.call)
     for count, inputs in enumerate((trial.inputs, other, trial.inputs), 1):
         with _step(f"in replay {count} of a CUDA graph, after a refill"):
             captured.refill(trial.launch(inputs))
-            with blamed():
+            with trial.kernel.running():
                 graph.replay()
             answer = captured.verdict(result)
             if inputs is trial.inputs:
                 trial.same(answer)
-
-
-def _occupy(stream: object) -> None:
-    """Queue some tens of milliseconds of work for every multiprocessor."""
-    torch = devices.torch()
-    with torch.cuda.stream(stream):
-        square = torch.zeros(4096, 4096, device="cuda", dtype=torch.float32)
-        for _ in range(8):
-            torch.mm(square, square)
 
 
 def _stream(trial: _Trial) -> None:
@@ -192,7 +218,7 @@ def _stream(trial: _Trial) -> None:
     cuda.synchronize()
     with _step("on a second stream"), cuda.stream(stream):
         launch.run()
-        _occupy(stream)
+        devices.occupy(stream)
         launch.refill(late)
         trial.same(launch.run())
 
@@ -202,12 +228,11 @@ def _busy(trial: _Trial) -> None:
     for _ in range(trial.suite.repeats):
         launch = trial.launch(trial.inputs)
         with _step("on a busy GPU"):
-            _occupy(stream)
+            devices.occupy(stream)
             trial.same(launch.run())
 
 
 PROBES: dict[str, Callable[[_Trial], None]] = {
-    "once": lambda trial: None,
     "alone": _alone,
     "repeat": _repeat,
     "state": _state,
@@ -217,4 +242,5 @@ PROBES: dict[str, Callable[[_Trial], None]] = {
     "graph": _graph,
     "stream": _stream,
     "busy": _busy,
+    "queued": lambda trial: queueing.run(trial.kernel, trial.inputs, trial.suite),
 }

@@ -48,6 +48,7 @@ class Format:
 _FLOATS = [Format("float16", 16, 10), Format("bfloat16", 16, 7), Format("float32", 32, 23), Format("float64", 64, 52)]
 _INTEGERS = [Format(f"{sign}int{bits}", bits) for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FORMATS = {form.name: form for form in _FLOATS + _INTEGERS}
+_DLPACK_CPU = 1
 _SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
@@ -79,11 +80,25 @@ def library(array: Array) -> Any:
 
 def as_array(value: object) -> Array:
     """A tensor on an accelerator stays as it is. Anything else becomes a NumPy array, with no copy if it can."""
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray) and not is_tensor(value):
+        value = _from_dlpack(value)
     if is_tensor(value):
         tensor: Array = value
         return to_host(tensor) if tensor.device.type == "cpu" else tensor.detach()
     array = np.asarray(value)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _from_dlpack(value: Any) -> Array:
+    if value.__dlpack_device__()[0] == _DLPACK_CPU:
+        return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)  # The first knows bf16.
+    try:
+        import torch
+    except ImportError:
+        raise ImportError(
+            'An array on a GPU is checked with PyTorch. Copy it to the host, or: pip install "pytest-gpt[torch]"'
+        ) from None
+    return torch.from_dlpack(value)
 
 
 def to_host(array: Array) -> Array:
@@ -115,6 +130,11 @@ def view(array: Array, name: str) -> Array:
 
 def cast(array: Array, name: str) -> Array:
     return array.astype(name, copy=False) if isinstance(array, np.ndarray) else array.to(getattr(library(array), name))
+
+
+def repeated(row: Array, count: int) -> Array:
+    """A batch of this one row, in no more memory."""
+    return library(row).broadcast_to(row, (count, len(row)))
 
 
 def arange(count: int, like: Array) -> Array:

@@ -179,7 +179,7 @@ def _balances(claim: Claim) -> Array:
     windows = state = bits.new_empty(3 * rows, dtype=torch.int64)
     if claim.windowed:
         windows = torch.from_numpy(np.stack([claim.starts, claim.ends], 1)).to(bits.device)
-    indices = claim.indices.contiguous()
+    indices = claim.chosen.contiguous()
     values = bits if claim.value_bits is None else claim.value_bits.contiguous()
     shared = bits, *bits.stride(), width, windows, state, rows
     order = form.top, form.inf, form.unsigned, rules.largest, form.top if rules.nan_wins else -form.top

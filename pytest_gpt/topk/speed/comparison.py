@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,11 @@ AXES = ("family", "lengths", "width", "batch", "k")
 
 @dataclass(frozen=True)
 class Cell:
-    """`ratio` is the median over pairs of the baseline's time over the candidate's. Above 1, the candidate wins."""
+    """`ratio` is the median over pairs of the baseline's time over the candidate's. Above 1, the candidate wins.
+
+    `low` and `high` are its 98% interval, which fewer than 7 pairs leave open. `wrong` says how the baseline's answer
+    was wrong, if it was.
+    """
 
     family: str
     lengths: str
@@ -25,10 +30,15 @@ class Cell:
     ratio: float
     candidate_ms: float
     baseline_ms: float
+    low: float = 0.0
+    high: float = math.inf
+    wrong: str | None = None
 
     def __str__(self) -> str:
         times = f"{self.candidate_ms:.4g} ms against {self.baseline_ms:.4g} ms"
-        return f"{self.ratio:.3f}x at {self.family}, {self.lengths}, {self.batch} x {self.width}, k={self.k} ({times})"
+        text = f"{self.ratio:.3f}x at {self.family}, {self.lengths}, {self.batch} x {self.width}, k={self.k} ({times})"
+        text += f", interval {self.low:.3f}-{self.high:.3f}" if self.low else ""
+        return text + (f"; the baseline is wrong: {self.wrong}" if self.wrong else "")
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,11 @@ class Comparison:
         """How many cells take the candidate over 10% longer."""
         return sum(cell.ratio < SLOWER for cell in self.cells)
 
+    @property
+    def marked(self) -> list[Cell]:
+        """The cells in which the baseline's answer was wrong. They count in every figure."""
+        return [cell for cell in self.cells if cell.wrong]
+
     def worst(self, count: int = 5) -> list[Cell]:
         return sorted(self.cells, key=lambda cell: cell.ratio)[:count]
 
@@ -75,4 +90,7 @@ class Comparison:
         for label, part in parts.items():
             figures = f"{part.geomean:7.3f}  {part.floor:6.3f}  {part.win_rate:8.1%}  {part.slower:10}"
             lines.append(f"{label:{room}}  {len(part.cells):5}  {figures}")
-        return "\n".join([*lines, "", "Worst:", *(f"  {cell}" for cell in self.worst())])
+        lines += ["", "Worst:", *(f"  {cell}" for cell in self.worst())]
+        if marked := self.marked:
+            lines += ["", f"The baseline is wrong in {counted(len(marked), 'cell')}, such as:"]
+        return "\n".join([*lines, *(f"  {cell}" for cell in marked[:5])])

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_gpt.core import timing
 from pytest_gpt.topk import devices
 from pytest_gpt.topk.cases import hints
 from pytest_gpt.topk.cases.build import generator
@@ -22,6 +23,7 @@ from pytest_gpt.topk.harness.launch import index_arguments
 from pytest_gpt.topk.oracle import arrays
 from pytest_gpt.topk.oracle.arrays import Array
 from pytest_gpt.topk.oracle.assertion import judge
+from pytest_gpt.topk.oracle.pages import PageTable
 from pytest_gpt.topk.oracle.rules import Rules, WrongAnswer, one_of, several, whole, wholes
 from pytest_gpt.topk.speed import recording, workloads
 from pytest_gpt.topk.speed.comparison import SLOWER, Cell, Comparison
@@ -52,6 +54,10 @@ def compare_kernels(
     ties: str = "any",
     sorted: bool | str = False,
     nan: str = "largest",
+    zeros: str = "equal",
+    masked: float | None = None,
+    output: str = "indices",
+    on_wrong: str = "fail",
     min_geomean: float | None = None,
     min_floor: float | None = None,
     min_win_rate: float | None = None,
@@ -61,10 +67,14 @@ def compare_kernels(
 
     Both are checked in every cell before it is timed. A ratio above 1 means that the candidate is faster. A wrong
     answer, or a figure on the wrong side of a `min_` or `max_` limit, is an AssertionError. Print the result.
+    With `on_wrong="mark"`, a cell in which the baseline is wrong is timed all the same, and marked.
     """
     __tracebackhide__ = True
     kernels = {"candidate": Kernel(candidate, "candidate"), "baseline": Kernel(baseline, "baseline")}
-    rules, device = Rules(False, largest, ties, sorted, nan), devices.named(device)
+    rules, device = Rules(False, largest, ties, sorted, nan, zeros, masked, output), devices.named(device)
+    one_of("on_wrong", on_wrong, ("fail", "mark"))
+    for kernel in kernels.values():
+        kernel.check_output(output)
     ks, batches, seed = wholes("k", k, 1), wholes("batches", batches, 1), whole("seed", seed, 0)
     pairs, mixes = whole("pairs", pairs, 2), choices("lengths", lengths, workloads.MIXES)
     form, index_dtype = arrays.format_of(dtype, "dtype"), arrays.dtype_name(index_dtype)
@@ -89,10 +99,12 @@ def compare_kernels(
                 inputs = replace(inputs, hint=hints.hints(hint, inputs, rules, generator(seed, "hint")))
             for batch in batches:
                 where = f"{workload.family}, {workload.mix}, {batch} x {inputs.width}, k={inputs.k}"
-                batched = _Batch(inputs, batch, where, device, index_dtype, rules)
+                batched = _Batch(inputs, batch, where, device, index_dtype, rules, on_wrong)
                 calls = [batched.checked_call(role, kernel, cuda_graph) for role, kernel in kernels.items()]
                 figures = _timed(stopwatch, calls, pairs, suspect_below)
-                cells.append(Cell(workload.family, workload.mix, inputs.width, batch, inputs.k, *figures))
+                cells.append(
+                    Cell(workload.family, workload.mix, inputs.width, batch, inputs.k, *figures, batched.wrong)
+                )
         launched = ", as CUDA graphs" if cuda_graph else ""
         method = f"{pairs} cold-cache pairs each, on {devices.describe(device)}{launched}"
     comparison = Comparison(cells, method)
@@ -119,12 +131,17 @@ def _limits(**given: Any) -> dict[str, float]:
     return limits
 
 
-def _timed(stopwatch: Stopwatch, calls: list[Callable[[], Any]], pairs: int, suspect_below: float) -> list[float]:
-    """The ratio, and the two times."""
+def _timed(
+    stopwatch: Stopwatch, calls: list[Callable[[], Any]], pairs: int, suspect_below: float
+) -> tuple[float, float, float, float, float]:
+    """The ratio, the two times, and the ratio's interval."""
     times = stopwatch.pairs(calls[0], calls[1], pairs)
     if np.median(times[:, 1] / times[:, 0]) < suspect_below:
         times = np.concatenate([times, stopwatch.pairs(calls[0], calls[1], _CONFIRMING * pairs)])
-    return [float(np.median(times[:, 1] / times[:, 0])), *np.median(times, axis=0).tolist()]
+    low, high = timing.bounds(timing.log_ratios(times[:, 1].tolist(), times[:, 0].tolist(), 1))
+    ours, theirs = np.median(times, axis=0).tolist()
+    ratio = float(np.median(times[:, 1] / times[:, 0]))
+    return ratio, ours, theirs, min(math.exp(low), ratio), max(math.exp(high), ratio)
 
 
 def _name(kernel: Callable[..., Any]) -> str:
@@ -146,10 +163,12 @@ class _Batch:
     """One cell's inputs, on the device. Both kernels read the same scores."""
 
     def __init__(
-        self, inputs: Inputs, rows: int, where: str, device: str | None, index_dtype: str, rules: Rules
+        self, inputs: Inputs, rows: int, where: str, device: str | None, index_dtype: str, rules: Rules, on_wrong: str
     ) -> None:
         self._inputs, self._where, self._device = inputs, where, device
-        self._index_dtype, self._rules = index_dtype, rules
+        self._index_dtype, self._rules, self._on_wrong = index_dtype, rules, on_wrong
+        self.wrong: str | None = None
+        """How the baseline was wrong."""
         self._rows = np.arange(rows) % inputs.rows
         self._bits = self._repeated(inputs.bits)
         self._scores = arrays.view(self._bits, inputs.form.name)
@@ -157,7 +176,7 @@ class _Batch:
     def checked_call(self, role: str, kernel: Kernel, as_graph: bool) -> Callable[[], Any]:
         __tracebackhide__ = True
         inputs = self._inputs
-        given = index_arguments(kernel, inputs, self._index_dtype, np.array(-2))
+        given = index_arguments(kernel, inputs, self._index_dtype, None if self._rules.output == "mask" else -2)
         arguments = {name: self._repeated(array) for name, array in given.items()}
 
         def call() -> Any:
@@ -173,7 +192,13 @@ class _Batch:
                 if name != "out" and (array != self._repeated(given.get(name, inputs.bits))).any():
                     raise WrongAnswer(f"mutation: the kernel wrote to {name}")
             values, indices = unpack(result, arguments.get("out"))
-            judge(self._scores, indices, inputs.k, values, arguments.get("lengths"), None, self._rules)
+            pages = PageTable(given["page_table"], 1, self._rows) if "page_table" in given else None
+            try:
+                judge(self._scores, indices, inputs.k, values, arguments.get("lengths"), None, self._rules, pages=pages)
+            except WrongAnswer as wrong:
+                if role != "baseline" or self._on_wrong != "mark" or wrong.row is None:  # No row: it is no answer.
+                    raise
+                self.wrong = str(wrong)
 
         def timed() -> Any:
             try:
