@@ -7,10 +7,19 @@ import torch
 _INF = 0x7F800000
 
 
+def columns_seen(scores: torch.Tensor, lengths: torch.Tensor | None, next_n: int, ratio: int) -> torch.Tensor | None:
+    """For each row, as in `kernel.cu`. None if every row is whole."""
+    if next_n == 1 and lengths is None:
+        return None
+    rows = torch.arange(len(scores), device=scores.device)
+    tokens = scores.shape[1] * ratio if lengths is None else lengths.long()[rows // next_n]
+    return (tokens - next_n + rows % next_n + 1) // ratio
+
+
 def topk(scores: torch.Tensor, k: int, lengths: torch.Tensor | None) -> torch.Tensor:
     """`torch.topk` promises nothing about ties, so it gets keys that hold the column too, as the kernel's do."""
     columns = torch.arange(scores.shape[1], device=scores.device)
-    bits = scores.view(torch.int32)
+    bits = scores.float().view(torch.int32)
     sizes = bits & 0x7FFFFFFF
     ranks = torch.where(bits < 0, -sizes, sizes).masked_fill_(sizes > _INF, _INF + 1)
     if lengths is not None:

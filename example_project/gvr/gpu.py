@@ -15,15 +15,23 @@ def topk(
     lengths: torch.Tensor | None = None,
     hint: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
+    *,
+    next_n: int = 1,
+    compress_ratio: int = 1,
 ) -> torch.Tensor:
     """The columns of each row's k greatest scores, as int32, in no fixed order.
 
     Ties go to the lowest column, and NaN beats +inf. Only a row's first `lengths[row]` scores count; if they are fewer
     than k, its last slots hold -1. `hint` is the last step's answer. It changes the speed alone, and may be `out`.
+
+    In speculative decoding, `next_n` rows in a run share one length and one hint, and row j of them sees
+    `length - next_n + j + 1` tokens. `compress_ratio` tokens make one column.
     """
     _check_scores(scores, k)
     rows, width = scores.shape
-    for name, tensor, shape in (("lengths", lengths, (rows,)), ("hint", hint, (rows, k)), ("out", out, (rows, k))):
+    requests = routes.requests(rows, next_n, compress_ratio)
+    given = (("lengths", lengths, (requests,)), ("hint", hint, (requests, k)), ("out", out, (rows, k)))
+    for name, tensor, shape in given:
         if tensor is not None:
             _check_indices(name, tensor, shape, scores.device)
     if out is None:
@@ -32,11 +40,11 @@ def topk(
         return out
     tier = routes.route(rows, width, k)
     if tier is None or not _runs_on(scores.device):
-        return out.copy_(fallback.topk(scores, k, lengths))
+        return out.copy_(fallback.topk(scores, k, fallback.columns_seen(scores, lengths, next_n, compress_ratio)))
 
     from gvr.launch import launch  # The fallback works without cuda-bindings.
 
-    launch(tier, scores if scores.stride(1) == 1 else scores.contiguous(), lengths, hint, out)
+    launch(tier, scores if scores.stride(1) == 1 else scores.contiguous(), lengths, hint, out, next_n, compress_ratio)
     return out
 
 
@@ -48,8 +56,11 @@ def _runs_on(device: torch.device) -> bool:
 def _check_scores(scores: torch.Tensor, k: int) -> None:
     if not isinstance(scores, torch.Tensor):
         raise TypeError(f"scores must be a tensor, not {type(scores).__name__}. For NumPy, use gvr.reference.topk.")
-    if scores.ndim != 2 or scores.dtype != torch.float32:
-        raise ValueError(f"scores must be float32 of shape (rows, width), not {scores.dtype} of {tuple(scores.shape)}.")
+    if scores.ndim != 2 or scores.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(
+            "scores must be float32, float16 or bfloat16 of shape (rows, width), "
+            f"not {scores.dtype} of {tuple(scores.shape)}."
+        )
     if not isinstance(k, int) or not 1 <= k <= scores.shape[1]:
         raise ValueError(f"k must be an int from 1 to the width, {scores.shape[1]}, not {k!r}.")
 

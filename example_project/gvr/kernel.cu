@@ -3,8 +3,9 @@
 // A score and its column make one key, so no two keys of a row are equal. A plateau is then as easy to cut as any
 // other scores, and the k greatest keys are the one right answer, whatever the guess was.
 //
-// The host defines THREADS, BLOCKS (that share a multiprocessor), CAPACITY (of the candidate buffer), LOADS (of 16
-// bytes, that a thread has in flight) and GUESSES (0 if every row fits the buffer).
+// The host defines THREADS, BLOCKS (that share a multiprocessor), CAPACITY (of the candidate buffer), LOADS (of four
+// scores, that a thread has in flight), GUESSES (0 if every row fits the buffer) and MANTISSA (23, or 10 or 7 for
+// fp16 or bf16).
 // All threads of a block call each function that takes `Shared`. Only `sum_before` gives them different results.
 
 using Key = unsigned long long;
@@ -17,8 +18,35 @@ constexpr unsigned INF = 0x7f800000, SIGN = 0x80000000, ALL_LANES = 0xffffffff;
 static_assert(KEY_BITS % DIGIT_BITS == 0 && BINS % THREADS == 0 && THREADS % 32 == 0 && LOADS <= 8);
 static_assert(!GUESSES || SAMPLE <= CAPACITY, "the buffer must hold the sample");
 
+// ---- Scores ----
+
+// Every fp16 and bf16 score is a float too, so only the loads know the dtype.
+#if MANTISSA == 23
+using Score = float;
+
+__device__ float load(const Score* score) { return __ldg(score); }
+
+__device__ float4 load_quad(const Score* first) { return __ldg(reinterpret_cast<const float4*>(first)); }
+#else
+using Score = unsigned short;
+
+__device__ float widen(Score bits) {
+    if (MANTISSA == 7) return __uint_as_float(unsigned(bits) << 16);
+    float score;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(score) : "h"(bits));
+    return score;
+}
+
+__device__ float load(const Score* score) { return widen(__ldg(score)); }
+
+__device__ float4 load_quad(const Score* first) {
+    const ushort4 bits = __ldg(reinterpret_cast<const ushort4*>(first));
+    return {widen(bits.x), widen(bits.y), widen(bits.z), widen(bits.w)};
+}
+#endif
+
 struct Row {
-    const float* scores;
+    const Score* scores;
     int length;
 };
 
@@ -48,7 +76,7 @@ __device__ float bar_at(unsigned rank) {
 
 __device__ int column_of(Key key) { return LAST_COLUMN - int(key & LAST_COLUMN); }
 
-__device__ Key key_at(Row row, int column) { return key_of(__ldg(row.scores + column), column); }
+__device__ Key key_at(Row row, int column) { return key_of(load(row.scores + column), column); }
 
 // Two sources of keys for `find_cutoff`.
 struct RowKeys {
@@ -176,9 +204,9 @@ __device__ int collect(Shared& shared, Row row, Key cutoff) {
     };
 
     // The row is a head of up to 3 scores, then aligned quads, then a tail of up to 3.
-    const int head = -reinterpret_cast<unsigned long long>(row.scores) / 4 % 4;
+    const int head = -reinterpret_cast<unsigned long long>(row.scores) / sizeof(Score) % 4;
     const int quads = (row.length - head) / 4, tail = head + 4 * quads;
-    const float4* aligned = reinterpret_cast<const float4*>(row.scores + head);
+    const Score* aligned = row.scores + head;
     if (thread < head) consider(thread);
     if (tail + thread < row.length) consider(tail + thread);
 
@@ -188,7 +216,7 @@ __device__ int collect(Shared& shared, Row row, Key cutoff) {
     for (int first = thread; first < quads; first += LOADS * THREADS) {
         float4 loaded[LOADS];
 #pragma unroll
-        for (int i = 0; i < LOADS; ++i) loaded[i] = __ldg(aligned + min(first + i * THREADS, quads - 1));
+        for (int i = 0; i < LOADS; ++i) loaded[i] = load_quad(aligned + 4 * min(first + i * THREADS, quads - 1));
         unsigned hopeful = 0;  // a bit for each score
 #pragma unroll
         for (int i = 0; i < LOADS; ++i) {
@@ -235,13 +263,21 @@ __device__ int gather_candidates(Shared& shared, Row row, const int* hint, int k
 
 // ---- The kernel ----
 
+// `next_n` rows in a run are one request, and share its length and its hint. Each sees one more token than the row
+// before it, and `ratio` tokens make a column.
+__device__ int columns_seen(const int* lengths, unsigned number, int width, int next_n, int ratio) {
+    const int unseen = next_n - 1 - number % next_n, tokens = lengths ? lengths[number / next_n] : width * ratio;
+    return min((max(tokens, unseen) - unseen) / ratio, width);
+}
+
 // `lengths` and `hints` may be null. A thread reads only its own slots of the buffer (slot % THREADS is its number),
 // except across the barriers in `collect`.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-gvr_topk(const float* scores, const int* lengths, const int* hints, int* indices, long long stride, int width, int k) {
+gvr_topk(const Score* scores, const int* lengths, const int* hints, int* indices, long long stride, int width, int k,
+         int next_n, int ratio) {
     __shared__ Shared shared;
-    const long long number = blockIdx.x;
-    const Row row = {scores + number * stride, lengths ? max(0, min(lengths[number], width)) : width};
+    const long long number = blockIdx.x, request = blockIdx.x / next_n;
+    const Row row = {scores + number * stride, columns_seen(lengths, number, width, next_n, ratio)};
     int* out = indices + number * k;
     if (row.length <= k) {
         for (int slot = threadIdx.x; slot < k; slot += THREADS) out[slot] = slot < row.length ? slot : -1;
@@ -254,7 +290,7 @@ gvr_topk(const float* scores, const int* lengths, const int* hints, int* indices
     }
     __syncthreads();
 
-    const BufferKeys candidates = {gather_candidates(shared, row, hints ? hints + number * k : nullptr, k)};
+    const BufferKeys candidates = {gather_candidates(shared, row, hints ? hints + request * k : nullptr, k)};
 
     // Refine. Arrival decides the order of the answer, but not its set.
     const Key cutoff = find_cutoff(shared, candidates, k, k);

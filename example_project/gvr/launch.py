@@ -1,4 +1,4 @@
-"""Compiles `kernel.cu` with NVRTC, once for each tier and GPU, and launches it on PyTorch's current stream."""
+"""Compiles `kernel.cu` with NVRTC, once for each tier, dtype and GPU, and launches it on PyTorch's current stream."""
 
 from __future__ import annotations
 
@@ -23,26 +23,35 @@ except ImportError as error:
 
 SOURCE = Path(__file__).with_name("kernel.cu")
 _KEY_BYTES = 8
-_ARGUMENT_TYPES = (*[ctypes.c_void_p] * 4, ctypes.c_longlong, ctypes.c_int, ctypes.c_int)
+_ARGUMENT_TYPES = (*[ctypes.c_void_p] * 4, ctypes.c_longlong, *[ctypes.c_int] * 4)
+_MANTISSAS = {torch.float32: 23, torch.float16: 10, torch.bfloat16: 7}
 
 
 def launch(
-    tier: Tier, scores: torch.Tensor, lengths: torch.Tensor | None, hint: torch.Tensor | None, out: torch.Tensor
+    tier: Tier,
+    scores: torch.Tensor,
+    lengths: torch.Tensor | None,
+    hint: torch.Tensor | None,
+    out: torch.Tensor,
+    next_n: int,
+    ratio: int,
 ) -> None:
     """The columns of `scores` must be adjacent, and the other tensors contiguous."""
     device, (rows, width) = scores.device.index, scores.shape
     tensors = (scores, lengths, hint if tier.reads_hint else None, out)
-    arguments = (*(0 if t is None else t.data_ptr() for t in tensors), scores.stride(0), width, out.shape[1])
+    sizes = (scores.stride(0), width, out.shape[1], next_n, ratio)
+    arguments = (*(0 if t is None else t.data_ptr() for t in tensors), *sizes)
     shape = (rows, 1, 1, tier.threads, 1, 1, tier.capacity * _KEY_BYTES)
     stream = torch.cuda.current_stream(device).cuda_stream
     with _current(device):
-        _call(driver.cuLaunchKernel, _function(tier, device), *shape, stream, (arguments, _ARGUMENT_TYPES), 0)
+        function = _function(tier, scores.dtype, device)
+        _call(driver.cuLaunchKernel, function, *shape, stream, (arguments, _ARGUMENT_TYPES), 0)
 
 
-def compile_tier(tier: Tier, architecture: str) -> bytes:
+def compile_tier(tier: Tier, dtype: torch.dtype, architecture: str) -> bytes:
     """Machine code for an architecture such as sm_90. This needs no GPU."""
     names = ("threads", "blocks", "capacity", "loads", "guesses")
-    options = [f"-D{name.upper()}={getattr(tier, name):d}" for name in names]
+    options = [f"-D{name.upper()}={getattr(tier, name):d}" for name in names] + [f"-DMANTISSA={_MANTISSAS[dtype]}"]
     options += [f"--gpu-architecture={architecture}", "--std=c++17", "--ftz=false"]  # Subnormal scores must not tie.
     program = _call(nvrtc.nvrtcCreateProgram, SOURCE.read_bytes(), SOURCE.name.encode(), 0, [], [])
     try:
@@ -59,9 +68,9 @@ def compile_tier(tier: Tier, architecture: str) -> bytes:
 
 
 @functools.cache
-def _function(tier: Tier, device: int) -> Any:
+def _function(tier: Tier, dtype: torch.dtype, device: int) -> Any:
     major, minor = torch.cuda.get_device_capability(device)
-    module = _call(driver.cuModuleLoadData, compile_tier(tier, f"sm_{major}{minor}"))
+    module = _call(driver.cuModuleLoadData, compile_tier(tier, dtype, f"sm_{major}{minor}"))
     function = _call(driver.cuModuleGetFunction, module, b"gvr_topk")
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _call(driver.cuFuncSetAttribute, function, limit, tier.capacity * _KEY_BYTES)

@@ -13,18 +13,28 @@ _COLUMN_BITS, _KEY_BITS, _DIGIT_BITS = 18, 50, 10
 _LAST_COLUMN, _BINS, _INF = MAX_WIDTH - 1, 1 << _DIGIT_BITS, 0x7F800000
 
 
-def topk(scores: np.ndarray, k: int, lengths: np.ndarray | None = None, hint: np.ndarray | None = None) -> np.ndarray:
+def topk(
+    scores: np.ndarray,
+    k: int,
+    lengths: np.ndarray | None = None,
+    hint: np.ndarray | None = None,
+    *,
+    next_n: int = 1,
+    compress_ratio: int = 1,
+) -> np.ndarray:
     """What `gvr.gpu.topk` gives, for the shapes that its kernel takes."""
-    _check(scores, k, lengths, hint)
+    _check(scores, k, lengths, hint, next_n, compress_ratio)
     rows, width = scores.shape
     tier = routes.tier_for(rows, width)
     indices = np.full((rows, k), -1, np.int32)
     for row in range(rows):
-        length = width if lengths is None else max(0, min(int(lengths[row]), width))
+        request, place = divmod(row, next_n)
+        tokens = width * compress_ratio if lengths is None else int(lengths[request])
+        length = max(0, min((tokens - next_n + place + 1) // compress_ratio, width))
         if length <= k:
             indices[row, :length] = np.arange(length)
             continue
-        hinted = hint[row] if hint is not None and tier.reads_hint else None
+        hinted = hint[request] if hint is not None and tier.reads_hint else None
         candidates = gather_candidates(keys_of(scores[row, :length]), hinted, k, tier)
         winners = candidates[candidates >= find_cutoff(candidates, k, k)]
         indices[row] = _LAST_COLUMN - (winners & _LAST_COLUMN)
@@ -33,7 +43,7 @@ def topk(scores: np.ndarray, k: int, lengths: np.ndarray | None = None, hint: np
 
 def keys_of(scores: np.ndarray) -> np.ndarray:
     """Distinct integers that rise with the score and, among equal scores, fall with the column."""
-    bits = scores.view(np.int32).astype(np.int64)
+    bits = scores.astype(np.float32, copy=False).view(np.int32).astype(np.int64)
     sizes = bits & 0x7FFFFFFF
     ranks = _INF + sizes * (bits >> 31 | 1)
     ranks[sizes > _INF] = 2 * _INF + 1
@@ -99,14 +109,18 @@ def collect(keys: np.ndarray, cutoff: int, tier: Tier) -> tuple[int, np.ndarray]
     return len(passed), passed[: tier.capacity]
 
 
-def _check(scores: np.ndarray, k: int, lengths: np.ndarray | None, hint: np.ndarray | None) -> None:
-    if scores.ndim != 2 or scores.dtype != np.float32 or scores.shape[1] > MAX_WIDTH:
+def _check(
+    scores: np.ndarray, k: int, lengths: np.ndarray | None, hint: np.ndarray | None, next_n: int, ratio: int
+) -> None:
+    if scores.ndim != 2 or scores.dtype.name not in ("float32", "float16", "bfloat16") or scores.shape[1] > MAX_WIDTH:
         raise ValueError(
-            f"scores must be float32 of shape (rows, width up to {MAX_WIDTH}), not {scores.dtype} of {scores.shape}."
+            f"scores must be float32, float16 or bfloat16 of shape (rows, width up to {MAX_WIDTH}), "
+            f"not {scores.dtype} of {scores.shape}."
         )
     rows, width = scores.shape
     if not 1 <= k <= min(width, MAX_K):
         raise ValueError(f"k must be from 1 to {min(width, MAX_K)}, not {k!r}.")
-    for name, array, shape in (("lengths", lengths, (rows,)), ("hint", hint, (rows, k))):
+    requests = routes.requests(rows, next_n, ratio)
+    for name, array, shape in (("lengths", lengths, (requests,)), ("hint", hint, (requests, k))):
         if array is not None and (array.shape != shape or array.dtype.kind != "i"):
             raise ValueError(f"{name} must be integers of shape {shape}, not {array.dtype} of {array.shape}.")

@@ -36,6 +36,16 @@ FALLBACK: frozenset[tuple[int, int]] = frozenset()
 """The buckets of (rows, width) that go to `torch.topk`. `benchmarks/gvr_grid.py --table` measures which should."""
 
 
+def requests(rows: int, next_n: int, compress_ratio: int) -> int:
+    """How many lengths and hints a batch has."""
+    for name, number in (("next_n", next_n), ("compress_ratio", compress_ratio)):
+        if not isinstance(number, int) or not 1 <= number <= 1024:
+            raise ValueError(f"{name} must be an int from 1 to 1024, not {number!r}.")
+    if rows % next_n:
+        raise ValueError(f"scores has {rows} rows, which next_n={next_n} does not divide.")
+    return rows // next_n
+
+
 def bucket(rows: int, width: int) -> tuple[int, int]:
     """Each size at its nearest power of two."""
     return 1 << round(math.log2(rows)), 1 << round(math.log2(width))

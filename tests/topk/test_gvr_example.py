@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from pytest_gpt import check_topk
+from pytest_gpt import assert_topk, check_topk
 
 try:
     import torch  # Here, because `project` unloads what a test imports, and PyTorch cannot be loaded twice.
@@ -49,11 +49,18 @@ def test_the_numpy_version_passes(project):
 
 @pytest.mark.skipif(torch is None or not torch.cuda.is_available(), reason="no CUDA device")
 def test_the_cuda_kernel_passes(project):
-    assert passed(project, "gvr/tests/test_gpu.py", "-k", "not k512 and not k1024") > 200
+    assert passed(project, "gvr/tests/test_gpu.py", "-k", "not k512 and not k1024 and not float16") > 200
 
 
 def test_the_fallback_keeps_the_promises(topk):
     check_topk(topk, k=16, device="cpu", ties="lowest", max_width=512, max_rows=16, save_to=False)
+
+
+def test_the_fallback_shares_lengths_between_rows(topk):
+    scores, options = torch.randn(4, 9, dtype=torch.bfloat16), {"next_n": 2, "compress_ratio": 4}
+    indices = topk(scores, 3, torch.tensor([8, -1], dtype=torch.int32), **options)
+    assert_topk(scores, indices, lengths=[1, 2, 0, 0], ties="lowest")
+    assert_topk(scores, topk(scores, 9, **options), lengths=[8, 9, 8, 9], ties="lowest")
 
 
 def test_routes(routes, monkeypatch):
@@ -84,8 +91,10 @@ def test_bad_arguments_are_named(topk):
     scores, indices = torch.zeros(2, 8), torch.zeros(2, 8, dtype=torch.int32)
     for error, words, change in [
         (TypeError, "gvr.reference.topk", {"scores": np.zeros((2, 8), np.float32)}),
-        (ValueError, "scores must be float32", {"scores": scores.half()}),
+        (ValueError, "scores must be float32", {"scores": scores.double()}),
         (ValueError, "k must be .* 8, not 9", {"k": 9}),
+        (ValueError, "next_n=3 does not divide", {"next_n": 3}),
+        (ValueError, "compress_ratio must be", {"compress_ratio": 0}),
         (TypeError, "lengths must be a tensor", {"lengths": [1, 2]}),
         (ValueError, "lengths must be int32", {"lengths": torch.tensor([1, 2])}),
         (ValueError, r"hint must be int32 of shape \(2, 4\)", {"hint": indices}),
