@@ -1,7 +1,8 @@
 import pytest
-from explain.planted import INT8, KEYWORDS, stack
 
 from pytest_gpt import Latency
+
+from explain.planted import INT8, KEYWORDS, stack
 
 
 @pytest.fixture

@@ -1,12 +1,12 @@
 """Whatever goes wrong leaves a gap that says why, and the verdict as it was."""
 
 import pytest
-from explain.planted import explained
 
 from pytest_gpt import Backend, Latency
 from pytest_gpt.core.verdicts import Outcome
 from pytest_gpt.guard.modes import DRY_RUN, REPLAY, TUNE, UPDATE
 
+from explain.planted import explained
 from fake import FakeBackend
 
 

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-from explain.planted import DATA, INT8, WIDTH, explained, in_fp16, name, stack, supply
 from onnx import TensorProto, helper
 
 from pytest_gpt import Part, Score, Tolerance
@@ -13,6 +12,7 @@ from pytest_gpt.explain.remedy import restoring
 from pytest_gpt.explain.switchboard import HEAD
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE
 
+from explain.planted import DATA, INT8, WIDTH, explained, in_fp16, name, stack, supply
 from support import model_of
 
 

@@ -3,11 +3,11 @@
 import importlib.util
 
 import pytest
-from explain.planted import INT8, explained, name, stack, supply
 from onnx import helper
 
 from pytest_gpt.guard.modes import TUNE
 
+from explain.planted import INT8, explained, name, stack, supply
 from support import ONE_THREAD, mlp
 
 OPENVINO = pytest.param(
