@@ -63,7 +63,7 @@ def infer_topk_options(kernel: Callable[..., Any], *, k: int | Sequence[int], **
             if (is_whole and set(diagnosis.options) <= _ONLY_LOOSER) or not runner.can_go_on(suite):
                 break
             is_whole = True
-        causes = report.faults(diagnosis.faults)
+        causes = _by_rule(report.faults(diagnosis.faults))
         causes += [report.Cause("nan", hidden, report.UNSAFE)] if hidden else []
         lost = [] if runner.can_go_on(suite) else ["", report.LOST]
 
@@ -86,6 +86,17 @@ def _strictest(suite: Suite) -> dict[str, Any]:
     if "zeros" not in suite.skip and any(FORMATS[dtype].floating for dtype in suite.dtypes):
         options["zeros"] = "signed"
     return options if suite.only is None else {}
+
+
+def _by_rule(families: list[report.Cause]) -> list[report.Cause]:
+    """One fault tends to show in many families, and to break the same rule in each."""
+    groups: dict[str, list[report.Cause]] = {}
+    for cause in families:
+        groups.setdefault(cause.example.wrong.rule, []).append(cause)
+    return [
+        report.Cause(", ".join(one.name for one in group), [f for one in group for f in one.failures], group[0].note)
+        for group in groups.values()
+    ]
 
 
 def _plain(value: Any) -> Any:

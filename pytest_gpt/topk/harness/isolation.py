@@ -69,10 +69,11 @@ class Isolated(Runner):
         return outcome
 
     def close(self) -> None:
-        self._control.close()  # The parent process then ends the worker, as it does if this process is killed.
+        with suppress(EOFError, OSError):
+            self._end_worker()
+        self._control.close()
+        self._parent.kill()
         self._parent.wait()
-        if self._worker:
-            self._worker.close()
         if self._running:
             self._running.unlink(missing_ok=True)
 

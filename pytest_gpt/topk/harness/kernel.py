@@ -50,11 +50,11 @@ class Kernel:
             raise TypeError(f'{self.name} takes {clash.pop()}, which is for indices, and output="mask". Leave it out.')
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, extra_seconds: float = 0) -> Iterator[None]:
         """Around a call, or a wait for one. The timer's signal has no handler, so native code cannot hold it up."""
         if self._timeout:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.setitimer(signal.ITIMER_REAL, self._timeout)
+            signal.setitimer(signal.ITIMER_REAL, self._timeout + extra_seconds)
         try:
             with blamed():
                 yield

@@ -18,8 +18,8 @@ from pytest_gpt.topk.oracle.rules import WrongAnswer
 
 LAUNCHES = 2400
 _GPU_BURST, _HOST_BURST = 800, 100
-_HOST_SECONDS = 3.0
-"""The host has no queue to fill, so a slow kernel gets fewer calls there."""
+_CPU_SECONDS = 3.0
+"""A slow kernel gets no further burst after this."""
 _KEPT_CELLS = 1 << 25
 """The answers that wait to be judged have no more cells than this."""
 
@@ -29,14 +29,17 @@ _Answer = tuple[Array | None, Array]
 def run(kernel: Kernel, inputs: Inputs, suite: Suite) -> None:
     """Two inputs take turns, so that what one launch leaves behind is wrong for the next."""
     launches = [Launch(kernel, inputs, suite), Launch(kernel, inputs.other(), suite)]
+    began = time.monotonic()
     launches[1].run()
+    one_launch, deadline = time.monotonic() - began, time.process_time() + _CPU_SECONDS
     cells = inputs.rows * (inputs.width if suite.rules.output == "mask" else inputs.k)
-    on_gpu, deadline = devices.is_cuda(suite.device), time.monotonic() + _HOST_SECONDS
-    turns = max(1, min(_GPU_BURST if on_gpu else _HOST_BURST, _KEPT_CELLS // cells) // 2)
+    turns = max(1, min(_GPU_BURST if devices.is_cuda(suite.device) else _HOST_BURST, _KEPT_CELLS // cells) // 2)
     for first in range(0, LAUNCHES, 2 * turns):
-        if first and not on_gpu and time.monotonic() > deadline:
+        if time.process_time() > deadline:
             return
         answers = _queue(kernel, launches, turns, suite.device)
+        with kernel.running(extra_seconds=2 * turns * one_launch):
+            devices.wait(suite.device)
         for side, launch in enumerate(launches):
             launch.check_buffers()
             if _some_are_wrong(launch, answers[side::2]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from pytest_gpt.topk import devices
@@ -12,6 +13,8 @@ from pytest_gpt.topk.cases.suite import Suite
 from pytest_gpt.topk.harness import failures, pins, probes
 from pytest_gpt.topk.harness.kernel import Kernel
 from pytest_gpt.topk.oracle.rules import WrongAnswer
+
+_TORCH_ADVICE = re.compile(r" (Search for `|CUDA kernel errors might be).*")
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Runner:
                 wrong = error.reworded(str(error))
             with self.kernel.running():
                 if devices.is_lost(suite.device):
-                    return Outcome(wrong.reworded(f"crash: {wrong}", rule="crash"))
+                    return Outcome(wrong.reworded(f"crash: {_TORCH_ADVICE.sub('', str(wrong))}", rule="crash"))
         if case.family in plan.TENTATIVE and wrong.rule.startswith(("refused", "raised", "shape")):
             return Outcome(declined=str(wrong))
         return Outcome(wrong)
