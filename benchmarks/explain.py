@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import shutil
 import tempfile
 import time
@@ -18,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import workloads
-from explain_faults import Planting, products, stored_in_fp16, unfusable
+from explain_faults import Planting, is_quantised_on_load, products, stored_in_fp16, unfusable
 
 from pytest_gpt import GuardFailed, Tolerance, tune
 from pytest_gpt.core.job import Job
@@ -58,10 +59,10 @@ def resnet18(folder: Path) -> tuple[dict, str]:
 
 
 class Project:
-    def __init__(self, name: str, folder: Path, count: int, seed: int) -> None:
+    def __init__(self, name: str, folder: Path, seed: int) -> None:
         self._keywords, int8 = {"minilm": minilm, "resnet18": resnet18}[name](folder)
         self._keywords["backend"] = "onnxruntime"
-        self._int8, self._folder, self._count = f"{ONE_THREAD} {int8}", folder, count
+        self._int8, self._folder = f"{ONE_THREAD} {int8}", folder
         self._model, self._rng = onnx.load(self._keywords["model"]), np.random.default_rng(seed)
         self._settings = Settings(modes.UPDATE, folder, folder / "pins")
         self.runtimes = Runtimes(self._settings)
@@ -81,8 +82,9 @@ class Project:
     def fp32(self) -> Found:
         self._pin(routes=self._int8)
         for layer in self._drawn():
-            route = f"{self._int8} {layers.knob(layer)}=fp32"
-            yield layer, self._unraced(self._built(self._model, route))
+            engine = self._built(self._model, f"{self._int8} {layers.knob(layer)}=fp32")
+            if not is_quantised_on_load(Path(engine), layer):
+                yield layer, self._unraced(engine)
 
     def fusion(self) -> Found:
         return self._rebuilt(ONE_THREAD, Planting.lost_fusion, [*unfusable(self._model.graph)])
@@ -101,7 +103,7 @@ class Project:
         return self._run(modes.REPLAY, engine=engine, max_engine_mb=0.001)
 
     def _drawn(self, among: list[str] | None = None) -> list[str]:
-        return list(map(str, self._rng.permutation(among or products(self._model))[: self._count]))
+        return list(map(str, self._rng.permutation(among or products(self._model))))
 
     def _saved(self, model: onnx.ModelProto) -> str:
         onnx.save(model, self._folder / "engine.onnx")
@@ -137,10 +139,10 @@ FAULTS = {"accuracy": ("outlier", "overflow"), "speed": ("fp32", "fusion", "wide
 
 def places(name: str, kinds: list[str], count: int, seed: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        project = Project(name, Path(folder), count, seed)
+        project = Project(name, Path(folder), seed)
         with closing(project.runtimes):
             for kind in kinds:
-                found = [_place(kind, *one) for one in getattr(project, kind)()]
+                found = [_place(kind, *one) for one in itertools.islice(getattr(project, kind)(), count)]
                 first, three = (sum(place <= most for place in found) for most in (1, 3))
                 print(
                     f"{name}, {kind}: of {len(found)}, first in {first} and in the first three in {three}", flush=True
@@ -151,14 +153,14 @@ def _place(kind: str, layer: str, record: Record) -> float:
     found = record.explanation
     assert found is not None
     if kind in FAULTS["accuracy"]:
-        ranked = [[one.name] for one in found.layers]
+        ranked = [one.name for one in found.layers]
         said = f"restored {found.remedy.restored}" if found.remedy else str(found.overflow or "")
     else:
-        ranked = [one.layer.split(" + ") for one in found.operators]
+        ranked = [one.layer for one in found.operators]
         said = "; ".join(f"{one.name} {one.extra_ms:+.3f} ms, {one.change}" for one in found.operators[:2])
         said += f"; explained {found.explained}"
-    place = next((index for index, names in enumerate(ranked, 1) if layer in names), np.inf)
-    print(f"  {place:>3}  {record.verdict:<10} {layer}: {said}", flush=True)
+    place = ranked.index(layer) + 1 if layer in ranked else np.inf
+    print(f"  {place:>3}  {record.verdict:<11} {layer}: {said}", flush=True)
     return place
 
 

@@ -65,7 +65,7 @@ class Names:
         latest: tuple[str, ...] = (HEAD,)
         for timed in profile:
             operator = timed.operator
-            nodes = list(dict.fromkeys(filter(None, map(self._node, operator.nodes or (operator.name,)))))
+            nodes = self._nodes(operator.nodes or (operator.name,))
             heads = [node for node in nodes if self.layers[node] == node]
             multiplies = bool(PRODUCT.search(operator.kind))
             if heads and (multiplies or heads[0] == nodes[0]):
@@ -79,6 +79,12 @@ class Names:
             else:
                 name, latest = operator.name, (operator.name,)
             yield Matched(timed, name, frozenset(nodes), latest)
+
+    def _nodes(self, texts: Sequence[str]) -> list[str]:
+        """A helper that is only named after a node of another layer does not bring that node in."""
+        found = [(text, node) for text in texts if (node := self._node(text))]
+        layer = self.layers[found[0][1]] if found else None
+        return list(dict.fromkeys(node for text, node in found if text in self.nodes or self.layers[node] == layer))
 
     def _node(self, text: str) -> str | None:
         """Runtimes add suffixes, so the longest start of the text that is a name."""

@@ -35,8 +35,8 @@ class Subject:
     pinned: Engine | None = None
     pinned_worker: Worker | None = None
     """Where the pinned engine runs, if not beside the other."""
-    searched_losses: dict[str, float] = field(default_factory=dict)
-    """By layer, as the search behind the route measured them."""
+    searched_shares: dict[str, float] = field(default_factory=dict)
+    """By a layer's knob: the share of the tolerance that it took alone, in the search behind the route."""
 
     def graph(self, part: str) -> Graph | None:
         """What the part's engine is built from, or would be."""

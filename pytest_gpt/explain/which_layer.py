@@ -14,6 +14,7 @@ from pytest_gpt.explain.overflow import first_overflow
 from pytest_gpt.explain.remedy import confirm
 from pytest_gpt.explain.subject import Subject
 from pytest_gpt.explain.versions import Versions
+from pytest_gpt.models import layers
 
 _WATCHED = 3
 
@@ -84,11 +85,12 @@ def _may_overflow(subject: Subject, part: _Part) -> list[str]:
 
 
 def _entry(subject: Subject, versions: Versions, layer: str, loss: Loss) -> LayerLoss:
+    share = subject.searched_shares.get(of_part(versions.part, layers.knob(layer)))
     return LayerLoss(
         of_part(versions.part, layer),
         loss.loss if math.isfinite(loss.loss) else None,
         loss.metric,
         loss.limit,
         versions.layer_precisions.get(layer, ""),
-        subject.searched_losses.get(of_part(versions.part, layer)),
+        share * loss.limit if share is not None and loss.limit else None,
     )

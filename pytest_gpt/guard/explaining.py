@@ -71,7 +71,9 @@ class Explainer:
                 if split(knob)[1] in knobs and value != knobs[split(knob)[1]].default
             }
             route = {} if candidate.route == SUPPLIED_ROUTE else {**recipe, **parse_route(candidate.route)}
-            return replace(subject, route=route, engine=candidate.engine)
+            searched = candidate.layer_losses.dearest_first if candidate.layer_losses else []
+            shares = {one.knob: one.share for one in searched}
+            return replace(subject, route=route, engine=candidate.engine, searched_shares=shares)
         if Verdict.MOVED in verdicts:
             return replace(subject, moved=True)
         misses = [trial for trial in evidence.trials if trial.status is Verdict.INACCURATE]

@@ -226,7 +226,7 @@ class Guard:
         try:
             for timing in self._bench.timings.values():
                 timing.only_pinned_shapes = True
-            candidate = Candidate(pin.route, status.engine, Origin.PINNED, pin.speedup)
+            candidate = Candidate(pin.route, status.engine, Origin.PINNED, pin.speedup, layer_losses=pin.layer_losses)
             evidence.references = self._pinned_references()
             self._pass_gates(candidate, SteadinessGate(evidence.references))
         except WorkerError as fault:

@@ -1,16 +1,19 @@
 """Which layer, on ONNX Runtime."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
 from pytest_gpt import Part, Score, Tolerance
+from pytest_gpt.core.layer_losses import LayerLoss, LayerLosses
 from pytest_gpt.explain import layer_losses
 from pytest_gpt.explain.remedy import restoring
 from pytest_gpt.explain.switchboard import HEAD
-from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE
+from pytest_gpt.guard.modes import CHECK, REPLAY, TUNE, UPDATE
+from pytest_gpt.store.pin import encode
 
 from explain.planted import DATA, INT8, WIDTH, explained, in_fp16, name, stack, supply
 from support import model_of
@@ -41,6 +44,17 @@ def test_a_search_that_finds_no_route_explains_its_nearest_miss_without_node_nam
     assert record.explanation.remedy.restored == [f"{name(3)}:0"]
     real.declare(routes=pasted(record))
     real.run(TUNE).passes()
+
+
+def test_what_the_automatic_search_measured_stands_beside_a_layers_loss(real):
+    real.pinned()
+    pin = replace(
+        real.store.load(*real.store.paths()), layer_losses=LayerLosses("", [LayerLoss(f"-precision:@{name(1)}", 0.25)])
+    )
+    real.store.path(pin.test, pin.target).write_bytes(encode(pin))
+    for mode in (CHECK, REPLAY):
+        layers = explained(real, mode).passes("in the search").explanation.layers
+        assert {layer.name: layer.searched_loss for layer in layers if layer.searched_loss} == {name(1): 0.0025}
 
 
 def test_a_layer_that_a_group_keeps_in_fp32_is_not_blamed(real):

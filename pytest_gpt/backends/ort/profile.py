@@ -56,7 +56,7 @@ class OrtProfiler(OrtRunner):
         named, unnamed = {}, defaultdict(list)
         if self._optimised.exists():
             graph = onnx.load(self._optimised, load_external_data=False).graph
-            weights = {tensor.name for tensor in graph.initializer}
+            weights = {tensor.name for tensor in graph.initializer if tensor.dims}  # Neighbours share scalars.
             for node in graph.node:
                 known = (
                     node.name.removeprefix("fused "),
