@@ -1,6 +1,6 @@
 """How many builds `screen` and `mixed` take on simulated landscapes, and how near the best route they end.
 
-    python benchmarks/screen.py [--seeds=200]
+    python benchmarks/screen.py [--seeds=200] [--search screen]
 
 A landscape has 200 switches: 5 gain 7 to 25%, 8 cost 5 to 50%, 2 crash, and 1 is fast and wrong. Each build's time is
 off by a random factor, and its interval suits a noise of 1%. The strategies are the real ones; builds and timings are
@@ -119,9 +119,11 @@ def trial(search, seed, pairs, noise):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, default=200)
-    seeds = range(1, parser.parse_args().seeds + 1)
+    parser.add_argument("--search", nargs="+", default=["screen", "mixed"])
+    given = parser.parse_args()
+    seeds = range(1, given.seeds + 1)
     print("| pairs | noise | search | median builds | most | within 3% | and in 110 builds |\n" + "|---" * 7 + "|")
-    for (pairs, noise), search in itertools.product(CASES, ("screen", "mixed")):
+    for (pairs, noise), search in itertools.product(CASES, given.search):
         results = [trial(search, seed, pairs, noise) for seed in seeds]
         builds = [count for count, _ in results]
         near = [count for count, excess in results if excess <= 1.03]

@@ -80,6 +80,16 @@ def test_knobs_that_hide_or_need_each_other(lab, factors, crash, best, words):
     assert screen(lab, factors, crash).passes(words).speedup == pytest.approx(1 / best)
 
 
+def test_a_gain_that_clashes_is_not_taken_for_the_partner_of_a_later_one(lab):
+    factors = {1: 0.7, 24: 0.9, (1, 24): 1.5, 2: 0.8, (0, 2): 0.5}
+    assert switched_on(parse_route(screen(lab, factors).passes().route)) == {0, 1, 2}
+
+
+def test_what_two_crashes_left_untried_shares_a_build(lab):
+    screen(lab, {}, crash=0, wrong=1).passes()
+    assert "[12, 13, 24, 25, 36, 37]" in lab.script.built
+
+
 def test_the_winner_has_no_knob_that_was_only_company(lab):
     lab.script.extra_loss = lambda label, inputs: 1e-9 * (label == "[7, 32]")
     assert switched_on(parse_route(screen(lab, {(7, 32): 0.5}).passes().route)) == {7, 32}
