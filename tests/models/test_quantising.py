@@ -118,6 +118,15 @@ def test_residual_convolutions_fuse_into_integer_operators(build, tmp_path):
     assert 0 < loss < 0.005
 
 
+@pytest.mark.parametrize("route", [DYNAMIC, STATIC])
+@pytest.mark.parametrize("shape", [(8, 32), (1, 8, 32)])
+def test_a_product_with_a_bias_really_runs_in_int8(build, tmp_path, route, shape):
+    text = f"g (float{list(shape)} x) => (float{list(shape)} y) {{ m = MatMul (x, w)  y = Add (m, b) }}"
+    engine, _, _ = build(with_weights(text, w=normal(32, 32), b=normal(32)), route, {"x": normal(*shape)})
+    ran = optimised(engine, tmp_path)
+    assert ran["MatMulIntegerToFloat"] + ran["DynamicQuantizeMatMul"] == 1
+
+
 def test_embeddings_take_a_quarter_of_the_room(build):
     source = with_weights("g (int64[3] x) => (float[3, 64] y) { y = Gather (table, x) }", table=normal(500, 64))
     inputs = {"x": np.array([0, 499, -2])}

@@ -1,4 +1,8 @@
-"""Dynamic int8 as integer operators, which scale their activations at each call."""
+"""int8 as integer operators.
+
+Static products of matrices take this form too: under Q/DQ, ONNX Runtime merges one with its bias into a Gemm, which
+then runs in fp32.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from onnx import TensorProto
 from pytest_gpt.core.metrics import Array
 from pytest_gpt.models.onnx.precision import graph as edit
 from pytest_gpt.models.onnx.precision import grids
+from pytest_gpt.models.onnx.precision.grids import Grid
 from pytest_gpt.models.onnx.precision.knobs import Recipe
 from pytest_gpt.models.onnx.precision.products import Constants, Product
 from pytest_gpt.models.onnx.precision.writer import Stays, Writer
@@ -16,13 +21,13 @@ OPSET = 11
 DOMAIN = "com.microsoft"
 
 
-def product(write: Writer, recipe: Recipe, node: Product, data: str, weight: Array) -> str:
-    """Without the bias."""
+def product(write: Writer, recipe: Recipe, node: Product, data: str, calibrated: Grid | None, weight: Array) -> str:
+    """Without the bias. With no grid, the activations are scaled at each call."""
     if node.node.op_type == "ConvTranspose":
         raise Stays("ConvTranspose has no dynamic int8, so it needs -int8:mode=static")
     axis = node.output_axis(weight) if recipe.per_channel else None
     values, grid = grids.to_int8(weight, axis, recipe.weights if node.slot else "uint8", recipe.levels)
-    steps, step, zero = _quantised(write, data)
+    steps, step, zero = _calibrated(write, data, calibrated) if calibrated else _quantised(write, data)
     zeros = zero, write.weight("zero", np.array(grid.zero.flat[0]))
     operands = write.operands(node, steps, write.weight("weight", values))
     operator = "MatMulInteger" if node.is_matrix else "ConvInteger"
@@ -67,6 +72,16 @@ def attention(write: Writer, recipe: Recipe, constants: Constants) -> None:
 
 def _quantised(write: Writer, data: str) -> list[str]:
     return write.once(("dynamic", data), lambda: write.add_several("DynamicQuantizeLinear", [data], 3))
+
+
+def _calibrated(write: Writer, data: str, grid: Grid) -> list[str]:
+    def quantise() -> list[str]:
+        scale, zero = write.weight("scale", grid.scale), write.weight("zero", grid.zero)
+        # As a plain constant it would be folded into the weights' scale, and the product would not be fused.
+        step = write.add("DequantizeLinear", write.weight("one", np.array(1, np.uint8)), scale)
+        return [write.add("QuantizeLinear", data, scale, zero), step, zero]
+
+    return write.once(("static", data), quantise)
 
 
 def _fp32(constants: Constants, name: str) -> Array:

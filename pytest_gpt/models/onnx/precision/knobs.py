@@ -25,7 +25,7 @@ PRECISION = {
 _INT8 = {
     "mode": Knob("dynamic", ("dynamic", "static"), "Scale activations at each call, or as calibrated on data."),
     "weights": Knob("int8", ("int8", "uint8"), "The weights' type."),
-    "activations": Knob("uint8", ("uint8", "int8"), "The activations' type. Dynamic mode has uint8 only."),
+    "activations": Knob("uint8", ("uint8", "int8"), "The activations' type. Integer operators take uint8 only."),
     "per_channel": Knob.switch(True, "One scale for each output channel of a weight."),
     "reduce_range": replace(
         Knob.switch(False, "7-bit weights, which cannot saturate on x86 without VNNI."), remedies=("on",)

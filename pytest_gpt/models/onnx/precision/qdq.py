@@ -31,7 +31,7 @@ class Pairs:
     def grid(self, span: tuple[float, float] | None, precision: str = "int8") -> Grid:
         if span is None:
             raise Stays("calibration does not see its input, as in a Loop or in a branch that no sample of data takes")
-        dtype: DTypeLike = grids.FP8 if precision == "fp8" else self._recipe.activations
+        dtype: DTypeLike = {"fp8": grids.FP8, "int8": self._recipe.activations, "uint8": np.uint8}[precision]
         return grids.for_range(*span, dtype, symmetric=self._dialect.compiles)
 
     def activation(self, name: str, grid: Grid) -> str:
@@ -63,14 +63,14 @@ class Pairs:
         ):
             stored, bias = self._with_int32_bias(weight, node.constants[node.bias], self.grid_of.get(data, grid), axis)
         else:
-            stored = self.int8_weight(weight, axis, signed=node.slot == 1 or not self._dialect.integer_operators)
+            stored = self.int8_weight(weight, axis)
         operands = write.operands(node, self.activation(data, grid) if grid else data, stored)
         if node.is_matrix:
             return write.add_main("MatMul", *operands)
         return write.add_main(node.node.op_type, *operands, *filter(None, [bias]), keeps_attributes=True)
 
-    def int8_weight(self, weight: Array, axis: int | None, signed: bool = True) -> str:
-        values, grid = grids.to_int8(weight, axis, self._recipe.weights if signed else "uint8", self._recipe.levels)
+    def int8_weight(self, weight: Array, axis: int | None) -> str:
+        values, grid = grids.to_int8(weight, axis, self._recipe.weights, self._recipe.levels)
         if self._dialect.compiles:
             return self._pair(
                 self._write.weight("weight", values * grids.along(grid.scale, axis, values.ndim)), grid, axis

@@ -137,10 +137,12 @@ class _GraphQuantiser:
             data = write.once(("smooth", data), lambda: write.add("Mul", data, write.weight("smoothing", 1 / divisor)))
         bias = product.bias and write.in_fp32(product.bias, dtype)
         static = not recipe.dynamic if precision == "int8" else precision == "fp8" and shared.dialect.compiles
-        if precision == "int8" and not static and shared.dialect.integer_operators:
-            result = self._biased(integer.product(write, recipe, product, data, weight), product, bias, weight)
+        as_integers = precision == "int8" and shared.dialect.integer_operators and (product.is_matrix or not static)
+        span = shared.activations.range(product.data, smoothed) if static else None
+        grid = self._pairs.grid(span, "uint8" if as_integers else precision) if static else None
+        if as_integers:
+            result = self._biased(integer.product(write, recipe, product, data, grid, weight), product, bias, weight)
         else:
-            grid = self._pairs.grid(shared.activations.range(product.data, smoothed), precision) if static else None
             result = self._pairs.product(product, precision, data, grid, weight, bias)
             result = self._biased(result, product, bias, weight) if product.is_matrix else result
         write.finish(result, dtype)
