@@ -211,3 +211,11 @@ MLP_GROUPS = {"first": ["/first/Gemm", "/first/Tanh"], "second": ["/second/Gemm"
 
 def operators(model):
     return collections.Counter(node.op_type for node in model.graph.node)
+
+
+def narrow_lacking():
+    """A graph with operators that TensorRT cannot build in bf16 or in fp16, and a sample."""
+    model = parsed("""g (float[1, 1, 4, 4] image) => (float[1, 1, 5, 5] y) <float[1, 1, 2, 2] w = {1, 2, -1, 1}> {
+        a = HardSwish (image)  b = MeanVarianceNormalization (a)
+        c = ConvTranspose (b, w)  y = Tanh (c) }""")
+    return model, {"image": batch(0)[:4, :4].reshape(1, 1, 4, 4)}

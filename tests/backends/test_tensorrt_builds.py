@@ -25,7 +25,7 @@ from pytest_gpt.core.search import Space
 from pytest_gpt.guard.expression import check_terms
 from pytest_gpt.store.arrays import write_archive
 
-from support import batch, mlp, parsed, runtime
+from support import batch, mlp, model_of, narrow_lacking, parsed, runtime
 
 DATABASE = json.dumps(
     {
@@ -270,3 +270,18 @@ def test_every_tensorrt_name_that_we_use_is_in_the_full_bindings_too(rtx, full_b
         "EAGER",
     }
     assert {name for name in used if name.encode() + b"\0" not in full_bindings} <= only_for_rtx
+
+
+@pytest.mark.parametrize(("precision", "count"), [("fp16", "1 node"), ("bf16", "3 nodes")])
+def test_an_operator_that_lacks_the_type_stays_with_a_note(build, precision, count):
+    (note,) = build(narrow_lacking()[0], f"-precision={precision}").notes
+    assert note.startswith(f"{count} not in {precision}")
+
+
+@pytest.mark.parametrize("route", ["int8 -int8:smooth=0.5", "fp8", "int4"])
+def test_few_bits_build_with_the_rest_in_fp16(build, route):
+    weights = {"w": batch(1, 64).T.copy(), "v": batch(2, 64)}
+    nodes = [onnx.helper.make_node("MatMul", pair, [made]) for pair, made in ((["x", "w"], "h"), (["h", "v"], "y"))]
+    kind = (onnx.TensorProto.FLOAT, ["n", 32])
+    engine = build(model_of(nodes, {"x": kind}, {"y": kind}, weights), f"-precision={route} -precision:rest=fp16")
+    assert not [note for note in engine.notes if "unchanged" in note]
