@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import cast
 
 from pytest_gpt.backends.protocol import Backend, Device, GraphBackend, Profiler
 from pytest_gpt.backends.registry import NO_TELEMETRY, Entry
@@ -137,11 +136,12 @@ class Runtime:
             return self._backend.profile(self._ready_to_load(engine, plugins, stack), folder)
 
     def operators(self, profiler: Profiler) -> list[OperatorTime]:
-        found: list[object] = list(profiler.finish())
-        for one in found:
-            if not (isinstance(one, OperatorTime) and 0 <= one.ms < math.inf):
-                raise self._broken(f"profiled {repr(one)[:60]}, which is not a Backend.Operator with a time")
-        return cast(list[OperatorTime], found)
+        def checked(one: object) -> OperatorTime:
+            if not (isinstance(one, OperatorTime) and isinstance(one.name, str) and 0 <= one.ms < math.inf):
+                raise self._broken(f"profiled {repr(one)[:60]}, which is not a Backend.Operator with a name and a time")
+            return replace(one, ms=float(one.ms))
+
+        return list(map(checked, profiler.finish()))
 
     def kernels(self) -> dict[str, bytes]:
         return self._ours.kernels() if self._ours else {}

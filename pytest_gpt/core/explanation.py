@@ -81,6 +81,8 @@ class OperatorChange:
 
 @dataclass(frozen=True)
 class Explanation:
+    about_accuracy: bool = False
+    """Whether the guard failed on accuracy, so that the layers matter most."""
     layers: list[LayerLoss] = field(default_factory=list)
     """Worst first."""
     layers_on: str = ""

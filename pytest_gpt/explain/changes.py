@@ -13,9 +13,11 @@ from pytest_gpt.core.problem import listing
 from pytest_gpt.explain.matching import PRODUCT, Matched
 
 _CONVERSION = re.compile(r"Reorder\w*|Reformat|Cast|Convert|Transpose|(Dynamic|De)?[Qq]uantizeLinear")
-_SAME_SPEED = 0.05
+SAME_SPEED = 0.05
 _NEGLIGIBLE = 0.002
 """Of the whole call."""
+_RESOLUTION_MS = 0.0025
+"""Profilers count whole microseconds."""
 
 
 @dataclass
@@ -33,7 +35,7 @@ def alone(profile: Sequence[Matched]) -> list[OperatorChange]:
 
 def compared(today: Sequence[Matched], pinned: Sequence[Matched]) -> list[OperatorChange]:
     today = _charged_to_their_causes(today, pinned)
-    groups, least_ms = _fused_together([*today, *pinned]), _NEGLIGIBLE * _ms(pinned)
+    groups, least_ms = _fused_together([*today, *pinned]), max(_NEGLIGIBLE * _ms(pinned), _RESOLUTION_MS)
     by_layer: dict[str, _Row] = {}
     for one in today:
         by_layer.setdefault(groups[one.layers[0]], _Row()).today.append(one)
@@ -104,7 +106,7 @@ def _change(row: _Row, least_ms: float) -> tuple[str, bool]:
         return "appeared" if row.today else "is gone", bool(row.today)
     extra = _ms(row.today) - _ms(row.pinned)
     noise = sum(one.timed.noise_ms for one in (*row.today, *row.pinned)) / 2
-    clear = abs(extra) > max(noise, least_ms, _SAME_SPEED * _ms(row.pinned))
+    clear = abs(extra) > max(noise, least_ms, SAME_SPEED * _ms(row.pinned))
     words = next(_differences(row), ("slower" if extra > 0 else "faster") if clear else "")
     return words, bool(words) and not (clear and extra < 0)
 

@@ -16,6 +16,7 @@ from pytest_gpt.gates.accuracy import result_of
 def explain(subject: Subject) -> Explanation:
     """The question that the failure raises goes first, in case the time runs out."""
     found, workers = Findings(), list(filter(None, [subject.bench.worker, subject.pinned_worker]))
+    found.set(about_accuracy=subject.moved or subject.failed_against is not None, moved=subject.moved)
     with ExitStack() as stack:
         for worker in workers:
             stack.enter_context(worker.one_timeout())

@@ -42,7 +42,7 @@ def explain_layers(subject: Subject, found: Findings) -> None:
         key=lambda entry: entry[2],
         reverse=True,
     )
-    found.set(layers=[_entry(subject, *entry) for entry in ranked], moved=subject.moved)
+    found.set(layers=[_entry(subject, *entry) for entry in ranked])
     if subject.failed_against is None:
         return
     for part in parts:

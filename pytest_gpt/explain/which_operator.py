@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pytest_gpt.core.explanation import OperatorChange
-from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import of_part
 from pytest_gpt.core.verdicts import Timing
 from pytest_gpt.explain import changes, profiles
@@ -47,7 +46,12 @@ def explain_operators(subject: Subject, found: Findings) -> None:
     rows = [replace(row, pinned_ms=row.ms) for row in rows] if same else rows
     found.set(operators=sorted(rows, key=lambda row: (not row.worse, -row.extra_ms, -row.ms)), operators_at=label)
     ours_ms, theirs_ms = found.explanation.call_ms, found.explanation.pinned_call_ms
-    if ours_ms and theirs_ms and ours_ms > theirs_ms * GAIN and any(row.pinned_ms is not None for row in rows):
+    if (
+        ours_ms
+        and theirs_ms
+        and ours_ms > theirs_ms * (1 + changes.SAME_SPEED)
+        and any(row.pinned_ms is not None for row in rows)
+    ):
         accounted = sum(row.extra_ms for row in rows if row.change)
         found.set(explained=min(max(accounted / (ours_ms - theirs_ms), 0.0), 1.0))
 

@@ -82,7 +82,7 @@ def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, re
 
 
 def _race(race: Race | None, evidence: Evidence) -> PinRace | None:
-    ends = list(map(_rounded, dataclasses.astuple(race.ratio))) if race else []
+    ends = [round(end, 5) for end in dataclasses.astuple(race.ratio)] if race else []
     if not (ends and evidence.pin_status and all(0 < end < math.inf for end in ends)):
         return None
     return PinRace(evidence.pin_status.pin.engine_digest, Ratio(*ends))

@@ -15,17 +15,15 @@ _MOST_ROWS, _MOST_VERBOSE_ROWS = 5, 20
 
 
 def lines(found: Explanation, verbose: bool = False) -> list[str]:
-    return list(map(one_line, _lines(found, _MOST_VERBOSE_ROWS if verbose else _MOST_ROWS)))
-
-
-def _lines(found: Explanation, most: int) -> Iterator[str]:
-    if found.layers:
-        yield layers_caption(found)
-        yield from _table(layer_head(found), [layer_cells(found, one) for one in found.layers], most, "layer")
-    if found.operators:
-        yield operators_caption(found)
-        yield from _table(operator_head(found), [operator_cells(one) for one in found.operators], most, "operator")
-    yield from sentences(found)
+    """What matters most comes last, next to what to do."""
+    most = _MOST_VERBOSE_ROWS if verbose else _MOST_ROWS
+    layers, operators = [layer_cells(found, one) for one in found.layers], list(map(operator_cells, found.operators))
+    tables = [
+        [layers_caption(found), *_table(layer_head(found), layers, most, "layer")] if layers else [],
+        [operators_caption(found), *_table(operator_head(found), operators, most, "operator")] if operators else [],
+    ]
+    first, last = reversed(tables) if found.about_accuracy else tables
+    return list(map(one_line, [*first, *last, *sentences(found)]))
 
 
 def _table(head: list[str], rows: list[list[str]], most: int, noun: str) -> Iterator[str]:

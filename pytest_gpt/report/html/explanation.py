@@ -14,12 +14,12 @@ _MOST_OPEN = 12
 
 
 def section(found: Explanation) -> Element:
+    tables = [_layers(found) if found.layers else None, _operators(found) if found.operators else None]
     return tag(
         "div",
         tag("h3", "Explanation"),
         *(tag("p", sentence) for sentence in words.sentences(found)),
-        _layers(found) if found.layers else None,
-        _operators(found) if found.operators else None,
+        *(tables if found.about_accuracy else reversed(tables)),
         class_="explanation",
     )
 

@@ -55,6 +55,7 @@ td:last-child, td:has(a) { min-width: 11em; }
 .length.pinned div { background: var(--quiet); }
 .explanation td:first-child { width: 174px; }
 .explanation .number { width: 7em; }
+#changes td:not(:last-child) { white-space: nowrap; }
 .columns { display: flex; flex-wrap: wrap; gap: 0 28px; }
 .columns > * { flex: 2 1 320px; min-width: 0; }
 .columns > figure { flex: 3 1 480px; }
