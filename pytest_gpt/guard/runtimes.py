@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.registry import AUTO, REFERENCE
@@ -24,6 +25,14 @@ class Runtimes:
 
     def wanted(self, declared: object) -> object:
         return self._settings.backend if declared is None else declared
+
+    def launch(self, declared: object) -> None:
+        """Let a guard's likely worker start while this process does other work. `choose` reports any fault."""
+        wanted = self.wanted(declared)
+        likely = next(n for n in AUTO if not registry.automatic()[n].absence()) if wanted == "auto" else wanted
+        if isinstance(likely, str) and likely in registry.OURS and not self._workers:
+            with suppress(WorkerError):
+                self.worker(likely).launch()
 
     def choose(self, declared: object) -> Worker:
         """The worker of a guard's backend. Raises a Problem, with the verdict `SKIPPED` if it is merely absent."""

@@ -52,6 +52,7 @@ class Session:
         __tracebackhide__ = True
         if not item.get_closest_marker(marker.NAME) and not self._watch.pins_of(item):
             return (yield)
+        self._started().launch(marker.keywords(item).get("backend"))
         test = self._running[item] = self._guarded(item)
         test.run()
         test.in_body = True

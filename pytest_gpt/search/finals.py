@@ -83,7 +83,7 @@ class Finals:
         if sweep.default.ratio is None:
             return self._candidate(best, None, "the default route does not run, so there is no speed-up to report")
         timer = sweep.paired_timer(best, sweep.default)
-        faster = timer.beats(1 / GAIN)
+        faster = timer.beats(1 / GAIN, stop_early=True)
         speedup = 1 / timer.total().value
         if default_passes and not (faster or (best == incumbent and speedup > 1)):
             return self._default(f"{best.route} was not clearly faster in a fresh race ({speedup:.2f}x)")

@@ -56,7 +56,7 @@ class Worker:
         self._seconds_left: float | None = None
         self._log = ""
         self._busy = threading.Lock()
-        self._retired = False
+        self._retired = self._starting = False
         self._kept: dict[tuple[str, ...], Loaded] = {}
         self.say: Callable[[str], None] = lambda text: None
         """Tells the user of a wait."""
@@ -68,6 +68,19 @@ class Worker:
     def twin(self, untimed: bool = False) -> Worker:
         """Another worker of this kind. The caller closes it."""
         return Worker(self.backend, self.timeout, self._python, untimed)
+
+    def launch(self) -> None:
+        """Start its process, if that is not running, and do not wait for it."""
+        if self._is_alive():
+            return
+        self.close()
+        try:
+            self._process = Process(self._python, self._variables)
+        except OSError as error:
+            raise WorkerError(f"{self._python} cannot be started: {error.strerror}") from None
+        with self._closed_on_error():
+            self._process.send(("start", (self.backend, self.lists_knobs)))
+        self._starting = True
 
     def describe(self) -> Description:
         """A WorkerError here means that the backend cannot run on this machine."""
@@ -136,6 +149,7 @@ class Worker:
 
     def close(self) -> None:
         self._kept.clear()
+        self._starting = False
         if self._process is not None:
             self._log += self._process.kill()
             self._process = None
@@ -160,14 +174,11 @@ class Worker:
         return self._process is not None and not self._process.ended()
 
     def _running(self) -> Process:
-        if self._process is None or not self._is_alive():
-            self.close()
-            try:
-                self._process = Process(self._python, self._variables)
-            except OSError as error:
-                raise WorkerError(f"{self._python} cannot be started: {error.strerror}") from None
-            with self._closed_on_error():
-                self._process.send(("start", (self.backend, self.lists_knobs)))
+        if not self._starting:
+            self.launch()
+        assert self._process is not None
+        if self._starting:
+            self._starting = False
             self._description = self._answer(self._process, "start", _START_SECONDS)
         return self._process
 

@@ -19,6 +19,9 @@ from pytest_gpt.store.scratch import Scratch
 
 LOG_CHARACTERS = 20_000
 
+_PIPE_BYTES = 1 << 18
+"""Most replies then fit at once, and the two processes need not take turns."""
+
 # The package is loaded by its path, so the worker runs this very code even in an environment that lacks it.
 _BOOTSTRAP = """
 import sys
@@ -48,6 +51,7 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
+                pipesize=_PIPE_BYTES,
                 env={**variables, **os.environ, wire.FOLDER_VARIABLE: str(self._temporary.path)},
             )
         except OSError:
