@@ -80,7 +80,9 @@ class _Narrower:
 
     def _narrow_slots(self, node: onnx.NodeProto, precision: str) -> tuple[list[int], list[int]]:
         """Both are empty if the node stays."""
-        left_alone = _LEFT_ALONE if self._dialect.compiles else _LEFT_ALONE | _PAIRS
+        # Before it is scaled, a sum of 8-bit products is beyond fp16's range.
+        is_safe = precision == "bf16" or edit.attribute(node, "block_size", 0)
+        left_alone = _LEFT_ALONE if self._dialect.compiles and is_safe else _LEFT_ALONE | _PAIRS
         apart = node.op_type in left_alone or self._fused.intersection(node.input) or any(onnx_files.subgraphs(node))
         if not precision or apart or self._from_data.isdisjoint(filter(None, node.output)):
             return [], []

@@ -42,6 +42,8 @@ def normalise(model: onnx.ModelProto, knobs: Collection[str], groups: Mapping[st
 
 def raise_opset(model: onnx.ModelProto, least: int) -> bool:
     """Whether the model now has this opset or a later one."""
+    if edit.opset(model) < 9 and any(node.op_type == "Scan" for node in edit.nodes(model.graph)):
+        return False  # ONNX's converter drops its batch axis.
     if edit.opset(model) < least:
         try:
             _through(model, _converted(edit.outline(model), least))

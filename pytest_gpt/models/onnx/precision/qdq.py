@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 from numpy.typing import DTypeLike
+from onnx import TensorProto
 
 from pytest_gpt.core.metrics import Array
 from pytest_gpt.models.onnx.precision import grids
@@ -50,9 +51,7 @@ class Pairs:
     def product(self, node: Product, precision: str, data: str, grid: Grid | None, weight: Array, bias: str) -> str:
         """With no grid the activations stay in floating point. `bias` is a convolution's."""
         write, axis = self._write, node.output_axis(weight) if self._recipe.per_channel else None
-        if precision == "int4":
-            stored = self._int4(node, weight)
-        elif precision == "fp8":
+        if precision == "fp8":
             stored = self._dequantised(*grids.to_fp8(weight, node.output_axis(weight)), node.output_axis(weight))
         elif (
             grid
@@ -86,11 +85,16 @@ class Pairs:
             whole, Grid(scale, np.zeros_like(scale, np.int32)), axis
         )
 
-    def _int4(self, node: Product, weight: Array) -> str:
+    def int4_product(self, node: Product, data: str, weight: Array, in_fp16: bool) -> str:
         if not node.sums_last_axis or weight.ndim != 2 or len(weight) % grids.BLOCK:
             raise Stays(f"int4 needs a product by a matrix whose rows are a multiple of {grids.BLOCK}")
-        values, scale = map(self._write.weight, ("weight", "scale"), grids.to_int4(weight))
-        return self._write.add("DequantizeLinear", values, scale, axis=0, block_size=grids.BLOCK)
+        write, (values, scale) = self._write, grids.to_int4(weight)
+        stored = map(write.weight, ("weight", "scale"), (values, scale.astype(np.float16) if in_fp16 else scale))
+        widened = write.add("DequantizeLinear", *stored, axis=0, block_size=grids.BLOCK)
+        if not in_fp16:
+            return write.add_main("MatMul", data, widened)
+        narrow = write.once(("fp16", data), lambda: write.add("Cast", data, to=TensorProto.FLOAT16))
+        return write.add("Cast", write.add_main("MatMul", narrow, widened), to=TensorProto.FLOAT)
 
     def _dequantised(self, values: Array, grid: Grid, axis: int | None) -> str:
         stored = map(self._write.weight, ("weight", "scale", "zero"), (values, grid.scale, grid.zero))

@@ -45,7 +45,17 @@ def quantise(
     if dialect.compiles and beside_half:
         prepare.raise_opset(model, qdq.TYPED_SCALES_OPSET)
     possible = {p for p in sorted(set(wanted.values())) if prepare.raise_opset(model, opsets[p])}
-    shared = _Shared(wanted, possible, recipe, dialect, Constants(model), activations, edit.Names(model.graph), outcome)
+    shared = _Shared(
+        wanted,
+        possible,
+        recipe,
+        dialect,
+        Constants(model),
+        activations,
+        edit.Names(model.graph),
+        outcome,
+        dialect.compiles and not beside_half,
+    )
     _GraphQuantiser(model.graph, shared).run()
     if any(node.domain == integer.DOMAIN for node in edit.nodes(model.graph)):
         edit.remove_where(model.opset_import, lambda entry: entry.domain == integer.DOMAIN)
@@ -75,6 +85,7 @@ class _Shared:
     activations: Activations
     names: edit.Names
     outcome: Outcome
+    int4_in_fp16: bool
 
 
 class _GraphQuantiser:
@@ -142,6 +153,10 @@ class _GraphQuantiser:
         grid = self._pairs.grid(span, "uint8" if as_integers else precision) if static else None
         if as_integers:
             result = self._biased(integer.product(write, recipe, product, data, grid, weight), product, bias, weight)
+        elif precision == "int4":
+            result = self._biased(
+                self._pairs.int4_product(product, data, weight, shared.int4_in_fp16), product, bias, weight
+            )
         else:
             result = self._pairs.product(product, precision, data, grid, weight, bias)
             result = self._biased(result, product, bias, weight) if product.is_matrix else result
