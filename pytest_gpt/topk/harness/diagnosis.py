@@ -83,8 +83,6 @@ class _Search:
                 else {}
             )
             self._suite = self._suite.but(**plain)
-        if option == "largest" and self._suite.rules.masked is not None:
-            self._suite = self._suite.but(masked=None)
         self._suite = self._suite.but(**{option: value})
         self._tried.add((option, value))
         self.result.options[option] = value
