@@ -279,7 +279,7 @@ def large_and_wide_batches_use_a_coarse_key(scores, k):
     return best(keys_of(scores) >> (len(scores) >= 256 and scores.shape[1] > 16_384), k)
 
 
-@fault("ulp", "selection")
+@fault("coarse", "selection")
 def a_single_wide_row_uses_a_coarse_key(scores, k):
     return best(keys_of(scores) >> (len(scores) == 1 and scores.shape[1] > 32_768), k)
 
