@@ -170,7 +170,8 @@ def test_a_block_gets_a_short_row_between_long_ones_whatever_the_number_of_block
 )
 def test_a_kernel_for_one_k_passes_and_the_others_are_listed(answer):
     result = check_topk(lambda scores, k: stable(scores, k) if k == 4 else answer(scores), k=4, **SMALL)
-    assert ("other_k" in result.families, result.left_out["k=5"]) == (False, "the kernel does not take it")
+    assert "other_k" not in result.families
+    assert "refused" in result.left_out["other_k-k5-float32-3x200"]
 
 
 def test_one_report_lists_every_family_and_its_line_replays_a_small_case():

@@ -130,7 +130,7 @@ def run_cases(cases: Sequence[Case], runner: Runner, suite: Suite, left_out: dic
     for count, case in enumerate(cases, 1):
         outcome = runner.perform(Job(case, suite))
         if outcome.declined:
-            run.left_out[f"k={case.k}" if case.family == "other_k" else case.family] = "the kernel does not take it"
+            run.left_out[case.name] = "the kernel refused it, as it may"
             continue
         run.ran.append(case)
         if outcome.wrong:
