@@ -7,10 +7,12 @@ all inputs but the first made weights. `--build-only` is for TensorRT without a 
 """
 
 import argparse
+import functools
 import re
 import tempfile
 import warnings
 from collections import Counter, defaultdict
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -39,7 +41,8 @@ FAR = 0.25
 
 
 def cases(only):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         collected = collect_testcases()
     for case in collected:
         graph, (inputs, _) = case.model.graph, case.data_sets[0]
@@ -65,14 +68,37 @@ def with_weights(source, feed, names):
     return model, {name: array for name, array in feed.items() if name not in names}
 
 
-def attempt(runtime, home, route, feed, build_only):
+@functools.cache
+def runtime_of(backend):
+    return Runtime(registry.find(backend))
+
+
+def attempt(backend, build_only, home, route, feed):
     """The engine and its outputs."""
-    folder = Path(tempfile.mkdtemp(dir=home))
-    engine = runtime.build(Job(home / "model.onnx", parse_route(route), {}, {}, [home / "data.zip"], folder, folder))
-    if build_only:
-        return engine, {}
-    with ExitStack() as stack:
-        return engine, {name: np.array(value) for name, value in runtime.load(engine, [], stack)(feed).items()}
+    runtime, folder = runtime_of(backend), Path(tempfile.mkdtemp(dir=home))
+    job = Job(home / "model.onnx", parse_route(route), {}, {}, [home / "data.zip"], folder, folder)
+    try:
+        engine = runtime.build(job)
+        if build_only:
+            return engine, {}
+        with ExitStack() as stack:
+            return engine, {name: np.array(value) for name, value in runtime.load(engine, [], stack)(feed).items()}
+    except Exception as error:  # A runtime's own errors cannot be pickled.
+        raise RuntimeError(reason(error)[:200]) from None
+
+
+class Apart:
+    """Attempts in another process, since some cases kill a runtime even in fp32."""
+
+    def __init__(self, backend, build_only):
+        self._settings, self._pool = (backend, build_only), ProcessPoolExecutor(1)
+
+    def __call__(self, *arguments):
+        try:
+            return self._pool.submit(attempt, *self._settings, *arguments).result()
+        except BrokenProcessPool:
+            self._pool = ProcessPoolExecutor(1)
+            raise
 
 
 def is_far(got, wanted):
@@ -84,21 +110,21 @@ def is_far(got, wanted):
     return not np.linalg.norm(got[finite] - wanted[finite]) <= FAR * np.linalg.norm(wanted[finite]) + 1e-3
 
 
-def outcomes(runtime, routes, model, feed, build_only):
+def outcomes(apart, routes, model, feed):
     """By route, with the error if there was one. Nothing if the case does not work in fp32."""
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
         onnx.save(model, home / "model.onnx")
         write_archive(home / "data.zip", [("0", feed)])
         try:
-            _, wanted = attempt(runtime, home, "", feed, build_only)
-        except Exception:
+            _, wanted = apart(home, "", feed)
+        except RuntimeError:
             return
         for route in routes:
             try:
-                engine, got = attempt(runtime, home, route, feed, build_only)
-            except Exception as error:
-                yield route, "failed", reason(error)[:200]
+                engine, got = apart(home, route, feed)
+            except RuntimeError as error:
+                yield route, "failed", str(error)
                 continue
             if any("left the graph unchanged" in note for note in engine.notes):
                 yield route, "unchanged", ""
@@ -112,13 +138,13 @@ def main():
     parser.add_argument("--build-only", action="store_true")
     parser.add_argument("--only", default="")
     options = parser.parse_args()
-    runtime = Runtime(registry.find(options.backend))
+    runtime, apart = runtime_of(options.backend), Apart(options.backend, options.build_only)
     routes = [route for route in ROUTES if parse_route(route)["-precision"] in runtime.knobs["-precision"].allowed]
     counts = defaultdict(Counter)
     for name, model, feed in cases(options.only):
         # Only weights are quantised, so a graph without any has nothing more to show.
         own = routes if "with weights" in name else [route for route in routes if route.endswith("16")]
-        for route, outcome, error in outcomes(runtime, own, model, feed, options.build_only):
+        for route, outcome, error in outcomes(apart, own, model, feed):
             counts[route][outcome] += 1
             if outcome in ("far", "failed"):
                 print(f"{outcome}: {name}, {route} {error}", flush=True)

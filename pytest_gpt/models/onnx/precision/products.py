@@ -22,7 +22,7 @@ class Constants:
     """The values that do not depend on an input: weights, and what nodes make of weights alone."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._opsets = {"": edit.opset(model)}
+        self.opset = edit.opset(model)
         self._stored = {t.name: t for graph in onnx_files.graphs(model.graph) for t in graph.initializer}
         self._made: dict[str, onnx.NodeProto] = {}
         for node in edit.nodes(model.graph):
@@ -42,7 +42,7 @@ class Constants:
         from onnx.reference import ReferenceEvaluator  # It takes long to import, and few graphs need it.
 
         inputs = {source: self[source] for source in node.input if source}
-        (value,) = ReferenceEvaluator(node, opsets=self._opsets).run([name], inputs)
+        (value,) = ReferenceEvaluator(node, opsets={"": self.opset}).run([name], inputs)
         return np.asarray(value)
 
 

@@ -22,6 +22,7 @@ from pytest_gpt.models.onnx.precision.products import Constants, Product
 from pytest_gpt.models.onnx.precision.writer import Stays, Writer
 
 _RECTIFIERS = ("Relu", "Clip")
+_GEMM_OF_ANY_RANK = 29
 _FLOATS = ("float32", "float16", "bfloat16")
 
 
@@ -139,6 +140,8 @@ class _GraphQuantiser:
         dtype = weight.dtype
         if dtype.name not in _FLOATS or not weight.size or not np.isfinite(grids.largest(weight, None)):
             raise Stays("its weights are not finite numbers in fp32, fp16 or bf16")
+        if product.transposes(0) and shared.constants.opset >= _GEMM_OF_ANY_RANK:
+            raise Stays("it transposes an input that may not be a matrix")
         if precision not in shared.possible:
             raise Stays(f"ONNX cannot convert the model to opset {qdq.OPSETS[precision]}")
         data, weight = write.in_fp32(product.data, dtype), weight.astype(np.float32, copy=False)
