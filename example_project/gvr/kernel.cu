@@ -4,8 +4,8 @@
 // other scores, and the k greatest keys are the one right answer, whatever the guess was.
 //
 // The host defines THREADS, BLOCKS (that share a multiprocessor), CAPACITY (of the candidate buffer), LOADS (of four
-// scores, that a thread has in flight), GUESSES (0 if every row fits the buffer) and MANTISSA (23, or 10 or 7 for
-// fp16 or bf16).
+// scores, that a thread has in flight), GUESSES (0 if every row fits the buffer), MANTISSA (23, or 10 or 7 for
+// fp16 or bf16) and PLAIN (1 if `next_n` and `ratio` are both 1, which saves a register and the divisions).
 // All threads of a block call each function that takes `Shared`. Only `sum_before` gives them different results.
 
 using Key = unsigned long long;
@@ -26,7 +26,9 @@ using Score = float;
 
 __device__ float load(const Score* score) { return __ldg(score); }
 
-__device__ float4 load_quad(const Score* first) { return __ldg(reinterpret_cast<const float4*>(first)); }
+__device__ float4 load_quad(const Score* quads, int place) {
+    return __ldg(reinterpret_cast<const float4*>(quads) + place);
+}
 #else
 using Score = unsigned short;
 
@@ -39,8 +41,8 @@ __device__ float widen(Score bits) {
 
 __device__ float load(const Score* score) { return widen(__ldg(score)); }
 
-__device__ float4 load_quad(const Score* first) {
-    const ushort4 bits = __ldg(reinterpret_cast<const ushort4*>(first));
+__device__ float4 load_quad(const Score* quads, int place) {
+    const ushort4 bits = __ldg(reinterpret_cast<const ushort4*>(quads) + place);
     return {widen(bits.x), widen(bits.y), widen(bits.z), widen(bits.w)};
 }
 #endif
@@ -216,7 +218,7 @@ __device__ int collect(Shared& shared, Row row, Key cutoff) {
     for (int first = thread; first < quads; first += LOADS * THREADS) {
         float4 loaded[LOADS];
 #pragma unroll
-        for (int i = 0; i < LOADS; ++i) loaded[i] = load_quad(aligned + 4 * min(first + i * THREADS, quads - 1));
+        for (int i = 0; i < LOADS; ++i) loaded[i] = load_quad(aligned, min(first + i * THREADS, quads - 1));
         unsigned hopeful = 0;  // a bit for each score
 #pragma unroll
         for (int i = 0; i < LOADS; ++i) {
@@ -266,6 +268,7 @@ __device__ int gather_candidates(Shared& shared, Row row, const int* hint, int k
 // `next_n` rows in a run are one request, and share its length and its hint. Each sees one more token than the row
 // before it, and `ratio` tokens make a column.
 __device__ int columns_seen(const int* lengths, unsigned number, int width, int next_n, int ratio) {
+    if (PLAIN) return lengths ? max(0, min(lengths[number], width)) : width;
     const int unseen = next_n - 1 - number % next_n, tokens = lengths ? lengths[number / next_n] : width * ratio;
     return min((max(tokens, unseen) - unseen) / ratio, width);
 }
@@ -276,7 +279,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
 gvr_topk(const Score* scores, const int* lengths, const int* hints, int* indices, long long stride, int width, int k,
          int next_n, int ratio) {
     __shared__ Shared shared;
-    const long long number = blockIdx.x, request = blockIdx.x / next_n;
+    const long long number = blockIdx.x, request = PLAIN ? number : blockIdx.x / next_n;
     const Row row = {scores + number * stride, columns_seen(lengths, number, width, next_n, ratio)};
     int* out = indices + number * k;
     if (row.length <= k) {

@@ -44,14 +44,15 @@ def launch(
     shape = (rows, 1, 1, tier.threads, 1, 1, tier.capacity * _KEY_BYTES)
     stream = torch.cuda.current_stream(device).cuda_stream
     with _current(device):
-        function = _function(tier, scores.dtype, device)
+        function = _function(tier, scores.dtype, next_n == ratio == 1, device)
         _call(driver.cuLaunchKernel, function, *shape, stream, (arguments, _ARGUMENT_TYPES), 0)
 
 
-def compile_tier(tier: Tier, dtype: torch.dtype, architecture: str) -> bytes:
+def compile_tier(tier: Tier, dtype: torch.dtype, plain: bool, architecture: str) -> bytes:
     """Machine code for an architecture such as sm_90. This needs no GPU."""
     names = ("threads", "blocks", "capacity", "loads", "guesses")
-    options = [f"-D{name.upper()}={getattr(tier, name):d}" for name in names] + [f"-DMANTISSA={_MANTISSAS[dtype]}"]
+    options = [f"-D{name.upper()}={getattr(tier, name):d}" for name in names]
+    options += [f"-DMANTISSA={_MANTISSAS[dtype]}", f"-DPLAIN={plain:d}"]
     options += [f"--gpu-architecture={architecture}", "--std=c++17", "--ftz=false"]  # Subnormal scores must not tie.
     program = _call(nvrtc.nvrtcCreateProgram, SOURCE.read_bytes(), SOURCE.name.encode(), 0, [], [])
     try:
@@ -68,9 +69,9 @@ def compile_tier(tier: Tier, dtype: torch.dtype, architecture: str) -> bytes:
 
 
 @functools.cache
-def _function(tier: Tier, dtype: torch.dtype, device: int) -> Any:
+def _function(tier: Tier, dtype: torch.dtype, plain: bool, device: int) -> Any:
     major, minor = torch.cuda.get_device_capability(device)
-    module = _call(driver.cuModuleLoadData, compile_tier(tier, dtype, f"sm_{major}{minor}"))
+    module = _call(driver.cuModuleLoadData, compile_tier(tier, dtype, plain, f"sm_{major}{minor}"))
     function = _call(driver.cuModuleGetFunction, module, b"gvr_topk")
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _call(driver.cuFuncSetAttribute, function, limit, tier.capacity * _KEY_BYTES)
