@@ -69,6 +69,17 @@ def test_a_crash_on_misaligned_rows_is_found_to_be_a_contract():
     assert (found.options["alignment"], found.faults) == (8, [])
 
 
+def test_a_crash_that_comes_only_once_is_still_a_fault():
+    def once(scores, k):
+        if (scores == 0).all(1).any() and not Path("crashed").exists():
+            Path("crashed").touch()
+            os.abort()
+        return stable(scores, k)
+
+    (fault,) = infer_topk_options(once, isolate=True, only="constant", save_to=False, **SMALL).faults
+    assert fault.startswith("crash: constant-k4-float32-3x9: ")
+
+
 def test_a_killed_run_leaves_its_case_and_no_process():
     code = """import os, pathlib, time, pytest_gpt
 def kernel(scores, k):

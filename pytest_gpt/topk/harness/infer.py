@@ -9,6 +9,8 @@ from typing import Any
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.text import printable
 from pytest_gpt.topk import devices
+from pytest_gpt.topk.cases import plan
+from pytest_gpt.topk.cases.plan import Case
 from pytest_gpt.topk.cases.suite import Suite, declare
 from pytest_gpt.topk.harness import check, experiments, report
 from pytest_gpt.topk.harness.diagnosis import diagnose
@@ -47,6 +49,7 @@ def infer_topk_options(kernel: Callable[..., Any], *, k: int | Sequence[int], **
         shown["isolate"], suite = True, suite.but(isolate=True)
     check.runnable(subject, suite)
     hidden: list[Failure] = []
+    fatal: dict[Case, Failure] = {}
     with check.started(subject, suite) as runner:
         changes = experiments.find_options(runner, suite, known)
         suite = suite.but(**changes)
@@ -60,10 +63,13 @@ def infer_topk_options(kernel: Callable[..., Any], *, k: int | Sequence[int], **
             diagnosis = diagnose(runner, suite, run.failed, run.ran, {}, known, tried)
             suite, changes = suite.but(**diagnosis.options), changes | diagnosis.options
             hidden += diagnosis.hidden
+            # A race need not show again in the next round, and only a narrower suite makes up for a crash.
+            fatal = {case: fault for case, fault in fatal.items() if plan.within_limits(case, suite)}
+            fatal |= {fault.case: fault for fault in diagnosis.faults if fault.wrong.fatal}
             if (is_whole and set(diagnosis.options) <= _ONLY_LOOSER) or not runner.can_go_on(suite):
                 break
             is_whole = True
-        causes = _by_rule(report.faults(diagnosis.faults))
+        causes = _by_rule(report.faults([*(fatal | {fault.case: fault for fault in diagnosis.faults}).values()]))
         causes += [report.Cause("nan", hidden, report.UNSAFE)] if hidden else []
         lost = [] if runner.can_go_on(suite) else ["", report.LOST]
 
