@@ -1,7 +1,7 @@
 """How long the default suite of `check_topk` takes, and the shares of the kernel and of the oracle.
 
-The kernel is NumPy's `argpartition`, or with --device `torch.topk`. With --lengths it takes ragged rows too, which
-adds cases. The first line of a process also pays for loading what the later ones reuse.
+The kernel is NumPy's `argpartition`, or with --device `torch.topk`. With --lengths it is `argpartition` on ragged
+rows, which adds cases. The first line of a process also pays for loading what the later ones reuse.
 """
 
 from __future__ import annotations
@@ -35,13 +35,6 @@ def by_torch(scores: Any, k: int) -> Any:
     return scores.topk(k, sorted=False)
 
 
-def by_torch_rows(scores: Any, k: int, lengths: Any) -> Any:
-    columns = lengths.new_ones(scores.shape[1]).cumsum(0) - 1
-    scores = scores.masked_fill(scores.isnan(), np.nan)  # On a GPU, the sort tells NaNs apart by their bits.
-    indices = scores.masked_fill(columns >= lengths[:, None], -np.inf).sort(descending=True, stable=True).indices[:, :k]
-    return indices.masked_fill(indices >= lengths[:, None], -1)
-
-
 def timed(function: Callable[..., Any], name: str, seconds: Counter[str]) -> Callable[..., Any]:
     @functools.wraps(function)
     def run(*arguments: Any, **keywords: Any) -> Any:
@@ -55,13 +48,15 @@ def timed(function: Callable[..., Any], name: str, seconds: Counter[str]) -> Cal
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"])
-    parser.add_argument("--lengths", action="store_true")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--device", choices=["cpu", "cuda"])
+    either.add_argument("--lengths", action="store_true")
     options = parser.parse_args()
-    kernel = [[partition, partition_rows], [by_torch, by_torch_rows]][bool(options.device)][options.lengths]
+    kernel = partition_rows if options.lengths else partition
     if options.device:
         import torch
 
+        kernel = by_torch
         torch.zeros(1, device=options.device)
     seconds: Counter[str] = Counter()
     launch.judge = timed(launch.judge, "oracle", seconds)  # It returns once the verdict is on the host.
