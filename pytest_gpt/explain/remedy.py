@@ -42,7 +42,7 @@ def restoring(route: Route, precisions: Mapping[str, str], kept: Collection[str]
     """The route with these layers in fp32. `precisions` are every layer's under it."""
     wanted = {layer: "fp32" if layer in kept else precision for layer, precision in precisions.items()}
     if HEAD in kept or set(wanted.values()) == {"fp32"}:  # No knob names it, so it is the other layers that are named.
-        gone = [knob for knob in route if knob.startswith(PRECISION) and knob != f"{PRECISION}:rest"]
+        gone = [knob for knob in route if knob.startswith(PRECISION)]
         route = {**{knob: value for knob, value in route.items() if knob not in gone}, PRECISION: "fp32"}
         kept = {layer for layer in wanted if wanted[layer] != "fp32"}
     knobs: Route = {}

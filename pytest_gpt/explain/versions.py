@@ -23,7 +23,7 @@ from pytest_gpt.explain.switchboard import SWITCHES, Layout, Switchboard, splice
 from pytest_gpt.measure.locks import untimed_use
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx import onnx_files
-from pytest_gpt.models.onnx.precision import prepare
+from pytest_gpt.models.onnx.precision import knobs, prepare
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.store.engine import Engine
 
@@ -70,7 +70,9 @@ class Versions:
             for knob, value in self._route.items()
             if knob.startswith(layers.PREFIX) and layers.covers(knob, layer)
         }
-        whole = self._route.get(PRECISION, "fp32")
+        asked, rest = knobs.without_rest(self._route, groups)
+        whole = asked.get(PRECISION, "fp32")
+        whole = rest if whole == "fp32" and set(asked.values()) & set(knobs.QUANTISED) else whole
         return {node.name: by_layer.get(node.layer) or grouped.get(node.name) or whole for node in self.layout.nodes}
 
     @cached_property

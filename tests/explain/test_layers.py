@@ -63,6 +63,12 @@ def test_a_layer_that_a_group_keeps_in_fp32_is_not_blamed(real):
     assert sorted(layer.name for layer in layers) == [name(0), name(2), name(3), name(4)]
 
 
+def test_layers_in_the_type_of_the_rest_are_ranked_too(real):
+    real.declare(routes=f"-precision:@{name(1)}=int8 -precision:rest=fp16")
+    layers = explained(real, TUNE).passes().explanation.layers
+    assert [layer.precision for layer in layers] == ["int8", *["fp16"] * 4]
+
+
 def test_an_overflow_is_named_with_its_range_and_the_limit(real):
     real.declare(model=stack(scaled=2, by=1e5, channels=WIDTH))
     supply(real, in_fp16(stack(scaled=2, by=1e5, channels=WIDTH), "/2/Mul:0"))
