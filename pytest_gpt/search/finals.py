@@ -19,7 +19,7 @@ MORE_TIME = Step(f"Or give each route more time, with {Term.TIMEOUT}.")
 
 _FINALISTS = 4
 _WORTH_VARYING = 1.1
-_SAME_LOSS = 1.1
+_SAME_LOSS = 1.25
 
 
 class Finals:
