@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import workloads
-from explain_faults import Planting, is_quantised_on_load, products, stored_in_fp16, unfusable
+from explain_faults import Planting, products, stored_in_fp16, unfusable
 
 from pytest_gpt import GuardFailed, Tolerance, tune
 from pytest_gpt.core.job import Job
@@ -83,8 +83,7 @@ class Project:
         self._pin(routes=self._int8)
         for layer in self._drawn():
             engine = self._built(self._model, f"{self._int8} {layers.knob(layer)}=fp32")
-            if not is_quantised_on_load(Path(engine), layer):
-                yield layer, self._unraced(engine)
+            yield layer, self._unraced(engine)
 
     def fusion(self) -> Found:
         return self._rebuilt(ONE_THREAD, Planting.lost_fusion, [*unfusable(self._model.graph)])

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 from pytest_gpt.models import layers
@@ -100,15 +98,6 @@ def unfusable(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
         for node, layer in zip(graph.node, layers.owners(graph), strict=True)
         if layer and (node.op_type == "Relu" or (node.op_type == "Div" and makers[node.input[1]] == "Sqrt"))
     }
-
-
-def is_quantised_on_load(engine: Path, layer: str) -> bool:
-    """ONNX Runtime turns an fp32 convolution between two int8 ones into int8, which leaves no fault to find."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.optimized_model_filepath = 3, str(engine.with_name("optimised.onnx"))
-    onnxruntime.InferenceSession(engine, options)
-    nodes = onnx.load(options.optimized_model_filepath).graph.node
-    return any(node.op_type == "QLinearConv" and node.name.startswith(layer) for node in nodes)
 
 
 def stored_in_fp16(model: onnx.ModelProto) -> onnx.ModelProto:

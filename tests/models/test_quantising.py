@@ -127,6 +127,17 @@ def test_a_product_with_a_bias_really_runs_in_int8(build, tmp_path, route, shape
     assert ran["MatMulIntegerToFloat"] + ran["DynamicQuantizeMatMul"] == 1
 
 
+@pytest.mark.parametrize(
+    "between", ["Identity", "Relu", "MaxPool <kernel_shape = [1, 1]>", "Transpose <perm = [0, 1, 3, 2]>"]
+)
+def test_a_convolution_in_fp32_between_int8_ones_stays_so_on_load(build, tmp_path, between):
+    text = f"""g (float[1, 8, 8, 8] x) => (float[1, 8, 8, 8] y) {{
+        a = Conv (x, w)  r = {between} (a)  c = Conv (r, v)  s = Relu (c)  y = Conv (s, w) }}"""
+    source = with_weights(text, w=normal(8, 8, 1, 1), v=normal(8, 8, 1, 1, seed=1))
+    ran = optimised(build(source, f"{STATIC} -precision:@c=fp32", {"x": normal(1, 8, 8, 8)})[0], tmp_path)
+    assert ran["QLinearConv"] == 2
+
+
 def test_embeddings_take_a_quarter_of_the_room(build):
     source = with_weights("g (int64[3] x) => (float[3, 64] y) { y = Gather (table, x) }", table=normal(500, 64))
     inputs = {"x": np.array([0, 499, -2])}

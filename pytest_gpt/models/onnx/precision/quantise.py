@@ -22,6 +22,7 @@ from pytest_gpt.models.onnx.precision.products import Constants, Product
 from pytest_gpt.models.onnx.precision.writer import Stays, Writer
 
 _RECTIFIERS = ("Relu", "Clip")
+_REARRANGING = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity", "Dropout")
 _GEMM_OF_ANY_RANK = 29
 _FLOATS = ("float32", "float16", "bfloat16")
 
@@ -98,6 +99,8 @@ class _GraphQuantiser:
         """What static int8 convolutions give."""
         self._unrectified: set[str] = set()
         """Results that are quantised only after the rectifier that reads them."""
+        self._rearranged: set[str] = set()
+        """The values of quantised results, in another shape."""
         self._readers: dict[str, list[onnx.NodeProto | None]] = {value.name: [None] for value in graph.output}
         for node in graph.node:
             for name in onnx_files.names_read(node):
@@ -115,8 +118,17 @@ class _GraphQuantiser:
                     continue
             except Stays as why:
                 shared.outcome.stays(node, str(precision), str(why))
-            write.nodes.append(node)
+            self._keep(node)
         edit.replace_nodes(self._graph, write.nodes)
+
+    def _keep(self, node: onnx.NodeProto) -> None:
+        """A runtime may take a product between Q/DQ pairs for an int8 one, so a copy parts it from the first pair."""
+        if node.input and (node.input[0] in self._pairs.grid_of or node.input[0] in self._rearranged):
+            if node.op_type in _REARRANGING:
+                self._rearranged.update(node.output)
+            elif Product.of(node, self._shared.constants):
+                node.input[0] = self._write.add("Sum", node.input[0])
+        self._write.nodes.append(node)
 
     def _convert(self, node: onnx.NodeProto, precision: str) -> bool:
         shared = self._shared
