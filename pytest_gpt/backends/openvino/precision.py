@@ -60,6 +60,9 @@ def apply(job: Job, core: Any) -> tuple[Path, str]:
             return False
         return True
 
-    path, dialect = job.folder / "converted.onnx", Dialect(runs=lambda node: reads(node.SerializeToString()))
+    path, dialect = (
+        job.folder / "converted.onnx",
+        Dialect(quantised_outputs=True, runs=lambda node: reads(node.SerializeToString())),
+    )
     onnx_files.save(convert(replace(job, route={**job.route, **asked}), dialect), path)
     return path, hint
