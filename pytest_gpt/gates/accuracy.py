@@ -26,6 +26,8 @@ class AccuracyGate:
     sets: Sequence[Samples]
     reported: bool = True
     """Whether the scores' intervals are worth their time."""
+    needs_room: bool = False
+    """Whether the worst loss that more samples would show must be within the limit too."""
 
     def check(self, bench: Bench, candidate: Candidate, incumbent: Incumbent | None) -> Iterator[GateResult]:
         flat = FlatColumns()
@@ -43,6 +45,9 @@ class AccuracyGate:
                 f"this engine takes {share:.0%} of its tolerance, so other inputs or another device may miss it"
             )
         result = result_of(summary)
+        if self.needs_room and summary.passed and summary.projected > 1:
+            message = f"too little room is left for other samples: {summary.worst}"
+            result = replace(result, status=Status.FAILED, verdict=Verdict.INACCURATE, message=message)
         yield replace(result, figures=replace(result.figures, scores=scores), warnings=tuple(warnings))
 
 

@@ -163,7 +163,9 @@ class Sweep:
         # Another machine's CPU can give other int8 results.
         sets = workload.sets if row.elsewhere else workload.sets[1:]
         gates: list[Gate] = [ResourceGate(footprint)] if footprint != Footprint() else []
-        gates += [AccuracyGate(self.references, sets, reported=False)] if sets else []
+        settled = [self.default, *filter(None, [self.rows.get(self._pinned_route or "")])]
+        needs_room = self._strategy.margin < 1 and all(row.identity != one.identity for one in settled)
+        gates += [AccuracyGate(self.references, sets, reported=False, needs_room=needs_room)] if sets else []
         gates += filter(None, [self._limits.determinism, *self._limits.budgets])
         failure = self.first_failure(row, gates)
         if failure is None:

@@ -88,6 +88,14 @@ def test_losses_that_differ_by_sample_need_a_wider_margin(lab):
     assert winner(lab) == {"-precision": "int8"}
 
 
+def test_the_holdout_needs_room_too(lab):
+    arrange(lab, lambda *_: 0, holdout=[sample(-value) for value in range(1, 9)])
+    lab.script.extra_loss = lambda label, inputs: max(-inputs["x"].min(), 0) / 180 if "=int8" in label else 0
+    record = lab.run(TUNE).passes()
+    assert record.route == ""
+    assert record.trials[1].message.startswith("too little room is left for other samples")
+
+
 @pytest.mark.parametrize(
     ("after", "kept"),
     [
