@@ -34,7 +34,7 @@ def worker_kept(project):
 
     def keep_one(runtimes):
         worker = runtimes._workers.get(("onnxruntime", sys.executable))
-        if worker and worker._is_alive() and not worker._kept:
+        if worker and worker._is_alive() and not (worker._kept or worker._starting):
             _end()
             worker.take_log()
             _idle[setups[worker._process]], worker._process = worker._process, None

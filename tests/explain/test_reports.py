@@ -41,8 +41,8 @@ def test_the_library_explains_a_failure_later_and_leaves_no_process():
     [("Hangs", 5, "timed out after 5 s (--trt-timeout)"), ("Dies", 600, "exited with status 7")],
 )
 def test_a_profiler_that_hangs_or_dies_fails_no_test_and_loses_no_pin(project, kind, seconds, why):
-    install(project.path, "faulty", HANGING, faulty=kind)
-    project.pytester.syspathinsert()
+    install(project.path / "site", "faulty", HANGING, faulty=kind)
+    project.pytester.syspathinsert(project.path / "site")
     project.declare(backend='"faulty"', body="assert trt_engine(x=support.batch(0)) and trt_result.explain().gaps")
     run = project.run("--trt-update", "--trt-explain", f"--trt-timeout={seconds}").passes("1 pin written")
     assert why in run.guard["explanation"]["gaps"][0]
