@@ -164,13 +164,13 @@ class AutoSearch:
                 row for row in left if row != chosen and (recipes.is_more_accurate(row, chosen) or not _best(evaluator))
             ]
 
-    def _remedies(self, route: Route) -> Iterator[list[Route]]:
+    def _remedies(self, route: Route) -> list[list[Route]]:
         """For each knob that may cut the loss: its values, each set in all parts at once."""
         by_knob: dict[str, dict[str, Route]] = {}
         for name, value in self._options(route, lambda knob: knob.remedies):
             if self._knobs[name].remedies:
                 by_knob.setdefault(split(name)[1], {}).setdefault(value, {})[name] = value
-        return (list(changes.values()) for changes in by_knob.values())
+        return [list(changes.values()) for changes in by_knob.values()]
 
     def _options(self, route: Route, usual: Callable[[Knob], Sequence[str]]) -> Iterator[tuple[str, str]]:
         """The changes to a route that can have an effect: those that the expression lists, or else the usual ones."""

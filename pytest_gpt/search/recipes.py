@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from pytest_gpt.core.routes import Route, parse_route
 from pytest_gpt.search.strategy import Evaluator
@@ -32,7 +32,7 @@ def is_more_accurate(row: Measurement, other: Measurement) -> bool:
     return _loss(row) < _loss(other) * _CLEARLY_LESS
 
 
-def remedied(evaluator: Evaluator, row: Measurement, remedies: Iterable[Sequence[Route]]) -> Measurement:
+def remedied(evaluator: Evaluator, row: Measurement, remedies: Sequence[Sequence[Route]]) -> Measurement:
     """Each remedy is a few changes, of which the best is kept if it clearly helps. None is tried without need."""
 
     def loss(route: Route) -> float:
@@ -40,7 +40,7 @@ def remedied(evaluator: Evaluator, row: Measurement, remedies: Iterable[Sequence
         return _loss(evaluator.measure([route], timed=False)[0]) if smooth is None else smooth
 
     route = parse_route(row.route)
-    for changes in remedies:
+    for changes in [*remedies, *remedies[:1]]:  # A greater loss, since cured, may have hidden what the first one gains.
         if _is_accurate(evaluator, route):
             break
         losses = [(loss(changed), changed) for changed in (route | change for change in changes)]

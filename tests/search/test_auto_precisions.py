@@ -49,6 +49,14 @@ def test_the_best_alpha_is_found_and_no_layer_has_to_stay(lab):
     assert winner(lab) == {"-precision": "int8", "-int8:smooth": "0.8"}
 
 
+def test_saturation_is_found_once_the_outliers_are_gone(lab):
+    def loss(layer, kind, route):
+        return 2 * (route["-int8:smooth"] != "0.8") + 0.2 * (route["-int8:reduce_range"] == "off")
+
+    arrange(lab, loss)
+    assert winner(lab) == {"-precision": "int8", "-int8:smooth": "0.8", "-int8:reduce_range": "on"}
+
+
 def test_a_draw_goes_to_the_simpler_recipe_and_no_remedy_is_built(lab):
     recipes = [{"-precision": "int8", "-int8:mode": mode} for mode in ("dynamic", "static")]
     arrange(lab, lambda layer, kind, route: 0.01 - 0.0005 * (route["-int8:mode"] == "static"), recipes=recipes)
