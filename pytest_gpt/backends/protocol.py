@@ -133,6 +133,8 @@ class GraphBackend(Backend):
     """Packages that install the runtime under one name, and so overwrite each other."""
     native_knobs_advice = ""
     """For a knob of the runtime's own database, where there is none."""
+    profile_advice = ""
+    """For a profile that lacks nodes or precisions."""
     takes_plugins = False
     _takes_groups = True
 

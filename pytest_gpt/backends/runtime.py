@@ -40,6 +40,7 @@ class Description:
     """Whether groups and layers can have precisions of their own."""
     takes_plugins: bool
     profiles: bool = False
+    profile_advice: str = ""
 
     @property
     def name(self) -> str:
@@ -88,6 +89,7 @@ class Runtime:
             backend._takes_groups,
             plugins,
             profiles=type(backend).profile is not Backend.profile,
+            profile_advice=self._ours.profile_advice if self._ours else "",
         )
 
     @cached_property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -115,7 +116,7 @@ def _differences(row: _Row) -> Iterator[str]:
     """The most telling first."""
     yield from _recast(row)
     ours, theirs = (_main(side).timed.operator.shape for side in (row.today, row.pinned))
-    if ours and theirs and sorted(ours.split("x")) != sorted(theirs.split("x")):  # Not just another layout.
+    if ours and theirs and _elements(ours) != _elements(theirs):  # Not just another layout.
         yield f"gives {ours}, and the pinned one {theirs}"
     now, before = (Counter(one.timed.operator.kind or one.name for one in side) for side in (row.today, row.pinned))
     new, gone = (listing(list(kinds), 5) for kinds in (now - before, before - now))
@@ -132,6 +133,10 @@ def _recast(row: _Row) -> Iterator[str]:
     now, before = (_main(side).timed.operator.precision for side in (row.today, row.pinned))
     if now != before and now and before:
         yield f"fell back to fp32 from {before}" if now == "fp32" else f"runs in {now}, and the pinned one in {before}"
+
+
+def _elements(shape: str) -> int:
+    return math.prod(map(int, re.findall(r"\d+", shape)))
 
 
 def _main(operators: Sequence[Matched]) -> Matched:

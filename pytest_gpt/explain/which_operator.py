@@ -10,8 +10,8 @@ from pytest_gpt.core.routes import of_part
 from pytest_gpt.core.verdicts import Timing
 from pytest_gpt.explain import changes, profiles
 from pytest_gpt.explain.findings import Findings
-from pytest_gpt.explain.matching import Names
-from pytest_gpt.explain.profiles import Side, Timed
+from pytest_gpt.explain.matching import Matched, Names
+from pytest_gpt.explain.profiles import Side
 from pytest_gpt.explain.subject import Subject
 from pytest_gpt.measure import locks
 from pytest_gpt.measure.traffic import Replay, Step
@@ -19,6 +19,7 @@ from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.source import ONNX
 
 _NO_COMPARISON = "the operators are not compared with the pinned engine's"
+_NO_PRECISION = "the profiler tells no operator's precision, so a fallback to fp32 shows only as a slowdown"
 
 
 def explain_operators(subject: Subject, found: Findings) -> None:
@@ -73,22 +74,27 @@ def _of_part(
     subject: Subject, found: Findings, sides: Sequence[Side], steps: Sequence[Step], share: float
 ) -> list[OperatorChange]:
     part, names = steps[0].part, Names()
+    advice = subject.bench.worker.describe().profile_advice
+    hint = f"; {advice}" if advice else ""
     with found.attempt("the operators are not matched to the model's layers"):
         names = _names(subject, part)
 
-    def profiled(some: Sequence[Side]) -> list[list[Timed]]:
+    def profiled(some: Sequence[Side]) -> list[list[Matched]]:
         by_step = [profiles.operator_times(subject.bench.workload, some, step, share) for step in steps]
-        return [[timed for step in by_step for timed in step[side]] for side in range(len(some))]
+        matched = [[one for step in by_step for one in names.match(step[side])] for side in range(len(some))]
+        if any(one.unplaced for profile in matched for one in profile):
+            found.gap("the profiler names no node for some products, so each counts toward the layer before it" + hint)
+        return matched
 
     rows = None
     if len(sides) > 1:
         with found.attempt(_NO_COMPARISON):
             both = profiled(sides)
-            rows = changes.compared(*(list(names.match(profile)) for profile in both))
-            if not all(any(timed.operator.precision for timed in profile) for profile in both):
-                found.gap("the profiler tells no operator's precision, so a fallback to fp32 shows only as a slowdown")
+            rows = changes.compared(*both)
+            if not all(any(one.timed.operator.precision for one in profile) for profile in both):
+                found.gap(_NO_PRECISION + hint)
     if rows is None:
-        rows = changes.alone(list(names.match(profiled(sides[:1])[0])))
+        rows = changes.alone(profiled(sides[:1])[0])
     return [replace(row, name=of_part(part, row.name), layer=of_part(part, row.layer)) for row in rows]
 
 

@@ -23,6 +23,7 @@ class TrtBackend(GraphBackend):
     knob_families = ("-builder", "-cuda")
     starter_routes = "-precision=[fp32|fp16]"
     native_knobs_advice = "TensorRT's own knobs need TensorRT 11.1 or later on Linux; TensorRT-RTX would ignore them."
+    profile_advice = "for a fuller profile, add -builder:profiling_verbosity=DETAILED to routes=, and pin it"
     takes_plugins = True
 
     @classmethod

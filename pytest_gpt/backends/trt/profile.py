@@ -21,6 +21,8 @@ _PRECISIONS = {
     "float|fp32": "fp32",
 }
 """By what a format's name holds, narrowest first."""
+_PRODUCTS = {"Fc": "MatMul", "Corr": "Conv"}
+_MOVES = {"Cast", "Conc", "Move", "Repl", "Resh", "Slic", "Tran"}
 
 
 class TrtProfiler:
@@ -75,6 +77,14 @@ def _from_name(name: str) -> tuple[str, tuple[str, ...], str, str]:
     """A generated kernel is named after its operations, and any other after its nodes. The numbers are its place."""
     name = re.sub(r"_myl\d+_\d+$", "", name)
     if generated := re.fullmatch(r"__myl_(\w+?)(?:_0x\w+)?|(_gemm_mha\w*)", name):
-        return generated[1] or "attention", (), "", ""
+        return _kind(generated[1]) if generated[1] else "attention", (), "", ""
+    if re.fullmatch(r"__mye\d+", name):  # As between two streams. Its number differs from build to build.
+        return "helper", (), "", ""
     nodes, reformats = re.subn(r"^Reformatting CopyNode for \w+ Tensor \d+ to ", "", name)
     return "Reformat" if reformats else "", tuple(filter(None, re.split(r" ?\+ ?| \|\| |PWN\(|, |\)", nodes))), "", ""
+
+
+def _kind(operations: str) -> str:
+    """Each operation once. A kernel that computes stays the same one if it also casts or reshapes."""
+    steps = list(dict.fromkeys(re.findall("[A-Z][^A-Z]*", operations))) or [operations]
+    return "".join(_PRODUCTS.get(step, step) for step in [step for step in steps if step not in _MOVES] or steps)
