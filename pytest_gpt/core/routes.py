@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -179,3 +179,9 @@ def _term(token: str) -> Term:
 
 def _malformed(token: str, fault: str) -> BadRoute:
     return BadRoute(f'"{token}" {fault}', _SYNTAX)
+
+
+def precisions(route: Route, groups: Collection[str]) -> tuple[Route, str]:
+    """Those of the graph, its groups and its layers; and the type of what quantising leaves."""
+    asked = {knob: value for knob, value in route.items() if knob.partition(":")[0] == "-precision"}
+    return asked, "fp32" if "rest" in groups else asked.pop(REST, "fp32")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from pytest_gpt.core.record import Figures
-from pytest_gpt.core.routes import Route, within
+from pytest_gpt.core.routes import Route, precisions, within
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.references import References
 from pytest_gpt.measure.worker.client import Worker
@@ -57,10 +57,8 @@ class Subject:
         workload, backend, route = self.bench.workload, self.bench.worker.describe(), within(part, self.route)
         format, other = workload.format(workload.parts[part].variant(route)), self.other_version(part)
         if self.is_built_here(part):
-            whole = {
-                value for knob, value in route.items() if knob.startswith(PRECISION) and knob != f"{PRECISION}:rest"
-            }
-            if whole <= {"fp32"}:
+            asked, _ = precisions(route, workload.parts[part].groups)
+            if set(asked.values()) <= {"fp32"}:
                 return "the route lowers no layer's precision"
             if format != ONNX or not backend.by_layer:
                 return f"{backend.name} cannot give each layer of an ONNX graph a precision of its own"

@@ -14,10 +14,10 @@ import numpy as np
 import onnx
 
 from pytest_gpt.backends import cpu
+from pytest_gpt.core import routes
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Span
 from pytest_gpt.core.metrics import Array, Arrays
-from pytest_gpt.core.routes import within
 from pytest_gpt.explain.subject import PRECISION, CannotTell, Subject
 from pytest_gpt.explain.switchboard import SWITCHES, Layout, Switchboard, splice
 from pytest_gpt.measure.locks import untimed_use
@@ -50,7 +50,7 @@ class Versions:
         graph = subject.graph(part)
         assert graph is not None
         self.by_route = subject.is_built_here(part)
-        self._route = within(part, subject.route) if self.by_route else {}
+        self._route = routes.within(part, subject.route) if self.by_route else {}
         self._source, self._engine = graph.path, subject.other_version(part)
 
     @cached_property
@@ -70,7 +70,7 @@ class Versions:
             for knob, value in self._route.items()
             if knob.startswith(layers.PREFIX) and layers.covers(knob, layer)
         }
-        asked, rest = knobs.without_rest(self._route, groups)
+        asked, rest = routes.precisions(self._route, groups)
         whole = asked.get(PRECISION, "fp32")
         whole = rest if whole == "fp32" and set(asked.values()) & set(knobs.QUANTISED) else whole
         return {node.name: by_layer.get(node.layer) or grouped.get(node.name) or whole for node in self.layout.nodes}

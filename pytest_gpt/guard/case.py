@@ -184,7 +184,7 @@ def _read_part(
     part: Part, variants: dict[str, ModelSource], own: SuppliedEngine | None, paths: Paths, backend: Description
 ) -> _ReadPart:
     groups = grouping.declared_groups(part.groups)
-    auto, terms = expression.declared_terms(part.routes, backend.name, paths)
+    auto, terms = expression.declared_terms(part.routes, backend.name, paths, groups)
     knobs = _knobs(backend, terms, groups, list(variants))
     words = [SUPPLIED_ROUTE] if own else [*(["auto"] if auto else []), *map(str, terms)]
     return _ReadPart(

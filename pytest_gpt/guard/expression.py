@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from pytest_gpt.backends import registry
 from pytest_gpt.core import routes
@@ -16,7 +16,7 @@ from pytest_gpt.models import layers
 from pytest_gpt.store import files
 
 
-def declared_terms(declared: object, backend: str, paths: Paths) -> tuple[bool, list[Term]]:
+def declared_terms(declared: object, backend: str, paths: Paths, groups: Collection[str]) -> tuple[bool, list[Term]]:
     """Whether the expression starts with `auto`, and its terms."""
     if isinstance(declared, Mapping):
         declared = _for_backend(declared, backend)
@@ -38,9 +38,9 @@ def declared_terms(declared: object, backend: str, paths: Paths) -> tuple[bool, 
     if first != "auto":
         return False, routes.parse(declared)
     terms = routes.parse(rest[0]) if rest else []
+    precisions, _ = routes.precisions({term.knob: term.values[0] for term in terms}, groups)
     for term in terms:
-        of_a_group = term.knob.startswith("-precision:") and term.knob != routes.REST
-        takes_its_job = of_a_group or (term.knob == "-precision" and not term.variable)
+        takes_its_job = term.knob in precisions and not (term.knob == "-precision" and term.variable)
         if takes_its_job or (term.knob == "-model" and term.variable):
             raise Problem(
                 f"routes: auto cannot be combined with {term}",

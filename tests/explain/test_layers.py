@@ -63,6 +63,11 @@ def test_a_layer_that_a_group_keeps_in_fp32_is_not_blamed(real):
     assert sorted(layer.name for layer in layers) == [name(0), name(2), name(3), name(4)]
 
 
+def test_a_group_named_rest_lowers_its_layers_as_any_other_does(real):
+    real.declare(groups={"rest": "/1/*"}, routes="-precision:rest=int8")
+    assert [layer.name for layer in explained(real, TUNE).passes().explanation.layers] == [name(1)]
+
+
 def test_layers_in_the_type_of_the_rest_are_ranked_too(real):
     real.declare(routes=f"-precision:@{name(1)}=int8 -precision:rest=fp16")
     layers = explained(real, TUNE).passes().explanation.layers

@@ -155,6 +155,11 @@ def test_a_budget_cuts_the_search_and_says_so(project):
     assert run.guard["route"] == ""
 
 
+def test_a_group_named_rest_is_refused_beside_auto_as_any_other_is(project):
+    project.declare(routes='"auto -precision:rest=fp16"', groups='{"rest": "/first/*"}')
+    project.run("--trt-tune").fails("invalid", "auto cannot be combined with -precision:rest=fp16")
+
+
 @pytest.mark.parametrize(
     ("routes", "words"),
     [("auto -precision=int8", "auto cannot be combined"), ("-precision:@/frist/Gemm=int8", "-precision:@/first/Gemm?")],

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.routes import REST, Knob, Route
+from pytest_gpt.core.routes import REST, Knob, Route, precisions
 from pytest_gpt.models.onnx.precision import knobs as shared
 
 KNOBS = {
@@ -39,7 +39,7 @@ def apply(job: Job, core: Any) -> tuple[Path, str]:
         lacking = [knob for knob, value in asked.items() if value == "bf16"]
         job.notes.extend(f"{knob}=bf16 has no effect: this CPU has no bf16, so OpenVINO runs fp32" for knob in lacking)
         asked.update(dict.fromkeys(lacking, "fp32"))
-    own, rest = shared.without_rest(asked, job.groups)
+    own, rest = precisions(asked, job.groups)
     if own["-precision"] == "fp32" and not set(own.values()).isdisjoint(shared.QUANTISED):
         own["-precision"] = rest
     floats = {rest if value in shared.QUANTISED else value for value in own.values()}

@@ -5,18 +5,19 @@ from __future__ import annotations
 import onnx
 
 from pytest_gpt.core.job import Job
+from pytest_gpt.core.routes import precisions
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.onnx.precision import graph as edit
 from pytest_gpt.models.onnx.precision import half, prepare
 from pytest_gpt.models.onnx.precision.dialect import Dialect
-from pytest_gpt.models.onnx.precision.knobs import QUANTISED, without_rest
+from pytest_gpt.models.onnx.precision.knobs import QUANTISED
 from pytest_gpt.models.onnx.precision.outcome import Outcome
 from pytest_gpt.models.onnx.precision.quantise import quantise
 
 
 def convert(job: Job, dialect: Dialect) -> onnx.ModelProto:
     """If no node changes, the model is the one that fp32 gives, to the byte. Fills in the job's notes and recipe."""
-    asked, rest = without_rest(job.route, job.groups)
+    asked, rest = precisions(job.route, job.groups)
     if set(asked.values()) <= {"fp32"}:
         return _load(job)
 

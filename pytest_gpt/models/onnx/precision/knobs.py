@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from pytest_gpt.core.routes import REST, Knob, Route
@@ -54,12 +53,6 @@ INT8 = {
 def smallest(recipe: Route) -> Route:
     """For a guard with a budget on size, which tables in fp32 might take up alone."""
     return {**recipe, "-int8:embeddings": "on"} if recipe.get("-precision") == "int8" else recipe
-
-
-def without_rest(route: Route, groups: Collection[str]) -> tuple[Route, str]:
-    """The precisions of the graph, its groups and its layers; and the type of what quantising leaves."""
-    asked = {knob: value for knob, value in route.items() if knob.partition(":")[0] == "-precision"}
-    return asked, "fp32" if "rest" in groups else asked.pop(REST, "fp32")
 
 
 @dataclass(frozen=True)
