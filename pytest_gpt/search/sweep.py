@@ -86,8 +86,8 @@ class Sweep:
         self._kept = kept
         self._seconds: list[float] = []
         self._smooth: SmoothLoss | None = None
-        self._priced = 0
-        """How many routes were built only for their smooth loss."""
+        self._priced: dict[str, float] = {}
+        """By route, the smooth losses that were measured."""
 
     def run(self, pinned_route: str | None) -> None:
         self._pinned_route = pinned_route
@@ -130,10 +130,14 @@ class Sweep:
         baseline = self._baseline()
         if not self.bench.workload.moves_in_jumps or baseline is None:
             return None
+        if (text := text_of(route)) not in self._priced:
+            self._priced[text] = self._price(route, baseline)
+        return self._priced[text]
+
+    def _price(self, route: Route, baseline: Measurement) -> float:
         if self._is_out_of_time():
             raise OutOfTime
         self._progress.route(self._position())
-        self._priced += 1
         start = time.monotonic()
         try:
             with self.bench.worker.one_timeout(), TemporaryDirectory(dir=self.bench.workload.paths.scratch) as folder:
@@ -313,7 +317,7 @@ class Sweep:
             left = min(left, self._limits.budget - sum(self._seconds))
         knobs = parse_route(best.route) if best else {}
         return Position(
-            min(len(self.rows) + 1, len(self.planned)) + self._priced,
+            min(len(self.rows) + 1, len(self.planned)) + len(self._priced),
             None if strategy.adaptive else len(self.planned),
             text_of({knob: v for knob, v in knobs.items() if v != strategy.baseline.get(knob)}) if best else None,
             self.speedup(best) if best else None,
