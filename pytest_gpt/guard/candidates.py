@@ -28,7 +28,6 @@ from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Builders, LocalBuilders
 from pytest_gpt.measure.references import References
 from pytest_gpt.measure.worker.client import WorkerError
-from pytest_gpt.search.auto import AutoSearch
 from pytest_gpt.search.finals import Finals
 from pytest_gpt.search.progress import Progress
 from pytest_gpt.search.sweep import Sweep, SweepLimits, judged
@@ -92,7 +91,7 @@ class Candidates:
         self.remarks.notes += reasons
         self.remarks.warnings += finals.warnings
         self._note_dropped(sweep)
-        losses = strategy.layer_losses(winner.route) if isinstance(strategy, AutoSearch) else None
+        losses = strategy.layer_losses(winner.route)
         if pin and winner.route == pinned_route and not (losses and losses.dearest_first):
             losses = pin.layer_losses or losses
         return replace(winner, engine=engine, reasons=reasons, layer_losses=losses)

@@ -18,7 +18,7 @@ from pytest_gpt.models import layers
 from pytest_gpt.search import recipes, warm_start
 from pytest_gpt.search.layer_search import LayerSearch
 from pytest_gpt.search.screen import Screen
-from pytest_gpt.search.strategy import Evaluator
+from pytest_gpt.search.strategy import Evaluator, Strategy
 from pytest_gpt.store.journal import Measurement
 
 _HALVES = ("fp16", "bf16")
@@ -27,7 +27,7 @@ _HOPELESS = 1.25
 _MOST_RECIPES_REFINED = 2
 
 
-class AutoSearch:
+class AutoSearch(Strategy):
     margin = SAFE_SHARE
     adaptive = True
     needs_gains = True

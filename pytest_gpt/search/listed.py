@@ -8,14 +8,14 @@ from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import Route, parse_route
 from pytest_gpt.core.search import Space
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.search.strategy import Evaluator
+from pytest_gpt.search.strategy import Evaluator, Strategy
 from pytest_gpt.store.journal import Measurement
 
 _MOST_KNOBS = {"mixed": 10, "mixed-fast": 7}
 """That phase 2 combines, as in trtexec."""
 
 
-class ListedSearch:
+class ListedSearch(Strategy):
     margin = 1.0
     adaptive = False
 

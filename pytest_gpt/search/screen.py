@@ -16,7 +16,7 @@ from pytest_gpt.core.race import GAIN, Ratio
 from pytest_gpt.core.routes import Route, parse_route
 from pytest_gpt.core.search import Space
 from pytest_gpt.core.verdicts import DID_NOT_RUN
-from pytest_gpt.search.strategy import Evaluator
+from pytest_gpt.search.strategy import Evaluator, Strategy
 from pytest_gpt.store.journal import Measurement
 
 Change = tuple[str, str]
@@ -30,7 +30,7 @@ _LINKS_AT_ONCE = 4
 """Enough to build side by side, and few are wasted after one that breaks."""
 
 
-class ScreenSearch:
+class ScreenSearch(Strategy):
     margin = 1.0
     adaptive = True
     needs_gains = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
+from pytest_gpt.core.layer_losses import LayerLosses
 from pytest_gpt.core.routes import Route
 from pytest_gpt.store.journal import Measurement
 
@@ -59,3 +60,7 @@ class Strategy(Protocol):
 
     def reasons(self, route: str) -> list[str]:
         """Why the winner is as it is."""
+
+    def layer_losses(self, route: str) -> LayerLosses | None:
+        """What it measured of single layers on the way to this winner."""
+        return None
