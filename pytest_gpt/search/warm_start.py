@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 from pytest_gpt.core.layer_losses import LayerLoss
 from pytest_gpt.core.routes import REST, Route, of_part, split
 from pytest_gpt.models import layers
@@ -29,8 +31,8 @@ def adjust(evaluator: Evaluator, pinned: Route, losses: list[LayerLoss]) -> bool
             route = fewer
     else:
         low = [one for one in losses if not _is_kept(one.knob, pinned)]
-        total = sum(one.share for one in low)
-        low = [one for at, one in enumerate(low) if sum(e.share for e in low[:at]) <= total * _MOST_GROWTH]
+        *before, total = accumulate((one.share for one in low), initial=0.0)
+        low = [one for one, share in zip(low, before, strict=True) if share <= total * _MOST_GROWTH]
         count = fewest(len(low), lambda count: passes(_keeping(pinned, low[:count])))
         if count > len(low):
             return False

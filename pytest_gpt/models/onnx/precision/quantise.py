@@ -213,23 +213,21 @@ class _GraphQuantiser:
     def _after_convolution(self, node: onnx.NodeProto) -> bool:
         """Between int8 convolutions these stay in int8, or each would cost a conversion in and out."""
         write, pairs, activations = self._write, self._pairs, self._shared.activations
-        copy = onnx.NodeProto()
-        copy.CopyFrom(node)
         if node.op_type == "Add" and self._convolved.intersection(node.input):
             if any(name in self._shared.constants or not activations.range(name, False) for name in node.input):
                 return False
             # The runtime adds the other input as it convolves.
             fused = next(name for name in reversed(node.input) if name in self._convolved)
-            for slot, name in enumerate(node.input):
+            for slot, name in enumerate(list(node.input)):
                 if name != fused:
-                    copy.input[slot] = pairs.activation(name, pairs.grid(activations.range(name, False)))
-            write.nodes.append(copy)
+                    node.input[slot] = pairs.activation(name, pairs.grid(activations.range(name, False)))
+            write.nodes.append(node)
             self._quantise_result(node.output[0])
         elif node.op_type in _RECTIFIERS and node.input[0] in self._unrectified:
-            write.nodes.append(copy)
+            write.nodes.append(node)
             self._quantise_result(node.output[0])
         elif node.op_type == "MaxPool" and node.input[0] in pairs.grid_of and len(node.output) == 1:
-            write.nodes.append(copy)
+            write.nodes.append(node)
             pairs.result(pairs.grid_of[node.input[0]])
         else:
             return False
