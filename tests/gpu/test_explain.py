@@ -1,6 +1,7 @@
 """Explanations on TensorRT. With -s, they are printed."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support import model_of
 
 WIDTH, ROWS = 1024, 2048
 DETAILED = " -builder:profiling_verbosity=DETAILED"
+EXAMPLES = Path(__file__).parents[2] / "example_project" / "gpu"
 
 
 def blocks(gain=1.0):
@@ -72,3 +74,15 @@ def test_the_layers_that_fell_back_to_fp32_are_first(guarded, verbosity):
     assert sorted(row["layer"] for row in worst) == kept
     assert [row["change"] == "fell back to fp32 from fp16" for row in worst] == [bool(verbosity)] * 2
     assert found["explained"] > 0.5
+
+
+def test_a_transformers_fused_product_is_found_without_a_detailed_plan(project):
+    """Its kernel has only its operations for a name."""
+    pytest.importorskip("torch")
+    prelude = f"import sys; sys.path.append({str(EXAMPLES)!r})\nfrom test_encoder import encoder, tokens"
+    keywords = {"model": "encoder", "data": "[tokens(0, 32)]", "backend": '"tensorrt"', "latency": "Latency(0.01)"}
+    project.declare(prelude=prelude, routes='"-precision=fp16"', **keywords)
+    project.run("--trt-update", subprocess=True).passes()
+    project.declare(prelude=prelude, routes='"-precision=fp16 -precision:@/layers.#/linear1/MatMul=fp32"', **keywords)
+    found = project.run("--trt-tune", "--trt-explain", subprocess=True).fails("slower", "DETAILED").guard["explanation"]
+    assert {row["layer"] for row in found["operators"][:4]} == {f"/layers.{n}/linear1/MatMul" for n in range(4)}
