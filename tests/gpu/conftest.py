@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 
 from pytest_gpt.backends.protocol import Unavailable
@@ -9,6 +11,9 @@ from support import runtime
 def gpu():
     """This also imports the native modules before pytester takes its snapshot of them."""
     try:
-        return runtime("tensorrt").device().platform
+        platform = runtime("tensorrt").device().platform
     except Unavailable as error:
         pytest.skip(f"needs TensorRT on a GPU: {error}")
+    with suppress(ImportError):
+        import torch  # noqa: F401
+    return platform
