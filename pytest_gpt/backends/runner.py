@@ -51,10 +51,9 @@ class Runner(ABC):
 
         return alone if self.single_threaded else lambda: wall_timed(call)[1]
 
-    def time_once(self, inputs: Arrays) -> float:
-        """The milliseconds of one call, less its waits for a core. Nothing of it is kept."""
-        call = self.timer(inputs)()
-        return call.ms - call.waited
+    def time_once(self, inputs: Arrays) -> Call:
+        """Nothing of the call is kept."""
+        return self.timer(inputs)()
 
     def device_memory(self) -> int | None:
         """The most bytes taken by the load and the timed calls so far. None if they are the process's own memory."""

@@ -34,7 +34,7 @@ class Timed:
 
 
 def call_times(workload: Workload, sides: Sequence[Side], steps: Sequence[Step]) -> list[float]:
-    """Each side's usual time for the steps, without a profiler."""
+    """Each side's usual time for the steps, without a profiler. Waits count, since one thread may wait for another."""
     with ExitStack() as stack:
         loads = [stack.enter_context(worker.load(engine, workload.plugins, fresh=False)) for worker, engine in sides]
         calls = [(step, step.inputs()) for step in steps]
@@ -42,7 +42,7 @@ def call_times(workload: Workload, sides: Sequence[Side], steps: Sequence[Step])
 
         def call(side: int) -> None:
             worker, handle = loads[side].worker, loads[side].handle
-            times[side].append(sum(s.weight * worker.ask("time_once", handle, s.part, inputs) for s, inputs in calls))
+            times[side].append(sum(s.weight * worker.ask("time_once", handle, s.part, x).ms for s, x in calls))
 
         _in_turns(call, len(sides), _SECONDS)
     return list(map(_usual, times))

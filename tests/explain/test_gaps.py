@@ -3,6 +3,8 @@
 import pytest
 
 from pytest_gpt import Backend, Latency
+from pytest_gpt.backends.runner import Runner
+from pytest_gpt.core.timing import Call
 from pytest_gpt.core.verdicts import Outcome
 from pytest_gpt.guard.modes import DRY_RUN, REPLAY, TUNE, UPDATE
 
@@ -36,6 +38,12 @@ def test_a_backends_profiler_needs_only_names_and_times(slower):
     found = explained(slower, REPLAY).fails("slower", "tells no operator's precision").explanation
     (row,) = found.operators
     assert (row.name, row.ms, row.pinned_ms, row.change, found.explained) == ("only", 10, 4, "slower", 1)
+
+
+def test_a_call_includes_its_waits_as_its_operators_do(slower, monkeypatch):
+    monkeypatch.setattr(Runner, "time_once", lambda self, inputs: Call(self.ms, waited=self.ms / 2))
+    found = explained(slower, REPLAY).fails("slower").explanation
+    assert (found.call_ms, found.pinned_call_ms) == (10, 4)
 
 
 @pytest.mark.parametrize(

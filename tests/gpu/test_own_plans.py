@@ -62,7 +62,7 @@ def test_padded_formats_take_and_give_plain_arrays(plans, gpu, given, returned):
     for rows in (4, 1):
         x = np.arange(rows * 60, dtype=np.float16).reshape(rows, 3, 4, 5)
         assert runner({"x": x})["y"].tolist() == (-x).tolist()
-        assert runner.time_once({"x": x}) > 0
+        assert runner.time_once({"x": x}).ms > 0
 
 
 def test_a_kv_cache_is_updated_in_a_copy_of_the_callers_tensor(plans):

@@ -118,9 +118,9 @@ class TrtRunner(Runner):
 
         return timed
 
-    def time_once(self, inputs: Arrays) -> float:
+    def time_once(self, inputs: Arrays) -> Call:
         try:
-            return self.timer(inputs)().ms
+            return self.timer(inputs)()
         finally:
             self._current = None
             self._timed.pop().free()

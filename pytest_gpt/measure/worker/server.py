@@ -148,7 +148,7 @@ class Server:
         load.timers[shape] = _summed(bursts, steps)
         return [burst.calls for burst in bursts]
 
-    def time_once(self, handle: int, part: str, inputs: Arrays) -> float:
+    def time_once(self, handle: int, part: str, inputs: Arrays) -> Call:
         return self._loads[handle].runners[part].time_once(inputs)
 
     def start_profile(self, engine: Engine, plugins: list[Path], folder: Path) -> int:
