@@ -83,9 +83,8 @@ def sentences(found: Explanation) -> Iterator[str]:
     yield from (f"{gap[:1].upper()}{gap[1:].removesuffix('.')}." for gap in found.gaps)
 
 
-def steps(found: Explanation) -> list[str]:
-    routes = found.remedy.routes if found.remedy else {}
-    return [
-        one_line(f"Use this route{f' for {part}' if part else ''}, which passes:  routes={json.dumps(route)}")
-        for part, route in routes.items()
-    ]
+def steps(found: Explanation, test: str = "") -> Iterator[str]:
+    for part, route in found.remedy.routes.items() if found.remedy else ():
+        owner, keyword = " in ".join(filter(None, [part, test])), f"routes={json.dumps(route)}"
+        pasted = f"Part(..., {keyword})" if part else keyword
+        yield one_line(f"Use this route{f' for {owner}' if owner else ''}, which passes:  {pasted}")

@@ -79,10 +79,11 @@ class Spelling:
     def record(self, record: Record, problem: Problem | None) -> Record:
         """A guard's record, ready for the reports."""
         found = record.explanation
+        remedies = explanation.steps(found, record.test) if found else []
         return replace(
             record,
             message=self.describe(problem) if problem else "",
-            next_steps=[*self.steps(problem), *(explanation.steps(found) if found else [])] if problem else [],
+            next_steps=[*self.steps(problem), *remedies] if problem else [],
             explanation=self.explained(found) if found else None,
             notes=list(map(self.text, record.notes)),
             warnings=list(map(self.text, record.warnings)),

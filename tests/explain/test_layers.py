@@ -20,7 +20,7 @@ from support import model_of
 
 
 def pasted(record):
-    return json.loads(record.next_steps[-1].partition("routes=")[2])
+    return json.loads(record.next_steps[-1].partition("routes=")[2].removesuffix(")"))
 
 
 def test_the_layer_that_causes_the_loss_is_first_and_the_route_that_restores_it_passes(real):
@@ -97,7 +97,9 @@ def test_parts_in_a_loop_are_ranked_together(real):
 
     parts = {"first": stack(2), "second": Part(stack(3, scaled=1, by=1000))}
     real.declare(model=None, parts=parts, run=run)
-    record = explained(real, TUNE).fails("inaccurate", "by the relative error", "Use this route for second")
+    record = explained(real, TUNE).fails(
+        "inaccurate", "by the relative error", "for second in test.py::test, which passes:  Part("
+    )
     assert record.explanation.layers[0].name == f"second:{name(1)}"
     assert {row.name.partition(":")[0] for row in record.explanation.operators} == {"first", "second"}
     real.declare(parts={**parts, "second": Part(parts["second"].model, routes=pasted(record))})
