@@ -17,6 +17,7 @@ from pytest_gpt.explain.versions import Versions
 from pytest_gpt.models import layers
 
 _WATCHED = 3
+_HIDDEN_OVERFLOW = "the engine is accurate all the same, as its runtime skips that rounding; another device may not"
 
 
 @dataclass
@@ -43,14 +44,15 @@ def explain_layers(subject: Subject, found: Findings) -> None:
         reverse=True,
     )
     found.set(layers=[_entry(subject, *entry) for entry in ranked])
-    if subject.failed_against is None:
-        return
     for part in parts:
         if found.explanation.overflow is None and (suspects := _may_overflow(subject, part)):
             with found.attempt("no overflow was looked for"):
                 inputs = telling_calls(subject, part.versions.part)[1][0]
                 found.set(overflow=first_overflow(part.versions, suspects, inputs))
-    if culprits := [(versions.part, layer) for versions, layer, _ in ranked if versions.by_route]:
+    if subject.failed_against is None:
+        if found.explanation.overflow:
+            found.gap(_HIDDEN_OVERFLOW)
+    elif culprits := [(versions.part, layer) for versions, layer, _ in ranked if versions.by_route]:
         precisions = {part.versions.part: part.versions.layer_precisions for part in parts if part.versions.by_route}
         with found.attempt("no route that passes was found"):
             found.set(remedy=confirm(subject, culprits, precisions, max(part.enough for part in parts)))
@@ -79,6 +81,8 @@ def _measure(subject: Subject, part: _Part, found: Findings) -> None:
 def _may_overflow(subject: Subject, part: _Part) -> list[str]:
     """An infinity may end in finite outputs, as in a norm, so the worst layers of an fp16 route are looked at too."""
     broken = [layer for layer, loss in part.losses.items() if loss.error == math.inf]
+    if subject.failed_against is None:
+        return [] if subject.moved else broken[:1]
     if broken or subject.figures.loss == math.inf or "fp16" in subject.route.values() or not part.versions.by_route:
         return [*broken[:1], *part.worst_first()[:_WATCHED]]
     return []

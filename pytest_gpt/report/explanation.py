@@ -57,6 +57,8 @@ def operators_caption(found: Explanation) -> str:
     caption = f"Operators, at {found.operators_at}: a call takes {figures.number(found.call_ms)} ms"
     if found.pinned_call_ms is not None:
         caption += f", and the pinned engine's {figures.number(found.pinned_call_ms)}"
+    elif all(operator.pinned_ms is None for operator in found.operators):
+        caption += ", with no pinned engine to compare"
     if found.explained is not None:
         caption += f"; those that changed explain {found.explained:.0%} of the difference"
     return caption + ":"
@@ -71,6 +73,8 @@ def operator_cells(operator: OperatorChange) -> list[str]:
 
 
 def sentences(found: Explanation) -> Iterator[str]:
+    if found.moved and len(found.layers) > 1:
+        yield "A layer that did not change still shows what the pinned engine's precision costs it."
     if overflow := found.overflow:
         span = f"{figures.number(overflow.low)} to {figures.number(overflow.high)}"
         yield (

@@ -83,10 +83,20 @@ def test_an_overflow_is_named_with_its_range_and_the_limit(real):
     assert max(found.overflow.high, -found.overflow.low) > found.overflow.limit == 65504
 
 
+def test_an_overflow_that_the_real_engine_escapes_is_named_too(real):
+    steps = [("MatMul", ["x", "up"], ["large"]), ("Max", ["large", "x"], ["z"]), ("MatMul", ["z", "down"], ["y"])]
+    weights = {"up": np.eye(WIDTH, dtype="f") * 5e4, "down": np.eye(WIDTH, dtype="f") / 5e4}
+    kind = (TensorProto.FLOAT, ["rows", WIDTH])
+    model = model_of([helper.make_node(*step) for step in steps], {"x": kind}, {"y": kind}, weights)
+    real.declare(model=model, routes="-precision=fp16")
+    record = explained(real, TUNE).passes("is accurate all the same", "with no pinned engine to compare")
+    assert (record.explanation.overflow.tensor, record.explanation.remedy) == ("large", None)
+
+
 def test_a_model_that_moved_is_compared_with_the_pinned_engine(real):
     real.pinned()
     real.declare(model=stack(retrained=3))
-    found = explained(real).fails("stale", "each one's change since the pin").explanation
+    found = explained(real).fails("stale", "each one's change since the pin", "did not change still").explanation
     assert found.layers[0].name == name(3)
     assert found.layers[0].loss > 0.01 > found.layers[1].loss
 
