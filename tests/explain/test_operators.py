@@ -68,3 +68,10 @@ def test_the_pinned_engine_by_itself_is_listed_slowest_first(real):
     rows = explained(real).passes().explanation.operators
     assert (rows[0].name, rows[0].pinned_ms) == (name(1), rows[0].ms)
     assert [row.ms for row in rows] == sorted((row.ms for row in rows), reverse=True)
+
+
+def test_unnamed_nodes_in_fp16_are_matched_by_their_outputs(real):
+    real.declare(model=stack(wide=1, named=False), routes=f"{ONE_THREAD} -precision=fp16")
+    found = explained(real, TUNE).passes().explanation
+    assert found.gaps == []
+    assert {f"{name(index)}:0" for index in range(5)} <= {row.name for row in found.operators}

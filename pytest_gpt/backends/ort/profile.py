@@ -17,6 +17,8 @@ from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.core.metrics import Arrays
 
 _SUFFIX = "_kernel_time"
+_WIDENED = "InsertedPrecisionFreeCast_"
+"""Before the output of an fp16 node that runs in fp32."""
 _FLOATS = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "double": "fp64"}
 _INTEGER = re.compile("Integer|^QLinear|^QGemm|^QAttention|^DynamicQuantize(?!Linear)")
 
@@ -61,7 +63,7 @@ class OrtProfiler(OrtRunner):
                 known = (
                     node.name.removeprefix("fused "),
                     *(name for name in node.input if name in weights),
-                    *node.output,
+                    *(name.removeprefix(_WIDENED) for name in node.output),
                 )
                 if node.name:
                     named[node.name] = known
