@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pytest_gpt.cli import comparison, output
 from pytest_gpt.cli.project import Project
+from pytest_gpt.core.advice import Step
 from pytest_gpt.core.history import Change, History, short
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.report import listings
@@ -20,7 +21,9 @@ from pytest_gpt.store.git import Checkout, Commit
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PIN_NAME
 
-_SHALLOW = "this clone is shallow, so older changes may be missing; get them with:  git fetch --unshallow"
+_SHALLOW = (
+    "this clone is shallow, so the pin may be older than its first entry; get the rest with:  git fetch --unshallow"
+)
 
 Stored = Pin | Problem | None
 """A Problem if the file cannot be read, and None if there is none."""
@@ -74,7 +77,11 @@ def _path(arguments: Namespace) -> Path:
     if arguments.pin.endswith(".json") and "::" not in arguments.pin:
         return Path(os.path.abspath(arguments.pin))
     project = Project.of(arguments)
-    pin = project.choose(arguments.pin, arguments.target)
+    try:
+        pin = project.choose(arguments.pin, arguments.target)
+    except Problem as problem:
+        problem.steps.append(Step("For a broken or deleted pin, name its file:  pytest-gpt log FILE.json"))
+        raise
     return project.store.path(pin.test, pin.target)
 
 

@@ -80,6 +80,7 @@ def test_a_broken_or_deleted_pin_keeps_its_history(updated):
     path.unlink()
     commit()
     assert column("status", path)[:4] == ["deleted", "repaired", "broken", "accepted"]
+    assert "name its file" in command("log", "test", status=2)
     assert "git knows none" in command("log", "other.json", status=2)
     (updated.path / "other.json").write_text(json.dumps([]))
     assert "not a valid pin" in command("log", "other.json", status=2)
@@ -95,3 +96,7 @@ def test_a_shallow_clone_or_no_git_gives_a_part_and_says_why(updated, monkeypatc
     found = log()
     assert (found["entries"], found["uncommitted"]["loss"]) == ([], 0.5)
     assert "git did not start" in found["gaps"][0]
+
+
+def test_a_page_that_cannot_be_written_is_named_as_it_was_given(updated):
+    assert "trt_pins could not be read or written" in command("log", "test", "--html=trt_pins", status=1)
