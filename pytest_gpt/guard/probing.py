@@ -47,10 +47,9 @@ def signature(
         except WorkerError as fault:
             if supplied and not isinstance(model, OpaqueFile):
                 raise supplied.does_not_run(worker, fault) from None
-            raise Problem(
+            raise fault.problem(
                 f"model: {model.fingerprint.name} does not run on the first sample, by the default route",
                 "Correct the sample or the model. Give each input by name, in the type that the model takes.",
-                details=[("reason", str(fault))],
             ) from None
         inputs = {name: array for name, array in arrays.items() if name not in outputs}
         for name in inputs if len(inputs) > 1 else ():

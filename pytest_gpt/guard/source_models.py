@@ -12,13 +12,10 @@ from pytest_gpt.backends import registry
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.matched import Span
 from pytest_gpt.core.metrics import Arrays
-from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.measure.worker.client import Loaded, Worker, WorkerError
 from pytest_gpt.models.source import ONNX, ModelSource
-from pytest_gpt.search.finals import MORE_TIME
 from pytest_gpt.store.engine import Engine
 
 BRING_REFERENCES = "give each sample its references, under the names of the outputs"
@@ -64,12 +61,9 @@ class SourceModels:
                 self._built[id(model)] = worker.ask("build", job)
             return stack.enter_context(worker.load(self._built[id(model)]))
         except WorkerError as fault:
-            raise Problem(
+            raise fault.problem(
                 f"model: {worker.backend.name} cannot load {model.fingerprint.name} to compute the references",
                 f"Repair the model, or {BRING_REFERENCES}.",
-                *([MORE_TIME] if fault.status is Verdict.TIMEOUT else []),
-                verdict=Verdict.TIMEOUT if fault.status is Verdict.TIMEOUT else Verdict.INVALID,
-                details=[("reason", str(fault))],
             ) from None
 
 
@@ -77,7 +71,5 @@ def _run(loaded: Loaded, inputs: Arrays, label: str) -> Arrays:
     try:
         outputs: Arrays = loaded.worker.ask("run", loaded.handle, inputs)
     except WorkerError as fault:
-        raise Problem(
-            f"the source model fails on {label}", "Correct the sample or the model.", details=[("reason", str(fault))]
-        ) from None
+        raise fault.problem(f"the source model fails on {label}", "Correct the sample or the model.") from None
     return outputs

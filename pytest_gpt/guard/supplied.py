@@ -13,7 +13,6 @@ from pytest_gpt.core.advice import Term
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.part import Part
 from pytest_gpt.core.problem import Problem, listing, user_code
-from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.signature import Signature, kind_of
 from pytest_gpt.guard.runtimes import Runtimes
@@ -58,11 +57,9 @@ class SuppliedEngine:
 
     def does_not_run(self, worker: Worker, fault: WorkerError) -> Problem:
         platform = worker.describe().device.platform
-        return Problem(
+        return fault.problem(
             f"engine: {self.name} does not load or run with {platform.runtime}",
             f"Build it with that runtime, for these samples. For another runtime, name that with {Term.BACKEND}.",
-            verdict=Verdict.TIMEOUT if fault.status is Verdict.TIMEOUT else Verdict.INVALID,
-            details=[("reason", str(fault))],
         )
 
     def _check_inputs(self, stated: Signature, usage: Usage) -> None:
@@ -131,7 +128,7 @@ def copy_in(given: list[Path], name: str, worker: Worker, paths: Paths) -> Suppl
     try:
         return SuppliedEngine(name, worker.ask("copy_in", given, Path(tempfile.mkdtemp(dir=paths.scratch))))
     except WorkerError as fault:
-        raise Problem(f"engine: {name} cannot be read", "Build it again.", details=[("reason", str(fault))]) from None
+        raise fault.problem(f"engine: {name} cannot be read", "Build it again.") from None
 
 
 def _paths(declared: object, paths: Paths) -> list[Path]:

@@ -8,8 +8,11 @@ import pytest
 
 from pytest_gpt import Tolerance, load, tune
 from pytest_gpt.cli import main
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import CHECK, DRY_RUN, REPLAY, TUNE, UPDATE
+from pytest_gpt.measure.worker.client import Worker, WorkerError
 
+from explain.planted import KEYWORDS, stack, supply
 from fake import engine_file
 from support import batch, mlp, parsed
 
@@ -135,7 +138,18 @@ def test_a_wrong_engine(project, engine, words):
 
 def test_a_quantised_model_is_said_to_be_its_own_reference(project):
     keywords = {**COMMON, "backend": "onnxruntime"}
-    tune(**keywords, routes="-precision=int8").export("int8")
+    tune(**keywords, routes="-precision=int8 -int8:reduce_range=on").export("int8")
     assert not tune(**keywords, engine="int8/engine.onnx").warnings
     (warning,) = tune(**{**keywords, "model": "int8/engine.onnx"}).warnings
     assert "quantised already, so it is its own reference" in warning
+
+
+def test_an_engine_that_times_out_is_given_more_time_and_not_built_again(lab, monkeypatch):
+    def time_out(self, *arguments, **keywords):
+        raise WorkerError("timed out after 1 s", Verdict.TIMEOUT)
+
+    monkeypatch.setattr(Worker, "load", time_out)
+    lab.declare(**KEYWORDS, model=stack(), routes=None)
+    assert lab.run(UPDATE).fails("timeout", "timed out").next_steps == ["Give it more time, with --trt-timeout."]
+    supply(lab, stack())
+    assert lab.run(UPDATE).fails("timeout", "timed out").next_steps == ["Give it more time, with --trt-timeout."]

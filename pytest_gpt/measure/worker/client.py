@@ -14,6 +14,8 @@ from typing import Any
 
 from pytest_gpt.backends.registry import NO_TELEMETRY, Entry
 from pytest_gpt.backends.runtime import Description
+from pytest_gpt.core.advice import Term
+from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.text import printable
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.measure.worker.process import LOG_CHARACTERS, Process
@@ -32,6 +34,12 @@ class WorkerError(Exception):
     def __init__(self, message: str, status: Verdict = Verdict.CRASHED) -> None:
         super().__init__(printable(message))
         self.status = status
+
+    def problem(self, headline: str, advice: str) -> Problem:
+        """A timeout shows no fault in the user's files, so it gets other advice."""
+        if self.status is Verdict.TIMEOUT:
+            return Problem(f"{headline}: {self}", f"Give it more time, with {Term.TIMEOUT}.", verdict=self.status)
+        return Problem(headline, advice, details=[("reason", str(self))])
 
 
 @dataclass(frozen=True)
