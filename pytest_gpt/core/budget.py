@@ -77,7 +77,7 @@ def _judge(calls: list[Call], loads: int, shape: str, limit: float, percentile: 
     contended = contention > timing.CONTENDED
     if contended:
         # A busy machine excuses a miss, unless the calls are far over the limit even without their waits.
-        unhindered = timing.bounds([call.ms - call.waited for call in calls], percentile / 100)[0]
+        unhindered = timing.bounds([call.unhindered_ms for call in calls], percentile / 100)[0]
         over = unhindered > 2 * doubt * limit
     else:
         over = low > doubt * limit

@@ -23,6 +23,11 @@ class Call:
     cpu_ms: float = 0.0
     waited: float = 0.0
 
+    @property
+    def unhindered_ms(self) -> float:
+        """Too low if an engine's threads waited for each other."""
+        return self.ms - self.waited
+
 
 def weighted_sum(calls: Sequence[Call], weights: Sequence[float]) -> Call:
     columns = zip(*((call.ms, call.cpu_ms, call.waited) for call in calls), strict=True)

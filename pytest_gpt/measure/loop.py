@@ -162,7 +162,7 @@ class Loop(Workload):
         note = functools.partial(recorder.add, sample) if recorder and sample else None
         outputs, call = self.timed_run(loaded, inputs, note)
         if sample:
-            self.latest_ms[sample.key] = call.ms - call.waited
+            self.latest_ms[sample.key] = call.unhindered_ms
         return outputs
 
     def timed_run(

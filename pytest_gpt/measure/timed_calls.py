@@ -14,7 +14,7 @@ from pytest_gpt.core.timing import Call
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.measure import locks, survey
 from pytest_gpt.measure.loop import Loop
-from pytest_gpt.measure.traffic import Replay, Step, Traffic
+from pytest_gpt.measure.traffic import Replay, Traffic
 from pytest_gpt.measure.worker.client import Loaded, Worker
 from pytest_gpt.measure.workload import Workload
 from pytest_gpt.store.engine import Engine
@@ -105,12 +105,10 @@ class TimedCalls:
     def _rough_times(self, engine: Engine) -> Iterator[Callable[[Replay], float]]:
         worker = self._worker
         with locks.untimed_use(worker), worker.load(engine, self._workload.plugins, fresh=False) as loaded:
-
-            def unhindered_ms(step: Step) -> float:
-                call: Call = worker.ask("time_once", loaded.handle, step.part, step.inputs())
-                return step.weight * (call.ms - call.waited)
-
-            yield lambda replay: sum(map(unhindered_ms, replay))
+            yield lambda replay: sum(
+                step.weight * worker.ask("time_once", loaded.handle, step.part, step.inputs()).unhindered_ms
+                for step in replay
+            )
 
     def _loader(
         self, sides: Sequence[tuple[Worker, Engine]], timed: Mapping[str, Replay], warm: bool = False

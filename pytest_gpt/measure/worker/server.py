@@ -99,7 +99,7 @@ class Server:
 
     def time_load(self, engine: Engine, plugins: list[Path]) -> float:
         _, call = wall_timed(lambda: self.load(engine, plugins))
-        return call.ms - call.waited
+        return call.unhindered_ms
 
     def signature(self, handle: int) -> Signature | None:
         return self._loads[handle].runners[""].signature()
@@ -130,7 +130,7 @@ class Server:
         """
         call = functools.partial(self._loads[handle].runners[part], inputs)
         outputs, first = wall_timed(call)
-        return outputs, wall_timed(call)[1] if warm and first.ms - first.waited < _SHORT_MS else first
+        return outputs, wall_timed(call)[1] if warm and first.unhindered_ms < _SHORT_MS else first
 
     def prepare(self, handle: int, shape: str, steps: Steps) -> None:
         load = self._loads[handle]
