@@ -102,10 +102,13 @@ class Names:
             if not nodes and self._is_a_layer(operators[index]):
                 waiting.append(index)
             reached = max((places.get(node, -1) for node in nodes), default=-1)
-            while ahead and (places[ahead[0]] < reached or index == len(named) - 1):
+            if index == len(named) - 1:
+                reached = len(self.order)  # The end passes every layer.
+            while ahead and places[ahead[0]] < reached:
                 passed.append(ahead.popleft())
-            if (reached >= 0 or index == len(named) - 1) and 0 < len(waiting) <= len(passed):
-                found |= dict(zip(waiting, passed, strict=True)) if len(waiting) == len(passed) else {}
+            if reached >= 0 and 0 < len(waiting) <= len(passed):
+                if len(waiting) == len(passed):
+                    found.update(zip(waiting, passed, strict=True))
                 waiting, passed = [], []
         return found
 

@@ -87,4 +87,5 @@ def _from_name(name: str) -> tuple[str, tuple[str, ...], str, str]:
 def _kind(operations: str) -> str:
     """Each operation once. A kernel that computes stays the same one if it also casts or reshapes."""
     steps = list(dict.fromkeys(re.findall("[A-Z][^A-Z]*", operations))) or [operations]
-    return "".join(_PRODUCTS.get(step, step) for step in [step for step in steps if step not in _MOVES] or steps)
+    computing = [step for step in steps if step not in _MOVES]
+    return "".join(_PRODUCTS.get(step, step) for step in computing or steps)
