@@ -74,6 +74,20 @@ class Outline:
     """A digest of the model and of the other fields."""
     constants: dict[str, str] = field(default_factory=dict, metadata=UNLESS_EMPTY)
     optional: dict[str, list[str]] = field(default_factory=dict, metadata=UNLESS_EMPTY)
+    conditions: list[str] = field(default_factory=list, metadata=UNLESS_EMPTY)
+    """What a call's shapes must meet for the engine to be valid, as in `size('x', 1) <= 16`."""
+    conditions_seal: str = field(default="", metadata=UNLESS_EMPTY)
+    """A digest of `conditions` and `seal`. Empty where the conditions are not known, as in an earlier release's pin."""
+
+    def __post_init__(self) -> None:
+        if (self.conditions or self.conditions_seal) and self.conditions_seal != self._seal_of(self.conditions):
+            raise ValueError('the "conditions" of an outline do not match their seal, as after an edit or a merge')
+
+    def with_conditions(self, conditions: list[str]) -> Outline:
+        return replace(self, conditions=conditions, conditions_seal=self._seal_of(conditions))
+
+    def _seal_of(self, conditions: list[str]) -> str:
+        return hashlib.sha256(json.dumps([self.seal, conditions]).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
