@@ -14,11 +14,15 @@ import numpy as np
 
 from pytest_gpt.backends.runtime import Runtime
 from pytest_gpt.core.metrics import Array
-from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.problem import Problem, listing, reason
 from pytest_gpt.data.device import on_device
 from pytest_gpt.data.nesting import Named
 from pytest_gpt.data.signature import Signature, Tensor, as_array, fit
 from pytest_gpt.store.engine import Engine
+
+
+class CallFailed(ValueError, RuntimeError):
+    """The runtime refused a call. Each has its own exceptions, and none tells a shape's fault from any other."""
 
 
 class LoadedEngine:
@@ -40,7 +44,7 @@ class LoadedEngine:
             self._signature = own or signature
             if own and signature:
                 optional = {name: axes for name, axes in signature.optional.items() if name in own.inputs}
-                self._signature = replace(own, constants=signature.constants, optional=optional)
+                self._signature = replace(own, constants=signature.constants, optional=optional, valid=signature.valid)
             self._stack = stack.pop_all()
         self._runner, self._name, self._closed = runner, name, False
         self._turn = nullcontext() if runner.thread_safe else threading.Lock()
@@ -56,7 +60,7 @@ class LoadedEngine:
             with self._turn:
                 if self._closed:
                     raise ValueError(f"{self._name} is closed. Call it inside its with block.")
-                return Named(self._runner(bound))
+                return Named(self._run(bound))
         except Problem as problem:
             raise ValueError(" ".join([f"{problem.headline}.", *(step.text for step in problem.steps)])) from None
 
@@ -71,6 +75,15 @@ class LoadedEngine:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
+
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        try:
+            return self._runner(inputs)
+        except (Problem, MemoryError):
+            raise
+        except Exception as error:
+            shapes = listing([f'"{name}" of shape {tuple(array.shape)}' for name, array in inputs.items()])
+            raise CallFailed(f"{self._name} does not run on {shapes}: {reason(error)}") from error
 
     def _bind(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """A CUDA tensor that fits stays where it is. Any other goes the way of a host array, checks included."""
@@ -90,6 +103,8 @@ class LoadedEngine:
             resident = on_device(value) if self._runner.takes_device_arrays else None
             fits = resident and resident.dtype == tensor.dtype and tensor.takes(resident.shape)
             bound[name] = resident if fits else fit(value, tensor, f'{self._name}: input "{name}"')
+        if signature.valid:
+            signature.valid.require(bound, self._name)
         return bound
 
     def _rearranged(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from pytest_gpt.core.identity import plain
 from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.problem import Problem, listing, nearest, reason
 from pytest_gpt.data import nesting
+from pytest_gpt.data.conditions import ValidShapes
 from pytest_gpt.store.arrays import dtype_named
 
 
@@ -46,6 +47,8 @@ class Signature:
     """A module's plain arguments, as text. They are built into its engine."""
     optional: dict[str, list[str]] = field(default_factory=dict, kw_only=True)
     """Inputs that are zeros where a call leaves them out. Each axis is a size, or another input's as `name:axis`."""
+    valid: ValidShapes | None = field(default=None, kw_only=True, compare=False)
+    """What a pinned engine asks of its inputs' shapes, beyond their `Tensor`s."""
 
     def flat(self, values: Mapping[str, object], where: str, every_constant: bool = True) -> dict[str, object]:
         """With each nested array under its path, and without the constants, which must be the model's."""

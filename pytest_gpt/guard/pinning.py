@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_gpt.core import probes
+from pytest_gpt.core import probes, routes
 from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.race import Race, Ratio
 from pytest_gpt.core.record import Trial
-from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.core.verdicts import Origin, Verdict
 from pytest_gpt.gates.gate import Candidate
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.evidence import Evidence
@@ -23,8 +23,9 @@ from pytest_gpt.guard.references import probed
 from pytest_gpt.guard.scores import probed_specs
 from pytest_gpt.measure.loop import Loop
 from pytest_gpt.models import outline
+from pytest_gpt.models.source import Traced
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.store.pin import Pin, PinRace
+from pytest_gpt.store.pin import Outline, Pin, PinRace
 from pytest_gpt.store.pins import blob_of
 
 _MOST_TRIALS = 256
@@ -63,10 +64,7 @@ def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, re
         trials=trials,
         accepted=accepted[-_MOST_ACCEPTED:],
         creep=figures.creep or Creep(),
-        outlines={
-            name: outline.of(model.fingerprint.sha256, model.stated or workload.signature(part), model.weight_files)
-            for name, (part, model) in workload.models.items()
-        },
+        outlines=_outlines(case, candidate, evidence),
         first_seal=evidence.pin_status.pin.lineage if evidence.pin_status else "",
         spread=figures.spread,
         drift=figures.drift or Drift(),
@@ -79,6 +77,39 @@ def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, re
         named_ms={name: {at: _rounded(ms) for at, ms in times.items()} for name, times in figures.named_ms.items()},
         race=_race(figures.race, evidence),
     )
+
+
+def _outlines(case: Case, candidate: Candidate, evidence: Evidence) -> dict[str, Outline]:
+    """The outline of each part's reference has the conditions of its engine, whichever variant that is built from."""
+    workload, outlines = case.workload, {}
+    for name, (part, model) in workload.models.items():
+        made = outline.of(model.fingerprint.sha256, model.stated or workload.signature(part), model.weight_files)
+        is_reference = model is workload.parts[part].reference
+        if is_reference and part not in case.own_engines and case.own_engines and candidate.origin is Origin.SUPPLIED:
+            # Only another part is new. This one's engine is the pinned one.
+            assert evidence.pin_status is not None
+            pinned = evidence.pin_status.pin.outlines.get(name)
+            if pinned and pinned.conditions_seal:
+                made = made.with_conditions(pinned.conditions)
+        elif is_reference and any(isinstance(one, Traced) for one in workload.parts[part].variants.values()):
+            made = made.with_conditions(_conditions(case, candidate, part))
+        outlines[name] = made
+    return outlines
+
+
+def _conditions(case: Case, candidate: Candidate, part: str) -> list[str]:
+    """Of an engine that the user built, only its runtime knows what it takes."""
+    if part in case.own_engines:
+        return []
+    workload = case.workload
+    model = workload.parts[part].variant(routes.within(part, routes.parse_route(candidate.route)))
+    format = workload.format(model)
+    if not (format and isinstance(model, Traced)):
+        return []
+    usage = workload.usage(part)
+    workload.graph(part, model)  # A sweep that was resumed has not exported it yet.
+    checked = {repr(shapes): shapes for shapes in usage.shapes.values()}
+    return model.conditions(format, usage.example(), usage.spans, list(checked.values()))
 
 
 def _race(race: Race | None, evidence: Evidence) -> PinRace | None:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_gpt.core import routes
 from pytest_gpt.core.identity import digest
+from pytest_gpt.data.conditions import ValidShapes, within
 from pytest_gpt.data.signature import Signature, Tensor
 from pytest_gpt.store import files
 from pytest_gpt.store.arrays import dtype_named
-from pytest_gpt.store.pin import Outline
+from pytest_gpt.store.pin import Outline, Pin
+
+_WIDEN = "The module's export holds for no other shapes. To serve this one, add such samples and tune again."
+_PIN_ANEW = "An earlier release pinned it without PyTorch's range of shapes. Tune and export it again to get that."
 
 
 def of(sha256: str, signature: Signature, weights: list[str]) -> Outline:
@@ -34,7 +40,37 @@ def recall(outline: Outline, folder: Path, sha256: Callable[[list[str]], str]) -
 
 def signature(outline: Outline) -> Signature:
     inputs, outputs = (dict(map(_tensor, side)) for side in (outline.inputs, outline.outputs))
-    return Signature(inputs, outputs, constants=outline.constants, optional=outline.optional)
+    valid = ValidShapes(outline.conditions, _WIDEN) if outline.conditions else None
+    return Signature(inputs, outputs, constants=outline.constants, optional=outline.optional, valid=valid)
+
+
+def served(pin: Pin, part: str = "") -> Signature | None:
+    """What the pin's engine takes, with the shapes for which it is valid.
+
+    An earlier release stored no conditions. Its engine of a module is held to the shapes that it was checked on.
+    """
+    name = (pin.of_part(part) if part else pin).matched.reference
+    if name not in pin.outlines:
+        return None
+    found = signature(pin.outlines[name])
+    if pin.outlines[name].conditions_seal or not _is_from_a_module(pin, part, name):
+        return found
+    spans = routes.within(part, pin.matched.shapes)
+    if spans.keys() != found.inputs.keys():  # Of a loop, only declared shapes were stored.
+        warnings.warn(f"The shapes for which {part or 'this engine'} is valid are not known. {_PIN_ANEW}", stacklevel=2)
+    return replace(found, valid=ValidShapes(within(spans), _PIN_ANEW))
+
+
+def _is_from_a_module(pin: Pin, part: str, reference: str) -> bool:
+    """A module goes by its class's name, where a file has a path, and it states no shapes for its outputs."""
+    if pin.built_route is None:
+        return False
+    variant = routes.within(part, routes.parse_route(pin.built_route)).get("-model", "")
+    name = routes.of_part(part, variant)
+    if name not in pin.outlines:
+        name = reference
+    outputs = signature(pin.outlines[name]).outputs.values()
+    return pin.matched.model[name].name.isidentifier() and all(tensor.shape is None for tensor in outputs)
 
 
 def _seal(sha256: str, outline: Outline) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from pytest_gpt.core.matched import Source, Span
 from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.data.conditions import Shapes
 from pytest_gpt.data.signature import Signature
 
 ONNX, PT2 = "onnx", "pt2"
@@ -58,3 +59,13 @@ class ModelSource(Protocol):
 
     def sources_of_variation(self, example: Arrays) -> list[str]:
         """What in it can make two calls on one sample differ, in words."""
+
+
+@runtime_checkable
+class Traced(Protocol):
+    """A model whose export follows one path through its code, and so may be valid for some shapes only."""
+
+    def conditions(
+        self, format: str, example: Arrays, spans: Mapping[str, Span], checked: Collection[Shapes]
+    ) -> list[str]:
+        """Of the export that was made with these arguments. `checked` are the calls that its engine passed on."""

@@ -7,8 +7,9 @@ import importlib.util
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,13 @@ _Call = Callable[[Any, Mapping[str, Any]], Mapping[str, Any]]
 """Runs a module on named tensors."""
 
 
+@dataclass(frozen=True)
+class Export:
+    graph: Graph
+    program: Any
+    """The `ExportedProgram` that the file was written from."""
+
+
 def _to_onnx(
     module: Any,
     call: _Call,
@@ -32,7 +40,7 @@ def _to_onnx(
     spans: Mapping[str, Span],
     outputs: list[str],
     folder: Path,
-) -> Graph:
+) -> Export:
     if importlib.util.find_spec("onnxscript") is None:
         raise Problem("model: exporting a torch.nn.Module needs onnxscript", "Install it with: pip install onnxscript")
 
@@ -51,15 +59,16 @@ def _to_onnx(
     for log in levels:
         log.setLevel(logging.ERROR)
     try:
-        program = torch.onnx.export(
-            Positional(),
-            tuple(arguments.values()),
-            dynamo=True,
-            verbose=False,
-            input_names=list(example),
-            output_names=outputs,
-            dynamic_shapes=(tuple(dynamic.values()),) if any(dynamic.values()) else None,
-        )
+        with _no_choice_of_kernels():
+            program = torch.onnx.export(
+                Positional(),
+                tuple(arguments.values()),
+                dynamo=True,
+                verbose=False,
+                input_names=list(example),
+                output_names=outputs,
+                dynamic_shapes=(tuple(dynamic.values()),) if any(dynamic.values()) else None,
+            )
         _reserve_names(program.model.graph, {*example, *outputs})
         model = program.model_proto
     except Exception as error:
@@ -71,12 +80,13 @@ def _to_onnx(
     _name_nodes(model.graph)
     aliases = _own_names_of_convolutions(model.graph)
     onnx_files.save(model, folder / "model.onnx")
-    return replace(onnx_files.describe(folder / "model.onnx", model), aliases=aliases)
+    graph = replace(onnx_files.describe(folder / "model.onnx", model), aliases=aliases)
+    return Export(graph, program.exported_program)
 
 
 def _to_program(
     module: Any, call: _Call, example: Mapping[str, Any], spans: Mapping[str, Span], outputs: list[str], folder: Path
-) -> Graph:
+) -> Export:
     """The program takes one dict of tensors, and returns one."""
 
     class ByName(torch.nn.Module):  # type: ignore[misc]
@@ -93,10 +103,34 @@ def _to_program(
         torch.export.save(program, folder / "model.pt2")
     except Exception as error:
         raise export_failure(module, list(example), error, "", "Make torch.export.export work on it.") from None
-    return Graph(folder / "model.pt2", [name for name, _ in module.named_modules() if name], of_modules=True)
+    graph = Graph(folder / "model.pt2", [name for name, _ in module.named_modules() if name], of_modules=True)
+    return Export(graph, program)
 
 
 EXPORTERS = {ONNX: _to_onnx, PT2: _to_program}
+
+
+def run_program(format: str, program: Any, tensors: Mapping[str, Any]) -> list[Any]:
+    """The outputs of an `Export`'s program, whatever it assumed of the shapes."""
+    module = program.module(check_guards=False)
+    module.validate_inputs = False
+    for node in list(module.graph.nodes):
+        if node.target is torch.ops.aten._assert_scalar.default:
+            module.graph.erase_node(node)
+    module.recompile()
+    if format == ONNX:
+        return list(module(*tensors.values()))
+    return list(module(dict(tensors)).values())
+
+
+@contextmanager
+def _no_choice_of_kernels() -> Iterator[None]:
+    """PyTorch picks a convolution's library by size, and the tracer would note that as `batch < 16`."""
+    with ExitStack() as stack:
+        for library in (torch.backends.nnpack, torch.backends.mkldnn, torch.backends.cudnn):
+            before = library.set_flags(False)
+            stack.callback(library.set_flags, *before)
+        yield
 
 
 def _traced_with(example: Mapping[str, Any], spans: Mapping[str, Span]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,13 +15,15 @@ from pytest_gpt.core.matched import Span
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, user_code
 from pytest_gpt.data import nesting
+from pytest_gpt.data.conditions import Shapes
 from pytest_gpt.data.formats import UNNAMED
 from pytest_gpt.data.signature import Signature, Tensor, as_array, constant_text, fit, kind_of
 from pytest_gpt.models.source import ONNX, Graph
-from pytest_gpt.models.torch import identity, variation
+from pytest_gpt.models.torch import identity, validity, variation
 from pytest_gpt.models.torch.arguments import Form, Nests, Reads, choose_form, is_numeric
-from pytest_gpt.models.torch.export import EXPORTERS
+from pytest_gpt.models.torch.export import EXPORTERS, Export, run_program
 from pytest_gpt.models.torch.forward import UNNAMED_OUTPUT, Forward, unwrapped
+from pytest_gpt.models.torch.rounding import same_but_for_rounding
 from pytest_gpt.store.arrays import dtype_named
 
 
@@ -41,7 +43,7 @@ class TorchModel:
         self._pinned = pinned
         self._nests = Nests()
         self._signatures: dict[tuple[object, ...], Signature] = {}
-        self._graphs: dict[str, Graph] = {}
+        self._exports: dict[str, Export] = {}
         self.weight_files: list[str] = []
         if isinstance(module, torch.jit.ScriptModule):
             raise Problem(
@@ -71,14 +73,34 @@ class TorchModel:
         return self._run(self._form(inputs), inputs)
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
-        if format not in self._graphs:
+        if format not in self._exports:
             own, form = list(self.eager(example)), self._form(example)
             # A variant's unnamed outputs take the reference's names.
             unnamed = len(own) == len(outputs) and all(map(UNNAMED_OUTPUT.fullmatch, own))
-            self._graphs[format] = self._exported(
+            self._exports[format] = self._exported(
                 format, form, example, spans, outputs if unnamed else own, self._folder
             )
-        return self._graphs[format]
+        return self._exports[format].graph
+
+    def conditions(
+        self, format: str, example: Arrays, spans: Mapping[str, Span], checked: Collection[Shapes]
+    ) -> list[str]:
+        program = self._exports[format].program
+
+        def is_right_at(shapes: Shapes) -> bool:
+            inputs = {name: np.asarray(array[tuple(map(slice, shapes[name]))]) for name, array in example.items()}
+            if any(array.shape != shapes[name] for name, array in inputs.items()):
+                return False
+            try:
+                expected = self._run(self._form(inputs), inputs)
+                with torch.no_grad():
+                    outputs = run_program(format, program, self._tensors(inputs))
+            except Exception:  # The module or its export does not take these shapes.
+                return False
+            return same_but_for_rounding([as_array(output, "an output") for output in outputs], expected.values())
+
+        shapes = {name: array.shape for name, array in example.items()}
+        return validity.conditions(program, shapes, spans, checked, is_right_at)
 
     def sources_of_variation(self, example: Arrays) -> list[str]:
         return variation.causes(self._module, lambda: self.eager(example))
@@ -117,7 +139,7 @@ class TorchModel:
 
     def _exported(
         self, format: str, form: Form, example: Arrays, spans: Mapping[str, Span], outputs: list[str], folder: Path
-    ) -> Graph:
+    ) -> Export:
         def call(module: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
             return self._forward.named(self._forward(module, form.filled(tensors)), tensors)
 
