@@ -19,11 +19,9 @@ from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, listing, nearest
 from pytest_gpt.data.formats import UNNAMED, RawBytes, Values
 from pytest_gpt.data.signature import Signature, Tensor, as_array
-from pytest_gpt.data.sources import Found, SampleSource
+from pytest_gpt.data.sources import MOST_SAMPLES, Found, SampleSource
 from pytest_gpt.data.values import is_packed, packed, unpacked
 from pytest_gpt.store.arrays import Archive, write_archive
-
-MOST_SAMPLES = 1_000_000
 
 _POSITION = re.compile(r"(input|output)(?:_(\d+))?")
 
@@ -145,9 +143,10 @@ def spool(
     def entries() -> Iterator[tuple[str, Arrays]]:
         for index, (file, values) in enumerate(found):
             if index == MOST_SAMPLES:
-                raise Problem(f"{what}: {name} has more than {MOST_SAMPLES:,} samples", "Make sure that it ends.")
+                raise source.too_many()
             label = f"{'holdout ' if what == 'holdout' else ''}sample {index} ({file or name})"
             bound = bind(values, label)
+            source.count_bytes(sum(map(_stored_bytes, [*bound.inputs.values(), *bound.others.values()])))
             identity = arrays_digest(bound.inputs)[:24]
             repeats[identity] += 1
             key = f"{what}/{identity}" + (f"-{repeats[identity]}" if repeats[identity] > 1 else "")
@@ -159,6 +158,13 @@ def spool(
     return Samples(
         Source(name, digest(digests), len(items), digest(sorted(digests))), items, stack.enter_context(Archive(path))
     )
+
+
+def _stored_bytes(array: Array) -> int:
+    """Text takes four bytes for each character of its longest string."""
+    if array.dtype == object:
+        return 4 * array.size * max(map(len, array.flat), default=0)
+    return array.nbytes
 
 
 def is_repeat(key: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,12 +20,17 @@ from pytest_gpt.data.paths import Paths
 Found = tuple[str, Values]
 """The file that a sample came from, if any, and its values."""
 
+MOST_SAMPLES = 1_000_000
+MOST_STREAMED, MOST_STREAMED_BYTES = 20_000, 2 * 10**9
+"""From an iterable that does not say how long it is. Only a limit can tell that it has no end."""
+
 
 class SampleSource:
     def __init__(self, what: str, declared: object, paths: Paths) -> None:
         self.what = what
         self._declared = declared
         self._paths = paths
+        self._streamed = self._streamed_bytes = 0
 
     @property
     def name(self) -> str:
@@ -39,6 +45,7 @@ class SampleSource:
 
     def __iter__(self) -> Iterator[Found]:
         empty = True
+        self._streamed = self._streamed_bytes = 0
         for found in self._expand(self._declared):
             empty = False
             yield found
@@ -49,6 +56,23 @@ class SampleSource:
                     "A generator can be read once, and another test may have used it up. Give its function instead."
                 )
             raise Problem(f"{self.what}: there are no samples in {self.name}", advice)
+
+    def count_bytes(self, size: int) -> None:
+        """Of the latest sample, as it is stored."""
+        if self._streamed:
+            self._streamed_bytes += size
+        if self._streamed_bytes > MOST_STREAMED_BYTES:
+            raise self._endless(f"{MOST_STREAMED_BYTES / 1e9:g} GB")
+
+    def too_many(self) -> Problem:
+        return Problem(f"{self.what}: {self.name} is over the limit of {MOST_SAMPLES:,} samples", "Give fewer.")
+
+    def _endless(self, limit: str) -> Problem:
+        return Problem(
+            f"{self.what}: {self.name} has not ended after {limit}, the limit where len() does not give the length",
+            "Take a part of it, as in itertools.islice(samples, 500).",
+            "If it does end, give it as files, as a list, or as an object with __len__.",
+        )
 
     def _expand(self, declared: object) -> Iterator[Found]:
         if isinstance(declared, str | os.PathLike):
@@ -83,8 +107,20 @@ class SampleSource:
             )
 
     def _guarded(self, items: Iterable[object]) -> Iterator[object]:
+        """What comes after the length that `items` state counts as a stream."""
+        try:
+            stated = operator.length_hint(items)
+        except Exception:  # Data sets have several ways of saying that they do not know.
+            stated = 0
+        if stated > MOST_SAMPLES:
+            raise self.too_many()
         with user_code(f"{self.what}: {self.name}"):
-            yield from items
+            for count, item in enumerate(items, 1):
+                if count > stated:
+                    self._streamed += 1
+                if self._streamed > MOST_STREAMED:
+                    raise self._endless(f"{MOST_STREAMED:,} samples")
+                yield item
 
     def _value(self, value: object) -> object:
         """A value can name its file, as in trtexec's --loadInputs."""
