@@ -18,11 +18,11 @@ from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.record import Figures, GateResult
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
-from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.shapes import by_shape, ends_and_middle
 from pytest_gpt.gates.accuracy import result_of
 from pytest_gpt.gates.gate import Candidate, Incumbent
+from pytest_gpt.gates.mixed_batches import MixedBatch, mixed_batches
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.references import References
 from pytest_gpt.measure.worker.client import WorkerError
@@ -38,7 +38,8 @@ _KEPT_BYTES = 64 << 20
 _FAR = 1e38
 """For a NaN or an infinity, which a pin cannot hold."""
 _BATCH_SHARE = 0.01
-_MOST_BATCHES, _MOST_ROWS = 4, 16
+_LEAST_ROWS = 64
+"""However slow the engine, this many rows run alone, and every outlier."""
 _ADVICE = Step("Look for a deterministic route:", Action.SEARCH), Step(f"Add {Term.UPDATE} to pin it.", Action.THEN_PIN)
 
 _result = partial(GateResult, GateName.DETERMINISM)
@@ -91,6 +92,7 @@ class SteadinessGate:
 class DeterminismGate:
     level: str
     _known: dict[tuple[str, ...], GateResult] = field(default_factory=dict)
+    _batches: list[MixedBatch] | None = None
 
     def check(self, bench: Bench, candidate: Candidate, incumbent: Incumbent | None) -> Iterator[GateResult]:
         if candidate.engine.identity not in self._known:
@@ -105,8 +107,10 @@ class DeterminismGate:
                 return failed(message, Figures(spread=repeat.spread))
         if self.level != "batch":
             return _result(Status.PASSED, "the same bits on every call and load")
+        if self._batches is None:
+            self._batches = mixed_batches(bench.workload)
         with bench.running(engine) as run:
-            summary, unchecked = _alone_against_batched(bench.workload, run)
+            summary, unchecked = _alone_against_batched(bench.workload, self._batches, run)
         assert summary.worst is not None
         message = f"a row alone and in a batch differs by {summary.worst.share:.2%} of the tolerance, limit 1%"
         if summary.worst.share > _BATCH_SHARE:
@@ -167,12 +171,19 @@ def _apart(one: metrics.Array | None, other: metrics.Array) -> float:
     return min(metrics.loss("lInf", one, other), _FAR)
 
 
-def _alone_against_batched(workload: Workload, run: Callable[[Arrays], Arrays]) -> tuple[AccuracySummary, list[str]]:
+def _alone_against_batched(
+    workload: Workload, batches: list[MixedBatch], run: Callable[[Arrays], Arrays]
+) -> tuple[AccuracySummary, list[str]]:
     """Rows run alone, and beside other neighbours, judged against the batch; and the outputs that have no rows."""
     summary, checked = AccuracySummary(), set[str]()
+    rows, end = 0, time.monotonic() + _SECONDS
     try:
-        for label, inputs, batch in itertools.islice(_batches(workload), _MOST_BATCHES):
-            together, kept, flipped = run(inputs), range(min(batch.rows, _MOST_ROWS)), range(batch.rows)[::-1]
+        for mixed in batches:
+            if rows >= _LEAST_ROWS and time.monotonic() > end and not mixed.has_outlier:
+                continue
+            inputs, batch = mixed.inputs(workload), mixed.batch
+            together, kept, flipped = run(inputs), range(len(mixed.rows)), range(batch.rows)[::-1]
+            rows += len(kept)
             alone = [run(batch.take(inputs, [row])) for row in kept]
             by_row = batch.in_outputs(together, alone[0])
             checked.update(by_row.axes)
@@ -180,7 +191,7 @@ def _alone_against_batched(workload: Workload, run: Callable[[Arrays], Arrays]) 
             backwards = by_row.take(run(batch.take(inputs, flipped)), flipped[: len(kept)])
             for other in (by_row.join(alone), backwards) if by_row.axes else ():
                 outputs = {**expected, **{name: other[name] for name in by_row.axes}}
-                summary.add(label, accuracy.judge(workload.rules, outputs, expected, their_inputs))
+                summary.add(mixed.label, accuracy.judge(workload.rules, outputs, expected, their_inputs))
     except (WorkerError, ValueError) as fault:
         raise Problem(
             'determinism: "batch" cannot be checked, since the engine does not run both one row and a batch',
@@ -193,19 +204,3 @@ def _alone_against_batched(workload: Workload, run: Callable[[Arrays], Arrays]) 
             "Add a sample of several rows, or two samples of one shape. The first axis must be the batch.",
         )
     return summary, [name for name in workload.outputs if name not in checked]
-
-
-def _batches(workload: Workload) -> Iterator[tuple[str, Arrays, Batch]]:
-    """The samples of several rows; then samples of one row and one shape, joined."""
-    singles: dict[str, list[Sample]] = {}
-    for sample in _shapes_first(workload):
-        batch = workload.batch(sample)
-        if batch.rows > 1:
-            yield sample.label, workload.inputs(sample), batch
-        elif batch.rows:
-            singles.setdefault(repr(sample.shapes), []).append(sample)
-    for first, *others in singles.values():
-        if others:
-            joined = list(map(workload.inputs, [first, *others[: _MOST_ROWS // 4 - 1]]))
-            batch = replace(workload.batch(first), rows=len(joined))
-            yield first.label, batch.join(joined), batch

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pytest_gpt import GuardFailed, Tolerance, tune
+from pytest_gpt.gates import mixed_batches
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE
 
 from fake import engine_file, sample
@@ -109,3 +110,22 @@ def test_a_random_node_is_named_and_no_precision_is_advised():
     with pytest.raises(GuardFailed, match=r"the node noise \(RandomNormalLike\) draws random numbers") as caught:
         tune(model=model, data=batch(0), tolerance=Tolerance("cos", 0.01), backend="onnxruntime")
     assert (caught.value.verdict, "precision" in str(caught.value)) == ("nondeterministic", False)
+
+
+@pytest.mark.parametrize(("samples", "rows", "place"), [(200, 1, "data"), (40, 100, "data"), (30, 1, "holdout")])
+def test_batch_finds_one_outlier_among_all_rows(lab, monkeypatch, samples, rows, place):
+    monkeypatch.setattr(mixed_batches, "_DRAWN", 8)
+    x = np.random.default_rng(0).uniform(1, 2, (samples, rows, *sample(1)["x"].shape[1:])).astype("f")
+    x[-2, -1] *= 50
+    lab.script.extra_loss = lambda label, inputs: 0.1 * (len(inputs["x"]) > 1 and inputs["x"].max() > 10)
+    sets = {"data": list(x)} if place == "data" else {"data": list(x[:-4]), "holdout": list(x[-4:])}
+    lab.declare(determinism="batch", **sets)
+    assert lab.run(TUNE).record.verdict == "nondeterministic"
+
+
+def test_batch_draws_ordinary_rows_from_all_samples(lab):
+    x = np.random.default_rng(0).uniform(1, 2, (40, 8, *sample(1)["x"].shape[1:])).astype("f")
+    x[-1, 3, 0] = 1.5
+    lab.script.extra_loss = lambda label, inputs: 0.1 * (len(inputs["x"]) == 1 and inputs["x"][0, 0] == 1.5)
+    lab.declare(determinism="batch", data=list(x))
+    assert lab.run(TUNE).record.verdict == "nondeterministic"
