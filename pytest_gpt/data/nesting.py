@@ -83,14 +83,24 @@ def leaves(value: object, path: str = "", whole: Container[str] = ()) -> dict[st
 
 
 def state_of(value: object, path: str = "", depth: int = _DEEPEST) -> dict[str, object]:
-    """The numbers and flags in a nest's objects. They are no part of its arrays, and so cannot reach an engine."""
+    """The plain values in a nest's objects. They are no part of its arrays, and so cannot reach an engine."""
     found: dict[str, object] = {}
     for key, item in items(value).items() if depth and not is_array(value) else ():
         place = f"{path}_{key}" if path else str(key)
-        if isinstance(item, bool | int | float):
+        if isinstance(item, bool | int | float | str):
             found[place] = item
         else:
             found |= state_of(item, place, depth - 1)
+    return found
+
+
+def attributes_of(value: object, path: str = "") -> dict[str, object]:
+    """The `state_of` each object in a nest. Unlike what lies in a dict or a list, it is neither input nor constant."""
+    if not isinstance(value, Mapping | list | tuple):
+        return state_of(value, path)
+    found: dict[str, object] = {}
+    for key, item in items(value).items():
+        found |= attributes_of(item, f"{path}_{key}" if path else str(key))
     return found
 
 

@@ -47,11 +47,14 @@ class Signature:
     """A module's plain arguments, as text. They are built into its engine."""
     optional: dict[str, list[str]] = field(default_factory=dict, kw_only=True)
     """Inputs that are zeros where a call leaves them out. Each axis is a size, or another input's as `name:axis`."""
+    attributes: dict[str, object] = field(default_factory=dict, kw_only=True, compare=False)
+    """The plain values in the objects among a module's arguments. They are built in too. A pin does not hold them."""
     valid: ValidShapes | None = field(default=None, kw_only=True, compare=False)
     """What a pinned engine asks of its inputs' shapes, beyond their `Tensor`s."""
 
     def flat(self, values: Mapping[str, object], where: str, every_constant: bool = True) -> dict[str, object]:
         """With each nested array under its path, and without the constants, which must be the model's."""
+        self._require_attributes(values, where)
         whole = [name for name in (*self.inputs, *self.outputs) if not isinstance(values.get(name), Mapping)]
         found = nesting.leaves(dict(values), whole=frozenset(whole))
         for name, text in self.constants.items():
@@ -67,6 +70,18 @@ class Signature:
         # None, or a cache with nothing in it.
         absent = [path for path, leaf in found.items() if not (nesting.is_array(leaf) or _is_numeric(leaf))]
         return {path: leaf for path, leaf in found.items() if not (path in absent and self._is_optional(path))}
+
+    def _require_attributes(self, values: Mapping[str, object], where: str) -> None:
+        if not self.attributes:
+            return
+        # A cache that is still empty stands for inputs that are left out.
+        given = {name: one for name, one in values.items() if nesting.holds_arrays(one) or not self._is_optional(name)}
+        for path, value in nesting.attributes_of(given).items():
+            if repr(self.attributes.get(path, value)) != repr(value):
+                raise Problem(
+                    f'{where}: "{path}" is {value!r}, and the model is exported with {self.attributes[path]!r}',
+                    "An engine has one value of an object's plain attribute. Give it as a tensor, or as an argument.",
+                )
 
     def can_stand_in_for(self, call: Signature) -> bool:
         """Whether an engine with this signature takes a call that has that one."""

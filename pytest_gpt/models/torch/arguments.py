@@ -44,12 +44,12 @@ class Form:
         return cls(slots, inputs, {path: leaf for path, leaf in leaves.items() if path not in inputs})
 
     def filled(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        """Constants are copied, since a module fills an empty cache that it is given."""
+        """All else is copied, since a module fills an empty cache that it is given."""
 
         def fill(path: str, leaf: object) -> object:
-            return tensors[leaf.path] if isinstance(leaf, _Slot) else copy.deepcopy(leaf)
+            return tensors[leaf.path] if isinstance(leaf, _Slot) else leaf
 
-        filled: dict[str, Any] = nesting.mapped(self.arguments, fill)
+        filled: dict[str, Any] = nesting.mapped(copy.deepcopy(self.arguments), fill)
         return filled
 
 

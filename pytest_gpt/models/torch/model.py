@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,16 +14,18 @@ import torch
 
 from pytest_gpt.core.matched import Span
 from pytest_gpt.core.metrics import Array, Arrays
-from pytest_gpt.core.problem import Problem, user_code
+from pytest_gpt.core.problem import Problem, listing, user_code
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data import nesting
 from pytest_gpt.data.conditions import Shapes
 from pytest_gpt.data.formats import UNNAMED
 from pytest_gpt.data.signature import Signature, Tensor, as_array, constant_text, fit, kind_of
 from pytest_gpt.models.source import ONNX, Graph
-from pytest_gpt.models.torch import identity, validity, variation
+from pytest_gpt.models.torch import identity, validity, variation, writes
 from pytest_gpt.models.torch.arguments import Form, Nests, Reads, choose_form, is_numeric
 from pytest_gpt.models.torch.export import EXPORTERS, Export, run_program
 from pytest_gpt.models.torch.forward import UNNAMED_OUTPUT, Forward, unwrapped
+from pytest_gpt.models.torch.memory import Memory
 from pytest_gpt.models.torch.rounding import same_but_for_rounding
 from pytest_gpt.store.arrays import dtype_named
 
@@ -42,6 +45,13 @@ class TorchModel:
         self._forms = forms
         self._pinned = pinned
         self._nests = Nests()
+        self._spent = writes.SpentNests()
+        self._loops_call: Mapping[str, object] | None = None
+        """The arguments as a loop gave them, from `signature_of_call` until the call is made."""
+        self._activated: set[str] = set()
+        """The inputs that the module is known to change by an activation alone."""
+        self._own_types: set[str] = set()
+        """The inputs that keep the sample's float type, since the weights' type would change the outputs."""
         self._signatures: dict[tuple[object, ...], Signature] = {}
         self._exports: dict[str, Export] = {}
         self.weight_files: list[str] = []
@@ -55,6 +65,8 @@ class TorchModel:
         self._forward = Forward(module, len(source.example_inputs[0]) if is_program and source.example_inputs else 0)
         with user_code(f"model: reading the weights of {self._name}"):
             self.fingerprint = identity.of_program(source) if is_program else identity.fingerprint(module)
+        with user_code(f"model: reading the state of {self._name}"), self._evaluating():
+            self._memory = Memory(module)
 
     def signature(self, first: Mapping[str, object]) -> Signature:
         sample = {self._forward.lone_input if name == UNNAMED else name: value for name, value in first.items()}
@@ -63,14 +75,39 @@ class TorchModel:
 
     def signature_of_call(self, arguments: Mapping[str, object]) -> Signature:
         self._nests.require_steady(arguments)
+        self._spent.refuse(arguments)
         key = tuple((path, _kind(leaf)) for path, leaf in nesting.leaves(dict(arguments)).items())
         if key not in self._signatures:
             rebuilt = {name: self._nests.rebuilt(name, value) for name, value in arguments.items()}
             self._signatures[key] = self._signature(rebuilt, stacking=False)
+        self._loops_call = arguments
         return self._signatures[key]
 
     def eager(self, inputs: Arrays) -> dict[str, Array]:
-        return self._run(self._form(inputs), inputs)
+        """A module that does what no engine can is refused here, so that no reference comes from it."""
+        loops_call, self._loops_call = self._loops_call, None
+        form, tensors = self._form(inputs), self._tensors(inputs)
+        arguments = form.filled(tensors)
+        before = {name: writes.contents(argument, name) for name, argument in arguments.items()}
+        from_the_start = self._outputs_without_memory(form, inputs)
+        result = self._call(arguments)
+        outputs = self._outputs(result, inputs)
+        remembered = self._memory.moving_parameters()
+        # A cache of tables may round otherwise. Any more than that is a memory.
+        if from_the_start is not None and not same_but_for_rounding(from_the_start, outputs.values(), digits=2 / 3):
+            remembered += self._memory.changed()
+        if remembered:
+            raise Problem(
+                f"model: {self._name} writes to {listing(remembered, 3)}, which changes what later calls give",
+                "Make the model repeat: an engine keeps nothing between calls. Take that state as an input, "
+                "and return the new one.",
+                verdict=Verdict.NONDETERMINISTIC,
+            )
+        self._follow_writes(form, inputs, tensors, result, loops_call)
+        for name in list(writes.changed_nests(arguments, before, result)):
+            if loops_call and name in loops_call:
+                self._spent.add(loops_call[name])
+        return outputs
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         if format not in self._exports:
@@ -105,6 +142,51 @@ class TorchModel:
     def sources_of_variation(self, example: Arrays) -> list[str]:
         return variation.causes(self._module, lambda: self.eager(example))
 
+    def _outputs_without_memory(self, form: Form, inputs: Arrays) -> list[Array] | None:
+        """What the module would give if it had never been called. None if its calls have left nothing in it."""
+        with self._evaluating():
+            if not self._memory.changed():
+                return None
+            # The real call then draws the same random numbers.
+            with self._memory.as_at_first(), torch.random.fork_rng(devices=self._gpus()):
+                try:
+                    return list(self._run(form, inputs).values())
+                except Problem:
+                    return []
+
+    def _gpus(self) -> set[int]:
+        return {weight.device.index for weight in self._module.parameters() if weight.is_cuda}
+
+    def _follow_writes(
+        self,
+        form: Form,
+        inputs: Arrays,
+        tensors: Mapping[str, Any],
+        result: Mapping[str, Any],
+        loops_call: Mapping[str, object] | None,
+    ) -> None:
+        """Refuse a write to one of the `tensors`, unless it is an activation's or a lone call returns it."""
+        returned = list(nesting.leaves(dict(result)).values())
+        for path, given in self._tensors(inputs).items():
+            tensor = tensors[path]
+            # Python's `n += 1` leaves the caller's number as it is.
+            is_number = path in form.arguments and np.isscalar(form.inputs[path])
+            if is_number or writes.is_unchanged(tensor, given):
+                continue
+            if loops_call is None and any(tensor is output for output in returned):
+                continue
+            if path not in self._activated:
+                fresh = self._tensors(inputs)
+                if not writes.only_activates(fresh[path], partial(self._call, form.filled(fresh))):
+                    raise writes.in_place(path)
+                self._activated.add(path)
+            # The loop sees what it would see in PyTorch. If it depends on that, no engine will match.
+            theirs = nesting.leaves(dict(loops_call or {})).get(path)
+            if isinstance(theirs, torch.Tensor):
+                theirs.detach().copy_(tensor)
+            elif isinstance(theirs, np.ndarray) and theirs.flags.writeable:
+                theirs[...] = as_array(tensor, path)
+
     def _form(self, inputs: Arrays) -> Form:
         return self._forms.get(frozenset(inputs)) or Form.of(inputs)
 
@@ -116,11 +198,25 @@ class TorchModel:
 
         form = choose_form(arguments, run, self._traces, stacking)
         self._forms[frozenset(form.inputs)] = form
+        self._keep_types_that_matter(form, outputs[frozenset(form.inputs)])
         return Signature(
             {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in self._example(form).items()},
             {name: Tensor(array.dtype, None) for name, array in outputs[frozenset(form.inputs)].items()},
             constants={path: constant_text(value) for path, value in form.constants.items()},
+            attributes=nesting.attributes_of(arguments),
         )
+
+    def _keep_types_that_matter(self, form: Form, converted: Arrays) -> None:
+        """A module may take a wider float than its weights', as for a time, and need all of its digits."""
+        example = self._example(form)
+        for path, value in form.inputs.items():
+            given = as_array(value, path)
+            if not nesting.is_array(value) or given.itemsize <= example[path].itemsize:
+                continue
+            with suppress(Problem):  # Most modules take only their weights' type.
+                outputs = self._run(form, {**example, path: given})
+                if not same_but_for_rounding(outputs.values(), converted.values()):
+                    self._own_types.add(path)
 
     def _traces(self, form: Form, path: str) -> bool:
         """No graph follows a branch. Whether one can take a number that Python reads, only an export can tell."""
@@ -153,12 +249,18 @@ class TorchModel:
         for path, value in form.inputs.items():
             where = f'data: input "{path}" of the first sample'
             array = as_array(value, where)
-            inputs[path] = fit(array, Tensor(floats if kind_of(array.dtype) == "float" else array.dtype, None), where)
+            is_converted = kind_of(array.dtype) == "float" and path not in self._own_types
+            inputs[path] = fit(array, Tensor(floats if is_converted else array.dtype, None), where)
         return inputs
 
     def _run(self, form: Form, inputs: Arrays) -> dict[str, Array]:
+        return self._outputs(self._call(form.filled(self._tensors(inputs))), inputs)
+
+    def _call(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         with user_code(f"model: {self._name}.forward()"), self._evaluating(), torch.no_grad():
-            result = self._forward(self._module, form.filled(self._tensors(inputs)))
+            return self._forward(self._module, arguments)
+
+    def _outputs(self, result: Mapping[str, Any], inputs: Arrays) -> dict[str, Array]:
         outputs = self._forward.named(result, inputs)
         self._nests.remember(result)
         return {name: as_array(tensor, f'model: output "{name}"').copy() for name, tensor in outputs.items()}
@@ -174,6 +276,10 @@ class TorchModel:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
+        """A module that the user has put in eval mode is left as it is, with any layer that they switched back."""
+        if not unwrapped(self._module).training:
+            yield
+            return
         modes = [(part, part.training) for part in self._module.modules()]
         with suppress(NotImplementedError):  # The result of torch.export stays in the mode that it was traced in.
             self._module.eval()

@@ -16,7 +16,6 @@ from pytest_gpt.core.metrics import Arrays
 def causes(module: Any, call: Callable[[], Arrays]) -> list[str]:
     """Nothing, if two calls agree."""
     first = arrays_digest(call())
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     states: dict[str, list[Any]] = {}
     drawing: list[str] = []
 
@@ -34,11 +33,9 @@ def causes(module: Any, call: Callable[[], Arrays]) -> list[str]:
             hooks.enter_context(part.register_forward_hook(functools.partial(after, label)))
         if arrays_digest(call()) == first:
             return []
-    written = [name for name, now in module.named_buffers() if name in buffers and not torch.equal(now, buffers[name])]
-    found = [f"each call writes to the buffer {name}" for name in written]
     # The innermost module ends first.
-    found += [f"{name} draws random numbers, as a dropout does that eval() leaves on" for name in drawing[:1]]
-    return found or ["something other than a buffer keeps state, or a generator other than PyTorch's is used"]
+    found = [f"{name} draws random numbers, as a dropout does that eval() leaves on" for name in drawing[:1]]
+    return found or ["something outside the module keeps state, or a generator other than PyTorch's is used"]
 
 
 def _generators() -> list[Any]:
