@@ -76,8 +76,10 @@ def case_of(request: pytest.FixtureRequest) -> TopkCase:
         devices.using(given.suite.device)
         if given.suite.timeout is None:
             devices.require_alive(given.suite.device)
-    except (devices.Unavailable, devices.Lost) as error:
+    except devices.Unavailable as error:
         pytest.skip(str(error))
+    except devices.Lost as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
     if why := plan.cannot_run(given.case, given.suite):
         pytest.skip(f"the {given.case.family} probe did not run: {why}")
     case = TopkCase(given.case, given.suite, given.pin, naming.command(request.node), _shared(request.node))

@@ -28,7 +28,7 @@ _FATAL_SHRUNK = 2
 
 
 class Shared:
-    """What the cases of one test function have in common: an isolated kernel's process, and costly findings."""
+    """What the cases of one test function have in common: a runner, and costly findings."""
 
     def __init__(self, test: str) -> None:
         self.test = test
@@ -40,7 +40,8 @@ class Shared:
     def runner(self, kernel: Kernel, suite: Suite) -> Runner:
         if self._runner is None:
             self._runner = runner_for(kernel, suite)
-        self._runner.use(kernel)
+        else:
+            self._runner.use(kernel)
         return self._runner
 
     def close(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import re
 import sys
-import unittest
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -20,8 +19,8 @@ class Unavailable(ValueError):
     """This machine does not have the device."""
 
 
-class Lost(unittest.SkipTest):
-    """An earlier kernel made the GPU unusable. Test runners take this for a skip."""
+class Lost(RuntimeError):
+    """An earlier kernel made the GPU unusable. That is no skip: the earlier test may have been expected to fail."""
 
 
 def named(device: object) -> str | None:

@@ -116,11 +116,9 @@ def test_the_marker_goes_on_after_a_crash(project):
     run.result.assert_outcomes(failed=1, passed=12)
 
 
-def test_without_isolation_a_lost_gpu_is_one_failure_and_then_skips(project):
+def test_without_isolation_a_lost_gpu_fails_the_later_tests_unchecked(project):
     fault = "devices.is_lost = lambda device: True; raise RuntimeError('illegal access')"
     later = "def test_later():\n    import pytest_gpt; pytest_gpt.check_topk(kernel, k=4)"
     (project.path / "test_guard.py").write_text(MARKED.format(fault=fault, options="") + later)
-    run = project.run("-rs", subprocess=True).says(
-        "crash: raised RuntimeError", "With isolate=True", "left the GPU unusable"
-    )
-    run.result.assert_outcomes(failed=1, passed=4, skipped=9)
+    run = project.run(subprocess=True).says("crash: raised RuntimeError", "With isolate=True", "left the GPU unusable")
+    run.result.assert_outcomes(failed=2, passed=4, errors=8)

@@ -8,11 +8,10 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
-import pickle
-import resource
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -21,17 +20,39 @@ from typing import Any
 from pytest_gpt.core.problem import reason
 from pytest_gpt.topk.harness.kernel import Kernel
 from pytest_gpt.topk.harness.runner import Job, Runner
+from pytest_gpt.topk.harness.snapshot import Copy, Reach
+from pytest_gpt.topk.harness.switches import Switches
 
 _LOAD_SECONDS = 900
+_SLOW_TO_IMPORT = {"torch"}
+
+
+@dataclass(frozen=True)
+class Import:
+    """The first request. Its reply has the digests of a fresh import, and the libraries that are worth preloading."""
+
+    reach: Reach
+    files: dict[str, str | None]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The second request. Its reply has the digests of the kernel that will be checked."""
+
+    pickled: bytes
+    switches: Switches
+    timeout: float | None
 
 
 def main() -> None:
+    import resource  # Windows has none, and imports this module too.
+
     control = Connection(int(sys.argv[1]))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(EOFError, OSError):
-        for name in control.recv():
-            importlib.import_module(name)
         while True:
+            for name in control.recv():
+                importlib.import_module(name)
             _supervise(control, Connection(recv_handle(control)))
     os._exit(0)  # Unloading PyTorch takes a second.
 
@@ -63,18 +84,26 @@ def _supervise(control: Connection, connection: Connection) -> None:
 def _serve(connection: Connection) -> None:
     finder = _KnownModules()
     sys.meta_path.append(finder)
-    runner = None
+    runner = copy = None
     while True:
         request = connection.recv()
-        reply: Any = True
+        reply: Any
         try:
             if isinstance(request, Job):
                 assert runner is not None
                 reply = runner.perform(request)
-            else:
-                pickled, timeout, finder.files = request
+            elif isinstance(request, Import):
                 signal.alarm(_LOAD_SECONDS)
-                runner = Runner(Kernel(pickle.loads(pickled), timeout=timeout))
+                finder.files = request.files
+                copy = Copy(request.reach)
+                reply = copy.digests(), _SLOW_TO_IMPORT & sys.modules.keys()
+            else:
+                assert copy is not None
+                signal.alarm(_LOAD_SECONDS)
+                copy.apply(request.pickled)
+                request.switches.apply()
+                runner = Runner(Kernel(copy.kernel, timeout=request.timeout))
+                reply = copy.digests()
         except Exception as error:
             reply = RuntimeError(reason(error))
         signal.alarm(0)
