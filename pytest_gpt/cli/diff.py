@@ -17,7 +17,7 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Orphan
 from pytest_gpt.core.text import one_line
 from pytest_gpt.report.markdown import code_block
-from pytest_gpt.store import answers, documents, files, orphans
+from pytest_gpt.store import answers, documents, files, git, orphans
 from pytest_gpt.store import pin as pin_format
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.arrays import Archive
@@ -64,31 +64,63 @@ def _since_revision(arguments: Namespace) -> tuple[list[Difference], list[Orphan
         raise Problem(f"{arguments.old} is a file, and there is none to compare it with", "Add the new pin's file.")
     project = Project.of(arguments)
     store, contents = project.store, project.contents()
-    revision = Revision.of(store.root, arguments.old)
+    git.require_checked_out(store.folder / answers.FOLDER)
+    revision = Revision.of(store.root, arguments.old, store.folder)
     found = [
         Difference("broken", store.name(path), "", changes=[problem.headline])
         for path, problem in contents.broken.items()
     ]
     old = []
-    for path in revision.objects:
-        if _was_a_pin(path, store) and path not in contents.broken:
+    for path, today in _former_pins(revision, store).items():
+        if today not in contents.broken:
+            name = f"{store.name(today)} at {arguments.old}"
             try:
-                old.append(_decode(revision.read(path), f"{store.name(path)} at {arguments.old}"))
+                old.append(_decode(revision.read_document(path, name), name))
             except Problem as problem:
-                found.append(Difference("broken", store.name(path), "", changes=[problem.headline]))
+                found.append(Difference("broken", store.name(today), "", changes=[problem.headline]))
     if not (old or found or contents):
         raise project.no_pins()
-    new: list[Pin | Answers] = [*contents.pins.values(), *contents.answers.values()]
-    gone = {path: orphans.why_gone(pin.test, store.root) for path, pin in contents.pins.items()}
-    unchecked = [Orphan(contents.pins[path].test, store.name(path), why) for path, why in gone.items() if why]
+    stored: dict[Path, Pin | Answers] = {**contents.pins, **contents.answers}
+    new = list(stored.values())
+    gone = {path: orphans.why_gone(pin.test, store.root) for path, pin in stored.items()}
+    unchecked = [Orphan(stored[path].test, store.name(path), why) for path, why in gone.items() if why]
     return found + comparison.between(old, new, lambda pin: _sample_keys(pin, [store], revision)), unchecked
 
 
-def _was_a_pin(path: Path, store: PinStore) -> bool:
-    """The folder of pins may have moved since, so a pin's file that has vanished from anywhere else counts too."""
-    if path.parent in (store.folder, store.folder / answers.FOLDER):
-        return path.suffix == ".json" and not path.name.startswith(".")
-    return bool(PIN_NAME.fullmatch(path.name)) and path.is_relative_to(store.root) and not path.exists()
+def _former_pins(revision: Revision, store: PinStore) -> dict[Path, Path]:
+    """The revision's files of pins, each with the path that it would have today."""
+    root = store.root.resolve()
+    declared = root / store.folder.relative_to(store.root) if store.folder.is_relative_to(store.root) else store.folder
+    found = _pins_in(declared, revision, store)
+    if not found:  # The folder may be a link that the revision does not have.
+        found = _pins_in(Path(os.path.realpath(store.folder)), revision, store)
+    # The folder may have moved since, so a pin's file that has vanished from anywhere else counts too.
+    linked = {_target(path, revision) for path in found}
+    for path in revision.files:
+        if PIN_NAME.fullmatch(path.name) and path.is_relative_to(root) and not path.exists() and path not in linked:
+            found.setdefault(path, path)
+    if not found:  # Every pin would pass as added, so be sure that the revision could have had them.
+        revision.require_in_history(store.folder)
+        for submodule in revision.absent:
+            if not submodule.exists():
+                raise revision.lacks_submodule(submodule)
+    return found
+
+
+def _pins_in(folder: Path, revision: Revision, store: PinStore) -> dict[Path, Path]:
+    today = {revision.resolve(folder / inner): store.folder / inner for inner in ("", answers.FOLDER)}
+    return {
+        path: today[path.parent] / path.name
+        for path in revision.files
+        if path.parent in today and path.suffix == ".json" and not path.name.startswith(".")
+    }
+
+
+def _target(path: Path, revision: Revision) -> Path:
+    try:
+        return revision.resolve(path)
+    except Problem:  # Reading it will say why.
+        return path
 
 
 def _decode(content: bytes, name: str) -> Pin | Answers:
@@ -99,7 +131,7 @@ def _sample_keys(pin: Pin, stores: list[PinStore], revision: Revision | None) ->
     for store in stores:
         with suppress(Problem), Archive(store.references(pin)) as archive:
             return set(archive.entries)
-    for path in revision.objects if revision else ():
+    for path in revision.files if revision else ():
         if revision and path.parts[-2:] == (REFERENCES, pin.references.file):
             with suppress(Problem), tempfile.TemporaryDirectory() as folder:
                 copy = Path(folder, path.name)

@@ -15,7 +15,7 @@ from pytest_gpt.core.history import Change, History, short
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.report import listings
 from pytest_gpt.report.html import history as page
-from pytest_gpt.store import answers, documents, files
+from pytest_gpt.store import answers, documents, files, git
 from pytest_gpt.store import pin as pin_format
 from pytest_gpt.store.git import Checkout, Commit
 from pytest_gpt.store.pin import Pin
@@ -40,7 +40,9 @@ class _Step:
 
 def run(arguments: Namespace) -> int:
     path = _path(arguments)
-    present = documents.content_of(path, path.name) if path.exists() else None
+    present = documents.start_of(path, path.name) if path.exists() else None
+    if present is None:
+        git.require_checked_out(path)
     if present and answers.looks_like(present):
         raise Problem(f"{path.name} pins top-k answers, which have no figures to list", "See it with git log.")
     try:
@@ -126,7 +128,9 @@ def _former(checkout: Checkout, before: str, after: str | None, new: Stored) -> 
     return max(kin, key=likeness, default=None)
 
 
-def _read(content: bytes | None, name: str) -> Stored:
+def _read(content: bytes | Problem | None, name: str) -> Stored:
+    if isinstance(content, Problem):
+        return content
     try:
         return None if content is None else pin_format.decode(content, name)
     except Problem as problem:

@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> int:
     if not os.path.isfile(name):
         stored = Project.of(arguments).choose(name, arguments.target)
     else:
-        content = documents.content_of(path, name)
+        content = documents.start_of(path, name)  # A tuning cache may be larger than any pin.
         letters = content.replace(b"\0", b"")  # Enough to find an ASCII key in UTF-16.
         if b'"tuning_expr"' in letters or not (b'"format"' in letters or PIN_NAME.fullmatch(path.name)):
             return _cache(arguments, tuning_cache.read(path, name))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields, replace
 from pytest_gpt.core.part import Part
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.core.routes import PART_NAME
+from pytest_gpt.store.engine import refuse_reserved
 
 _RUN = "Write run=my_loop, where my_loop(engine, sample) returns a dict of what is judged."
 
@@ -77,6 +78,7 @@ class Declaration:
         for name in self.parts:
             if not (isinstance(name, str) and re.fullmatch(PART_NAME, name)):
                 raise Problem(f"parts: {name!r} cannot name a part", "Use up to 64 ASCII letters, digits, _ and -.")
+        refuse_reserved(self.parts)
         if len({name.lower() for name in self.parts}) < len(self.parts):
             raise Problem("parts: two names differ only in letter case", "Each becomes a folder, so rename one.")
         if self.model is not None:

@@ -21,7 +21,21 @@ T = TypeVar("T")
 _RESTORE = f"Restore it from version control, or delete it and pin again with {Term.UPDATE}."
 
 
+def too_large(name: str) -> Problem:
+    headline = f"{name} is over the limit of {MOST_BYTES // 1_000_000} MB"
+    advice = "No pin is that large, and no list of an export's hashes. Restore the file, or pin or export again."
+    return Problem(headline, advice, verdict=Verdict.BROKEN_PIN)
+
+
 def content_of(path: Path, name: str) -> bytes:
+    """The whole file, or a Problem if it is too large."""
+    content = start_of(path, name)
+    if len(content) > MOST_BYTES:
+        raise too_large(name)
+    return content
+
+
+def start_of(path: Path, name: str) -> bytes:
     """Never more than is needed to tell that it is too large."""
     if not path.is_file():
         raise Problem(f"{name} is not a file, or is a link that leads nowhere", _RESTORE, verdict=Verdict.BROKEN_PIN)
@@ -37,9 +51,9 @@ def content_of(path: Path, name: str) -> bytes:
 def decode(read: Callable[[dict[str, Any]], T], newest: int, content: bytes, name: str) -> T:
     """What `read` makes of the document, or a Problem that says what is wrong with the file."""
     files.refuse_lfs_content(content, name)
+    if len(content) > MOST_BYTES:
+        raise too_large(name)
     try:
-        if len(content) > MOST_BYTES:
-            raise ValueError(f"it is over the limit of {MOST_BYTES // 1_000_000} MB")
         text = content.decode(json.detect_encoding(content))
         if re.search(r"^(<{7}|={7}|>{7})", text, re.MULTILINE):
             raise Problem(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
+from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.routes import of_part, within
 from pytest_gpt.store import files
 
@@ -92,6 +93,8 @@ class Engine:
 
 def exported_names(stored: Sequence[str], names: Sequence[str], parts: Sequence[str]) -> list[str]:
     """Without names of their own, the first file is `engine.SUFFIX`, and refers to the others by their hashes."""
+    if SUMS_FILE in parts:  # Version 0.2.0 pinned such a part, but could not export it.
+        refuse_reserved(parts)
     found: dict[int, str] = {}
     for part, (places, own) in by_part(len(stored), names, parts).items():
         own = own or [f"engine{PurePosixPath(stored[places[0]]).suffix}", *(stored[at] for at in places[1:])]
@@ -101,9 +104,21 @@ def exported_names(stored: Sequence[str], names: Sequence[str], parts: Sequence[
 
 def by_part(count: int, names: Sequence[str], parts: Sequence[str]) -> dict[str, tuple[list[int], list[str]]]:
     """Each part's places among the files, and their names if they have any."""
+    if len({part.casefold() for part in parts}) < len(set(parts)):
+        raise ValueError("the names of two parts differ only in letter case")
     places = {part: [at for at in range(count) if not parts or parts[at] == part] for part in parts or [""]}
     named = {part: [names[at] for at in own if names] for part, own in places.items()}
     return {part: (own, named[part] if any(named[part]) else []) for part, own in places.items()}
+
+
+def refuse_reserved(parts: Iterable[str]) -> None:
+    """Each part is a folder beside an export's own files, and some file systems ignore letter case."""
+    for part in parts:
+        if part.casefold() in (PIN_FILE.casefold(), SUMS_FILE.casefold()):
+            raise Problem(
+                f"parts: {part!r} cannot name a part, since an export has a file of that name",
+                "Rename the part, and pin again.",
+            )
 
 
 def stored_name(path: Path) -> str:

@@ -7,19 +7,29 @@ import json
 import os
 import re
 import subprocess
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.store import documents
 
 _OWN_PLACES = (["--show-cdup"], ["--git-path", "info/attributes"])
+_SUBMODULE, _LINK = "160000", "120000"
+"""Git's modes for them."""
+_MOST_LINKS = 40
+_OF_ONE_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 def _git(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
     command = ["git", *arguments]
+    environment = dict(os.environ)
+    if any(os.path.exists(above / ".git") for above in (folder, *folder.parents)):
+        # A hook gets these for its own repository, and they would hide a submodule's.
+        for name in _OF_ONE_REPOSITORY:
+            environment.pop(name, None)
     try:
-        return subprocess.run(command, cwd=folder, input=stdin, capture_output=True, check=False)
+        return subprocess.run(command, cwd=folder, env=environment, input=stdin, capture_output=True, check=False)
     except OSError as error:
         return subprocess.CompletedProcess(command, 127, b"", f"git did not start: {error.strerror}".encode())
 
@@ -28,7 +38,7 @@ def _fields(output: bytes) -> list[str]:
     return [os.fsdecode(field) for field in output.split(b"\0")[:-1]]
 
 
-def _input(paths: Sequence[Path]) -> bytes:
+def _input(paths: Iterable[Path]) -> bytes:
     return b"".join(os.fsencode(path) + b"\0" for path in paths)
 
 
@@ -40,15 +50,46 @@ def has_lfs(folder: Path) -> bool:
     return _git(folder, "lfs", "version").returncode == 0
 
 
-def ignored(folder: Path, paths: Sequence[Path]) -> list[Path]:
+def _printed_path(process: subprocess.CompletedProcess[bytes]) -> Path:
+    return Path(os.fsdecode(process.stdout.removesuffix(b"\n"))).resolve()
+
+
+def _nearest_folder(path: Path) -> Path:
+    """Itself or the nearest above it that exists, once all links are followed."""
+    real = Path(os.path.realpath(path))
+    return next(folder for folder in (real, *real.parents) if folder.is_dir())
+
+
+def _top_around(path: Path) -> Path | None:
+    found = _git(_nearest_folder(path), "rev-parse", "--show-toplevel")
+    return None if found.returncode else _printed_path(found)
+
+
+def _by_folder(root: Path, paths: Sequence[Path]) -> dict[Path, dict[Path, Path]]:
+    """Git answers for a file only in its own checkout, and not through a link. Each folder maps real paths to given."""
+    found: dict[Path, dict[Path, Path]] = {}
+    for path in paths:
+        real = Path(os.path.realpath((root / path).parent), path.name)
+        found.setdefault(_nearest_folder(real.parent), {})[real] = path
+    return found
+
+
+def ignored(root: Path, paths: Sequence[Path]) -> list[Path]:
     """Those that `git add` would pass over. None, outside a checkout."""
-    return [Path(name) for name in _fields(_git(folder, "check-ignore", "-z", "--stdin", stdin=_input(paths)).stdout)]
+    found = []
+    for folder, given in _by_folder(root, paths).items():
+        names = _fields(_git(folder, "check-ignore", "-z", "--stdin", stdin=_input(given)).stdout)
+        found += [given[Path(name)] for name in names]
+    return found
 
 
-def having(folder: Path, paths: Sequence[Path], attribute: str, value: str) -> list[Path]:
+def having(root: Path, paths: Sequence[Path], attribute: str, value: str) -> list[Path]:
     """Those to which `.gitattributes` gives this value."""
-    fields = _fields(_git(folder, "check-attr", "-z", "--stdin", attribute, stdin=_input(paths)).stdout)
-    return [Path(name) for name, found in zip(fields[::3], fields[2::3], strict=True) if found == value]
+    found = []
+    for folder, given in _by_folder(root, paths).items():
+        fields = _fields(_git(folder, "check-attr", "-z", "--stdin", attribute, stdin=_input(given)).stdout)
+        found += [given[Path(name)] for name, its in zip(fields[::3], fields[2::3], strict=True) if its == value]
+    return found
 
 
 def merge_rule(root: Path, pins: Path) -> str:
@@ -81,14 +122,41 @@ def forbid_merges_in_this_clone(root: Path, pins: Path) -> bool:
     return forbid_merges(Path(os.path.normpath(root / up)), pins, root / own)
 
 
+def require_checked_out(path: Path) -> None:
+    """Raise a Problem if the path lies in a submodule whose folder is still empty."""
+    folder = _nearest_folder(path)
+    if any(folder.iterdir()):
+        return
+    entries = _fields(_git(folder.parent, "ls-files", "--stage", "-z", "--", f":(literal){folder.name}").stdout)
+    if any(entry.startswith(_SUBMODULE) for entry in entries):
+        raise Problem(
+            f"the pins lie in the submodule {folder}, which is not checked out",
+            "Get it with:  git submodule update --init --recursive",
+        )
+
+
 @dataclass(frozen=True)
+class _File:
+    checkout: Path
+    """The project's, or a submodule's."""
+    id: str
+    size: int
+    is_link: bool
+
+
+@dataclass
 class Revision:
-    root: Path
-    objects: dict[Path, str]
-    """Git's name for the content of each file, by the path that it would have in the work tree."""
+    """The files of a commit and of its submodules, by the real paths that they would have in the work tree."""
+
+    name: str
+    top: Path
+    files: dict[Path, _File] = field(default_factory=dict)
+    absent: dict[Path, str] = field(default_factory=dict)
+    """The submodules whose commit is not on this machine, with that commit."""
 
     @classmethod
-    def of(cls, root: Path, name: str) -> Revision:
+    def of(cls, root: Path, name: str, pins: Path) -> Revision:
+        """`pins` is today's folder of pins, whose checkout also has the commits of a submodule that has moved."""
         inside = _git(root, "rev-parse", "--show-toplevel")
         if inside.returncode:
             raise Problem(
@@ -100,20 +168,90 @@ class Revision:
                 f"git has no revision {name!r} here",
                 "Correct the name, or fetch it. A CI job's checkout often has only the newest commit.",
             )
-        listed = _git(root, "ls-tree", "-r", "-z", "--full-tree", found.stdout.decode().strip())
+        revision = cls(name, _printed_path(inside))
+        revision._add(revision.top, revision.top, found.stdout.decode().strip(), _top_around(pins))
+        return revision
+
+    def _add(self, place: Path, checkout: Path, commit: str, spare: Path | None) -> None:
+        listed = _git(checkout, "ls-tree", "-r", "-z", "--long", "--full-tree", commit)
         if listed.returncode:
-            raise Problem(f"git could not list {name}: {_reason(listed)}", "Fetch that revision in full.")
-        top = Path(os.path.normpath(root / os.fsdecode(_git(root, "rev-parse", "--show-cdup").stdout.strip())))
-        entries = (entry.partition("\t") for entry in _fields(listed.stdout))
-        return cls(root, {top / path: facts.split()[2] for facts, _, path in entries if facts.split()[1] == "blob"})
+            raise Problem(f"git could not list {self.name}: {_reason(listed)}", "Fetch that revision in full.")
+        for entry in _fields(listed.stdout):
+            facts, _, name = entry.partition("\t")
+            mode, _, content, size = facts.split()
+            path = place / name
+            if mode != _SUBMODULE:
+                self.files[path] = _File(checkout, content, int(size) if size.isdigit() else 0, mode == _LINK)
+                continue
+            holders = [folder for folder in (path, spare) if folder and _has_commit(folder, content)]
+            if holders:
+                self._add(path, holders[0], content, spare)
+            else:
+                self.absent[path] = content
+
+    def resolve(self, path: Path) -> Path:
+        """Where a path led at this revision, through its links. A Problem if git cannot tell what lay there."""
+        reached, rest, links = Path(path.anchor), list(path.parts[1:]), 0
+        while rest:
+            step = Path(os.path.normpath(reached / rest.pop(0)))
+            if step in self.absent:
+                raise self.lacks_submodule(step)
+            if step not in self.files or not self.files[step].is_link:
+                reached = step if step.is_relative_to(self.top) else Path(os.path.realpath(step))
+                continue
+            links += 1
+            if links > _MOST_LINKS:
+                raise Problem(f"{path} is a loop of links at {self.name}", "Give two pin files.")
+            link = self.files[step]
+            rest = [*Path(os.fsdecode(_git(link.checkout, "cat-file", "blob", link.id).stdout)).parts, *rest]
+        if not reached.is_relative_to(self.top):
+            raise self._not_held(reached)
+        return reached
+
+    def require_in_history(self, folder: Path) -> None:
+        """Raise a Problem if today's folder belongs to a repository that is no submodule of this one."""
+        checkout = _top_around(folder)
+        while checkout and checkout != self.top:
+            above = _git(checkout, "rev-parse", "--show-superproject-working-tree")
+            checkout = _printed_path(above) if above.stdout.strip() else None
+        if checkout is None:
+            raise self._not_held(folder)
+
+    def lacks_submodule(self, path: Path) -> Problem:
+        return Problem(
+            f"the pins at {self.name} cannot be read: the submodule {path} lacks its commit {self.absent[path][:12]}",
+            "Check the submodule out, and fetch it in full. A CI job's checkout often has only its newest commit.",
+        )
+
+    def _not_held(self, path: Path) -> Problem:
+        return Problem(
+            f"the pins in {path} are neither in this repository nor in a submodule, so {self.name} does not hold them",
+            "Commit them here, make their folder a submodule, or give two pin files.",
+        )
 
     def read(self, path: Path) -> bytes:
         """As a checkout would write it, so with Git LFS the file and not its pointer."""
-        relative = Path(os.path.relpath(path, self.root)).as_posix()
-        shown = _git(self.root, "cat-file", "--filters", f"--path={relative}", self.objects[path])
+        file = self.files[path]
+        inside = path.relative_to(file.checkout) if path.is_relative_to(file.checkout) else Path(*path.parts[-2:])
+        shown = _git(file.checkout, "cat-file", "--filters", f"--path={inside.as_posix()}", file.id)
         if shown.returncode:
-            raise Problem(f"git could not read {relative}: {_reason(shown)}", "Fetch that revision in full.")
+            raise Problem(f"git could not read {inside.as_posix()}: {_reason(shown)}", "Fetch that revision in full.")
         return shown.stdout
+
+    def read_document(self, path: Path, name: str) -> bytes:
+        """Through any link, and not at all if it is too large."""
+        path = self.resolve(path)
+        if path not in self.files:
+            raise Problem(f"{name} is a link that leads nowhere")
+        if self.files[path].size > documents.MOST_BYTES:
+            raise documents.too_large(name)
+        return self.read(path)
+
+
+def _has_commit(checkout: Path, commit: str) -> bool:
+    return (
+        os.path.exists(checkout / ".git") and _git(checkout, "cat-file", "-e", f"{commit}^{{commit}}").returncode == 0
+    )
 
 
 @dataclass(frozen=True)
@@ -131,14 +269,14 @@ class Checkout:
 
     @classmethod
     def around(cls, path: Path) -> Checkout:
-        folder = next(parent for parent in path.parents if parent.is_dir())
-        found = _git(folder, "rev-parse", "--show-toplevel")
+        """The one that holds the file itself, which is a submodule's if it lies in one."""
+        found = _git(_nearest_folder(path), "rev-parse", "--show-toplevel")
         if found.returncode:
             raise Problem(_reason(found))
-        return cls(Path(os.fsdecode(found.stdout.removesuffix(b"\n"))).resolve())
+        return cls(_printed_path(found))
 
     def name(self, path: Path) -> str:
-        return (path.parent.resolve() / path.name).relative_to(self.top).as_posix()
+        return Path(os.path.realpath(path)).relative_to(self.top).as_posix()
 
     def head(self) -> str | None:
         """None before the first commit."""
@@ -157,13 +295,21 @@ class Checkout:
         command = ["diff-tree", "-r", before, after] if after else ["diff-index", before]
         return _fields(_git(self.top, *command, "--diff-filter=D", "--name-only", "-z", "--").stdout)
 
-    def contents(self, files: Sequence[tuple[str, str]]) -> list[bytes | None]:
-        """For each revision and name; None where there is no such file."""
-        asked = b"".join(os.fsencode(f"{revision}:{name}\n") for revision, name in files)
-        answers, found = io.BytesIO(self._ask("cat-file", "--batch=%(objectsize)", stdin=asked)), []
-        for _ in files:
-            size = answers.readline().strip()
-            found.append(answers.read(int(size) + 1)[:-1] if size.isdigit() else None)
+    def contents(self, files: Sequence[tuple[str, str]]) -> list[bytes | Problem | None]:
+        """For each revision and name; None where there is no such file, and a Problem where it is too large."""
+        questions = [os.fsencode(f"{revision}:{name}\n") for revision, name in files]
+        sizes = self._ask("cat-file", "--batch-check=%(objectsize)", stdin=b"".join(questions)).splitlines()
+        found: list[bytes | Problem | None] = [None] * len(files)
+        wanted = []
+        for at, size in enumerate(sizes):
+            if size.isdigit() and int(size) > documents.MOST_BYTES:
+                found[at] = documents.too_large(files[at][1])
+            elif size.isdigit():
+                wanted.append(at)
+        asked = b"".join(questions[at] for at in wanted)
+        answers = io.BytesIO(self._ask("cat-file", "--batch=%(objectsize)", stdin=asked))
+        for at in wanted:
+            found[at] = answers.read(int(answers.readline()) + 1)[:-1]
         return found
 
     def _ask(self, *arguments: str, stdin: bytes = b"") -> bytes:

@@ -27,6 +27,9 @@ _PACKAGES |= {"ssh": "paramiko", "http": "aiohttp requests", "https": "aiohttp r
 _CLIENT_LOGGERS = {"fsspec", "s3fs", "aiobotocore", "botocore", "gcsfs", "google", "adlfs", "azure", "paramiko"}
 _CLIENT_LOGGERS |= {"aiohttp", "urllib3", "requests", "requests_oauthlib", "oauthlib", "msal"}
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASS|CREDENTIAL|CONNECTION_STRING", re.IGNORECASE)
+_PASSWORD = re.compile(r"://[^/@:]*:.*@|(^|/)/?[^/\\]*:[^/\\]*@|https?://[^/]*@", re.IGNORECASE | re.DOTALL)
+"""After a user's name, even if the scheme is mistyped or missing; over HTTP, a lone name is a token."""
+_FOLDER = re.compile(r"/(?!/)|[.~\\]|[A-Za-z]:[/\\]")
 
 
 class StoreFailure(Problem):
@@ -54,11 +57,12 @@ def cached(blob: Blob, kind: str) -> Path | None:
 
 def check_url(url: str) -> None:
     """The messages do not repeat the URL."""
-    if re.search(r"://[^/@:]*:.*@|://.*\?|https?://[^/]*@", url):
+    is_plainly_a_folder = _FOLDER.match(url) and "://" not in url
+    if _PASSWORD.search(url) or (("?" in url or "#" in url) and not is_plainly_a_folder):
         raise Problem(
-            "the store's URL has a password or a query, which would show in logs and in version control",
+            "the store's URL has a password or a query or a fragment, which would show in logs and in version control",
             "Give the bare URL, and the credentials in the environment, as in AWS_ACCESS_KEY_ID or "
-            "FSSPEC_SFTP_PASSWORD.",
+            "FSSPEC_SFTP_PASSWORD. Start a folder that has # or ? in its name with / or ./.",
         )
     if "memory://" in url:
         raise Problem("a store in memory ends with the run", "Give the URL of a bucket, a server or a folder.")
@@ -73,7 +77,7 @@ class Remote:
     """Files lie at `URL/engines/NAME` and `URL/references/NAME`. Nothing is ever deleted there."""
 
     def __init__(self, url: str, root: Path) -> None:
-        self.name = re.sub(r"://[^/@]*@", "://***@", url)
+        self.name = re.sub(r"://[^/]*@", "://***@", url)
         place = url.removeprefix("file://")
         self._folder = None if "://" in place else root / os.path.expanduser(place)
         self._url = place if self._folder is None else str(self._folder)
@@ -224,14 +228,16 @@ def _quiet_clients() -> Iterator[None]:
 
 
 def without_secrets(text: str) -> str:
-    """A client's message, less the users and queries of its URLs and the values of secret variables."""
+    """A client's message, less the users, queries and fragments of its URLs and the values of secret variables."""
     secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) >= 6]
     for name, value in os.environ.items():
         if name.startswith("FSSPEC_") and value.startswith("{"):  # All of one file system's options, as JSON.
             secrets += re.findall(r':\s*"([^"]{6,})"', value)
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
-    return re.sub(r"\?[\w.-]+=[^\s'\"]*", "?***", re.sub(r"://[^/\s]*@", "://***@", text))
+    text = re.sub(r"://[^/\s]*@", "://***@", text)
+    text = re.sub(r"(://[^\s'\"?#]*[?#])[^\s'\"]+", r"\1***", text)
+    return re.sub(r"\?[\w.-]+=[^\s'\"]*", "?***", text)  # Some clients show a request's path without its host.
 
 
 @contextmanager

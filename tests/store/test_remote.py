@@ -145,11 +145,30 @@ def test_over_http_an_outage_is_not_a_missing_file(project, shelf):
             server.shutdown()
 
 
-@pytest.mark.parametrize("url", ["none://me:hunter22@place", "none://me:hun/ter22@place", "none://place?sig=hunter22"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "none://me:hunter22@place",
+        "none://me:hun/ter22@place",
+        "none://me@firm:hunter22@place",
+        "none://place?sig=hunter22",
+        "none://place/folder#hunter22",
+        "file:///folder#hunter22",
+        "none:/place#hunter22",
+        "place/folder?hunter22",
+        "me:hunter22@place/folder",
+    ],
+)
 def test_a_url_with_a_credential_is_refused_and_not_repeated(project, url):
     with pytest.raises(Problem, match="has a password or a query") as raised:
         store_of(project, url)
     assert "ter22" not in str(vars(raised.value))
+    assert "ter22" not in str(command("verify", f"--trt-store={url}", "--json", status=2))
+    assert "ter22" not in project.run(f"--trt-store={url}").says("has a password or a query").text
+
+
+def test_a_folder_may_have_any_name(project):
+    assert store_of(project, "./C#/store?").remote.name == "./C#/store?"
 
 
 def test_a_clients_message_loses_its_secrets(monkeypatch):
@@ -157,6 +176,7 @@ def test_a_clients_message_loses_its_secrets(monkeypatch):
     monkeypatch.setenv("FSSPEC_SFTP", '{"password": "two-secret"}')
     text = without_secrets("one-secret, two-secret at x://me:3-secret@place/file?Signature=4-secret failed")
     assert text == "***, *** at x://***@place/file?*** failed"
+    assert without_secrets("'x://place/a#5-secret' and x://place?6-secret") == "'x://place/a#***' and x://place?***"
 
 
 def test_a_missing_package_or_an_unfit_protocol_is_named(project, monkeypatch):

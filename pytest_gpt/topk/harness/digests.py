@@ -19,7 +19,7 @@ import numpy as np
 Owner = tuple[str, str]
 """A module's name, and the qualified name of a class in it. That is empty for the module itself."""
 
-_FRAMEWORKS = {"numpy", "torch", "triton", "numba", "cupy", "cuda", "jax", "jaxlib", "onnxruntime"}
+_FRAMEWORKS = {"numpy", "torch", "triton", "numba", "cupy", "cuda", "jax", "jaxlib"}
 _FRAMEWORKS |= {"cloudpickle", "pytest", "_pytest", "pytest_gpt", *sys.stdlib_module_names}
 _RESOURCES = {"threading", "queue", "concurrent.futures.thread", "concurrent.futures.process", "torch._ops"}
 """The modules of objects whose attributes only tell how they have been used."""
