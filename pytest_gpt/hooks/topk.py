@@ -31,6 +31,8 @@ class _Parameter:
     suite: Suite
     pin: bool
     left_out: dict[str, str]
+    pinnable: frozenset[str]
+    """The names of all the test's cases, or none without `pin=True`."""
 
     def __repr__(self) -> str:
         return self.case.name
@@ -60,7 +62,8 @@ def _parameters(node: pytest.Item) -> list[_Parameter]:
     if pin and suite.compared not in ("set", "order"):
         raise ValueError('pin=True needs answers that repeat. Use determinism="set" or stricter.')
     planned = plan.plan(suite)
-    return [_Parameter(case, suite, pin, planned.left_out) for case in planned.cases]
+    pinnable = frozenset(case.name for case in planned.cases if pin)
+    return [_Parameter(case, suite, pin, planned.left_out, pinnable) for case in planned.cases]
 
 
 def _parameter(item: pytest.Item) -> Any:
@@ -112,10 +115,17 @@ class Cases:
             if any(mark.name == NAME for mark in item.own_markers):
                 pytest.fail(f"{NAME} checks nothing here: the test must take the fixture {FIXTURE}.", pytrace=False)
             return (yield)
-        result = yield
+        try:
+            result = yield
+        except pytest.skip.Exception:
+            if case.declined:
+                with _reported(item):
+                    _pins(item).require_answered(case.name, case.entries())
+            raise
         case.require_use()
-        if _parameter(item).pin:
-            with _reported(item):
+        with _reported(item):
+            _pins(item).require_checked(_parameter(item).pinnable)
+            if _parameter(item).pin:
                 self._hold_to_pins(item, case)
         return result
 
@@ -137,9 +147,8 @@ class Cases:
         return report
 
     def _hold_to_pins(self, item: pytest.Item, case: TopkCase) -> None:
-        settings = options.settings(item.config)
-        assert settings.pins is not None
-        pins = Pins.of(settings.pins, settings.root, _test_id(item), _parameter(item).suite.device)
+        settings, pins = options.settings(item.config), _pins(item)
+        pins.require_answered(case.name, case.entries())
         if not settings.mode.pins and pins.predate(case.family):
             pytest.skip("the answer is valid, but this case is newer than the pinned ones; --trt-update pins it too")
         entries = {
@@ -150,6 +159,12 @@ class Cases:
         if entries:
             pins.write(entries)
             self._pinned.add(item.nodeid)
+
+
+def _pins(item: pytest.Item) -> Pins:
+    settings = options.settings(item.config)
+    assert settings.pins is not None
+    return Pins.of(settings.pins, settings.root, _test_id(item), _parameter(item).suite.device)
 
 
 @contextmanager

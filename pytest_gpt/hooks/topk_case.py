@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pytest
@@ -56,6 +56,8 @@ class TopkCase:
         self.name, self.family, self.k = case.name, case.family, case.k
         self.cause: str | None = None
         """Of its failure: an option, a family, or crash, hang or refused."""
+        self.declined = False
+        """Whether `check` skipped the test, because the kernel does not take the case."""
         self._case, self._suite, self._pin, self._command, self._shared = case, suite, pin, command, shared
         self._inputs: Inputs | None = None
         self._given: dict[str, Array] = {}
@@ -86,9 +88,9 @@ class TopkCase:
         __tracebackhide__ = True
         case, suite, subject = self._case, self._suite, Kernel(kernel)
         if lacking := subject.lacks(case.needs):
-            pytest.skip(f'the kernel takes no {lacking}; skip="{lacking}" in the marker leaves these cases out')
+            self._decline(f'the kernel takes no {lacking}; skip="{lacking}" in the marker leaves these cases out')
         if failures.too_large(case, subject, suite):
-            pytest.skip(f"its arrays are too large: {failures.TOO_LARGE}")
+            self._decline(f"its arrays are too large: {failures.TOO_LARGE}")
         subject.check_output(suite.rules.output)
         self._tried = True
         runner = self._shared.runner(subject, suite)
@@ -96,10 +98,15 @@ class TopkCase:
         if outcome.wrong:
             raise AssertionError(self._report(Failure(case, outcome.wrong), runner))
         if outcome.declined:
-            pytest.skip(
+            self._decline(
                 printable(f'the kernel need not take this k; skip="{self.family}" leaves it out: {outcome.declined}')
             )
         self._entries += [outcome.entry] if outcome.entry else []
+
+    def _decline(self, why: str) -> NoReturn:
+        __tracebackhide__ = True
+        self.declined = True
+        pytest.skip(why)
 
     def _report(self, failure: Failure, runner: Runner) -> str:
         suite, shared, name = self._suite, self._shared, runner.kernel.name

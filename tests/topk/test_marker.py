@@ -119,6 +119,20 @@ def test_pins_show_a_changed_tie_break(project, write, monkeypatch):
         assert outcomes(project.run("--trt-update").says(words)) == {"failed": 4}
 
 
+def test_no_pinned_answer_goes_unchecked(project, write):
+    options, twice = f'{FEW}, only=["constant", "other_k"]', "topk_case.check(lowest); topk_case.check(highest)"
+    write(f"{options}, pin=True", twice)
+    assert outcomes(project.run("--trt-update")) == {"passed": 8}
+    write(options, twice)
+    assert outcomes(project.run().says("weaker: the test no longer checks the pinned answers")) == {"failed": 8}
+    write(f'{FEW}, only="constant", pin=True', twice)
+    assert outcomes(project.run("--trt-update").says("pinned answers to other_k-")) == {"failed": 4}
+    write(f"{options}, pin=True", "topk_case.check(lowest)")
+    assert outcomes(project.run().says("#2 has a pinned answer, and the test now gives none")) == {"failed": 8}
+    write(f"{options}, pin=True", twice.replace("lowest", "lambda s, k: lowest(s, 4)"))
+    assert outcomes(project.run().says("the test now gives none")) == {"passed": 4, "failed": 4}
+
+
 def test_pins_from_before_a_family_was_added_stay_green_until_an_update_adds_it(project, write):
     write(f'{FEW}, only="constant", pin=True')
     project.run("--trt-update")

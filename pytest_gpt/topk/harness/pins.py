@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from pytest_gpt.core.advice import Action, Step, Term
-from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import files
 from pytest_gpt.store.answers import FOLDER, Answers, encode, load
@@ -56,6 +57,26 @@ class Pins:
         """Whether the file was written before there was such a family."""
         families = {case.partition("-")[0] for case in self._read()}
         return family in plan.ADDED and bool(families) and families.isdisjoint(plan.ADDED)
+
+    def require_checked(self, cases: Collection[str]) -> None:
+        """Raise a Problem if the file has an answer to any other case than these, since nothing would check it."""
+        dropped = sorted({name.partition(" #")[0] for name in self._read()}.difference(cases))
+        if dropped:
+            raise self._weaker(f"the test no longer checks the pinned answers to {listing(dropped)}")
+
+    def require_answered(self, case: str, answered: Collection[str]) -> None:
+        """Raise a Problem if the file has an answer to this case that the test did not give."""
+        for name in self._read():
+            if name.partition(" #")[0] == case and name not in answered:
+                raise self._weaker(f"{name} has a pinned answer, and the test now gives none")
+
+    def _weaker(self, headline: str) -> Problem:
+        return Problem(
+            headline,
+            "Undo that. Or delete the file, which shows in pytest-gpt diff, and pin what is left.",
+            verdict=Verdict.WEAKER,
+            details=[("pins", self.shown)],
+        )
 
     def needs_writing(self, case: str, found: str, update: bool, accept: bool) -> bool:
         """Raise a Problem if the answer is not the pinned one, and this run may not pin it."""
