@@ -177,10 +177,12 @@ class Digester:
         return [name]
 
     def _of_class(self, kind: type) -> list[Any]:
-        owner = (str(kind.__module__), kind.__qualname__)
+        module = sys.modules.get(str(kind.__module__))
+        # A native class may name its module by an alias, under which it cannot be imported.
+        owner = (str(getattr(module, "__name__", kind.__module__)), kind.__qualname__)
         if is_framework(kind.__module__):
             return [" ".join(owner)]
-        if is_importable(sys.modules.get(owner[0])) and find(owner) is kind:
+        if is_importable(module) and find(owner) is kind:
             self.owners.add(owner)
             return [" ".join(owner), kind.__bases__]
         own = {name: value for name, value in sorted(vars(kind).items()) if is_telling(name, value)}
