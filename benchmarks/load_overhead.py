@@ -21,9 +21,9 @@ PAIRS = 2000
 def bare_call(backend: str, engine: object, sample: dict) -> Callable[[], object]:
     """As the runtime's own examples call it."""
     if backend == "onnxruntime":
-        session = engine._runner._session
+        session = engine._runner.inner._session
         return lambda: session.run(None, sample)
-    request = engine._runner._function._request
+    request = engine._runner.inner._function.request
     return lambda: request.infer(sample)
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpt.backends import registry
+from pytest_gpt.backends.exported import ExportRuntime
 from pytest_gpt.backends.loaded import LoadedEngine, LoadedParts
 from pytest_gpt.backends.protocol import Unavailable
 from pytest_gpt.backends.runtime import Runtime
@@ -106,17 +107,17 @@ def load(folder: str | os.PathLike[str], *, plugins: Sequence[str | os.PathLike[
         plugins: The guard's plugin libraries, which an export does not hold.
 
     Raises:
-        ValueError: The export is damaged, or is for another target.
+        ValueError: The export is damaged, is for another target, or would be wrong on this CPU.
         RuntimeError: The runtime cannot load it.
     """
     path = Path(folder).expanduser()
     try:
-        pin, paths = export.read(path)
+        pin = export.read_pin(path)
         runtime = _runtime_for(pin, path)
         libraries = _libraries(pin, [plugins] if isinstance(plugins, str | os.PathLike) else plugins)
     except Problem as problem:
         raise ValueError(PYTHON.in_full(problem, verdict=False)) from None
-    engines = Engine([file.absolute() for file in paths], parts=pin.engine_parts).split()
+    engines = Engine([path / name for name in pin.exported], parts=pin.engine_parts).split()
 
     def loaded(part: str) -> LoadedEngine:
         known = pin.outlines.get((pin.of_part(part) if part else pin).matched.reference)
@@ -126,6 +127,8 @@ def load(folder: str | os.PathLike[str], *, plugins: Sequence[str | os.PathLike[
     try:
         return LoadedParts(loaded, engines) if pin.engine_parts else loaded("")
     except Exception as error:  # A runtime raises anything.
+        if isinstance(error, Problem) and error.verdict is Verdict.INVALID:
+            raise ValueError(PYTHON.in_full(error, verdict=False)) from None
         advice = f"It was checked with {pin.matched.platform.runtime}. Install that, or tune and export it again."
         if len(libraries) < len(pin.matched.plugins):
             advice = f"Give its libraries as plugins=: {listing([plugin.name for plugin in pin.matched.plugins])}."
@@ -140,7 +143,7 @@ def _runtime_for(pin: Pin, folder: Path) -> Runtime:
             "Install the package that offers it.",
         )
     try:
-        runtime = Runtime(registry.find(checked.backend))
+        runtime = ExportRuntime(registry.find(checked.backend), pin, folder)
         here = runtime.device().platform
     except Problem:
         raise

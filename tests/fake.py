@@ -51,6 +51,7 @@ class Script:
         self.sample_ms = lambda inputs: 0
         """What a sample adds to a call's time."""
         self.on_load = lambda label: None
+        self.needs_vnni = lambda label: False
         self.building = None
         """The model's file name without its suffix, during a build."""
         self.built = []
@@ -86,6 +87,9 @@ class FakeBackend(GraphBackend):
 
     def load(self, files):
         return FakeRunner(self.script, **json.loads(files[0].read_text()))
+
+    def _needs_vnni(self, files):
+        return self.script.needs_vnni(json.loads(files[0].read_text())["label"])
 
     def _device(self):
         platform = Platform("fake", "fake-box", f"fake {self.version()}", self.script.device, self.script.driver)

@@ -70,7 +70,7 @@ sys.modules.update(dict.fromkeys(["pytest", "onnx", "torch", "google", "ml_dtype
 import numpy, pytest_gpt
 with pytest_gpt.load("deploy") as engine:
     numpy.save("y.npy", engine(numpy.load("data/0.npz"))["y"])
-    assert engine._runner._session.get_session_options().intra_op_num_threads == 1"""
+    assert engine._runner.inner._session.get_session_options().intra_op_num_threads == 1"""
     for script in (first, second):
         subprocess.run([sys.executable, "-W", "error", "-c", script], check=True)
     body = "assert (trt_engine(x=support.batch(0))['y'] == np.load('y.npy')).all()\ntrt_result.export('again')"

@@ -14,9 +14,11 @@ from pytest_gpt.core.matched import cpu_architecture
 
 # The instructions that change an int8 or fp16 result or its speed. Cloud machines share a name and differ in these.
 _TELLING = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm", "sve")
+_VNNI = ("avx_vnni", "avx512_vnni", "amx_int8")
 
 
-def model() -> str:
+def model(vnni: bool = True) -> str:
+    """Its name and telling instructions. Unset `vnni` for a runtime that has been told not to use those."""
     if sys.platform == "darwin":
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or cpu_architecture()
@@ -24,8 +26,17 @@ def model() -> str:
         return platform.processor() or cpu_architecture()
     name = facts.get("model name") or f"{cpu_architecture()} part {facts.get('CPU part', 'unknown')}"
     traits = [f"{key.split()[-1]} {facts[key]}" for key in ("cpu family", "model") if key in facts]
-    traits += _instructions(facts)
+    traits += [flag for flag in _instructions(facts) if vnni or flag not in _VNNI]
     return f"{name} ({', '.join(traits)})" if traits else name
+
+
+def lacked_vnni(then: str, now: str | None = None) -> bool:
+    """Whether the CPU with the `model()` text `then` had no VNNI. `now` is the text of one that has none."""
+    words = re.findall(r"\w+", then)
+    if any(flag in words for flag in _VNNI):
+        return False
+    # Only Linux lists the instructions. Elsewhere nothing is known of another CPU.
+    return "avx2" in words or then == now
 
 
 def instruction_set() -> str:

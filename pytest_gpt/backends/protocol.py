@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -85,6 +87,10 @@ class Backend(ABC):
     """Of the files that `engine=` takes."""
     _takes_groups = False
     """Whether a route may have `-precision:GROUP`."""
+    _instruction_limits: Sequence[str] = ()
+    """Variables of the environment that keep the runtime from using some of the CPU's instructions."""
+    _checked_without_vnni = False
+    """Set for an export that was checked on such a CPU."""
 
     @abstractmethod
     def version(self) -> str:
@@ -114,9 +120,23 @@ class Backend(ABC):
         """Load an engine to time its operators, for an explanation. `folder` is new and empty."""
         raise Unavailable(f"the backend {self.name} has no profiler")
 
+    def _lacks_vnni(self) -> bool:
+        """Whether the runtime's int8 products can saturate on this CPU."""
+        return False
+
+    def _needs_vnni(self, files: list[Path]) -> bool:
+        """Whether this engine, as `load` runs it, can give other results on such a CPU."""
+        return False
+
+    @cached_property
+    def _is_held_back(self) -> bool:
+        """Whether one of `_instruction_limits` has it run as on a CPU without VNNI. A pin must say so."""
+        return any(name in os.environ for name in self._instruction_limits) and self._lacks_vnni()
+
     def _device(self) -> Device:
         target = f"{slug(self.name)}-{cpu_architecture()}"
-        return Device(Platform(self.name, target, f"{self.name} {self.version()}", cpu.model()))
+        runtime = f"{self.name} {self.version()}"
+        return Device(Platform(self.name, target, runtime, cpu.model(vnni=not self._is_held_back)))
 
 
 class GraphBackend(Backend):

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from pytest_gpt.backends.float_mode import FloatMode, InOwnMode
 from pytest_gpt.backends.protocol import Backend, Device, GraphBackend, Profiler
 from pytest_gpt.backends.registry import NO_TELEMETRY, Entry
 from pytest_gpt.backends.runner import FunctionRunner, Runner
@@ -54,10 +55,10 @@ class Runtime:
         self._temporary = temporary
         try:
             with _no_telemetry():
-                kind = entry.load()
+                kind = FloatMode().run(entry.load)
                 if not (isinstance(kind, type) and issubclass(kind, Backend)):
                     raise TypeError(f"{entry.target} is not a subclass of pytest_gpt.Backend")
-                self._backend = kind()
+                self._backend = FloatMode().run(kind)
         except Backend.Unavailable:
             raise
         except Exception as error:
@@ -68,7 +69,7 @@ class Runtime:
     def device(self) -> Device:
         """Start the runtime, or raise `Backend.Unavailable`."""
         with _no_telemetry():
-            return self._backend._device()
+            return FloatMode().run(self._backend._device)
 
     def describe(self, knobs: bool = True) -> Description:
         """Listing the `knobs` can take seconds."""
@@ -108,7 +109,7 @@ class Runtime:
         defaults = {name: knob.default for name, knob in self.knobs.items() if not (knob.native or name in of_groups)}
         meant = {name: self.knobs[name].meaning(v) if name in self.knobs else v for name, v in job.route.items()}
         job = replace(job, route={**defaults, **meant}, notes=[], recipe={})
-        built: object = self._backend.build(job)
+        built: object = FloatMode().run(self._backend.build, job)
         listed = [built] if isinstance(built, str | os.PathLike) else built
         if not (isinstance(listed, list | tuple) and listed and all(isinstance(p, str | os.PathLike) for p in listed)):
             raise self._broken(f"returned no file from build(), but {repr(built)[:60]}")
@@ -125,17 +126,30 @@ class Runtime:
 
     def load(self, engine: Engine, plugins: Sequence[Path], stack: ExitStack) -> Runner:
         """It stays loaded until `stack` closes."""
+        mode = FloatMode()
         with _no_telemetry():
-            loaded = self._backend.load(self._ready_to_load(engine, plugins, stack))
+            loaded = mode.set_by(lambda: self._backend.load(self._ready_to_load(engine, plugins, stack)))
         if not callable(loaded):
             raise self._broken(f"returned a {type(loaded).__name__} from load(), not a function")
         runner = loaded if isinstance(loaded, Runner) else FunctionRunner(loaded, self._entry.name)
+        runner = InOwnMode(runner, mode)
         stack.callback(runner.close)
         return runner
 
+    def lacks_vnni(self) -> bool:
+        """Whether the runtime's int8 products can saturate on this CPU."""
+        with _no_telemetry():
+            return FloatMode().run(self._backend._lacks_vnni)
+
+    def needs_vnni(self, engine: Engine) -> bool:
+        """Whether an engine's results can be wrong on such a CPU."""
+        with _no_telemetry(), ExitStack() as stack:
+            parts = engine.split().values()
+            return any(FloatMode().run(self._backend._needs_vnni, self._unpacked(own, stack)) for own in parts)
+
     def profile(self, engine: Engine, plugins: Sequence[Path], folder: Path, stack: ExitStack) -> Profiler:
         with _no_telemetry():
-            return self._backend.profile(self._ready_to_load(engine, plugins, stack), folder)
+            return FloatMode().run(lambda: self._backend.profile(self._ready_to_load(engine, plugins, stack), folder))
 
     def operators(self, profiler: Profiler) -> list[OperatorTime]:
         def checked(one: object) -> OperatorTime:
@@ -152,6 +166,9 @@ class Runtime:
         """The engine's files under their own names, with its plugins loaded."""
         if self._ours:
             self._ours.load_plugins(plugins)
+        return self._unpacked(engine, stack)
+
+    def _unpacked(self, engine: Engine, stack: ExitStack) -> list[Path]:
         if not engine.names:
             return list(engine.files)
         folder = tempfile.TemporaryDirectory(prefix="pytest-gpt-", dir=self._temporary, ignore_cleanup_errors=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable
 from contextlib import suppress
 
 from pytest_gpt.backends import registry
@@ -13,6 +14,7 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.measure.worker.client import Worker, WorkerError
+from pytest_gpt.measure.worker.process import surroundings
 from pytest_gpt.store import scratch
 
 
@@ -21,7 +23,8 @@ class Runtimes:
         scratch.remove_abandoned()
         self._settings = settings
         self._workers: dict[tuple[str, str], Worker] = {}
-        self._faults: dict[str, WorkerError] = {}
+        self._faults: dict[tuple[str, Hashable], WorkerError] = {}
+        """By backend and surroundings: one test may hide a GPU that the next one has."""
 
     def wanted(self, declared: object) -> object:
         return self._settings.backend if declared is None else declared
@@ -36,6 +39,8 @@ class Runtimes:
 
     def choose(self, declared: object) -> Worker:
         """The worker of a guard's backend. Raises a Problem, with the verdict `SKIPPED` if it is merely absent."""
+        for worker in self._workers.values():
+            worker.start_afresh_if_needed()
         wanted = self.wanted(declared)
         if isinstance(wanted, list | tuple):
             raise Problem(
@@ -102,9 +107,10 @@ class Runtimes:
         """Why this backend cannot run here."""
         if name in AUTO and (absence := registry.automatic()[name].absence()):  # Known without a worker's cost.
             return WorkerError(absence, Verdict.SKIPPED)
-        if name not in self._faults:
+        key = name, surroundings()
+        if key not in self._faults:
             try:
                 self.worker(name).describe()
             except WorkerError as fault:
-                self._faults[name] = fault
-        return self._faults.get(name)
+                self._faults[key] = fault
+        return self._faults.get(key)

@@ -22,6 +22,7 @@ from pytest_gpt.search.strategy import Evaluator, Strategy
 from pytest_gpt.store.journal import Measurement
 
 _HALVES = ("fp16", "bf16")
+_SEVEN_BITS = "-int8:reduce_range"
 _SAME_SPEED = 1.1
 _HOPELESS = 1.25
 _MOST_RECIPES_REFINED = 2
@@ -59,12 +60,14 @@ class AutoSearch(Strategy):
         if pinned and self._earlier and self._earlier.graph == self._graph():
             self._adjusted = warm_start.adjust(evaluator, pinned[0], self._earlier.dearest_first)
             if self._adjusted:
+                self._try_7_bits(evaluator)
                 return
         routes = self._whole_graph_routes()
         self._refine(evaluator, list(filter(self._is_half, routes)))
         step = self._step(evaluator)
         self._refine(evaluator, [route | step for route in routes if not self._is_half(route)])
         self._try_knobs(evaluator)
+        self._try_7_bits(evaluator)
 
     def reasons(self, route: str) -> list[str]:
         """Why each layer that this route keeps in a wider type is there."""
@@ -206,6 +209,16 @@ class AutoSearch(Strategy):
         if native:
             self._screen = Screen(evaluator, best, native)
             self._screen.run()
+
+    def _try_7_bits(self, evaluator: Evaluator) -> None:
+        """If the best route is right only on a CPU with VNNI, give the finals a portable one to prefer."""
+        best = _best(evaluator)
+        if best is None or evaluator.is_portable(best):
+            return
+        route = parse_route(best.route)
+        options = self._options(route, lambda knob: knob.remedies)
+        changes = {name: value for name, value in options if split(name)[1] == _SEVEN_BITS}
+        evaluator.measure([route | changes])
 
 
 def _best(evaluator: Evaluator) -> Measurement | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.problem import Problem, counted
@@ -19,7 +20,9 @@ MORE_TIME = Step(f"Or give each route more time, with {Term.TIMEOUT}.")
 
 _FINALISTS = 4
 _WORTH_VARYING = 1.1
+_WORTH_VNNI = 1.1
 _SAME_LOSS = 1.25
+_NOT_PORTABLE = "load() refuses its engine on an x86 CPU without VNNI"
 
 
 class Finals:
@@ -40,7 +43,11 @@ class Finals:
             candidate = self._fastest()
             failure = sweep.first_failure(sweep.rows[candidate.route], [self._steadiness])
             if failure is None:
-                return self._steady_rival(candidate) if self._steadiness.varies(candidate.engine) else candidate
+                if self._steadiness.varies(candidate.engine):
+                    candidate = self._steady_rival(candidate)
+                if not sweep.is_portable(sweep.rows[candidate.route]):
+                    candidate = self._portable_rival(candidate)
+                return candidate
             if failure is Verdict.INACCURATE:
                 self.warnings.append(f"{route_label(candidate.route)} was the fastest, but {UNSTEADY}")
 
@@ -53,13 +60,40 @@ class Finals:
             if not sweep.admit(row) or sweep.first_failure(row, [self._steadiness]):
                 continue
             if not self._steadiness.varies(sweep.engine(row)) and sweep.paired_timer(row, lead).beats(_WORTH_VARYING):
-                note = f"{route_label(lead.route)} was a little faster, but {UNSTEADY}"
-                if row.identity == sweep.default.identity or sweep.default.ratio is None:
-                    return self._candidate(row, sweep.speedup(row), note)
-                timer = sweep.paired_timer(row, sweep.default)
-                timer.beats(1 / GAIN)
-                return self._candidate(row, 1 / timer.total().value, note)
+                return self._runner_up(row, f"{route_label(lead.route)} was a little faster, but {UNSTEADY}")
         return varying
+
+    def _portable_rival(self, winner: Candidate) -> Candidate:
+        """An engine that is right only with VNNI loses to a portable one that is about as fast."""
+        sweep, lead = self._sweep, self._sweep.rows[winner.route]
+        for row in sweep.ranked():
+            if row.timed.low > lead.timed.high * _WORTH_VNNI * GAIN or not sweep.is_portable(row):
+                continue
+            if not sweep.admit(row) or sweep.first_failure(row, [self._steadiness]):
+                continue
+            if self._steadiness.varies(sweep.engine(row)) and not self._steadiness.varies(winner.engine):
+                continue
+            if self._is_about_as_fast(row, lead):
+                return self._runner_up(row, f"{route_label(lead.route)} was about as fast, but {_NOT_PORTABLE}")
+        note = f"no portable route is as fast and as accurate as the winner, and {_NOT_PORTABLE}"
+        if winner.note:
+            note = f"{winner.note}; {note}"
+        return replace(winner, note=note)
+
+    def _is_about_as_fast(self, row: Measurement, lead: Measurement) -> bool:
+        if self._pinned_route is None:
+            return not self._sweep.paired_timer(lead, row).beats(1 / _WORTH_VNNI)
+        # It must still pass the race against the pin.
+        return self._sweep.paired_timer(row, lead).beats(min(_WORTH_VNNI, 1 + self._max_regression))
+
+    def _runner_up(self, row: Measurement, note: str) -> Candidate:
+        """A route that wins in the fastest one's place."""
+        sweep = self._sweep
+        if row.identity == sweep.default.identity or sweep.default.ratio is None:
+            return self._candidate(row, sweep.speedup(row), note)
+        timer = sweep.paired_timer(row, sweep.default)
+        timer.beats(1 / GAIN)
+        return self._candidate(row, 1 / timer.total().value, note)
 
     def _fastest(self) -> Candidate:
         sweep = self._sweep

@@ -32,6 +32,9 @@ class Evaluator(Protocol):
     def admit(self, row: Measurement) -> bool:
         """Whether it also passes the holdout, `determinism=` and the budgets."""
 
+    def is_portable(self, row: Measurement) -> bool:
+        """Whether `load()` would take its engine on an x86 CPU without VNNI."""
+
     def is_deterministic(self, row: Measurement) -> bool:
         """As far as `determinism=` asks."""
 

@@ -78,6 +78,7 @@ class Sweep:
         """How many engines passed on `data` and failed the holdout."""
         self._pinned_route: str | None = None
         self._admitted: set[str] = set()
+        self._portable: dict[tuple[str, ...], bool] = {}
         self._strategy = strategy
         self._journal = journal
         self._limits = limits
@@ -180,6 +181,11 @@ class Sweep:
 
     def is_deterministic(self, row: Measurement) -> bool:
         return self._limits.determinism is None or self.first_failure(row, [self._limits.determinism]) is None
+
+    def is_portable(self, row: Measurement) -> bool:
+        if row.identity not in self._portable:
+            self._portable[row.identity] = self.bench.worker.ask("is_portable", self.engine(row))
+        return self._portable[row.identity]
 
     def first_failure(self, row: Measurement, gates: Iterable[Gate]) -> Verdict | None:
         """Put a row's engine through gates. If it fails one, so does every row with that engine."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_gpt.core.problem import Problem
@@ -65,7 +68,7 @@ def read_pin(folder: Path) -> Pin:
         raise _damaged(folder, missing[0], "is missing")
     sums, content = (documents.content_of(folder / name, str(folder / name)) for name in (SUMS_FILE, PIN_FILE))
     files.refuse_lfs_content(content, str(folder / PIN_FILE))
-    if files.sha256(folder / PIN_FILE).encode() not in sums.lower():
+    if hashlib.sha256(content).hexdigest().encode() not in sums.lower():
         raise _damaged(folder, PIN_FILE, f"has changed: its SHA-256 is not in {SUMS_FILE}")
     return decode(content, str(folder / PIN_FILE))
 
@@ -77,6 +80,22 @@ def read(folder: Path) -> tuple[Pin, list[Path]]:
         if fault := blob.fault_of(folder / name, str(folder / name)):
             raise _damaged(folder, name, fault)
     return pin, [folder / name for name in pin.exported]
+
+
+def copy_checked(folder: Path, pin: Pin, paths: Sequence[Path], private: Path) -> list[Path]:
+    """Copy some of an export's files, and check the hashes of the copies, which nobody else can change."""
+    blobs, copies = pin.exported, []
+    for path in paths:
+        name = path.relative_to(folder).as_posix()
+        if not path.is_file():
+            raise _damaged(folder, name, "is missing")
+        copy = private / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+        if fault := blobs[name].fault_of(copy, str(path)):
+            raise _damaged(folder, name, fault)
+        copies.append(copy)
+    return copies
 
 
 def _damaged(folder: Path, name: str, fault: str) -> Problem:

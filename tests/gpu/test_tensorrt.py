@@ -88,7 +88,7 @@ def test_the_graph_that_we_capture_for_the_full_tensorrt_replays(project):
     body = """
         x = support.batch(0)
         expected = trt_engine(x=x)["y"]
-        runner = trt_engine._loaded._runner
+        runner = trt_engine._loaded._runner.inner
         runner._captures = True
         assert (trt_engine(x=x)["y"] == expected).all()
         assert runner._graph is not None

@@ -140,3 +140,18 @@ def test_the_projected_share_is_never_below_the_worst_or_the_typical_one(losses)
     for index, loss in enumerate(losses):
         summary.add(str(index), [Finding("y", "cos", loss, 2.0)])
     assert summary.typical * (1 - 1e-9) <= max(losses) / 2 <= summary.projected * (1 + 1e-9) + 1e-300
+
+
+@pytest.mark.parametrize(
+    ("seven_bit_ms", "seven_bit_loss", "is_portable"), [(1.04, 0.02, True), (1.5, 0.02, False), (1, 0.5, False)]
+)
+def test_a_portable_route_wins_if_it_is_accurate_and_about_as_fast(
+    lab, monkeypatch, seven_bit_ms, seven_bit_loss, is_portable
+):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    arrange(lab, lambda layer, kind, route: {"off": 0.01, "on": seven_bit_loss}[route["-int8:reduce_range"]])
+    full_range_ms = lab.script.ms
+    lab.script.ms = lambda route: full_range_ms(route) * {"off": 1, "on": seven_bit_ms}[route["-int8:reduce_range"]]
+    lab.script.needs_vnni = lambda label: "-precision=int8" in label and "reduce_range=off" in label
+    route = parse_route(lab.run(TUNE).passes("load() refuses its engine on an x86 CPU without VNNI").route)
+    assert (route["-precision"], "-int8:reduce_range" in route) == ("int8", is_portable)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_gpt.backends.float_mode import FloatMode
 from pytest_gpt.backends.inductor import settings, undocumented
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.metrics import Array, Arrays
@@ -24,7 +25,10 @@ class _Package(Runner):
     def __init__(self, path: Path, kind: str) -> None:
         self._settings = settings.read(path)
         # Without the runner's own threads and events, which a CUDA graph cannot hold.
-        model = torch._inductor.aoti_load_package(str(path), run_single_threaded=True)
+        load = functools.partial(torch._inductor.aoti_load_package, str(path), run_single_threaded=True)
+        # Code built with unsafe maths can turn on flush-to-zero as it loads. That is dropped, since PyTorch's threads
+        # would inherit it for good.
+        model = FloatMode().run(load)
         if (built_for := model.get_metadata().get("AOTI_DEVICE_KEY", kind)) != kind:
             raise ValueError(f"the package is for the device {built_for}, and this backend runs on {kind}")
         self._run, self._kind = undocumented.flat_call(model), kind

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt import Backend
-from pytest_gpt.backends.openvino import precision
+from pytest_gpt.backends.openvino import precision, saturation
 from pytest_gpt.backends.openvino.profile import Counters
 
 FORMAT = 1
@@ -39,6 +39,7 @@ _PROPERTIES = {
 class OpenVinoBackend(Backend):
     suffixes = (".xml", ".onnx")
     _takes_groups = True
+    _instruction_limits = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 
     def version(self) -> str:
         return str(_openvino().__version__).partition("-")[0]
@@ -70,6 +71,12 @@ class OpenVinoBackend(Backend):
         compiled = self._compiled(files, PERF_COUNT="YES")
         return Counters(compiled, _Request(compiled))
 
+    def _lacks_vnni(self) -> bool:
+        return saturation.happens_in(_openvino().Core())
+
+    def _needs_vnni(self, files: list[Path]) -> bool:
+        return saturation.is_possible_in(_openvino().Core().read_model(files[0]))
+
     def _compiled(self, files: list[Path], **more: str) -> Any:
         core = _openvino().Core()
         # Unmapped, so that the files can be deleted while it runs.
@@ -82,6 +89,9 @@ class OpenVinoBackend(Backend):
             if stored["format"] > FORMAT:
                 raise ValueError("the engine is from a newer pytest-gpt")
             properties = stored["properties"]
+        if self._checked_without_vnni or self._is_held_back:
+            # Only with VNNI does OpenVINO quantise the activations beside compressed weights, at a loss of accuracy.
+            properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
         return core.compile_model(model, "CPU", {**properties, **more})
 
     def engine_files(self, path: Path) -> list[Path]:

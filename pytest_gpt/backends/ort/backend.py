@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from pytest_gpt.backends import cpu
 from pytest_gpt.backends.protocol import GraphBackend, Profiler
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.job import Job
@@ -32,7 +33,10 @@ class OrtBackend(GraphBackend):
         return {**precision.PRECISION, **precision.INT8, **settings.KNOBS}
 
     def recipes(self) -> list[Route]:
-        return [*({"-precision": "int8", "-int8:mode": mode} for mode in ("dynamic", "static")), {"-precision": "int4"}]
+        int8 = [{"-precision": "int8", "-int8:mode": mode} for mode in ("dynamic", "static")]
+        if cpu.instruction_set() in ("avx2", "avx512f"):  # Without VNNI only 7-bit weights keep the fast kernels.
+            int8 += [{**recipe, "-int8:reduce_range": "on"} for recipe in int8]
+        return [*int8, {"-precision": "int4"}]
 
     def build(self, job: Job) -> list[Path]:
         from pytest_gpt.backends.ort import settings
@@ -59,6 +63,16 @@ class OrtBackend(GraphBackend):
         from pytest_gpt.backends.ort.profile import OrtProfiler
 
         return OrtProfiler(files[0], folder)
+
+    def _lacks_vnni(self) -> bool:
+        from pytest_gpt.backends.ort import saturation
+
+        return saturation.happens_here()
+
+    def _needs_vnni(self, files: list[Path]) -> bool:
+        from pytest_gpt.backends.ort import saturation
+
+        return saturation.remains_in(files[0])
 
     def engine_files(self, path: Path) -> list[Path]:
         if path.suffix.lower() != ".onnx":

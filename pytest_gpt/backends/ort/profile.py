@@ -11,7 +11,6 @@ from typing import Any
 
 import onnx
 
-from pytest_gpt.backends.ort import settings
 from pytest_gpt.backends.ort.runner import OrtRunner
 from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.core.metrics import Arrays
@@ -25,14 +24,16 @@ _INTEGER = re.compile("Integer|^QLinear|^QGemm|^QAttention|^DynamicQuantize(?!Li
 
 class OrtProfiler(OrtRunner):
     def __init__(self, engine: Path, folder: Path) -> None:
-        options = settings.session_options(settings.read(engine))
-        options.enable_profiling = True
-        options.profile_file_prefix = str(folder / "trace")
         self._optimised = folder / "optimised.onnx"
-        if engine.suffix.lower() == ".onnx":
-            options.optimized_model_filepath = str(self._optimised)
-            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-        super().__init__(engine, options)
+
+        def with_profiling(options: Any) -> None:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(folder / "trace")
+            if engine.suffix.lower() == ".onnx":
+                options.optimized_model_filepath = str(self._optimised)
+                options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+
+        super().__init__(engine, with_profiling)
 
     def run(self, inputs: Arrays) -> None:
         self.bare_call(inputs)()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from pytest_gpt.backends.ort import settings
+from pytest_gpt.backends.ort import saturation, settings
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.data.signature import Signature, Tensor
@@ -24,11 +24,11 @@ _FLOATS = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(dou
 class OrtRunner(Runner):
     thread_safe = True
 
-    def __init__(self, engine: Path, options: Any = None) -> None:
+    def __init__(self, engine: Path, adjust: Callable[[Any], None] | None = None) -> None:
+        """`adjust` may change the session's options."""
         chosen = settings.read(engine)
-        options = options or settings.session_options(chosen)
         self.single_threaded = chosen.get("intra_op_num_threads") == "1" and "execution_mode" not in chosen
-        self._session = ort.InferenceSession(str(engine), options, providers=["CPUExecutionProvider"])
+        self._session = saturation.session(engine, adjust, exact=saturation.happens_here())
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         self._inputs = {
             value.name: dtype_named(_FLOATS[value.type]) if value.type in _FLOATS else None for value in inputs

@@ -17,6 +17,7 @@ from pytest_gpt.models.onnx.precision.knobs import STATIC
 FORMAT = 2
 """Format 1 has no optimisers. An engine that turns none off is written in it, and so keeps its bytes."""
 METADATA_KEY = "pytest_gpt.session"
+EXACT_INT8 = "session.x64quantprecision"
 
 _STORED = re.compile(re.escape(METADATA_KEY.encode()) + rb'.{2,4}?(\{"format".*?\}\})', re.DOTALL)
 _ENUMS = {
@@ -47,7 +48,7 @@ _CONFIG_ENTRIES = {
     "session.enable_quant_qdq_cleanup": replace(
         Knob.switch(False, "Remove Q/DQ pairs that are left after fusion.", promising=True), only_with=(STATIC,)
     ),
-    "session.x64quantprecision": Knob.switch(False, "Use slower int8 kernels that cannot saturate on x86-64."),
+    EXACT_INT8: Knob.switch(False, "Use the slower int8 kernels that a CPU without VNNI gets on every x86-64 CPU."),
     "optimization.enable_gelu_approximation": Knob.switch(False, "Approximate GELU.", promising=True),
 }
 _OPTIMISERS = {

@@ -7,7 +7,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.text import printable
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.measure.worker.process import LOG_CHARACTERS, Process
+from pytest_gpt.measure.worker.process import LOG_CHARACTERS, Process, surroundings
 from pytest_gpt.store.engine import Engine
 
 _START_SECONDS = 300
@@ -61,6 +61,8 @@ class Worker:
         self._python = python
         self._process: Process | None = None
         self._description: Description | None = None
+        self._started_in: Hashable = None
+        self._has_plugins = False
         self._seconds_left: float | None = None
         self._log = ""
         self._busy = threading.Lock()
@@ -77,11 +79,21 @@ class Worker:
         """Another worker of this kind. The caller closes it."""
         return Worker(self.backend, self.timeout, self._python, untimed)
 
+    def start_afresh_if_needed(self) -> None:
+        """Between guards: end a process that is not as a new one would be. The next request starts another.
+
+        A runtime reads its environment once, and a plugin library cannot be unloaded.
+        """
+        if self._has_plugins or self._started_in != surroundings():
+            self.close()
+            self._description = None
+
     def launch(self) -> None:
         """Start its process, if that is not running, and do not wait for it."""
         if self._is_alive():
             return
         self.close()
+        self._started_in, self._has_plugins = surroundings(), False
         try:
             self._process = Process(self._python, self._variables)
         except OSError as error:
@@ -173,6 +185,8 @@ class Worker:
 
     def _load(self, engine: Engine, plugins: Sequence[Path]) -> Loaded:
         self._running()
+        if plugins:
+            self._has_plugins = True
         start = time.monotonic()
         loaded = Loaded(self, *self.ask("load", engine, plugins))
         self.load_seconds = time.monotonic() - start

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Hashable
 from typing import IO, Any
 
 import pytest_gpt
@@ -33,6 +34,23 @@ spec.loader.exec_module(sys.modules["pytest_gpt"])
 from pytest_gpt.measure.worker.server import main
 main()
 """
+
+
+_OF_EACH_TEST = ("PYTEST_CURRENT_TEST", "COV_CORE_CONTEXT")
+"""pytest and pytest-cov put the running test's name in these."""
+
+
+def surroundings() -> Hashable:
+    """What a process that started now would inherit, and a test can change."""
+    variables = frozenset(item for item in os.environ.items() if item[0] not in _OF_EACH_TEST)
+    try:
+        folder = os.getcwd()
+    except OSError:  # It has been deleted.
+        folder = ""
+    cores = None
+    if hasattr(os, "sched_getaffinity"):
+        cores = frozenset(os.sched_getaffinity(0))
+    return variables, folder, tuple(sys.path), cores
 
 
 class Process:

@@ -24,6 +24,7 @@ from pytest_gpt.backends.runner import Runner, wall_timed
 from pytest_gpt.backends.runtime import Description, Runtime
 from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.core.job import Job
+from pytest_gpt.core.matched import cpu_architecture
 from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.core.timing import Call, weighted_sum
@@ -96,6 +97,10 @@ class Server:
             kept = stack.pop_all()
         self._loads[handle] = _Load(runners, lambda part: self._runtime.load(parts[part], plugins, kept), kept, before)
         return handle, next(iter(runners.values())).clock, all(one.single_threaded for one in runners.values())
+
+    def is_portable(self, engine: Engine) -> bool:
+        """Whether `load()` takes this engine on every CPU of its target, once it has been checked on this one."""
+        return cpu_architecture() != "x86_64" or self._runtime.lacks_vnni() or not self._runtime.needs_vnni(engine)
 
     def time_load(self, engine: Engine, plugins: list[Path]) -> float:
         _, call = wall_timed(lambda: self.load(engine, plugins))

@@ -29,10 +29,12 @@ class Names:
         self._taken.add(name)
         return name
 
-    def weight(self, name: str, array: Array) -> str:
-        """Add a weight to the outermost graph, where every subgraph sees it."""
+    def weight(self, name: str, array: Array, graph: onnx.GraphProto | None = None) -> str:
+        """Add a weight to a graph; by default to the outermost, where every subgraph sees it."""
         name = self.new(name)
-        self._graph.initializer.append(numpy_helper.from_array(array, name))
+        if graph is None:
+            graph = self._graph
+        graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
 

@@ -93,7 +93,11 @@ class _Shared:
 class _GraphQuantiser:
     def __init__(self, graph: onnx.GraphProto, shared: _Shared) -> None:
         self._graph, self._shared = graph, shared
-        self._write = Writer(shared.names)
+        weights_in = None
+        if shared.dialect.integer_operators:
+            # ONNX Runtime keeps a product from saturating only if its weight is in the product's own graph.
+            weights_in = graph
+        self._write = Writer(shared.names, weights_in)
         self._pairs = qdq.Pairs(self._write, shared.recipe, shared.dialect)
         self._convolved: set[str] = set()
         """What static int8 convolutions give."""

@@ -23,7 +23,9 @@ class Stays(Exception):
 class Writer:
     """The new nodes of one graph. Each is named after the node that it stands for, and has that one's knob."""
 
-    def __init__(self, names: edit.Names) -> None:
+    def __init__(self, names: edit.Names, weights_in: onnx.GraphProto | None) -> None:
+        """New weights go into the graph `weights_in`, or else into the outermost."""
+        self._weights_in = weights_in
         self.nodes: list[onnx.NodeProto] = []
         self.replaced = onnx.NodeProto()
         self._names = names
@@ -49,7 +51,7 @@ class Writer:
         return self._names.new(f"{self.replaced.name}/{role}")
 
     def weight(self, role: str, array: Array) -> str:
-        return self._names.weight(f"{self.replaced.name}/{role}", array)
+        return self._names.weight(f"{self.replaced.name}/{role}", array, self._weights_in)
 
     def once(self, key: Hashable, write: Callable[[], T]) -> T:
         """For what several nodes share, such as their quantised input."""

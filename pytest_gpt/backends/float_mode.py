@@ -1,0 +1,99 @@
+"""A thread's floating-point mode: how it rounds, and whether it takes denormal numbers for zero.
+
+Runtimes and compiled libraries change it for the thread that loads them, and never change it back. So each engine
+gets a mode of its own, which is in force only while it is at work.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pytest_gpt.backends.runner import Runner
+from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.timing import Call
+from pytest_gpt.data.signature import Signature
+
+T = TypeVar("T")
+
+_Environment = ctypes.c_uint64 * 16
+"""Room for C's `fenv_t` on any system."""
+
+
+@functools.cache
+def _c_library() -> Any:
+    """A PyDLL keeps the interpreter's lock, which would take longer to get back than these calls take."""
+    return ctypes.PyDLL("ucrtbase" if sys.platform == "win32" else None)
+
+
+def _standard() -> Any:
+    """C's `FE_DFL_ENV`, in which a worker starts. It is a macro, so on other systems the caller's mode stands in."""
+    if sys.platform == "linux":
+        return ctypes.c_void_p(-1)
+    if sys.platform == "darwin":
+        return ctypes.byref(ctypes.c_char.in_dll(_c_library(), "_FE_DFL_ENV"))
+    callers = _Environment()
+    _c_library().fegetenv(callers)
+    return callers
+
+
+class FloatMode:
+    """It starts as the standard mode."""
+
+    def __init__(self) -> None:
+        self._get, self._set = _c_library().fegetenv, _c_library().fesetenv
+        self._own = _standard()
+
+    def run(self, work: Callable[..., T], *arguments: object) -> T:
+        """Call a function in this mode, and give the thread its own back."""
+        callers = _Environment()
+        self._get(callers)
+        try:
+            self._set(self._own)
+            return work(*arguments)
+        finally:
+            self._set(callers)
+
+    def set_by(self, work: Callable[[], T]) -> T:
+        """As `run`, and the mode that the function leaves behind is this one from now on."""
+
+        def work_and_keep() -> T:
+            result, left = work(), _Environment()
+            self._get(left)
+            self._own = left
+            return result
+
+        return self.run(work_and_keep)
+
+
+class InOwnMode(Runner):
+    """A runner that works in the mode that its load left behind, on whichever thread it is called."""
+
+    def __init__(self, runner: Runner, mode: FloatMode) -> None:
+        self.inner, self._in_mode = runner, mode.run
+        self.clock, self.single_threaded = runner.clock, runner.single_threaded
+        self.thread_safe, self.takes_device_arrays = runner.thread_safe, runner.takes_device_arrays
+
+    def __call__(self, inputs: Arrays) -> dict[str, Array]:
+        return self._in_mode(self.inner, inputs)
+
+    def signature(self) -> Signature | None:
+        return self.inner.signature()
+
+    def bare_call(self, inputs: Arrays) -> Callable[[], object]:
+        return self.inner.bare_call(inputs)
+
+    def timer(self, inputs: Arrays) -> Callable[[], Call]:
+        return functools.partial(self._in_mode, self._in_mode(self.inner.timer, inputs))
+
+    def time_once(self, inputs: Arrays) -> Call:
+        return self._in_mode(self.inner.time_once, inputs)
+
+    def device_memory(self) -> int | None:
+        return self.inner.device_memory()
+
+    def close(self) -> None:
+        self._in_mode(self.inner.close)
