@@ -24,6 +24,7 @@ class ExportRuntime(Runtime):
         super().__init__(entry)
         self._pin, self._folder = pin, folder
         self._backend._checked_without_vnni = cpu.lacked_vnni(pin.matched.platform.device)
+        self._backend._checked_shapes = pin.matched.shapes
 
     def load(self, engine: Engine, plugins: Sequence[Path], stack: ExitStack) -> Runner:
         """A runtime may map a file or read it late, so it gets copies. They last until `stack` closes."""

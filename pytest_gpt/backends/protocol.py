@@ -14,7 +14,7 @@ from pytest_gpt.backends import cpu
 from pytest_gpt.core import routes
 from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.matched import Platform, cpu_architecture
+from pytest_gpt.core.matched import Platform, Span, cpu_architecture
 from pytest_gpt.store.files import slug
 
 
@@ -91,6 +91,8 @@ class Backend(ABC):
     """Variables of the environment that keep the runtime from using some of the CPU's instructions."""
     _checked_without_vnni = False
     """Set for an export that was checked on such a CPU."""
+    _checked_shapes: Mapping[str, Span] = {}
+    """Set for an export: by input, the shapes that its guard covered."""
 
     @abstractmethod
     def version(self) -> str:

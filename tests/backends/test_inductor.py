@@ -175,6 +175,8 @@ def test_a_package_that_the_user_built_is_checked_and_exported(backend, torch, t
     result.export(tmp_path / "export")
     with load(tmp_path / "export") as engine:
         assert engine(sample)["output_0"].tolist() == (a - b).tolist()
+        with pytest.raises(ValueError, match="shape"):
+            engine({name: array[:1] for name, array in sample.items()})
 
 
 @more_packages

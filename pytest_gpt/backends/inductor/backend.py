@@ -60,7 +60,7 @@ class CpuBackend(_Inductor):
     def load(self, files: list[Path]) -> Runner:
         from pytest_gpt.backends.inductor.runner import CpuRunner
 
-        return CpuRunner(files[0])
+        return CpuRunner(files[0], self._checked_shapes)
 
     def _device(self) -> Device:
         target = "-".join(filter(None, [self.name, cpu_architecture(), cpu.instruction_set()]))
@@ -73,7 +73,7 @@ class CudaBackend(_Inductor):
     def load(self, files: list[Path]) -> Runner:
         from pytest_gpt.backends.inductor.runner import CudaRunner
 
-        return CudaRunner(files[0])
+        return CudaRunner(files[0], self._checked_shapes)
 
     def _device(self) -> Device:
         runtime = f"torch {self.version()}"

@@ -14,6 +14,7 @@ import torch
 from pytest_gpt.backends.float_mode import FloatMode
 from pytest_gpt.backends.inductor import settings, undocumented
 from pytest_gpt.backends.runner import Runner
+from pytest_gpt.core.matched import Span
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.timing import Call
 from pytest_gpt.store.arrays import dtype_named
@@ -22,8 +23,10 @@ _MOST_GRAPHS = 16
 
 
 class _Package(Runner):
-    def __init__(self, path: Path, kind: str) -> None:
+    def __init__(self, path: Path, kind: str, checked: Mapping[str, Span]) -> None:
+        """A package that the user built does not say which shapes it takes, so it takes the `checked` ones."""
         self._settings = settings.read(path)
+        self._spans = self._settings.spans or checked
         # Without the runner's own threads and events, which a CUDA graph cannot hold.
         load = functools.partial(torch._inductor.aoti_load_package, str(path), run_single_threaded=True)
         # Code built with unsafe maths can turn on flush-to-zero as it loads. That is dropped, since PyTorch's threads
@@ -49,7 +52,7 @@ class _Package(Runner):
 
     def _checked(self, name: str, array: Array) -> Array:
         """The compiled code checks nothing, and would read past the end."""
-        if (span := self._settings.spans.get(name)) and not span.covers(array.shape, array.shape):
+        if (span := self._spans.get(name)) and not span.covers(array.shape, array.shape):
             raise ValueError(
                 f'input "{name}" has shape {array.shape}, and the engine was built for {tuple(span.min)} to '
                 f"{tuple(span.max)}. Widen shapes=."
@@ -63,8 +66,8 @@ class _Package(Runner):
 
 
 class CpuRunner(_Package):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, "cpu")
+    def __init__(self, path: Path, checked: Mapping[str, Span]) -> None:
+        super().__init__(path, "cpu", checked)
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
         return self._arrays(self._run(self._tensors(inputs)))
@@ -78,8 +81,8 @@ class CudaRunner(_Package):
 
     clock = "gpu"
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, "cuda")
+    def __init__(self, path: Path, checked: Mapping[str, Span]) -> None:
+        super().__init__(path, "cuda", checked)
         self._stream = torch.cuda.Stream()
         self._graphs: dict[tuple[object, ...], tuple[list[Any], Callable[[], list[Any]]]] = {}
         """By shapes, the least recently used first: the inputs that a graph reads, and its launch."""
