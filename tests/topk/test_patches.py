@@ -64,6 +64,14 @@ get_sign, flip = _switch()
 def cached():
     return 1
 
+@functools.cache
+def settings():
+    return Settings()
+
+@functools.cache
+def library():
+    return ctypes.CDLL(None)
+
 def same(scores, sign=1):
     return scores * sign
 
@@ -77,7 +85,8 @@ def topk(scores, k):
         sign = 1
     assert CONFIG["limit"] is UNSET
     with LOCK:
-        LOG.debug("%s", LIBRARY.abs(1))
+        LOG.debug("%s", LIBRARY.abs(1) + library().abs(1))
+    sign *= settings().mode.value
     sign *= CONFIG["sign"] * SETTINGS.sign * SETTINGS.mode.value * SETTINGS.factor() * get_sign() * cached()
     if FAST or AT_IMPORT or os.environ.get("AT_CALL") or "GUARD" not in globals():
         sign = -1
@@ -126,6 +135,7 @@ PATCHES = {
     "class attribute": lambda module, patch: patch.setattr(module.Base, "sign", -1),
     "method": lambda module, patch: patch.setattr(module.Settings, "factor", staticmethod(lambda: -1)),
     "instance": lambda module, patch: patch.setattr(module.SETTINGS, "mode", module.Mode.WRONG),
+    "cached object": lambda module, patch: patch.setattr(module.settings(), "mode", module.Mode.WRONG),
     "dict": lambda module, patch: patch.setitem(module.CONFIG, "sign", -1),
     "array": lambda module, patch: module.WEIGHTS.fill(-1),
     "closure": lambda module, patch: module.flip(),

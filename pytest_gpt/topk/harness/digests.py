@@ -7,11 +7,13 @@ import ctypes
 import dis
 import functools
 import hashlib
+import inspect
 import os
+import pickle
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,8 @@ _FRAMEWORKS |= {"cloudpickle", "pytest", "_pytest", "pytest_gpt", *sys.stdlib_mo
 _RESOURCES = {"threading", "queue", "concurrent.futures.thread", "concurrent.futures.process", "torch._ops"}
 """The modules of objects whose attributes only tell how they have been used."""
 _GLOBAL_ACCESS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_SETTINGS = (bool, str, dict, list, set, SimpleNamespace)
+CACHED = type(functools.cache(len))
 _LOOKUPS = {"getattr", "globals", "vars", "__dict__"}
 _IMPORTERS = {"import_module", "__import__", "modules"}
 
@@ -209,6 +213,25 @@ def is_telling(name: str, value: object) -> bool:
     return name != "_abc_impl"
 
 
+def kept_setting(cached: Any) -> tuple[Any, ...]:
+    """What a function under `functools.cache` keeps for a call without arguments, since a test can change that object.
+
+    Empty if it keeps nothing, or what the other process must make for itself, such as a library or a handle.
+    """
+    if not cached.cache_info().currsize:
+        return ()
+    try:
+        if inspect.signature(cached).parameters:
+            return ()
+        kept = cached()
+        pickle.dumps(kept)
+    except Exception:  # Each type refuses in its own way.
+        return ()
+    if isinstance(kept, _SETTINGS) or not is_framework(type(kept).__module__):
+        return (kept,)
+    return ()
+
+
 def _state_of(value: Any) -> list[Any]:
     """What an instance holds. One that shows nothing, such as a lock, is known by its type alone."""
     kind, attributes = type(value), getattr(value, "__dict__", {})
@@ -223,6 +246,8 @@ def _state_of(value: Any) -> list[Any]:
         return [value.get(None)]
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]
+    if kind is CACHED:
+        return [value.__wrapped__, kept_setting(value)]
     if kind.__module__ in _RESOURCES:
         return [attributes.get("__name__"), attributes.get("_flag")]
     # A compiler's or a cache's wrapper counts as the function inside it, whatever it has compiled so far.

@@ -29,7 +29,6 @@ Slot = tuple[Owner, str]
 
 KERNEL: Slot = (("", ""), "the kernel itself")
 _MODULES: Owner = ("sys", "modules")
-_CACHED = type(functools.cache(len))
 
 
 class Unsendable(Exception):
@@ -171,8 +170,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError("a loaded library belongs to its process")
         if type(value) is CodeType:  # cloudpickle drops the name of its file.
             return marshal.loads, (marshal.dumps(value),)
-        if type(value) is _CACHED:
-            return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is digests.CACHED:
+            return _cached, (value.__wrapped__, value.cache_parameters(), list(digests.kept_setting(value)))
         if type(value) is ModuleType and digests.is_stand_in(value):
             attributes = {name: held for name, held in vars(value).items() if name != "__builtins__"}
             return ModuleType, (value.__name__,), attributes
@@ -210,8 +209,18 @@ def _fill(function: FunctionType, state: tuple[dict[str, Any], list[Collection[A
             cell.cell_contents = value
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+def _cached(function: Callable[..., Any], parameters: dict[str, Any], kept: list[Any]) -> Any:
+    """The function under a new cache, which starts with the result in `kept`, if there is one."""
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        if kept:
+            return kept.pop()
+        return function(*arguments, **named)
+
+    cached = functools.update_wrapper(functools.lru_cache(**parameters)(call), function)
+    if kept:
+        cached()
+    return cached
 
 
 class _Unpickler(pickle.Unpickler):
