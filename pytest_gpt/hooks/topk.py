@@ -92,7 +92,7 @@ def case_of(request: pytest.FixtureRequest) -> TopkCase:
 
 def _shared(item: pytest.Item) -> Shared:
     """One at a time, so that one isolated process at most holds the GPU."""
-    stash, test = item.config.stash, _test_id(item)
+    stash, test = item.config.stash, answers_id(item)
     if _SHARED not in stash:
         item.config.add_cleanup(lambda: stash[_SHARED].close())
     elif stash[_SHARED].test == test:
@@ -140,7 +140,7 @@ class Cases:
                 del item.stash[_CASE]
         elif isinstance(given, _Parameter) and (report.when == "call" or not report.passed):
             cause = item.stash[_CASE].cause if _CASE in item.stash else None
-            facts = {"test": _test_id(item), "cause": cause or given.case.family, "left_out": given.left_out}
+            facts = {"test": answers_id(item), "cause": cause or given.case.family, "left_out": given.left_out}
             vars(report)[NAME] = facts | {"pinned": item.nodeid in self._pinned}
             if report.skipped and isinstance(report.longrepr, tuple):  # Point at the test, not at this file.
                 report.longrepr = str(item.path), (item.reportinfo()[1] or 0) + 1, report.longrepr[2]
@@ -164,7 +164,7 @@ class Cases:
 def _pins(item: pytest.Item) -> Pins:
     settings = options.settings(item.config)
     assert settings.pins is not None
-    return Pins.of(settings.pins, settings.root, _test_id(item), _parameter(item).suite.device)
+    return Pins.of(settings.pins, settings.root, answers_id(item), _parameter(item).suite.device)
 
 
 @contextmanager
@@ -178,7 +178,7 @@ def _reported(item: pytest.Item) -> Iterator[None]:
         raise pytest.fail.Exception(spelling.in_full(problem), pytrace=False) from None
 
 
-def _test_id(item: pytest.Item) -> str:
+def answers_id(item: pytest.Item) -> str:
     """The id of its pin, without the case."""
     whole, case = naming.pin_id(item), repr(_parameter(item))
     for with_separator in (f"[{case}]", f"{case}-", f"-{case}"):
