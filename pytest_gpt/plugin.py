@@ -26,7 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "update": "tune and pin each guard whose pin is missing or stale",
         "accept": "let --trt-update pin a weaker guard, a slower engine or references that moved",
         "update-in-ci": "allow --trt-update although the variable CI is set",
-        "strict": "fail, not skip, when a speed gate cannot decide; and fail on a pin without a test",
+        "strict": "fail a guard that has a pin for this machine if it is skipped or expected to fail",
         "explain": "say which layers lose each guard's accuracy, and which operators take its time",
         "explain-failures": "as --trt-explain, for the guards that fail",
         "dry-run": "list the routes and build nothing",
@@ -51,6 +51,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("trt_stale_on", "the changes that make a pin stale", type="args", default=_STALE_ON.split())
     parser.addini("trt_pins", "the folder of pins, from the rootdir", default="trt_pins")
     parser.addini("trt_timeout", "time limit for one route, in seconds", default="1800")
+    parser.addini("trt_undecided", "fail or skip, when a speed gate cannot decide", default="fail")
     parser.addini("trt_max_routes", "most routes in a full search", default="10000")
 
 

@@ -57,7 +57,10 @@ def run(arguments: Namespace) -> int:
         ]
     keywords += [*first_tolerance.lines(path, signature, samples), "latency=Latency(max_regression=0.05),"]
     marker = ["@pytest.mark.trt_tune(", *(f"    {line}" for line in keywords), ")"]
-    body = [f"def test_{name}():", '    """The marker is the test. For checks of your own, take trt_engine."""']
+    body = [
+        f"def test_{name}(trt_engine):",
+        '    """The marker is the test. Keep trt_engine, so that it cannot pass where the plugin is not loaded."""',
+    ]
     with files.atomic(test) as file:
         file.write("\n".join([*head, "", "", *marker, *body, ""]).encode())
     written = [str(test)]

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_gpt.core import timing
-from pytest_gpt.core.race import MOST_LOADS, WARM_UP, Loader
+from pytest_gpt.core.race import LOAD_MS, MOST_LOADS, OVERTIME_MS, USUAL_LOADS, WARM_UP, Loader
 from pytest_gpt.core.text import rounded
 from pytest_gpt.core.timing import Call
 from pytest_gpt.core.verdicts import Timing
 
-_CALLS = 32
+_CALLS, _MOST_CALLS = 32, 1024
+"""In one load. Overtime doubles them from load to load."""
+_Load = list[list[Call]]
+"""The calls of one load, by shape."""
 
 
 @dataclass(frozen=True)
@@ -54,20 +57,33 @@ def gate(
     A time is only `over` at `doubt` times its limit. Also returns the calls of each shape. Where calls are dear,
     `brief` makes no more in a load than can bound the percentile.
     """
-    share = percentile / 100
-    pooled: list[list[Call]] = [[] for _ in limits_ms]
-    for loads in range(1, MOST_LOADS + 1):
-        calls = max(1 if brief else _CALLS, timing.calls_needed(share))
-        fresh = time_alone(loader, len(limits_ms), calls, 1 if brief else WARM_UP)
-        pooled = [old + new for old, new in zip(pooled, fresh, strict=True)]
+    count = max(1 if brief else _CALLS, timing.calls_needed(percentile / 100))
+    loads: list[_Load] = []
+    while True:
+        loads.append(time_alone(loader, len(limits_ms), count, 1 if brief else WARM_UP))
+        judged = loads
+        if len(loads) > USUAL_LOADS:
+            # A busy spell would stay in a tail for good, so in overtime the quiet loads speak for themselves.
+            judged = [load for load in loads if timing.contention(_flat(load)) <= timing.CONTENDED] or loads
+        pooled = [_flat(at_one_shape) for at_one_shape in zip(*judged, strict=True)]
         results = [
-            _judge(calls, loads, shape, limit, percentile, doubt)
+            _judge(calls, len(judged), shape, limit, percentile, doubt)
             for calls, (shape, limit) in zip(pooled, limits_ms.items(), strict=True)
         ]
         worst = max(results, key=lambda r: (r.verdict.severity, r.ms / r.limit_ms))
-        if worst.verdict is not Timing.INCONCLUSIVE:
-            break
-    return worst, pooled
+        overtime_ms = sum(map(_total_ms, loads[USUAL_LOADS:]))
+        if worst.verdict is not Timing.INCONCLUSIVE or len(loads) >= MOST_LOADS or overtime_ms >= OVERTIME_MS:
+            return worst, pooled
+        if len(loads) >= USUAL_LOADS and 2 * _total_ms(loads[-1]) <= LOAD_MS:
+            count = min(2 * count, max(count, _MOST_CALLS))
+
+
+def _flat(groups: Sequence[list[Call]]) -> list[Call]:
+    return [call for calls in groups for call in calls]
+
+
+def _total_ms(load: _Load) -> float:
+    return sum(call.ms for call in _flat(load))
 
 
 def _judge(calls: list[Call], loads: int, shape: str, limit: float, percentile: float, doubt: float) -> Budget:

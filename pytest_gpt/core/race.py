@@ -15,7 +15,10 @@ from pytest_gpt.core.timing import Call
 from pytest_gpt.core.verdicts import Timing
 
 WARM_UP = 3
-MOST_LOADS = 6
+USUAL_LOADS = 6
+MOST_LOADS = 18
+OVERTIME_MS = 30_000
+"""A gate that the usual loads leave open goes on, until it has had the most loads or has timed this much more."""
 GAIN = 1.02
 """A route must be this many times as fast to count as faster. Less is within the noise of a load."""
 LONG_CALL_MS = 1.25
@@ -24,7 +27,7 @@ LONG_CALL_MS = 1.25
 _SHORT_MS = 2 * LONG_CALL_MS
 _EFFORT = (1, 1, 1, 3, 6, 12)
 """The batches of pairs in each load. Only a race that is still open pays for the later ones."""
-_LOAD_MS = 5000
+LOAD_MS = 5000
 """No load has more batches than fit in this time."""
 _BEATING_LOADS = 4
 _PLAIN_GAIN = 1.1
@@ -88,7 +91,8 @@ class ShapeTimes:
 
     def pairs_for(self, load: int) -> int:
         batch = 32 if self.call_ms < _SHORT_MS else 16
-        return batch * max(1, min(_EFFORT[load], int(_LOAD_MS / (2 * batch * self.call_ms))))
+        effort = _EFFORT[min(load, USUAL_LOADS - 1)]
+        return batch * max(1, min(effort, int(LOAD_MS / (2 * batch * self.call_ms))))
 
     def values(self, clock: str = "ms") -> list[list[float]]:
         block = min(4, max(1, int(_SHORT_MS / self.call_ms)))
@@ -166,28 +170,23 @@ class PairedTimer:
         return statistics.fmean(times.median_ms(side) for times in self._times)
 
     def gate(self, limit: float, percentile: float = 50) -> Race:
-        """Run until every shape is under the limit, or one is over it, or the loads are used up.
+        """Run until every shape is under the limit, or one is over it, or the overtime is used up.
 
         A percentile above 50 must hold too. The result is then the tail's, if only the tail does not pass.
         """
         share = percentile / 100
         # Over three loads, this puts some 20 calls of each side beyond the percentile.
         at_least = math.ceil(1.5 * timing.calls_needed(share)) if percentile > 50 else 0
-        race = tail = None
-        while self.loads < MOST_LOADS:
+        median = None
+        while True:
             self.run(at_least=at_least)
-            if race is None or race.verdict is Timing.INCONCLUSIVE:
-                race = self._judge(limit, "ms")
-            tail = self._judge_tail(limit, percentile) if at_least else race
-            if Timing.REGRESSION in (race.verdict, tail.verdict) or race.verdict == tail.verdict == Timing.PASS:
-                break
-        assert race is not None
-        assert tail is not None
-        if race.verdict is Timing.INCONCLUSIVE and self._single_threaded and self.loads == MOST_LOADS:
-            # CPU time ignores a busy machine, but also waits and other threads, so it is the last resort.
-            by_cpu = self._judge(limit, "cpu_ms")
-            race = race if by_cpu.verdict is Timing.INCONCLUSIVE else by_cpu
-        return max([race, tail], key=lambda r: r.verdict.severity) if at_least else race
+            if median is None or median.verdict is Timing.INCONCLUSIVE:
+                median = self._judge_median(limit)
+            worst = median
+            if at_least:
+                worst = max([median, self._judge_tail(limit, percentile)], key=lambda race: race.verdict.severity)
+            if worst.verdict is not Timing.INCONCLUSIVE or self._is_out_of_time():
+                return worst
 
     def beats(self, limit: float, stop_early: bool = False) -> bool:
         """Run until the total ratio is known to be under the limit, or not to be.
@@ -216,6 +215,20 @@ class PairedTimer:
             ]
             for load in zip(*(times.values(clock) for times in self._times), strict=True)
         ]
+
+    def _is_out_of_time(self) -> bool:
+        overtime = [load for times in self._times for load in times.loads[USUAL_LOADS:]]
+        overtime_ms = sum(call.ms for ours, theirs in overtime for call in (*ours, *theirs))
+        return self.loads >= MOST_LOADS or overtime_ms >= OVERTIME_MS
+
+    def _judge_median(self, limit: float) -> Race:
+        race = self._judge(limit, "ms")
+        if race.verdict is Timing.INCONCLUSIVE and self._single_threaded and self.loads >= USUAL_LOADS:
+            # CPU time ignores a busy machine, but also waits and other threads, so it is the last resort.
+            by_cpu = self._judge(limit, "cpu_ms")
+            if by_cpu.verdict is not Timing.INCONCLUSIVE:
+                return by_cpu
+        return race
 
     def _judge(self, limit: float, clock: str) -> Race:
         sides = [timing.side_of(times.values(clock), math.log(limit)) for times in self._times]

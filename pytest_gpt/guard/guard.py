@@ -11,6 +11,8 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import cast
 
+from pytest_gpt.backends import registry
+from pytest_gpt.backends.machine import has_device_of
 from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem, counted, disk_problem
 from pytest_gpt.core.record import SUPPLIED_ROUTE, Trial
@@ -75,7 +77,7 @@ class Guard:
             problem = evidence.undecided.problem() if evidence.undecided else None
         except (Problem, WorkerError, OSError) as error:
             problem = _as_problem(error)
-        if problem and self._settings.strict:
+        if problem and not self._settings.skip_undecided:
             passed = None
         if problem and not passed:
             remedies.fit_to_run(problem, evidence, keywords.get("engine") is not None)
@@ -97,7 +99,7 @@ class Guard:
     def _run(self, declared: Declaration, base: Path) -> Passed:
         settings, evidence = self._settings, self._evidence
         paths = Paths(base, settings.root, self._stack.enter_context(closing(Scratch())).path)
-        worker, own = supplied.resolve_parts(declared.by_part(), declared.backend, paths, self._runtimes)
+        worker, own = self._start_backend(declared, paths)
         worker.say = self._progress.say
         evidence.platform = worker.describe().device.platform
         pin = self._read_pin(evidence.platform.target)
@@ -118,6 +120,24 @@ class Guard:
             if evidence.pin_status:
                 evidence.note_creep(self._case.matched.latency.max_regression, bool(passed and passed.pending))
             worker.release()
+
+    def _start_backend(self, declared: Declaration, paths: Paths) -> tuple[Worker, dict[str, SuppliedEngine]]:
+        """A backend that cannot start skips the guard, unless that would leave a pin for this machine unchecked."""
+        targets = self._store.targets(self._test) if self._store else []
+        try:
+            worker, own = supplied.resolve_parts(declared.by_part(), declared.backend, paths, self._runtimes)
+            if self._runtimes.wanted(declared.backend) == "auto" and not own:
+                # `auto` falls back to the CPU in silence, also where the GPU is there and its runtime is broken.
+                preferred = registry.AUTO[0]
+                if any(target.startswith(f"{preferred}-") and has_device_of(target) for target in targets):
+                    self._runtimes.choose(preferred)
+            return worker, own
+        except Problem as problem:
+            if problem.verdict is not Verdict.SKIPPED:
+                raise
+            if here := [target for target in targets if has_device_of(target)]:
+                raise remedies.backend_is_missing(problem, here) from None
+            raise
 
     def _read_pin(self, target: str) -> Pin | None:
         if self._store is None or self._settings.mode is modes.DRY_RUN:

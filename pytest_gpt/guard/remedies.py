@@ -44,6 +44,15 @@ def no_pin(test: str, matched: MatchedSet, store: PinStore) -> Problem:
     )
 
 
+def backend_is_missing(skip: Problem, targets: list[str]) -> Problem:
+    return Problem(
+        skip.headline,
+        "Install or repair it. If this job is not meant to check the guard, deselect the test.",
+        verdict=Verdict.UNAVAILABLE,
+        details=[("pinned", f"on {listing(targets)}, and this machine has that device")],
+    )
+
+
 def pinned_engine_fails(status: PinStatus, today: MatchedSet, fault: WorkerError) -> Problem:
     return Problem(
         f"the pinned engine does not run: {fault}",

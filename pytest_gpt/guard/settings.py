@@ -30,7 +30,8 @@ class Settings:
     journals: Path | None = None
     accept: tuple[Verdict, ...] = ()
     """What an update may pin all the same."""
-    strict: bool = False
+    skip_undecided: bool = False
+    """Whether a gate that cannot decide skips the test. If not, it fails it."""
     explain: tuple[Outcome, ...] = ()
     """The guards that end so are explained."""
     backend: str = "auto"

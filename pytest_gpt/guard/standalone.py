@@ -23,8 +23,8 @@ NAME = "tune"
 def run(
     keywords: Mapping[str, object], budget: float | None, timeout: float, progress: Progress
 ) -> Iterator[GuardResult]:
-    """Its files last for the block. With no skip to fall back on, a gate that cannot decide fails."""
-    settings = Settings(modes.TUNE, Path.cwd(), strict=True, budget=budget, timeout=timeout)
+    """Its files last for the block."""
+    settings = Settings(modes.TUNE, Path.cwd(), budget=budget, timeout=timeout)
     with ExitStack() as stack:
         with closing(Runtimes(settings)) as runtimes:
 

@@ -19,6 +19,7 @@ from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.hooks import marker, naming
 from pytest_gpt.hooks.fixtures import PASSED
+from pytest_gpt.hooks.pin_watch import PinWatch, forbidden_skip, why_skipped
 from pytest_gpt.hooks.progress import PastCapture
 from pytest_gpt.report.progress import ProgressLines
 from pytest_gpt.report.result import Found
@@ -26,9 +27,8 @@ from pytest_gpt.report.run import full_message
 
 
 class GuardedTest:
-    def __init__(self, item: pytest.Item, settings: Settings, runtimes: Runtimes, pins: list[str]) -> None:
-        """`pins` are the test's, on every target."""
-        self._pins = pins
+    def __init__(self, item: pytest.Item, settings: Settings, runtimes: Runtimes, watch: PinWatch) -> None:
+        self._watch = watch
         self._item = item
         self._settings = settings
         self._runtimes = runtimes
@@ -57,7 +57,9 @@ class GuardedTest:
         if self.in_body:
             self._subtest_failed |= report.failed
             return
-        if result and not result.passed:
+        if self._is_forbidden_excuse(report):
+            self._fail_instead(report)
+        elif result and not result.passed:
             if self._record.verdict in NOTHING_CHECKED and report.skipped:
                 self._skip(report)
         elif not report.passed or self._subtest_failed:
@@ -82,7 +84,7 @@ class GuardedTest:
 
     def _run(self) -> GuardResult:
         item = self._item
-        if problem := marker.fault(item, self._pins):
+        if problem := marker.fault(item, self._watch.pins_of(item)):
             return GuardResult(replace(self._record, verdict=problem.verdict), problem, None)
         keywords = marker.keywords(item)
         fixtures: dict[str, Any] = getattr(item, "funcargs", {})
@@ -93,10 +95,24 @@ class GuardedTest:
         progress = ProgressLines(item.name, PastCapture(item.config))
         return Guard(self._record.test, self._settings, self._runtimes, progress, stack).run(keywords, item.path.parent)
 
+    def _is_forbidden_excuse(self, report: pytest.TestReport) -> bool:
+        if not (self._item.config.option.trt_strict and (report.skipped or hasattr(report, "wasxfail"))):
+            return False
+        platform = self._record.platform
+        return self._watch.has_pin_for_this_machine(self._item, platform.target if platform else None)
+
+    def _fail_instead(self, report: pytest.TestReport) -> None:
+        """A guard that failed under xfail keeps its own verdict."""
+        if self._record.outcome is not Outcome.FAILED:
+            message = printable(forbidden_skip(self._record.test, why_skipped(report)))
+            self._record = replace(self._record, verdict=Verdict.SKIPPED, message=message)
+        report.outcome, report.longrepr = "failed", full_message(self._record)
+        vars(report).pop("wasxfail", None)
+
     def _note_body(self, report: pytest.TestReport) -> None:
         """The test ended otherwise than by its guard's verdict."""
         skipped = report.skipped and not self._subtest_failed
-        why = report.longrepr[2].removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else "it is an xfail"
+        why = why_skipped(report)
         if self._result is None:
             verdict = Verdict.SKIPPED if skipped else Verdict.ERROR
             message = f"{why if skipped else 'the test failed before its guard ended'}; nothing was checked"

@@ -81,7 +81,7 @@ def settings(config: pytest.Config) -> Settings:
         pins=path_of(config, "trt_pins") or Path(os.path.abspath(config.rootpath / config.getini("trt_pins"))),
         store=given.trt_store or config.getini("trt_store") or None,
         accept=ACCEPTABLE if given.trt_accept else accepted_kinds(config),
-        strict=given.trt_strict,
+        skip_undecided=skips_undecided(config),
         explain=tuple(Outcome) if given.trt_explain else (Outcome.FAILED,) if given.trt_explain_failures else (),
         backend=given.trt_backend,
         require=tuple(given.trt_require),
@@ -95,6 +95,13 @@ def settings(config: pytest.Config) -> Settings:
         imported=config.stash.get(IMPORT, None),
         pinned_python=str(path_of(config, "trt_pinned_python")) if python and os.path.dirname(python) else python,
     )
+
+
+def skips_undecided(config: pytest.Config) -> bool:
+    choice = config.getini("trt_undecided").strip().lower()
+    if choice not in ("fail", "skip"):
+        raise pytest.UsageError(f"trt_undecided: {choice!r} is neither fail nor skip.")
+    return choice == "skip" and not config.option.trt_strict
 
 
 def _mode(config: pytest.Config) -> modes.Mode:

@@ -12,12 +12,25 @@ from typing import Any
 
 import pytest
 
-from pytest_gpt.core.matched import cpu_architecture
+from pytest_gpt.backends.machine import has_device_of
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Orphan
 from pytest_gpt.hooks.naming import pin_id
 from pytest_gpt.store import files, orphans, pin
 from pytest_gpt.store.names import composed, stem
+
+
+def why_skipped(report: pytest.TestReport | pytest.CollectReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped: ")
+    return "it is an xfail"
+
+
+def forbidden_skip(test: str, why: str) -> str:
+    return (
+        f"skipped: {test} has a pin for this machine, so --trt-strict lets nothing excuse it: {why}\n\n"
+        "Let it run and pass. If this job is not meant to check it, deselect it."
+    )
 
 
 class PinWatch:
@@ -39,6 +52,19 @@ class PinWatch:
                     self._tests.add(composed(pin_id(node)))
                 elif isinstance(node, pytest.Class):
                     self._holders.setdefault(composed(pin_id(node)), False)
+        if not outcome.excinfo and outcome.get_result().skipped and self._config.option.trt_strict:
+            self._forbid_skip(collector, outcome.get_result())
+
+    def _forbid_skip(self, collector: pytest.Collector, report: pytest.CollectReport) -> None:
+        """Make a failure of a file or a folder that skips itself, if it has a pin for this machine."""
+        holder = composed(pin_id(collector))
+        for path in itertools.chain(*self._pins_by_stem.values()):
+            with suppress(Problem):  # `verify` reports a pin that cannot be read.
+                stored = pin.load(path, path.name)
+                is_inside = holder == "." or composed(stored.test).startswith((f"{holder}::", f"{holder}/"))
+                if is_inside and has_device_of(stored.target):
+                    report.outcome, report.longrepr = "failed", forbidden_skip(stored.test, why_skipped(report))
+                    return
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._tests.update(composed(pin_id(item)) for item in session.items)  # A plugin may have renamed them.
@@ -55,6 +81,11 @@ class PinWatch:
     def pins_of(self, item: pytest.Item) -> list[str]:
         paths = self._pins_by_stem.get(stem(pin_id(item)), []) if self._pins_by_stem else []
         return [files.shown(path, self._config.rootpath) for path in paths]
+
+    def has_pin_for_this_machine(self, item: pytest.Item, target: str | None) -> bool:
+        """`target` is the one that its guard ran on, if it came so far."""
+        pinned = [path.name.split(".")[1] for path in self._pins_by_stem.get(stem(pin_id(item)), [])]
+        return target in pinned or any(map(has_device_of, pinned))
 
     def is_uncollected(self, test: str) -> bool:
         """Whether this run has seen that the test is not where it was."""
@@ -83,7 +114,7 @@ class PinWatch:
                     if self._is_asked_for(stored.test) and self.is_uncollected(stored.test):
                         why = orphans.why_gone(stored.test, root)
                         # A case for another machine's GPU may well be collected only there.
-                        is_ours = stored.target in targets or stored.target.endswith(cpu_architecture())
+                        is_ours = stored.target in targets or has_device_of(stored.target)
                         if why or is_ours:
                             found.append(
                                 Orphan(stored.test, files.shown(path, root), why or f"{stored.test} is not collected")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pytest_gpt.report.run import Run
 
 _COLOURS = {Outcome.FAILED: "red", Outcome.SKIPPED: "yellow", Outcome.PASSED: "green"}
-_ORPHAN_ADVICE = "Move such a pin with pytest-gpt rename OLD NEW, or delete it. --trt-strict fails on one."
+_ORPHAN_ADVICE = "Move such a pin with pytest-gpt rename OLD NEW, or delete it. Until then this run fails."
 _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
 
 
@@ -59,7 +59,7 @@ class Reports:
         """A wrapper, to come before pytest-benchmark's."""
         if not self._is_worker and not self._config.option.collectonly and session.exitstatus not in _CUT_SHORT:
             self._orphans = self._watch.orphans({r.platform.target for r in self._records() if r.platform})
-            if self._orphans and self._config.option.trt_strict:
+            if self._orphans:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
         about_guards = bool(self._guards or self._orphans) or self._has_mode
         if not self._is_worker and (about_guards or self._outputs.files):
@@ -93,9 +93,8 @@ class Reports:
             terminalreporter.line(
                 "pytest-gpt: no test with the trt_tune marker ran, so no engine was checked", yellow=True
             )
-        colour = {"red" if given.trt_strict else "yellow": True}
         for line in [*map(str, self._orphans), *([_ORPHAN_ADVICE] if self._orphans else [])]:
-            terminalreporter.line(one_line(f"pytest-gpt: {line}"), **colour)
+            terminalreporter.line(one_line(f"pytest-gpt: {line}"), red=True)
         for complaint in self._complaints:
             terminalreporter.line(complaint, red=True)
 

@@ -50,7 +50,7 @@ class Session:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        if not item.get_closest_marker(marker.NAME) and not self._watch.pins_of(item):
+        if not self._is_guarded(item):
             return (yield)
         self._started().launch(marker.keywords(item).get("backend"))
         test = self._running[item] = self._guarded(item)
@@ -69,7 +69,7 @@ class Session:
                 test.report_teardown(report)
         elif item in self._running:
             self._running[item].report(report)
-        elif not report.passed and item.get_closest_marker(marker.NAME):
+        elif not report.passed and self._is_guarded(item):
             self._guarded(item).report(report)
         return report
 
@@ -77,11 +77,14 @@ class Session:
         if self._runtimes:
             self._runtimes.close()
 
+    def _is_guarded(self, item: pytest.Item) -> bool:
+        return bool(item.get_closest_marker(marker.NAME) or self._watch.pins_of(item))
+
     def _guarded(self, item: pytest.Item) -> GuardedTest:
         from pytest_gpt.hooks.guarded import GuardedTest
 
         runtimes = self._started()
-        return GuardedTest(item, self._settings, runtimes, self._watch.pins_of(item))
+        return GuardedTest(item, self._settings, runtimes, self._watch)
 
     def _started(self) -> Runtimes:
         from pytest_gpt.guard.runtimes import Runtimes

@@ -52,10 +52,11 @@ def properties(record: Record) -> dict[str, str]:
 
 def document(run: Run) -> str:
     suites = [_suite(record, run.seconds.get(record.test, 0.0)) for record in run.records]
-    if caveats := [*([] if run.records else [NOTHING_RAN]), *run.caveats, *map(str, run.orphans)]:
-        suites.append(
-            _element(TestSuite("pytest-gpt", [_case("pytest-gpt", "run", Status.NOT_CHECKED, " ".join(caveats))]), 0)
-        )
+    cases = [_case("pytest-gpt", orphan.pin, Status.FAILED, str(orphan)) for orphan in run.orphans]
+    if caveats := [*([] if run.records else [NOTHING_RAN]), *run.caveats]:
+        cases.append(_case("pytest-gpt", "run", Status.NOT_CHECKED, " ".join(caveats)))
+    if cases:
+        suites.append(_element(TestSuite("pytest-gpt", cases), 0))
     totals = {name: str(sum(int(suite.attrib[name]) for suite in suites)) for name in ("tests", "failures", "errors")}
     root = ElementTree.Element("testsuites", {"name": "pytest-gpt", **totals})
     root.extend(suites)

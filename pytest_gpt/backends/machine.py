@@ -1,0 +1,33 @@
+"""Whether a pin is for this machine, told without its runtime, which may be the very thing that is broken."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_gpt.backends import cpu
+from pytest_gpt.core.matched import cpu_architecture
+from pytest_gpt.store.files import slug
+
+
+def has_device_of(target: str) -> bool:
+    """A target ends with a CPU's architecture, and perhaps its instruction set; or with the name of a GPU."""
+    architecture = cpu_architecture()
+    if target.endswith((f"-{architecture}", f"-{architecture}-{cpu.instruction_set()}")):
+        return True
+    whole_gpu = target.partition("-mig-")[0]
+    return any(whole_gpu.endswith(f"-{slug(name)}") for name in _gpu_names())
+
+
+def _gpu_names() -> list[str]:
+    """From the driver's tool, and from its kernel module, which still answers after a half-done upgrade."""
+    names = []
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        names += subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.splitlines()
+    with suppress(OSError):
+        for path in Path("/proc/driver/nvidia/gpus").glob("*/information"):
+            names += re.findall(r"^Model:\s*(.+)$", path.read_text(), re.MULTILINE)
+    return names
