@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except Problem as problem:
         output.failure(problem, getattr(arguments, "json", False))
-        return 1 if problem.verdict in (Verdict.UNAVAILABLE, Verdict.ERROR) else 2
+        return 1 if problem.verdict in (Verdict.UNAVAILABLE, Verdict.ERROR, Verdict.STALE) else 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import shlex
 from argparse import Namespace
 
 from pytest_gpt.cli import output
-from pytest_gpt.cli.models import ModelFiles
 from pytest_gpt.cli.project import Project
+from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import route_label
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.hooks import freshness
 from pytest_gpt.store import export
 
 
@@ -15,18 +18,27 @@ def run(arguments: Namespace) -> int:
     export.require_unused(arguments.folder)
     project = Project.of(arguments)
     pin = project.choose(arguments.pin, arguments.target)
-    sums = export.write(arguments.folder, pin, project.store.engine(pin))
-    platform, warnings = pin.matched.platform, list(ModelFiles(project.store.root).changed(pin))
-    if pin.matched.supplied:
-        warnings.append(
-            "these are the pinned bytes; pytest checks today's engine=, which may differ until --trt-update"
-        )
+    engine, store = project.store.engine(pin), project.store
+    warnings = []
+    if arguments.allow_stale:
+        warnings.append("the pin was not compared with its guard, so this engine may be of an earlier model")
+    else:
+        options = [*project.options, f"--rootdir={store.root}", f"--trt-pins={store.folder}"]
+        options += [f"--trt-store={arguments.trt_store}"] if arguments.trt_store else []
+        if objection := freshness.objection(pin, store.root, options):
+            raise Problem(
+                f"nothing was exported, since the pin of {pin.test} {objection}",
+                f"Pin what you mean to ship:  {shlex.join(['pytest', pin.test, '--trt-update'])}",
+                "To ship the pinned bytes all the same, add --allow-stale.",
+                verdict=Verdict.STALE,
+            )
+    sums = export.write(arguments.folder, pin, engine)
+    platform = pin.matched.platform
     lines = [
         f"Exported {pin.test} to {arguments.folder}: {', '.join(sums)}, SHA256SUMS.",
         f"It was checked with {platform.runtime} on {platform.device}, from the route {route_label(pin.route)}",
         f"Open it with pytest_gpt.load({str(arguments.folder)!r}), which applies the route's settings.",
         *(f"Warning: {text}." for text in warnings),
-        "No test was run. To see that the pin is fresh, run:  pytest",
     ]
     document = {"folder": str(arguments.folder), "files": sums, "pin": pin, "warnings": warnings}
     return output.result(arguments, document, lines)

@@ -94,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", "copy a pin's engine and matched set to a new folder, for deployment")
     export.add_argument("pin", metavar="FILE_OR_TEST")
     export.add_argument("folder", type=Path)
+    export.add_argument("--allow-stale", action="store_true", help="do not compare the pin with today's guard")
     for sub in (show, log, export):
         sub.add_argument("--target", help="for a test with pins on several targets")
 

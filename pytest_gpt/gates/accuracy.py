@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.findings import AccuracySummary
 from pytest_gpt.core.flat_columns import FlatColumns
+from pytest_gpt.core.problem import listing
 from pytest_gpt.core.record import Figures, GateResult, SampleLoss
 from pytest_gpt.core.score_checks import too_few_rows
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
@@ -43,6 +44,11 @@ class AccuracyGate:
         if summary.passed and summary.worst and (share := summary.worst.share) > SAFE_SHARE:
             warnings.append(
                 f"this engine takes {share:.0%} of its tolerance, so other inputs or another device may miss it"
+            )
+        if judge.unread:
+            warnings.append(
+                f"no rule reads {listing(judge.unread)}, which need only resemble the references; "
+                "if that is too little, add a tolerance"
             )
         result = result_of(summary)
         if self.needs_room and summary.passed and summary.projected > 1:

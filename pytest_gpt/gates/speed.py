@@ -9,15 +9,20 @@ from functools import partial
 from pytest_gpt.core import budget
 from pytest_gpt.core.advice import Step, Term
 from pytest_gpt.core.problem import counted, listing
+from pytest_gpt.core.race import PairedTimer, Race
 from pytest_gpt.core.record import Figures, GateResult
 from pytest_gpt.core.specs import LatencySpec
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Timing, Verdict
 from pytest_gpt.gates.budget import FIND_FASTER, QUIETER
 from pytest_gpt.gates.gate import Candidate, Incumbent
+from pytest_gpt.measure import call_tally
 from pytest_gpt.measure.bench import Bench
+from pytest_gpt.measure.driver import WAKING_MS
+from pytest_gpt.measure.loop import WHOLE_RUN
 from pytest_gpt.measure.timed_calls import TimedCalls
 from pytest_gpt.measure.traffic import Replay
 from pytest_gpt.measure.worker.client import WorkerError
+from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import Pin
 
@@ -71,18 +76,7 @@ class SpeedGate:
         timer = timing.paired_timer(engine, incumbent.engine, incumbent.old_runtime)
         race = timer.gate(1 + self.latency.max_regression, self.latency.percentile)
         figures = Figures(race=race, creep=incumbent.pin.creep.after(timer.by_shape(), incumbent.pin.speedup))
-        message = f"the time over the pinned engine's is {race}"
-        details = (
-            ("race", f"{race.pairs} pairs in {race.loads} loads at shape {race.shape}, by {race.clock} time"),
-            ("latency", f"{timer.latency_ms(0):.3g} ms, the pinned engine {timer.latency_ms(1):.3g} ms, unpaired"),
-        )
-        if race.verdict is Timing.PASS:
-            return _result(Status.PASSED, message, figures)
-        if race.verdict is Timing.REGRESSION:
-            message += f", in {race.pairs} pairs"
-            return _result(Status.FAILED, message, figures, Verdict.SLOWER, details, (FIND_FASTER,))
-        message = f"the race is undecided after {race.pairs} pairs by {race.clock} time: the ratio is {race}"
-        return _result(Status.UNDECIDED, message, figures, Verdict.INCONCLUSIVE, details, (QUIETER,))
+        return _raced(timer, race, f"the time over the pinned engine's is {race}", figures, FIND_FASTER)
 
     def _against_record(self, bench: Bench, engine: Engine, pin: Pin, raced: bool = False) -> GateResult:
         before, today = pin.matched.platform, bench.platform
@@ -112,6 +106,47 @@ class SpeedGate:
             return _result(Status.UNDECIDED, message, verdict=Verdict.INCONCLUSIVE, advice=advice)
         creep = None if raced else pin.creep.after({timed.shape: timed.ms / recorded}, pin.speedup)
         return _result(Status.FAILED, message, Figures(creep=creep), Verdict.SLOWER, advice=advice)
+
+
+@dataclass(frozen=True)
+class EditedRunGate:
+    """Today's calls on the candidate, against the pinned run's calls on the pinned engine."""
+
+    references: Archive
+    margin: float
+
+    def check(self, bench: Bench, candidate: Candidate, incumbent: Incumbent | None) -> Iterator[GateResult]:
+        timing = bench.timing("")
+        today = timing.timed(candidate.engine)[WHOLE_RUN]
+        before = call_tally.pinned_run(self.references, today)
+        if incumbent is None or not before:
+            return
+        if fault := _cannot_run(timing, incumbent, {WHOLE_RUN: before}):
+            message = f"the run makes other calls, and the pinned ones cannot be raced: {fault}"
+            yield _result(Status.UNDECIDED, message, verdict=Verdict.INCONCLUSIVE)
+            return
+        # A run's time is known only to within the way to the worker, for each call. More calls are granted that much.
+        more_calls = max(0.0, sum(step.weight for step in today) - sum(step.weight for step in before))
+        allowance = more_calls * WAKING_MS / incumbent.pin.latency_ms[WHOLE_RUN]
+        timer = timing.race_of_runs(candidate.engine, incumbent.engine, before, incumbent.old_runtime)
+        race = timer.gate(self.margin + allowance)
+        message = f"the run makes other calls, and its time over the pinned run's is {race}"
+        advice = Step("Look at the edit to run=: has it lost a cache or a batch?")
+        yield _raced(timer, race, message, Figures(races={"the edited run": race}), advice)
+
+
+def _raced(timer: PairedTimer, race: Race, message: str, figures: Figures, if_slower: Step) -> GateResult:
+    details = (
+        ("race", f"{race.pairs} pairs in {race.loads} loads at shape {race.shape}, by {race.clock} time"),
+        ("latency", f"{timer.latency_ms(0):.3g} ms, the pinned engine {timer.latency_ms(1):.3g} ms, unpaired"),
+    )
+    if race.verdict is Timing.PASS:
+        return _result(Status.PASSED, message, figures)
+    if race.verdict is Timing.REGRESSION:
+        message += f", in {race.pairs} pairs"
+        return _result(Status.FAILED, message, figures, Verdict.SLOWER, details, (if_slower,))
+    message = f"the race is undecided after {race.pairs} pairs by {race.clock} time: the ratio is {race}"
+    return _result(Status.UNDECIDED, message, figures, Verdict.INCONCLUSIVE, details, (QUIETER,))
 
 
 def _no_race(why: str) -> GateResult:

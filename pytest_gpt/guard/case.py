@@ -38,6 +38,7 @@ from pytest_gpt.search.auto import AutoSearch
 from pytest_gpt.search.choice import strategy_for
 from pytest_gpt.search.strategy import Strategy
 from pytest_gpt.store import files
+from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import Outline, Pin
 
 
@@ -59,6 +60,11 @@ class Case:
     def supplied(self) -> SuppliedEngine | None:
         """The user's own engine, if there is nothing left for us to build."""
         return SuppliedEngine.joined(self.own_engines) if self.matched.supplied else None
+
+    def has_other_engines_than(self, pinned: Engine) -> bool:
+        """Whether an `engine=` gives other bytes than its part of the pinned engine."""
+        by_part = {part: engine.identity for part, engine in pinned.split().items()}
+        return any(own.engine.identity != by_part.get(part) for part, own in self.own_engines.items())
 
     def strategy(self, before_retraining: LayerLosses | None = None) -> Strategy:
         """A new one, which has measured nothing."""

@@ -49,6 +49,8 @@ class Evidence(Remarks):
     accepted: list[str] = field(default_factory=list)
     drift: Drift | None = None
     """Set if this run adds to the pin's, or ends it."""
+    engine_calls: str = ""
+    """A digest of the calls that `run` made of the candidate."""
     planned: list[str] = field(default_factory=list)
 
     def add(self, result: GateResult) -> None:

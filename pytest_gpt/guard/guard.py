@@ -24,7 +24,7 @@ from pytest_gpt.gates.budget import BudgetGate
 from pytest_gpt.gates.determinism import DeterminismGate, SteadinessGate
 from pytest_gpt.gates.gate import Candidate, Gate, Incumbent
 from pytest_gpt.gates.resources import ResourceGate
-from pytest_gpt.gates.speed import SpeedGate
+from pytest_gpt.gates.speed import EditedRunGate, SpeedGate
 from pytest_gpt.gates.throughput import ThroughputGate
 from pytest_gpt.guard import case as cases
 from pytest_gpt.guard import exchange, modes, modules, references, remedies, supplied
@@ -50,7 +50,7 @@ from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.names import stem
 from pytest_gpt.store.pin import Pin
-from pytest_gpt.store.pins import PinStore
+from pytest_gpt.store.pins import PinStore, same_subject
 from pytest_gpt.store.scratch import Scratch
 
 
@@ -198,9 +198,7 @@ class Guard:
                     f"the pin is stale, and fails plain pytest until {Term.UPDATE}: {status.staleness}"
                 )
             if origin is Origin.PINNED and status.engine and not self._settings.imported:
-                pinned = status.engine.split()
-                same = all(own.engine.identity == pinned[part].identity for part, own in case.own_engines.items())
-                return origin if same else Origin.SUPPLIED
+                return Origin.SUPPLIED if case.has_other_engines_than(status.engine) else origin
         return Origin.SUPPLIED if case.supplied or self._settings.imported else origin
 
     def _stale(self, status: PinStatus) -> Problem:
@@ -215,10 +213,16 @@ class Guard:
     def _check(self, origin: Origin) -> Passed:
         if origin is Origin.PINNED:
             try:
-                return self._check_pinned()
+                passed = self._check_pinned()
             except Problem as problem:
                 if not (problem.verdict is Verdict.INACCURATE and (stale := self._pin_if_the_loop_changed())):
                     raise
+            else:
+                same_calls = passed.pin.engine_calls in ("", self._evidence.engine_calls)
+                if same_calls or not (stale := self._pin_if_the_loop_changed()):
+                    return passed
+            return self._check(self._origin(stale))
+        if self._settings.mode is modes.CHECK and (stale := self._pin_if_the_loop_changed()):
             return self._check(self._origin(stale))
         evidence, case, status = self._evidence, self._case, self._evidence.pin_status
         candidate, candidates = self._build_and_check(origin)
@@ -229,7 +233,7 @@ class Guard:
             own = Trial(candidate.route, Verdict.OK, figures.loss, figures.latency_ms, speedup, notes)
             evidence.trials = list({trial.route: trial for trial in (*evidence.trials, default, own) if trial}.values())
         old, stored = status.pin if status else None, candidates.references.archives[-1]
-        pin = make_pin(self._test, case, candidate, evidence, stored)
+        pin = replace(make_pin(self._test, case, candidate, evidence, stored), engine_calls=evidence.engine_calls)
         pending = PendingPin(self._store, stored.path, old) if self._store and self._settings.mode.pins else None
         return Passed(pin, candidate.engine, case.workload, self._bench.worker, pending)
 
@@ -337,6 +341,8 @@ class Guard:
         latencies = [*matched.latencies, matched.latency]  # The more specific failure is the more telling.
         gates += [ResourceGate(matched.footprint), *(BudgetGate(one, for_a_pin) for one in latencies)]
         gates += map(SpeedGate, latencies)
+        if candidate.origin is not Origin.PINNED:
+            gates += self._edited_run()
         gates += [ThroughputGate(matched.throughput, for_a_pin)] if matched.throughput else []
         incumbent = self._incumbent(candidate)
         try:
@@ -346,6 +352,19 @@ class Guard:
         except Problem as problem:
             remedies.name_the_engine(problem, self._evidence)
             raise
+        self._evidence.engine_calls = self._case.workload.confirm_calls()
+
+    def _edited_run(self) -> list[Gate]:
+        """A race of the same calls cannot see a `run` that makes dearer ones, so today's race the pinned ones."""
+        loop, status = self._case.workload, self._evidence.pin_status
+        if not (isinstance(loop, Loop) and status and status.references):
+            return []
+        if not modules.other_calls(loop, status.pin, status.references):
+            return []
+        margin = 1 + self._case.matched.latency.max_regression
+        if not same_subject(status.pin.matched, self._case.matched):
+            margin *= 2  # A retrained model or new samples lead to other calls by themselves.
+        return [EditedRunGate(status.references, margin)]
 
     def _incumbent(self, candidate: Candidate) -> Incumbent | None:
         status = self._evidence.pin_status

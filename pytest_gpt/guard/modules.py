@@ -13,6 +13,7 @@ from pytest_gpt.core.identity import digest
 from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.samples import Sample
+from pytest_gpt.measure import call_tally
 from pytest_gpt.measure.loop import Loop
 from pytest_gpt.measure.one_call import OneCall
 from pytest_gpt.measure.workload import Workload
@@ -38,9 +39,11 @@ def own_outputs(workload: OneCall) -> Iterator[tuple[str, Arrays]]:
 
 
 def moved(workload: Workload, pin: Pin, pinned: Archive, rules_changed: bool) -> str | None:
-    """The name of what gives other outputs than it did: beyond the tolerance, or beyond rounding."""
+    """In words, what gives other outputs than it did, beyond the tolerance or beyond rounding; or makes other calls."""
     if isinstance(workload, Loop):
-        return workload.driver.name if _loop_moved(workload, pinned, rules_changed) else None
+        if _loop_moved(workload, pinned, rules_changed):
+            return f"{workload.driver.name} gives other outputs"
+        return other_calls(workload, pin, pinned)
     for name, model in workload.parts[""].variants.items():
         if model.eager is None:
             continue
@@ -57,11 +60,27 @@ def moved(workload: Workload, pin: Pin, pinned: Archive, rules_changed: bool) ->
             if key == sample.key:
                 today = {**today, **{output: before[output] for output in supplied}}
             if pin.format > 1 and not agree(today, before):
-                return model.fingerprint.name
+                return f"{model.fingerprint.name} gives other outputs"
             if not rules_changed and before.keys() == set(workload.outputs):
                 summary.add(sample.label, accuracy.judge(workload.rules, today, before, inputs), sample.part)
         if summary.seen and not summary.passed:
-            return model.fingerprint.name
+            return f"{model.fingerprint.name} gives other outputs"
+    return None
+
+
+def other_calls(loop: Loop, pin: Pin, pinned: Archive) -> str | None:
+    """In words, how `run` calls the source models otherwise than it did, on the samples where that is known."""
+    for _, sample in loop.each_sample():
+        today, before = loop.source_tally(sample), call_tally.pinned_tally(pinned, sample.key)
+        if today is None or sample.key not in pinned.entries or today == before:
+            continue
+        if before:
+            was = "of other shapes" if today.count == before.count else f"not {before.count:,}"
+        elif today.count > pin.most_calls:  # A pin without tallies knows only its longest run.
+            was = f"not {pin.most_calls:,} at most"
+        else:
+            continue
+        return f"{loop.driver.name} makes other calls: {today.count:,} for {sample.label}, {was}"
     return None
 
 

@@ -62,9 +62,9 @@ class PinStatus:
             changes["model"] = f"model ({other})"
             stale_on.add("model")
         elif (
-            pinned and "model" not in changes and (name := modules.moved(workload, pin, pinned, "tolerance" in changes))
+            pinned and "model" not in changes and (how := modules.moved(workload, pin, pinned, "tolerance" in changes))
         ):
-            changes["model"] = f"model ({name} gives other outputs)"
+            changes["model"] = f"model ({how})"
         gone = references.gone_from(pinned, workload) if pinned else {}
         stale = [part for part in changes if part in stale_on]
         return cls(pin, engine, pinned, damage, changes, stale, matched.weakenings(before, today, gone))

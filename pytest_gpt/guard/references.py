@@ -24,8 +24,9 @@ from pytest_gpt.gates.accuracy import result_of
 from pytest_gpt.guard import modules, scores
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.source_models import BRING_REFERENCES, RunSource
+from pytest_gpt.measure import call_tally
 from pytest_gpt.measure.judge import Judge
-from pytest_gpt.measure.loop import Loop
+from pytest_gpt.measure.loop import WHOLE_RUN, Loop
 from pytest_gpt.measure.one_call import OneCall
 from pytest_gpt.measure.references import References
 from pytest_gpt.measure.workload import Workload
@@ -51,7 +52,8 @@ def take(case: Case) -> Path:
         else:
             assert isinstance(workload, Loop)
             results = workload.source_pass.results
-            entries = ((key, results[key]) for key in results.entries)
+            calls = call_tally.entries(workload.source_pass.tallies, workload.traffic().by_shape[WHOLE_RUN])
+            entries = itertools.chain(((key, results[key]) for key in results.entries), calls)
         write_archive(path, itertools.chain(entries, scores.truths(workload)))
     return files.name_by_content(path, path.parent)
 
@@ -148,7 +150,7 @@ def drift(workload: Workload, status: PinStatus, today: Callable[[], Archive]) -
             return replace(result, status=Status.FAILED, message=message, verdict=Verdict.MOVED, advice=())
     if summary.passed:
         # A loss of 0 does not say that they are the same: `cos` ignores scale.
-        shared = today().entries.keys() & pinned.entries.keys()
+        shared = [sample.key for _, sample in workload.each_sample() if sample.key in pinned.entries]
         same = all(arrays_digest(today()[key]) == arrays_digest(pinned[key]) for key in shared)
         moved = "did not move" if same else f"moved within the tolerance: {summary.worst}"
         return replace(result, message=f"the references {moved}")

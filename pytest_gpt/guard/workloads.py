@@ -134,8 +134,10 @@ class WorkloadReader:
             holdout=holdout,
             driver=driver,
             take_source_pass=loop.take_pass,
+            repeat_with_sources=loop.repeat,
             witnessed_calls={part: list(forms) for part, forms in loop.forms.items()},
             witnessed=witnessed.results,
+            witnessed_tallies=witnessed.tallies,
             **self._judging(list(next(iter(witnessed.results.values())))),
         )
         return Read(workload, spans, list(witnessed.results), witnessed.selected)

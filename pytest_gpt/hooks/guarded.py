@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 import pytest
 
@@ -86,10 +85,7 @@ class GuardedTest:
         item = self._item
         if problem := marker.fault(item, self._watch.pins_of(item)):
             return GuardResult(replace(self._record, verdict=problem.verdict), problem, None)
-        keywords = marker.keywords(item)
-        fixtures: dict[str, Any] = getattr(item, "funcargs", {})
-        for name in marker.fixtures_needed(keywords):
-            keywords[name.removeprefix("trt_")] = fixtures.get(name)
+        keywords = marker.with_fixtures(item)
         stack = ExitStack()
         item.addfinalizer(stack.close)
         progress = ProgressLines(item.name, PastCapture(item.config))

@@ -22,6 +22,13 @@ def keywords(node: pytest.Item | pytest.Collector, nearer: Iterable[pytest.Mark]
     return {keyword: value for mark in marks for keyword, value in mark.kwargs.items()}
 
 
+def with_fixtures(item: pytest.Item) -> dict[str, object]:
+    """The keywords of a test that has been set up, with the fixtures' values for those that it leaves out."""
+    given = keywords(item)
+    fixtures: Mapping[str, object] = getattr(item, "funcargs", {})
+    return {**given, **{name.removeprefix("trt_"): fixtures.get(name) for name in fixtures_needed(given)}}
+
+
 def fault(item: pytest.Item, pins: Sequence[str]) -> Problem | None:
     """What is wrong with the markers of a test that has one, or has pins."""
     if not item.get_closest_marker(NAME):

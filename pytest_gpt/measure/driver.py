@@ -29,7 +29,7 @@ from pytest_gpt.data.signature import as_array
 
 MOST_CALLS = 20_000
 
-_WAKING_MS = 0.05
+WAKING_MS = 0.05
 """After each call, `run` goes on with cold caches. Up to this much of its time counts as a wait."""
 
 Serve = Callable[[str, Mapping[str, Any]], Arrays]
@@ -68,7 +68,7 @@ class Driver:
 
         def work() -> None:
             try:
-                engines = self._engines(requests, ended, in_engines)
+                engines = self._engines(requests, ended, result, in_engines)
                 with user_code(self.name), in_all.running():
                     returned = self.run(engines, sample)
                 result.set_result(returned)
@@ -98,7 +98,7 @@ class Driver:
         if not calls:
             raise Problem(f"{self.name} called no engine", "Call the engine that it is given, not the model.")
         ms = max(0.0, in_all.ms - in_engines.ms)
-        waited = max(0.0, in_all.waited - in_engines.waited) + calls * _WAKING_MS
+        waited = max(0.0, in_all.waited - in_engines.waited) + calls * WAKING_MS
         return Finished(outputs, calls, Call(ms, waited=min(ms, waited)))
 
     def _next(self, requests: queue.SimpleQueue[Any], start: float) -> Any:
@@ -113,11 +113,18 @@ class Driver:
             verdict=Verdict.TIMEOUT,
         )
 
-    def _engines(self, requests: queue.SimpleQueue[Any], ended: threading.Event, stopwatch: _Stopwatch) -> object:
+    def _engines(
+        self, requests: queue.SimpleQueue[Any], ended: threading.Event, result: Future[object], stopwatch: _Stopwatch
+    ) -> object:
         def engine_of(part: str) -> Callable[..., Named]:
             def engine(inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Named:
                 if not isinstance(inputs, Mapping | None):
                     raise TypeError("an engine takes its inputs by name: engine(x=array), or a dict of them")
+                if ended.is_set() and result.done():
+                    raise Problem(
+                        f"{self.name} calls an engine that it kept from an earlier run, so today's is not checked",
+                        "Call the engine that it is given each time, and keep none.",
+                    )
                 if ended.is_set():
                     raise _Abandoned
                 with stopwatch.running():

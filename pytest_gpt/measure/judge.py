@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from pytest_gpt.core import accuracy
 from pytest_gpt.core.findings import AccuracySummary, ScoreResult
 from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.core.resemblance import Resemblance
 from pytest_gpt.core.score import ScoredSet
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.measure.workload import Workload
 
 
 class Judge:
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, declared_only: bool = False) -> None:
+        """Unless `declared_only`, an output that no rule reads must resemble its reference."""
         self._workload = workload
+        self._declared_only = declared_only
+        self._resemblances: dict[str, Resemblance] = defaultdict(
+            lambda: Resemblance(workload.rules, workload.scores, workload.feeds_outputs_back)
+        )
         self._sets: dict[str, list[ScoredSet]] = {}
         self.summary = AccuracySummary()
         self.scores: list[tuple[ScoredSet, ScoreResult]] = []
@@ -22,10 +30,19 @@ class Judge:
         workload = self._workload
         findings = accuracy.judge(workload.rules, outputs, references, inputs)
         self.summary.add(sample.label, findings, sample.part)
-        if workload.scores and outputs.keys() >= references.keys():
-            values = workload.set_of(sample).values(sample)
-            for scored in self._sets.setdefault(sample.part, [ScoredSet(one, sample.part) for one in workload.scores]):
-                scored.add(sample.label, outputs, references, values)
+        if not outputs.keys() >= references.keys():
+            return
+        values = workload.set_of(sample).values(sample) if workload.scores else inputs
+        for scored in self._sets.setdefault(sample.part, [ScoredSet(one, sample.part) for one in workload.scores]):
+            scored.add(sample.label, outputs, references, values)
+        resemblance = self._resemblances[sample.part]
+        if not self._declared_only and resemblance.is_needed_for(references):
+            resemblance.add(outputs, references, values)
+
+    @property
+    def unread(self) -> list[str]:
+        """The outputs that no rule has read."""
+        return sorted({name for resemblance in self._resemblances.values() for name in resemblance.unread})
 
     def fail(self, sample: Sample, subject: str, fault: str) -> None:
         self.summary.add(sample.label, [accuracy.failure(self._workload.rules, subject, fault)], sample.part)
@@ -50,4 +67,7 @@ class Judge:
             finding, result = scored.judged()
             self.summary.add_whole(scored.set, finding)
             self.scores += [(scored, result)] if result else []
+        for part, resemblance in self._resemblances.items():
+            for finding in resemblance.failures():
+                self.summary.add_whole(part, finding)
         return self.summary

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
+from pytest_gpt.core.identity import digest
 from pytest_gpt.core.limits import Latency
 from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem, counted, listing
@@ -16,6 +16,7 @@ from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.signature import Signature
+from pytest_gpt.measure.call_tally import CallCounter, Tally
 from pytest_gpt.measure.driver import MOST_CALLS, Driver
 from pytest_gpt.measure.recording import KeptCall, Kind, Recording
 from pytest_gpt.measure.traffic import Replay, Step, Traffic, is_selected, selects_nothing
@@ -83,9 +84,14 @@ class SourcePass:
     results: Archive
     recorder: Recorder
     usages: dict[str, Usage]
-    most_calls: int
+    tallies: dict[str, Tally]
+    """By the sample's key."""
     unheard: list[str]
     """The parts that would pass if they gave nonsense."""
+
+    @property
+    def most_calls(self) -> int:
+        return max(tally.count for tally in self.tallies.values())
 
 
 @dataclass(frozen=True)
@@ -100,15 +106,21 @@ class Pinned:
 class Loop(Workload):
     """The source pass is taken when it is first needed. A plain check needs none: it records the pinned engines."""
 
+    feeds_outputs_back: ClassVar[bool] = True
     driver: Driver
     take_source_pass: Callable[[Loop], SourcePass]
+    repeat_with_sources: Callable[[Loop, Sequence[Sample]], None]
+    """Refuses a `run` that does not make the same calls again."""
     witnessed: dict[str, Arrays]
     """What `run` returns today with the source models, for a few samples."""
+    witnessed_tallies: dict[str, Tally]
     witnessed_calls: dict[str, list[Signature]]
     """The ways in which it called each part then."""
     pinned: Pinned | None = None
     latest_ms: dict[str, float] = field(default_factory=dict)
     """How long each sample's latest run took, by its key."""
+    _latest_tallies: dict[str, Tally] = field(default_factory=dict)
+    """Each sample's calls in its latest run with engines."""
     _source_pass: SourcePass | None = None
     _own_pass: Recorder | None = None
 
@@ -124,6 +136,21 @@ class Loop(Workload):
     def source_result(self, sample: Sample) -> Arrays | None:
         """What `run` returns today with the source models, if that is known."""
         return self._source_pass.results[sample.key] if self._source_pass else self.witnessed.get(sample.key)
+
+    def source_tally(self, sample: Sample) -> Tally | None:
+        """The calls that `run` makes today with the source models, if that is known."""
+        return (self._source_pass.tallies if self._source_pass else self.witnessed_tallies).get(sample.key)
+
+    def confirm_calls(self) -> str:
+        """An engine may lead `run` to other calls by other outputs. A `run` that skips calls by itself is refused."""
+        doubtful = [
+            sample
+            for _, sample in self.each_sample()
+            if self.source_tally(sample) not in (None, self._latest_tallies.get(sample.key))
+        ]
+        if doubtful:
+            self.repeat_with_sources(self, doubtful)
+        return digest({key: tally.digest for key, tally in self._latest_tallies.items()})[:16]
 
     def hold_to(self, pin: Pin) -> None:
         """Take the pin's word for its source pass, if its engines could take today's calls."""
@@ -159,9 +186,16 @@ class Loop(Workload):
         if sample and self.pinned and not self._source_pass:
             self._own_pass = self._own_pass or self.recorder()
             recorder = self._own_pass if self._own_pass.samples < sum(len(one.items) for one in self.sets) else None
-        note = functools.partial(recorder.add, sample) if recorder and sample else None
+        counter = CallCounter()
+
+        def note(part: str, given: Arrays) -> None:
+            counter.add(part, given)
+            if recorder and sample:
+                recorder.add(sample, part, given)
+
         outputs, call = self.timed_run(loaded, inputs, note)
         if sample:
+            self._latest_tallies[sample.key] = counter.tally()
             self.latest_ms[sample.key] = call.unhindered_ms
         return outputs
 

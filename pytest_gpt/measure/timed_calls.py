@@ -63,6 +63,14 @@ class TimedCalls:
         sides, timed = [(self._worker, candidate), (elsewhere or self._worker, reference)], self.timed(candidate)
         return PairedTimer(self._loader(sides, timed, warm), list(timed))
 
+    def race_of_runs(
+        self, candidate: Engine, reference: Engine, its_calls: Replay, elsewhere: Worker | None
+    ) -> PairedTimer:
+        """A race that has not started, in which the reference makes calls of its own."""
+        timed = self.timed(candidate)
+        sides = [(self._worker, candidate), (elsewhere or self._worker, reference)]
+        return PairedTimer(self._loader(sides, timed, reference_calls=its_calls), list(timed))
+
     def alone(self, engine: Engine, timed: Mapping[str, Replay], worker: Worker | None = None) -> Loader:
         return self._loader([(worker or self._worker, engine)], timed)
 
@@ -111,7 +119,11 @@ class TimedCalls:
             )
 
     def _loader(
-        self, sides: Sequence[tuple[Worker, Engine]], timed: Mapping[str, Replay], warm: bool = False
+        self,
+        sides: Sequence[tuple[Worker, Engine]],
+        timed: Mapping[str, Replay],
+        warm: bool = False,
+        reference_calls: Replay = (),
     ) -> Loader:
         """With `warm`, the first load takes an engine that is still loaded. No race's verdict rests on such a load."""
         count = itertools.count()
@@ -125,8 +137,8 @@ class TimedCalls:
                     side: stack.enter_context(sides[side][0].load(sides[side][1], self._workload.plugins, fresh))
                     for side in order
                 }
-                for (shape, replay), one in itertools.product(timed.items(), loaded.values()):
-                    self.prepare(one, shape, replay)
+                for (shape, replay), (side, one) in itertools.product(timed.items(), loaded.items()):
+                    self.prepare(one, shape, reference_calls if side and reference_calls else replay)
                 stopwatch = _Stopwatch(loaded, list(map(self._key, timed)), bool(self._clients))
                 self.clock = stopwatch.clock
                 yield stopwatch

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.limits import Latency, Score
@@ -71,6 +71,8 @@ class Workload(ABC):
     selections: Mapping[str, Latency]
     """The latencies that select calls, by name."""
     plugins: list[Path]
+    feeds_outputs_back: ClassVar[bool] = False
+    """Whether an engine's outputs can decide its next inputs."""
 
     @abstractmethod
     def signature(self, part: str) -> Signature: ...
@@ -90,6 +92,10 @@ class Workload(ABC):
     @abstractmethod
     def traffic(self, selection: str = "") -> Traffic:
         """The calls that may be timed: all, or those of one of the `selections`."""
+
+    def confirm_calls(self) -> str:
+        """Once an engine has run every sample: a digest of the calls that it got, where the samples do not fix them."""
+        return ""
 
     def largest_calls(self) -> dict[str, Replay]:
         """Among them are those that take the most memory."""

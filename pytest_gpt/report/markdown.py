@@ -23,7 +23,9 @@ def summary(run: Run) -> str:
     records = worst_first(run.records)
     parts = [f"## pytest-gpt: {totals_of(records) or 'nothing was checked'}"]
     parts += [f"**{caveat}**" for caveat in run.caveats]
-    parts += [code_block("\n".join(map(one_line, map(str, run.orphans[:100]))))] if run.orphans else []
+    if run.orphans:
+        parts.append(f"**The run fails for {counted(len(run.orphans), 'pin')} without a test.**")
+        parts.append(code_block("\n".join(one_line(str(orphan)) for orphan in run.orphans[:100])))
     if records:
         rows = list(_fitting([_row(record) for record in records]))
         details = [_details(record) for record in records if record.message or remarks(record) or record.explanation]

@@ -139,6 +139,8 @@ class Pin:
     """The part that each file of `engine` belongs to."""
     most_calls: int = field(default=0, metadata=UNLESS_EMPTY)
     """The most calls that `run` made of the source models for one sample."""
+    engine_calls: str = field(default="", metadata=UNLESS_EMPTY)
+    """A digest of the calls that `run` made of this engine. While they stay, a plain check needs no source pass."""
     scores: list[ScoreResult] = field(default_factory=list, metadata=UNLESS_EMPTY)
     named_ms: dict[str, dict[str, float]] = field(default_factory=dict, metadata=UNLESS_EMPTY)
     """As `latency_ms`, for each further latency and for the throughput."""

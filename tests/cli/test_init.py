@@ -1,4 +1,6 @@
+import re
 import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,3 +91,11 @@ def test_advice_on_a_large_model_and_on_a_glob_that_the_shell_expanded(project, 
     with pytest.raises(SystemExit):
         cli.main(["init", "model.onnx", "--data", "data/0.npz", "data/1.npz"])
     assert "quote a glob" in capsys.readouterr().err
+
+
+def test_the_first_test_and_the_readme_s_do_not_pass_where_the_plugin_is_not_loaded(project, monkeypatch):
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    project.source(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    command("init", "model.onnx", "--data=data")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    project.pytester.runpytest_subprocess().assert_outcomes(errors=2)

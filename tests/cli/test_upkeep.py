@@ -73,17 +73,15 @@ def test_export_gives_the_pinned_bytes_and_overwrites_nothing(project):
     assert not (project.path / "second").exists()
 
 
-def test_export_and_doctor_warn_of_a_model_that_changed_since_its_pin(project):
+def test_doctor_warns_of_a_model_that_changed_since_its_pin(project):
     pin = pinned(project)
-    assert command("export", "test_model", "fresh", "--json")["warnings"] == []
     project.model(mlp(seed=1))
-    assert "Warning: model.onnx has changed" in command("export", "test_model", "stale")
     assert "model.onnx has changed" in command("doctor")
     outside = shutil.copy(project.path / "model.onnx", project.path.parent / "outside.onnx")
-    for index, name in enumerate([str(outside), "../outside.onnx", "a\0b", "x" * 5000, "data"]):
+    for name in [str(outside), "../outside.onnx", "a\0b", "x" * 5000, "data"]:
         source = dataclasses.replace(pin.matched.model["default"], name=name)
         save(project, with_matched(pin, model={"default": source}))
-        assert command("export", "test_model", f"odd{index}", "--json")["warnings"] == []
+        assert "has changed" not in command("doctor")
 
 
 def test_prune_takes_only_orphans_and_only_when_told(project):

@@ -82,7 +82,24 @@ def test_a_slowdown_at_one_shape_is_not_averaged_away():
 def test_cpu_time_is_the_last_resort_of_single_threads_only(single, verdict, clock):
     rng = random.Random(1)
     race = Machine(lambda *_: 5, lambda now: math.exp(rng.uniform(0, 6)), single).paired().gate(1.05)
-    assert (race.verdict, race.clock, race.loads) == (verdict, clock, 6)
+    assert (race.verdict, race.clock) == (verdict, clock)
+    assert (race.loads == 6) == single
+
+
+def test_an_open_race_goes_on_until_a_busy_spell_is_over_and_no_longer_than_its_overtime():
+    rng = random.Random(1)
+    machine = Machine(lambda *_: 5, lambda now: math.exp(rng.uniform(0, 3)) if len(machine.loads) <= 6 else 1)
+    race = machine.paired().gate(1.05)
+    assert (race.verdict, race.loads > 6) == ("pass", True)
+    slow = Machine(lambda *_: 2000, lambda now: math.exp(rng.uniform(0, 6)))
+    race = slow.paired().gate(1.05)
+    assert (race.verdict, race.loads) == ("inconclusive", 7)
+
+
+@pytest.mark.parametrize(("true", "verdict"), [(8, "pass"), (12, "over")])
+def test_a_budget_s_tail_is_decided_once_a_busy_spell_is_over(true, verdict):
+    machine = Machine(lambda *_: true, lambda now: 3 if len(machine.loads) <= 7 else 1)
+    assert budget.gate(machine, {"1x8": 10}, 99)[0].verdict == verdict
 
 
 def test_beating_needs_a_clear_gain():
@@ -108,7 +125,7 @@ def test_calls_needed_to_bound_a_percentile(share, calls):
 
 @pytest.mark.parametrize(
     ("true", "load", "verdict", "loads"),
-    [(5, 1, "pass", 1), (12, 1, "over", 3), (8, 2, "inconclusive", 6), (100, 2, "over", 3)],
+    [(5, 1, "pass", 1), (12, 1, "over", 3), (8, 2, "inconclusive", 15), (100, 2, "over", 3)],
 )
 def test_a_busy_machine_excuses_only_a_near_miss_of_the_budget(true, load, verdict, loads):
     machine = Machine(lambda *_: true, lambda now: load)
@@ -147,7 +164,7 @@ def test_an_open_race_spends_more_pairs_unless_the_calls_are_long():
     def pairs(ms):
         return Machine(lambda side, _: ms * (1.05 if side == 0 else 1)).paired().gate(1.05).pairs
 
-    assert (pairs(1), pairs(1024)) == (32 * 24, 16 * 6)
+    assert (pairs(1), pairs(1024)) == (32 * (24 + 12 * 12), 16 * 7)
 
 
 def test_under_load_a_much_faster_route_still_wins():

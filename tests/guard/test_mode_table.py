@@ -139,13 +139,15 @@ def test_a_race_that_cannot_decide_never_passes(lab):
     lab.script.by_label({"on0": 5.001})
     noise = itertools.cycle([0.5, 2])
     lab.script.timed_ms = lambda label, ms: ms * next(noise) if ms == 5.001 else ms
-    assert gates(lab.run(REPLAY).ends("skipped", "inconclusive", "quieter"))["speed"] == "undecided"
-    assert gates(lab.run(REPLAY, strict=True).fails("inconclusive"))["speed"] == "failed"
+    assert (
+        gates(lab.run(REPLAY, skip_undecided=True).ends("skipped", "inconclusive", "quieter"))["speed"] == "undecided"
+    )
+    assert gates(lab.run(REPLAY).fails("inconclusive"))["speed"] == "failed"
     lab.run(UPDATE_BY_REPLAY).fails("inconclusive", "--trt-accept")
     lab.run(UPDATE_BY_REPLAY, accept=ACCEPTABLE).passes("accepted")
 
 
-@pytest.mark.parametrize(("slower", "outcome"), [(1, "passed"), (1.5, "skipped"), (3, "failed")])
+@pytest.mark.parametrize(("slower", "outcome"), [(1, "passed"), (1.5, "failed"), (3, "failed")])
 def test_a_new_driver_is_held_to_the_recorded_time(lab, slower, outcome):
     lab.pinned()
     lab.script.driver, lab.script.timed_ms = "2", lambda label, ms: ms * slower

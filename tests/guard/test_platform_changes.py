@@ -28,10 +28,12 @@ def test_an_older_runtime_is_stale_and_its_recorded_time_is_compared(project):
     project.run("--trt-update").passes("1 pin written")
 
 
-def test_an_undecided_speed_gate_is_a_skip_after_the_body_and_never_a_pass(project):
+def test_an_undecided_speed_gate_fails_or_on_request_skips_after_the_body(project):
     project.pinned(body="open('body ran', 'w').close()")
     (project.path / "body ran").unlink()
     age(project, 1 / 100, device="Another CPU")
+    project.run("--trt-replay").fails("inconclusive", "recorded on Another CPU")
+    project.ini("trt_undecided = skip")
     project.run("--trt-replay", "-rs").skips("inconclusive", "recorded on Another CPU", "--trt-strict", "1 undecided")
     assert (project.path / "body ran").exists()
     project.run("--trt-replay", "--trt-strict").fails("inconclusive")

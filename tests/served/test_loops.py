@@ -307,7 +307,7 @@ def test_an_edit_that_the_witnesses_miss_is_stale_and_no_fault_of_the_engine(loo
 def test_a_when_is_known_by_its_calls_whatever_else_changes(loop):
     loop.pinned(latency=Latency(when=lambda inputs: len(inputs["x"]) < 3, name="few"))
     loop.declare(run=lambda engine, sample: engine(x=sample["start"]) and iterate(engine, sample))
-    loop.run().passes()
+    loop.run(UPDATE, accept=(Verdict.SLOWER,)).passes()
     loop.model(scale=1.0001)
     loop.declare(latency=Latency(when=lambda inputs: len(inputs["x"]) < 2, name="few"))
     loop.run(UPDATE).fails("weaker", "no longer selects all the calls")
@@ -333,3 +333,133 @@ def test_a_recording_stays_bounded_and_has_the_ends(tmp_path, monkeypatch):
     assert (kind.count, [call.shapes["cache"] for call in kind.ends]) == (998, [(2,), (999,)])
     assert sum(call.bytes for call in own.kept()) <= 40_000
     assert len(list(tmp_path.glob("*/*"))) == len(list(own.kept())) > 4
+
+
+def with_a_cache(remember, cached=lambda sample: True):
+    """`remember(cache, key, compute)` is how it keeps the first call's output."""
+    cache = {}
+
+    def serve(engine, sample):
+        def first():
+            return engine(x=sample["start"])["y"]
+
+        x = (remember(cache, sample["name"], first) if cached(sample) else first())[-1:]
+        return {"last": engine(x=x)["y"]}
+
+    return serve
+
+
+def skip_the_call(cache, key, compute):
+    if key not in cache:
+        cache[key] = compute().copy()
+    return cache[key]
+
+
+def keep_the_first_answer(cache, key, compute):
+    return cache.setdefault(key, compute())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: with_a_cache(skip_the_call),
+        lambda: with_a_cache(skip_the_call, lambda sample: sample["name"] == "n2"),
+        lambda: with_a_cache(keep_the_first_answer),
+    ],
+)
+def test_a_run_that_remembers_outputs_is_refused_and_stays_so_once_its_cache_is_full(loop, make):
+    loop.declare(run=make())
+    for _ in range(3):
+        loop.run(UPDATE).fails("invalid", "serve() remembers an earlier run")
+
+
+def test_a_run_that_keeps_an_engine_is_refused(loop):
+    kept = {}
+    loop.declare(run=lambda engine, sample: iterate(kept.setdefault("engine", engine), sample))
+    loop.run(UPDATE).fails("invalid", "lambda() calls an engine that it kept from an earlier run")
+
+
+def test_a_run_may_log_outputs_and_keep_a_cache_for_each_engine(loop):
+    log, caches = [], {}
+
+    def run(engine, sample):
+        log.append(engine(x=sample["start"]))
+        return caches.setdefault(engine, with_a_cache(skip_the_call))(engine, sample)
+
+    loop.pinned(run=run)
+    loop.run().passes()
+
+
+def test_an_engine_may_lead_the_loop_to_other_calls_at_no_cost_to_a_plain_check(loop):
+    runs = []
+
+    def until_large(engine, sample):
+        runs.append(sample["name"])
+        x = first = engine(x=sample["start"])["y"]
+        while x.max() < 1000:
+            x = engine(x=x)["y"]
+        return {"first": first}
+
+    loop.model(scale=1.01)
+    loop.script.loss = lambda route: 0.5
+    loop.pinned(run=until_large)
+    runs.clear()
+    loop.run().passes()
+    assert runs.count("n2") == 1
+
+
+def in_chunks(rows, only=None):
+    def chunked(engine, sample):
+        x = np.repeat(sample["start"], 16, axis=0)
+        step = rows if only in (None, sample["name"]) else len(x)
+        return {"y": np.concatenate([engine(x=x[at : at + step])["y"] for at in range(0, len(x), step)])}
+
+    return chunked
+
+
+@pytest.mark.parametrize(("rows", "only"), [(1, None), (16, None), (1, "n2"), (16, "n2")])
+def test_other_calls_with_the_same_results_are_stale_and_an_update_mends_that(loop, rows, only):
+    loop.script.ms, loop.script.sample_ms = (lambda route: 0.001), (lambda inputs: len(inputs["x"]))
+    loop.pinned(run=in_chunks(999), latency=Latency(0.5))
+    loop.declare(run=in_chunks(rows, only))
+    loop.run().fails("stale", "chunked() makes other calls")
+    loop.run(UPDATE).passes("1 pin written")
+    loop.run().passes()
+
+
+def test_an_edit_to_the_loop_is_stale_beside_a_new_engine_too(loop):
+    own = engine_file(loop.path / "own.fake")
+    loop.pinned(run=in_chunks(999), engine=own)
+    engine_file(own, ms=9)
+    loop.declare(run=in_chunks(16, "n2"))
+    loop.run().fails("stale", "makes other calls: 3 for sample 1 (a list), not 1")
+
+
+def with_history(kept_rows):
+    def generate(engine, sample):
+        x = np.repeat(sample["start"], 10, axis=0)
+        for _ in range(8):
+            x = np.concatenate([x, engine(x=x[-kept_rows:])["y"][-1:]])
+        return {"last": x[-1]}
+
+    return generate
+
+
+@pytest.mark.parametrize("retrained", [False, True])
+def test_a_run_that_loses_its_cache_is_slower_though_the_engine_is_the_same(loop, retrained):
+    loop.script.ms, loop.script.sample_ms = (lambda route: 0.1), (lambda inputs: len(inputs["x"]))
+    fast = loop.pinned(run=with_history(1)).latency_ms
+    loop.declare(run=with_history(999))
+    loop.model(scale=1.00001 if retrained else 1)
+    loop.run().fails("stale", "slower: the run makes other calls")
+    loop.run(REPLAY).fails("slower", "lost a cache")
+    loop.run(UPDATE).fails("slower")
+    assert loop.run(UPDATE, accept=(Verdict.SLOWER,)).passes("1 pin written").latency_ms > 25 * fast
+    loop.declare(run=with_history(1))
+    loop.run(UPDATE).passes("1 pin written")
+
+
+def test_many_more_calls_are_slower(loop):
+    loop.pinned(run=in_chunks(999))
+    loop.declare(run=in_chunks(2))
+    loop.run(UPDATE).fails("slower", "the run makes other calls")

@@ -66,9 +66,9 @@ def test_a_pin_without_a_test_is_reported_by_a_run_that_would_have_collected_it(
     project.source("# def test_model(n): pass" if change == "function" else cases(2).replace("@pytest.mark.trt", "#"))
     if change == "file":
         (project.path / "test_guard.py").unlink()
-    assert project.run("-k", "other").says("Nothing checks trt_pins/test_model-1-").result.ret == 0
-    assert project.run("--trt-strict").result.ret == 1
-    assert project.run("--trt-strict", "test_other.py").result.ret == 0
+    assert project.run("-k", "other").says("Nothing checks trt_pins/test_model-1-").result.ret == 1
+    assert project.run().result.ret == 1
+    assert project.run("test_other.py").result.ret == 0
     if change != "case":
         assert "Nothing checks" in command("diff", "HEAD")
         command("diff", "HEAD", "--strict", status=1)
@@ -78,9 +78,9 @@ def test_an_orphan_is_seen_under_xdist_and_a_skipped_file_has_none(project):
     pinned(project)
     (project.path / "test_other.py").write_text("def test_other(): pass")
     project.source("pytest.importorskip('not_installed')")
-    assert project.run("--trt-strict").result.ret == 0
+    assert project.run().result.ret == 0
     project.source("")
-    assert project.run("--trt-strict", "-n", "1", subprocess=True).says("Nothing checks").result.ret == 1
+    assert project.run("-n", "1", subprocess=True).says("Nothing checks").result.ret == 1
 
 
 @pytest.mark.parametrize("retrained", [False, True])
@@ -167,3 +167,52 @@ def test_the_narrow_flag_is_checked_and_its_advice_adds_to_it(project):
         (["--trt-update", "--trt-accept", "--trt-accept-only=moved"], "cannot be combined"),
     ):
         assert project.run(*flags).says(words).result.ret == pytest.ExitCode.USAGE_ERROR
+
+
+@pytest.mark.parametrize(
+    "excuse",
+    [
+        "pytest.importorskip('not_installed')",
+        "pytestmark = pytest.mark.skip",
+        "pytestmark = pytest.mark.xfail",
+        "pytestmark = pytest.mark.xfail(run=False)",
+        "@pytest.fixture(autouse=True)\ndef early(): pytest.skip()",
+        "def last_step(): pytest.skip()",
+        "def last_step(): pytest.xfail()",
+    ],
+)
+def test_strict_lets_nothing_excuse_a_guard_that_has_a_pin_for_this_machine(project, excuse):
+    pinned(project)
+    (project.path / "test_other.py").write_text("import pytest\ndef test_other(): pytest.skip()")
+    project.declare("last_step()", prelude=f"def last_step(): pass\n{excuse}")
+    assert project.run().result.ret == 0
+    assert project.run("--trt-strict").says("lets nothing excuse it").result.ret != 0
+    project.pin_path.unlink()
+    assert "lets nothing excuse it" not in project.run("--trt-strict", "--trt-tune").text
+
+
+def pin_on_a_gpu(project, monkeypatch, installed):
+    """The pin is copied to an H100's target, and the driver's tool reports the `installed` GPU."""
+    copy = project.pin_path.with_name(project.pin_path.name.partition(".")[0] + ".tensorrt-nvidia-h100-pcie.json")
+    copy.write_bytes(project.pin_path.read_bytes())
+    tool = project.path / "bin" / "nvidia-smi"
+    tool.parent.mkdir()
+    tool.write_text(f"#!/bin/sh\necho {installed}")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tool.parent), prepend=":")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.mark.parametrize("backend", ['"tensorrt"', None])
+@pytest.mark.parametrize("installed", ["NVIDIA H100 PCIe", "NVIDIA L4"])
+def test_a_backend_that_cannot_start_fails_where_the_pinned_gpu_is(project, monkeypatch, backend, installed):
+    pinned(project)
+    on_the_cpu = project.pin_path
+    pin_on_a_gpu(project, monkeypatch, installed)
+    if backend:
+        on_the_cpu.unlink()
+    project.declare(backend=backend)
+    if "H100" in installed:
+        project.run().fails("unavailable", "tensorrt is not available", "this machine has that device")
+    else:
+        assert project.run("--trt-strict").result.ret == 0

@@ -27,7 +27,8 @@ def document(run: Run) -> str:
     return whole(
         f"pytest-gpt: {totals_of(records) or 'no guard ran'}",
         tag("header", tag("h1", "pytest-gpt"), tag("p", " ".join(totals), id="totals")),
-        *(tag("p", badge(Status.WAIVED, caveat), class_="caveat") for caveat in (*run.caveats, *map(str, run.orphans))),
+        *(tag("p", badge(Status.FAILED, str(orphan)), class_="caveat") for orphan in run.orphans),
+        *(tag("p", badge(Status.WAIVED, caveat), class_="caveat") for caveat in run.caveats),
         _overview(records) if records else None,
         *(guard.section(record, f"guard-{number}") for number, record in enumerate(records, 1)),
         *(heat_map.section(test, grid) for test, grid in run.grids),
