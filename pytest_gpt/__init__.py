@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pytest_gpt.topk.oracle.assertion import assert_topk
     from pytest_gpt.topk.speed.grid import compare_kernels
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Backend",
     "GuardFailed",
