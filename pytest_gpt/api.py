@@ -122,7 +122,8 @@ def load(folder: str | os.PathLike[str], *, plugins: Sequence[str | os.PathLike[
     def loaded(part: str) -> LoadedEngine:
         known = pin.outlines.get((pin.of_part(part) if part else pin).matched.reference)
         signature = outline.signature(known) if known else None
-        return LoadedEngine(runtime, engines[part], libraries, signature, part or "engine", pin.matched.supplied)
+        valid = outline.valid_shapes(pin, part)
+        return LoadedEngine(runtime, engines[part], libraries, signature, part or "engine", pin.matched.supplied, valid)
 
     try:
         return LoadedParts(loaded, engines) if pin.engine_parts else loaded("")

@@ -15,6 +15,7 @@ import numpy as np
 from pytest_gpt.backends.runtime import Runtime
 from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.problem import Problem, listing, reason
+from pytest_gpt.data.conditions import ValidShapes
 from pytest_gpt.data.device import on_device
 from pytest_gpt.data.nesting import Named
 from pytest_gpt.data.signature import Signature, Tensor, as_array, fit
@@ -36,6 +37,7 @@ class LoadedEngine:
         signature: Signature | None,
         name: str,
         is_own: bool = False,
+        valid: ValidShapes | None = None,
     ) -> None:
         """`name` is what messages call it. An engine that `is_own`, the user's, may take less than its model does."""
         with ExitStack() as stack:
@@ -44,9 +46,10 @@ class LoadedEngine:
             self._signature = own or signature
             if own and signature:
                 optional = {name: axes for name, axes in signature.optional.items() if name in own.inputs}
-                self._signature = replace(own, constants=signature.constants, optional=optional, valid=signature.valid)
+                self._signature = replace(own, constants=signature.constants, optional=optional)
             self._stack = stack.pop_all()
         self._runner, self._name, self._closed = runner, name, False
+        self._valid = valid
         self._turn = nullcontext() if runner.thread_safe else threading.Lock()
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
@@ -57,6 +60,8 @@ class LoadedEngine:
             named = {**inputs, **named}
         try:
             bound = self._bind(named)
+            if self._valid:
+                self._valid.require(bound, self._name)
             with self._turn:
                 if self._closed:
                     raise ValueError(f"{self._name} is closed. Call it inside its with block.")
@@ -103,8 +108,6 @@ class LoadedEngine:
             resident = on_device(value) if self._runner.takes_device_arrays else None
             fits = resident and resident.dtype == tensor.dtype and tensor.takes(resident.shape)
             bound[name] = resident if fits else fit(value, tensor, f'{self._name}: input "{name}"')
-        if signature.valid:
-            signature.valid.require(bound, self._name)
         return bound
 
     def _rearranged(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from pytest_gpt.core.identity import plain
 from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.problem import Problem, listing, nearest, reason
 from pytest_gpt.data import nesting
-from pytest_gpt.data.conditions import ValidShapes
 from pytest_gpt.store.arrays import dtype_named
 
 
@@ -49,8 +48,6 @@ class Signature:
     """Inputs that are zeros where a call leaves them out. Each axis is a size, or another input's as `name:axis`."""
     attributes: dict[str, object] = field(default_factory=dict, kw_only=True, compare=False)
     """The plain values in the objects among a module's arguments. They are built in too. A pin does not hold them."""
-    valid: ValidShapes | None = field(default=None, kw_only=True, compare=False)
-    """What a pinned engine asks of its inputs' shapes, beyond their `Tensor`s."""
 
     def flat(self, values: Mapping[str, object], where: str, every_constant: bool = True) -> dict[str, object]:
         """With each nested array under its path, and without the constants, which must be the model's."""

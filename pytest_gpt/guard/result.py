@@ -17,6 +17,7 @@ from pytest_gpt.guard.explaining import NO_ENGINE
 from pytest_gpt.measure.locks import untimed_use
 from pytest_gpt.measure.worker.client import Worker
 from pytest_gpt.measure.workload import Workload
+from pytest_gpt.models import outline
 from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PinStore
@@ -43,7 +44,8 @@ class Passed:
     def load(self, name: str, part: str = "") -> LoadedEngine:
         """In this process. The worker has shown that this is safe."""
         workload, engine = self.workload, self.engine.split()[part]
-        return LoadedEngine(Runtime(self.worker.backend), engine, workload.plugins, workload.signature(part), name)
+        runtime, valid = Runtime(self.worker.backend), outline.valid_shapes(self.pin, part)
+        return LoadedEngine(runtime, engine, workload.plugins, workload.signature(part), name, valid=valid)
 
     def using_device(self) -> AbstractContextManager[object]:
         return untimed_use(self.worker)

@@ -40,25 +40,24 @@ def recall(outline: Outline, folder: Path, sha256: Callable[[list[str]], str]) -
 
 def signature(outline: Outline) -> Signature:
     inputs, outputs = (dict(map(_tensor, side)) for side in (outline.inputs, outline.outputs))
-    valid = ValidShapes(outline.conditions, _WIDEN) if outline.conditions else None
-    return Signature(inputs, outputs, constants=outline.constants, optional=outline.optional, valid=valid)
+    return Signature(inputs, outputs, constants=outline.constants, optional=outline.optional)
 
 
-def served(pin: Pin, part: str = "") -> Signature | None:
-    """What the pin's engine takes, with the shapes for which it is valid.
+def valid_shapes(pin: Pin, part: str = "") -> ValidShapes | None:
+    """Those of the pin's engine, if it is built from a module.
 
-    An earlier release stored no conditions. Its engine of a module is held to the shapes that it was checked on.
+    An earlier release stored no conditions. Its engine is held to the shapes that it was checked on.
     """
-    name = (pin.of_part(part) if part else pin).matched.reference
-    if name not in pin.outlines:
+    reference = (pin.of_part(part) if part else pin).matched.reference
+    outline = pin.outlines.get(reference)
+    if outline and outline.conditions_seal:
+        return ValidShapes(outline.conditions, _WIDEN)
+    if not _is_from_a_module(pin, part, reference):
         return None
-    found = signature(pin.outlines[name])
-    if pin.outlines[name].conditions_seal or not _is_from_a_module(pin, part, name):
-        return found
     spans = routes.within(part, pin.matched.shapes)
-    if spans.keys() != found.inputs.keys():  # Of a loop, only declared shapes were stored.
+    if outline and len(spans) < len(outline.inputs):  # Of a loop, only declared shapes were stored.
         warnings.warn(f"The shapes for which {part or 'this engine'} is valid are not known. {_PIN_ANEW}", stacklevel=2)
-    return replace(found, valid=ValidShapes(within(spans), _PIN_ANEW))
+    return ValidShapes(within(spans), _PIN_ANEW)
 
 
 def _is_from_a_module(pin: Pin, part: str, reference: str) -> bool:
@@ -67,10 +66,10 @@ def _is_from_a_module(pin: Pin, part: str, reference: str) -> bool:
         return False
     variant = routes.within(part, routes.parse_route(pin.built_route)).get("-model", "")
     name = routes.of_part(part, variant)
-    if name not in pin.outlines:
+    if name not in pin.matched.model:
         name = reference
-    outputs = signature(pin.outlines[name]).outputs.values()
-    return pin.matched.model[name].name.isidentifier() and all(tensor.shape is None for tensor in outputs)
+    outputs = signature(pin.outlines[name]).outputs if name in pin.outlines else {}
+    return pin.matched.model[name].name.isidentifier() and all(tensor.shape is None for tensor in outputs.values())
 
 
 def _seal(sha256: str, outline: Outline) -> str:

@@ -1,6 +1,7 @@
 """An engine of a module takes the shapes for which its export is valid, and no others."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,6 +87,23 @@ def test_a_part_has_the_range_of_the_variant_that_won_and_it_is_sealed(tmp_path)
     edited = json.dumps(json.loads((folder / "pin.json").read_text())).replace("<= 16", "<= 99")
     with pytest.raises(Problem, match="do not match their seal"):
         pin.decode(edited.encode(), "pin.json")
+
+
+def test_the_engine_in_a_tests_body_has_the_pins_range(lab):
+    lab.pinned(**COMMON, model=module(truncating), data=[x(2, 4), x(3, 12)])
+    with lab.run().result.passed.load("trt_engine") as engine:
+        assert engine(x=x(9, 16))["output"].shape == (9,)
+        with pytest.raises(ValueError, match="<= 16"):
+            engine(x=x(2, 17))
+
+
+@pytest.mark.filterwarnings("ignore:The engine in")
+@pytest.mark.parametrize(("project", "shape"), [("format_1_all_kinds", (2, 32)), ("format_2", (3, 4, 16))])
+def test_an_earlier_releases_export_takes_the_shapes_that_it_was_checked_on(project, shape):
+    with load(Path(__file__).parents[1] / "released" / project / "exports" / "module") as engine:
+        assert len(engine(x=x(*shape))["output"]) == shape[0]
+        with pytest.raises(ValueError, match="An earlier release pinned it"):
+            engine(x=x(9, *shape[1:]))
 
 
 def test_a_program_for_inductor_relates_its_axes_too(tmp_path):
