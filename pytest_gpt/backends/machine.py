@@ -14,7 +14,7 @@ from pytest_gpt.store.files import slug
 
 def has_device_of(target: str) -> bool:
     """A target ends with a CPU's architecture, and perhaps its instruction set; or with the name of a GPU."""
-    architecture = cpu_architecture()
+    architecture, target = cpu_architecture(), f"-{target}"
     if target.endswith((f"-{architecture}", f"-{architecture}-{cpu.instruction_set()}")):
         return True
     whole_gpu = target.partition("-mig-")[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_gpt.backends.runtime import Description
 from pytest_gpt.core import routes
-from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.identity import digest, function_name
 from pytest_gpt.core.layer_losses import LayerLosses
 from pytest_gpt.core.matched import DETERMINISM, MatchedSet, Source
 from pytest_gpt.core.part import Part
@@ -65,6 +65,14 @@ class Case:
         """Whether an `engine=` gives other bytes than its part of the pinned engine."""
         by_part = {part: engine.identity for part, engine in pinned.split().items()}
         return any(own.engine.identity != by_part.get(part) for part, own in self.own_engines.items())
+
+    def receipt(self, engine: Engine) -> str:
+        """Stands for `engine` as the work of today's `engine=` functions, which may build other bytes each time.
+
+        Empty if any `engine=` is only a file.
+        """
+        builders = [own.builder for own in self.own_engines.values()]
+        return digest([engine.identity, builders]) if builders and all(builders) else ""
 
     def strategy(self, before_retraining: LayerLosses | None = None) -> Strategy:
         """A new one, which has measured nothing."""

@@ -23,8 +23,8 @@ from pytest_gpt.store.pins import PinStore
 from pytest_gpt.store.scratch import Scratch
 
 
-def why_stale(pin: Pin, keywords: Mapping[str, object], base: Path, settings: Settings) -> str | None:
-    """Raises a Problem if the guard cannot be read here. Relative paths start at `base`."""
+def why_stale(pin: Pin, keywords: Mapping[str, object], base: Path, settings: Settings, receipt: str) -> str | None:
+    """Raises a Problem if the guard cannot be read here. `receipt` is that of the test's latest run, if it passed."""
     assert settings.pins is not None
     declared, platform = Declaration.of(keywords), pin.matched.platform
     with ExitStack() as stack:
@@ -49,7 +49,9 @@ def why_stale(pin: Pin, keywords: Mapping[str, object], base: Path, settings: Se
         if status.stale:
             return status.staleness
         if status.engine and case.has_other_engines_than(status.engine):
-            return "engine= now gives other bytes than the pinned ones"
+            checked_last = receipt and receipt == case.receipt(status.engine)
+            if not checked_last:
+                return "engine= now gives other bytes than the pinned ones"
         return None
 
 

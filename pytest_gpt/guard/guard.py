@@ -235,7 +235,7 @@ class Guard:
         old, stored = status.pin if status else None, candidates.references.archives[-1]
         pin = replace(make_pin(self._test, case, candidate, evidence, stored), engine_calls=evidence.engine_calls)
         pending = PendingPin(self._store, stored.path, old) if self._store and self._settings.mode.pins else None
-        return Passed(pin, candidate.engine, case.workload, self._bench.worker, pending)
+        return Passed(pin, candidate.engine, case.workload, self._bench.worker, pending, case.receipt(candidate.engine))
 
     def _check_pinned(self) -> Passed:
         evidence, status = self._evidence, self._evidence.pin_status
@@ -258,7 +258,8 @@ class Guard:
         pending = None
         if self._store and status.references and self._settings.mode.pins and stem(pin.test) != stem(self._test):
             pending = PendingPin(self._store, status.references.path, pin)
-        return Passed(replace(pin, test=self._test), status.engine, self._case.workload, self._bench.worker, pending)
+        pin, receipt = replace(pin, test=self._test), self._case.receipt(status.engine)
+        return Passed(pin, status.engine, self._case.workload, self._bench.worker, pending, receipt)
 
     def _pin_if_the_loop_changed(self) -> Pin | None:
         """An edit to `run` that its witnesses did not show is no fault of the engine's. The check starts again."""

@@ -74,11 +74,6 @@ def doubts(case: Case, references: References) -> list[str]:
             for model in (source.reference for source in workload.parts.values())
             if not model.eager and ONNX in model.formats and model.export(ONNX, {}, {}, []).quantised
         ]
-    if isinstance(workload, Loop):
-        found += [
-            f'nonsense from the part "{part}" would pass, so it is not checked; judge what comes of it'
-            for part in workload.source_pass.unheard
-        ]
     if not case.matched.supplied:
         found += [
             text for part in workload.parts.keys() - case.with_declared_shapes for text in _fixed_batch(case, part)

@@ -40,6 +40,8 @@ class Passed:
     worker: Worker
     pending: PendingPin | None
     """Set if this run is to store the pin."""
+    receipt: str
+    """See `Case.receipt`."""
 
     def load(self, name: str, part: str = "") -> LoadedEngine:
         """In this process. The worker has shown that this is safe."""

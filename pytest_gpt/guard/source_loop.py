@@ -107,22 +107,32 @@ class SourceLoop:
             recorder.require_every_call(self.driver.name, loop.data.items[0], len(loop.data.items))
             usages = {part: self._usage(part, own, run_source) for part, own in recorder.recordings.items()}
             most_calls = max(tally.count for tally in tallies.values())
-            unheard = [
-                part
-                for part in self.parts
-                if all(
-                    self._passes_nonsense(part, loop, archive, most_calls, run_source, seed)
-                    for seed in range(nonsense.TRIES)
-                )
-            ]
+            self._refuse_unchecked_parts(loop, archive, most_calls, run_source)
+        return SourcePass(archive, recorder, usages, tallies)
+
+    def _refuse_unchecked_parts(self, loop: Loop, results: Archive, most_calls: int, run_source: RunSource) -> None:
+        def passes_nonsense(part: str, declared_only: bool) -> bool:
+            return all(
+                self._passes_nonsense(part, loop, results, most_calls, run_source, seed, Judge(loop, declared_only))
+                for seed in range(nonsense.TRIES)
+            )
+
+        tried = [("tried", f"{loop.data.items[0].label} and {len(loop.data.items) - 1:,} more")]
+        unheard = [part for part in self.parts if passes_nonsense(part, declared_only=True)]
         if len(unheard) == len(self.parts):
             raise Problem(
                 f"what {self.driver.name} returns would pass whatever its engines give, even nonsense",
                 "Judge what it computes from their outputs, within a tighter limit.",
                 *(["If a score is an error or a loss, add lower_is_better=True."] if loop.scores else []),
-                details=[("tried", f"{loop.data.items[0].label} and {len(loop.data.items) - 1:,} more")],
+                details=tried,
             )
-        return SourcePass(archive, recorder, usages, tallies, unheard)
+        for part in unheard:
+            if passes_nonsense(part, declared_only=False):
+                raise Problem(
+                    f'nonsense from the part "{part}" would pass, so nothing would check it',
+                    f"Have {self.driver.name} return something that depends on it, and judge that.",
+                    details=tried,
+                )
 
     def _run(
         self, sample: Sample, values: dict[str, Any], run_source: RunSource, on_call: OnCall, most: int | None = None
@@ -236,9 +246,11 @@ class SourceLoop:
         declared = shapes.declared_spans(self.declared_shapes[part], signature)
         return recorded_usage.usage_of(signature, recording, declared, self.models.paths.scratch / f"calls-{part}.zip")
 
-    def _passes_nonsense(self, part: str, loop: Loop, results: Archive, calls: int, run: RunSource, seed: int) -> bool:
+    def _passes_nonsense(
+        self, part: str, loop: Loop, results: Archive, calls: int, run: RunSource, seed: int, judge: Judge
+    ) -> bool:
         """Whether `data` passes with nonsense from this part. Most guards fail it on the first few samples."""
-        rng, judge = np.random.default_rng(seed), Judge(loop, declared_only=True)
+        rng = np.random.default_rng(seed)
 
         def spoil(called: str, inputs: Arrays, outputs: Arrays) -> Arrays | None:
             return nonsense.like(outputs, rng) if called == part else None

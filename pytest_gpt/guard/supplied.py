@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_gpt.backends import registry
 from pytest_gpt.core.advice import Term
-from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.identity import function_name, source_of
 from pytest_gpt.core.part import Part
 from pytest_gpt.core.problem import Problem, listing, user_code
 from pytest_gpt.data.paths import Paths
@@ -32,6 +32,8 @@ class SuppliedEngine:
     name: str
     engine: Engine
     """A copy, so that what is pinned is what was checked."""
+    builder: str = ""
+    """The source of the function that has just written it, if one has."""
 
     @classmethod
     def joined(cls, parts: Mapping[str, SuppliedEngine]) -> SuppliedEngine:
@@ -84,13 +86,18 @@ def resolve_parts(
     engines = {}
     for name, part in parts.items():
         if part.engine is not None:
-            worker, engines[name] = _resolve(part.engine, backend, paths, runtimes)
+            start = Path(tempfile.mkdtemp(dir=paths.scratch)).stat().st_mtime_ns  # By the clock that files have.
+            worker, engines[name], main = _resolve(part.engine, backend, paths, runtimes)
+            if callable(part.engine) and main.stat().st_mtime_ns >= start:
+                engines[name] = replace(engines[name], builder=source_of(part.engine) or function_name(part.engine))
             backend = worker.backend.name
     return runtimes.choose(backend), engines
 
 
-def _resolve(declared: object, backend: object, paths: Paths, runtimes: Runtimes) -> tuple[Worker, SuppliedEngine]:
-    """The engine, and its backend's worker. Where that is left to `auto`, the file decides."""
+def _resolve(
+    declared: object, backend: object, paths: Paths, runtimes: Runtimes
+) -> tuple[Worker, SuppliedEngine, Path]:
+    """The backend's worker, the engine and its first path. Where that is left to `auto`, the file decides."""
     # A backend that is absent skips the guard before the user's function needs it.
     worker = None if runtimes.wanted(backend) == "auto" else runtimes.choose(backend)
     given = _paths(declared, paths)
@@ -105,7 +112,7 @@ def _resolve(declared: object, backend: object, paths: Paths, runtimes: Runtimes
             files.require_file(path, paths.shown(path), "engine")
         worker = worker or runtimes.choose(_backend_for(given[0], name))
         _refuse_another_kind(given[0], name, worker)
-        return worker, copy_in(given, name, worker, paths)
+        return worker, copy_in(given, name, worker, paths), given[0]
 
     pin, exported = export.read(given[0])
     if pin.engine_parts:
@@ -121,7 +128,7 @@ def _resolve(declared: object, backend: object, paths: Paths, runtimes: Runtimes
     copies = [folder / blob.file for blob in pin.engine]
     for path, copy in zip(exported, copies, strict=True):
         files.copy(path, copy)
-    return worker, SuppliedEngine(name, Engine(copies, pin.engine_names))
+    return worker, SuppliedEngine(name, Engine(copies, pin.engine_names)), given[0]
 
 
 def copy_in(given: list[Path], name: str, worker: Worker, paths: Paths) -> SuppliedEngine:

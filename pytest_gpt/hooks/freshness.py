@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.hooks import marker, options
+from pytest_gpt.hooks import marker, options, receipts
 from pytest_gpt.hooks.naming import pin_id
 from pytest_gpt.report.spelling import UPKEEP
 from pytest_gpt.store import pin as pin_format
@@ -41,7 +41,8 @@ def objection(pin: Pin, root: Path, pytest_options: Sequence[str]) -> str | None
         question, answer = Path(name, "pin.json"), Path(name, "answer.json")
         question.write_bytes(pin_format.encode(pin))
         command = [sys.executable, "-m", __name__, str(question), str(answer), *pytest_options, str(file)]
-        environment = {**os.environ, "GITHUB_ACTIONS": ""}  # This is no run for the job's summary.
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment.pop("GITHUB_STEP_SUMMARY", None)  # This is no run for the job's summary.
         done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
         if not answer.exists():
             said = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
@@ -95,8 +96,9 @@ class _Comparer:
 
         if not item.get_closest_marker(marker.NAME):
             return "has no guard: its test has lost the marker"
+        keywords, settings = marker.with_fixtures(item), options.settings(item.config)
         try:
-            stale = why_stale(self._pin, marker.with_fixtures(item), item.path.parent, options.settings(item.config))
+            stale = why_stale(self._pin, keywords, item.path.parent, settings, receipts.read(item))
         except Problem as problem:
             return _unknown(UPKEEP.text(problem.headline))
         return f"is stale: {stale}" if stale else None

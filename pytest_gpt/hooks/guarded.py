@@ -16,7 +16,7 @@ from pytest_gpt.guard.guard import Guard
 from pytest_gpt.guard.result import GuardResult
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
-from pytest_gpt.hooks import marker, naming
+from pytest_gpt.hooks import marker, naming, receipts
 from pytest_gpt.hooks.fixtures import PASSED
 from pytest_gpt.hooks.pin_watch import PinWatch, forbidden_skip, why_skipped
 from pytest_gpt.hooks.progress import PastCapture
@@ -74,6 +74,9 @@ class GuardedTest:
                 report.outcome, report.longrepr = "failed", full_message(self._record)
         self._record = self._record.ended(Outcome.FAILED if self._subtest_failed else Outcome(report.outcome))
         report.trt_record = to_plain(self._record)  # type: ignore[attr-defined]
+        if result:
+            passed = result.passed if self._record.outcome is Outcome.PASSED else None
+            receipts.write(self._item, passed.receipt if passed else "")
 
     def report_teardown(self, report: pytest.TestReport) -> None:
         if report.failed and self._record.outcome is not Outcome.FAILED:

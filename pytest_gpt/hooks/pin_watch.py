@@ -16,7 +16,7 @@ from pytest_gpt.backends.machine import has_device_of
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.record import Orphan
 from pytest_gpt.hooks.naming import pin_id
-from pytest_gpt.store import files, orphans, pin
+from pytest_gpt.store import answers, files, orphans, pin
 from pytest_gpt.store.names import composed, stem
 
 
@@ -31,6 +31,16 @@ def forbidden_skip(test: str, why: str) -> str:
         f"skipped: {test} has a pin for this machine, so --trt-strict lets nothing excuse it: {why}\n\n"
         "Let it run and pass. If this job is not meant to check it, deselect it."
     )
+
+
+def _ids(item: pytest.Item) -> list[str]:
+    """A top-k test's answers are pinned under its id less the case."""
+    found = [pin_id(item)]
+    if item.get_closest_marker("trt_topk"):
+        from pytest_gpt.hooks.topk import answers_id
+
+        found.append(answers_id(item))
+    return [composed(name) for name in found]
 
 
 class PinWatch:
@@ -49,7 +59,7 @@ class PinWatch:
             self._holders[composed(pin_id(collector))] = True
             for node in outcome.get_result().result:
                 if isinstance(node, pytest.Item):
-                    self._tests.add(composed(pin_id(node)))
+                    self._tests.update(_ids(node))
                 elif isinstance(node, pytest.Class):
                     self._holders.setdefault(composed(pin_id(node)), False)
         if not outcome.excinfo and outcome.get_result().skipped and self._config.option.trt_strict:
@@ -60,14 +70,14 @@ class PinWatch:
         holder = composed(pin_id(collector))
         for path in itertools.chain(*self._pins_by_stem.values()):
             with suppress(Problem):  # `verify` reports a pin that cannot be read.
-                stored = pin.load(path, path.name)
+                stored = self._load(path)
                 is_inside = holder == "." or composed(stored.test).startswith((f"{holder}::", f"{holder}/"))
                 if is_inside and has_device_of(stored.target):
                     report.outcome, report.longrepr = "failed", forbidden_skip(stored.test, why_skipped(report))
                     return
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._tests.update(composed(pin_id(item)) for item in session.items)  # A plugin may have renamed them.
+        self._tests.update(name for item in session.items for name in _ids(item))  # A plugin may have renamed them.
         if hasattr(self._config, "workeroutput"):  # xdist's controller collects nothing itself.
             pinned = [test for test in self._tests if stem(test) in self._pins_by_stem]
             self._config.workeroutput["trt_collected"] = pinned, self._holders
@@ -110,7 +120,7 @@ class PinWatch:
         for name in self._pins_by_stem.keys() - set(map(stem, self._tests)):
             for path in self._pins_by_stem[name]:
                 with suppress(Problem):  # An update has moved it, or `verify` will report it.
-                    stored = pin.load(path, path.name)
+                    stored = self._load(path)
                     if self._is_asked_for(stored.test) and self.is_uncollected(stored.test):
                         why = orphans.why_gone(stored.test, root)
                         # A case for another machine's GPU may well be collected only there.
@@ -121,9 +131,13 @@ class PinWatch:
                             )
         return sorted(found, key=lambda orphan: orphan.pin)
 
+    def _load(self, path: Path) -> pin.Pin | answers.Answers:
+        kind = pin.load if path.parent == self._folder else answers.load
+        return kind(path, path.name)
+
     @cached_property
     def _pins_by_stem(self) -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}
-        for path in sorted(self._folder.glob("[!.]*.json")):
+        for path in [*sorted(self._folder.glob("[!.]*.json")), *answers.paths(self._folder)]:
             found.setdefault(path.name.partition(".")[0], []).append(path)
         return found

@@ -86,8 +86,6 @@ class SourcePass:
     usages: dict[str, Usage]
     tallies: dict[str, Tally]
     """By the sample's key."""
-    unheard: list[str]
-    """The parts that would pass if they gave nonsense."""
 
     @property
     def most_calls(self) -> int:

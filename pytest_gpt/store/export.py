@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import documents, files
-from pytest_gpt.store.engine import PIN_FILE, SUMS_FILE, Engine
+from pytest_gpt.store.engine import PIN_FILE, SUMS_FILE, Engine, refuse_reserved
 from pytest_gpt.store.pin import Pin, decode, encode
 
 _AGAIN = "Copy the whole folder again as binary files, or export it again."
@@ -28,6 +28,7 @@ def require_unused(folder: Path) -> None:
 
 def write(folder: Path, pin: Pin, engine: Engine) -> dict[str, str]:
     """Returns each file's SHA-256. The list of them is put in place last, so a folder that has it is whole."""
+    refuse_reserved(pin.engine_parts)
     require_unused(folder)
     folder = Path(os.path.realpath(folder))
     folder.mkdir(parents=True, exist_ok=True)

@@ -68,3 +68,22 @@ def test_an_export_runs_no_body_and_touches_no_report_whatever_addopts_say(proje
     command("export", "test_model", "out")
     assert (project.path / "junit.xml").read_text() == "earlier"
     assert not (project.path / "body ran").exists()
+
+
+def test_a_function_that_builds_other_bytes_each_time_ships_only_what_was_checked_last(project):
+    prelude = """
+        import onnx, uuid
+        def build():
+            model = support.mlp()
+            model.doc_string = str(uuid.uuid4())
+            onnx.save(model, "built.onnx")
+            return "built.onnx"
+    """
+    keywords = {"engine": "build", "routes": None, "latency": "Latency(9)"}
+    project.pinned(prelude=prelude, **keywords)
+    command("export", "test_model", "first")
+    project.declare(prelude=prelude.replace("mlp()", "mlp(scale=1.0001)"), **keywords)
+    refused(project, "engine= now gives other bytes")
+    project.declare(prelude=prelude, **keywords)
+    project.run().passes()
+    refused(project, "engine= now gives other bytes")

@@ -69,7 +69,7 @@ def test_skipped(text): pass
             patch.setenv("GITHUB_STEP_SUMMARY", str(project.path / "summary.md"))
             (project.path / "summary.md").write_text("An earlier step.")
             reports = "--trt-junit=gates.xml", "--junitxml=own.xml", "--trt-html=page.html"
-            self.run = project.run("--trt-tune", "--trt-explain-failures", *reports)
+            self.run = project.run("--trt-tune", "--trt-explain-failures", "-o", "trt_undecided=skip", *reports)
         self.run.result.assert_outcomes(passed=1, failed=1, skipped=2)
         self.guards = {guard["test"].split("::")[1].split("[")[0]: guard for guard in self.run.guards}
 

@@ -239,9 +239,9 @@ def test_a_bad_declaration_of_parts_pins_nothing(parts, change, phrase):
     parts.run(UPDATE).fails("invalid", phrase)
 
 
-def test_a_part_whose_outputs_are_dropped_is_a_warning(parts):
+def test_a_part_whose_outputs_are_dropped_is_refused(parts):
     parts.declare(run=lambda e, s: e["decoder"](x=s["start"]) and e["encoder"](x=s["start"]))
-    parts.run(TUNE).passes('nonsense from the part "decoder" would pass')
+    parts.run(TUNE).fails("invalid", 'nonsense from the part "decoder" would pass')
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
@@ -252,12 +252,14 @@ def test_nonsense_stays_finite_however_often_it_is_fed_back(dtype):
     assert np.isfinite(outputs["cache"]).all()
 
 
-def test_a_part_that_feeds_only_what_nothing_judges_is_a_warning(parts):
+def test_a_part_that_feeds_only_what_no_rule_reads_must_resemble_its_reference(parts):
     def run(engines, sample):
         return {name: engines[name](x=sample["start"])["y"] for name in engines}
 
     parts.declare(run=run, tolerance=Score(error, on="encoder", max_drop=0.1, lower_is_better=True))
-    parts.run(TUNE).passes('nonsense from the part "decoder" would pass')
+    parts.run(TUNE).passes("no rule reads decoder")
+    parts.script.by_label(loss={"decoder1": 500})
+    parts.run(TUNE).fails("inaccurate", 'output "decoder" is read by no rule')
 
 
 def error(truth, predicted):

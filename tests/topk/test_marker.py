@@ -164,3 +164,14 @@ def test_xdist_workers_share_a_file_of_pins_for_each_other_parameter(project, wr
 def test_the_example_passes(project):
     shutil.copy(Path(__file__).parents[2] / "example_project/tests/test_topk.py", project.path / "test_example.py")
     assert set(outcomes(project.run("test_example.py"))) == {"passed"}
+
+
+def test_pinned_answers_whose_test_is_gone_fail_the_run(project):
+    kernel = "lambda scores, k: np.argsort(-scores, axis=1, kind='stable')[:, :k]"
+    test = (
+        f"@pytest.mark.trt_topk(k=4, only=['normal'], pin=True)\ndef test_kernel(topk_case): topk_case.check({kernel})"
+    )
+    project.source(test)
+    assert project.run("--trt-update").result.ret == project.run().result.ret == 0
+    project.source("def test_other(): pass")
+    assert project.run().says("Nothing checks trt_pins/topk/").result.ret == 1
