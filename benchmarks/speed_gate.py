@@ -2,6 +2,7 @@
 
 Each runs under pytest, as its users run it, on an engine that does the same work as the baseline's and on one that
 does 10% more. Every round starts with a new quiet baseline for pytest-benchmark, which is the best case for it.
+A false alarm is any red test of the equal engine, an undecided one included.
 """
 
 from __future__ import annotations
@@ -87,7 +88,9 @@ def ours(folder: Path, tally: Counter[tuple[str, str, str]]) -> list[dict]:
         if guard["race"] is None:
             sys.exit(f"there was no race: {guard['message']}")
         guard["seconds"] = seconds[guard["test"].partition("::")[2]]
-        tally["pytest-gpt", "slower" if "slower" in guard["test"] else "same", guard["race"]["verdict"]] += 1
+        kind = "slower" if "slower" in guard["test"] else "same"
+        tally["pytest-gpt", kind, "pass" if guard["outcome"] == "passed" else "red"] += 1
+        tally["pytest-gpt", kind, "inconclusive"] += guard["verdict"] == "inconclusive"
     return guards
 
 
@@ -102,7 +105,7 @@ def theirs(folder: Path, tally: Counter[tuple[str, str, str]], count: int, secon
     for field in FIELDS:
         for kind in LAYERS:
             failed = sum(kind in name and found == field for name, found in failures)
-            tally[f"pytest-benchmark, {field}", kind, "regression"] += failed
+            tally[f"pytest-benchmark, {field}", kind, "red"] += failed
             tally[f"pytest-benchmark, {field}", kind, "pass"] += count - failed
 
 
@@ -151,13 +154,14 @@ def main() -> None:
         trials = len(guards[condition]) // 2
         for gate in dict.fromkeys(gate for gate, _, _ in tally):
             open_ = sum(tally[gate, kind, "inconclusive"] for kind in LAYERS)
-            figures = (tally[gate, "same", "regression"], trials), (tally[gate, "slower", "pass"], trials)
+            figures = (tally[gate, "same", "red"], trials), (tally[gate, "slower", "pass"], trials)
             cells = [f"{count} of {total}" for count, total in (*figures, (open_, 2 * trials))]
             print(f"| {condition} | {gate} | {' | '.join(cells)} |")
     for condition, found in guards.items():
         call, test = (statistics.median(guard[key] for guard in found) for key in ("latency_ms", "seconds"))
         pairs = statistics.median(guard["race"]["pairs"] for guard in found)
         print(f"{condition}: medians of {call:.2f} ms a call, {pairs:g} pairs and {test:.2f} s a whole replay")
+        print(f"{condition}: at most {max(guard['race']['loads'] for guard in found)} loads")
 
 
 if __name__ == "__main__":
