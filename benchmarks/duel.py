@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.runtime import Runtime
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.store import pin
-from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pins import PinStore
 
 

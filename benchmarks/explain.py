@@ -23,11 +23,11 @@ from explain_faults import Planting, products, stored_in_fp16, unfusable
 
 from pytest_gpt import GuardFailed, Tolerance, tune
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Outcome
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.guard import Guard
+from pytest_gpt.guard.record import Record
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.models import layers

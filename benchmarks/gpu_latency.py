@@ -17,8 +17,8 @@ from cuda.bindings import driver
 from duel import runtime
 from models import chain
 
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.matched import Span
 
 
 def bare_ms(runner, calls: int) -> list[float]:

@@ -23,7 +23,7 @@ import workloads
 from onnxruntime import quantization
 
 from pytest_gpt import Tolerance, load, tune
-from pytest_gpt.core import metrics
+from pytest_gpt.limits.accuracy import metrics
 
 Engine = Callable[[dict], dict]
 

@@ -16,9 +16,9 @@ import statistics
 
 from pytest_gpt.core.race import GAIN, Ratio
 from pytest_gpt.core.routes import Knob, Term, parse_route, text_of
-from pytest_gpt.core.search import Space
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.search.choice import strategy_for
+from pytest_gpt.search.space import Space
 from pytest_gpt.store.journal import Measurement
 
 NAMES = [f"-k{number}" for number in range(200)]

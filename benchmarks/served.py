@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from pytest_gpt import Tolerance, load, tune
-from pytest_gpt.core.metrics import loss
+from pytest_gpt.limits.accuracy.metrics import loss
 
 EXAMPLES = Path(__file__).parents[1] / "example_project/pretrained"
 ONE_THREAD = "-ort:intra_op_num_threads=1"

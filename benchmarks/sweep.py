@@ -23,9 +23,9 @@ import workloads
 from duel import pinned_engine, runtime, time_ratio
 
 from pytest_gpt.backends import registry
-from pytest_gpt.core import accuracy
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.routes import text_of
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.limits.accuracy import judging
 
 if TYPE_CHECKING:  # A route's process should import no more than it needs.
     from pytest_gpt.guard.case import Case
@@ -38,7 +38,7 @@ def one_route(folder: Path) -> None:
     engine = started.build(job)
     with ExitStack() as stack:
         runner = started.load(engine, [], stack)
-        passed = [all(f.passed for f in accuracy.judge(rules, runner(x), y, x)) for x, y in samples]
+        passed = [all(f.passed for f in judging.judge(rules, runner(x), y, x)) for x, y in samples]
         timer, times, start = runner.timer(samples[-1][0]), [], time.monotonic()
         while time.monotonic() - start < 3.2 or len(times) < 10:
             times.append(timer().ms)

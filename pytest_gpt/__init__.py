@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_gpt.api import GuardFailed, load, tune
     from pytest_gpt.backends.protocol import Backend
-    from pytest_gpt.core.limits import Latency, Score, Throughput, Tolerance
-    from pytest_gpt.core.part import Part
+    from pytest_gpt.core.limits import Latency, Score, Throughput
+    from pytest_gpt.guard.declaration import Part
+    from pytest_gpt.limits.accuracy.tolerance import Tolerance
     from pytest_gpt.topk.harness.check import check_topk, replay_topk
     from pytest_gpt.topk.harness.infer import infer_topk_options
     from pytest_gpt.topk.oracle.assertion import assert_topk
@@ -39,7 +40,7 @@ _HOMES = {
     "Backend": "backends.protocol",
     "GuardFailed": "api",
     "Latency": "core.limits",
-    "Part": "core.part",
+    "Part": "guard.declaration",
     "Score": "core.limits",
     "Throughput": "core.limits",
     "Tolerance": "core.limits",

@@ -14,16 +14,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpt.backends import registry
-from pytest_gpt.backends.exported import ExportRuntime
-from pytest_gpt.backends.loaded import LoadedEngine, LoadedParts
 from pytest_gpt.backends.protocol import Unavailable
 from pytest_gpt.backends.runtime import Runtime
+from pytest_gpt.core import files
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem, listing, reason
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.models import outline
 from pytest_gpt.report.spelling import PYTHON
-from pytest_gpt.store import export, files
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.serving.exported import ExportRuntime
+from pytest_gpt.serving.loaded import LoadedEngine, LoadedParts
+from pytest_gpt.store import export
 from pytest_gpt.store.pin import Pin
 
 if TYPE_CHECKING:

@@ -16,14 +16,14 @@ from pytest_gpt.api import load, tune
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.protocol import Unavailable
 from pytest_gpt.backends.runtime import Description, Runtime
-from pytest_gpt.core.limits import Tolerance
-from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.core.arrays import Arrays
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import DID_NOT_RUN
+from pytest_gpt.limits.accuracy.tolerance import Tolerance
 from pytest_gpt.models.source import ONNX, PT2
 from pytest_gpt.report.spelling import PYTHON
 from pytest_gpt.store import export
-from pytest_gpt.store.engine import Engine
 
 __all__ = ["BackendContract"]
 

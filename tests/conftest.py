@@ -38,5 +38,5 @@ def lab(tmp_path, monkeypatch):
     """A guard on the scripted backend, with no pytest and no process of its own."""
     monkeypatch.setattr(registry, "entries", lambda: [registry.Entry(*entry) for entry in registry.OURS.items()])
     monkeypatch.setitem(registry.OURS, "fake", "fake:FakeBackend")
-    monkeypatch.setattr("pytest_gpt.measure.worker.client.Process", fake.InProcess)
+    monkeypatch.setattr("pytest_gpt.worker.client.Process", fake.InProcess)
     return fake.Lab(tmp_path)

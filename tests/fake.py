@@ -15,19 +15,20 @@ from onnx import TensorProto, helper, numpy_helper
 from pytest_gpt import Latency, Tolerance
 from pytest_gpt.backends.protocol import Device, GraphBackend
 from pytest_gpt.backends.runner import Runner
-from pytest_gpt.core.matched import KEYWORDS, Platform
+from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.routes import Knob
 from pytest_gpt.core.timing import Call
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.guard import Guard
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
-from pytest_gpt.measure.worker.server import Server
 from pytest_gpt.models.onnx.precision import knobs as precision
 from pytest_gpt.report import terminal
 from pytest_gpt.report.run import full_message
 from pytest_gpt.report.spelling import UPKEEP
+from pytest_gpt.store.matched import KEYWORDS
 from pytest_gpt.store.pins import PinStore
+from pytest_gpt.worker.server import Server
 
 from support import model_of
 

@@ -21,10 +21,14 @@ LAYERS = [
     ["search"],
     ["gates"],
     ["measure"],
+    ["workloads"],
+    ["worker"],
     ["topk"],
+    ["serving"],
     ["backends"],
     ["models"],
     ["data", "store"],
+    ["limits"],
     ["core"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

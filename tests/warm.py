@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from pytest_gpt.guard.runtimes import Runtimes
-from pytest_gpt.measure.worker import client, process
+from pytest_gpt.worker import client, process
 
 _idle = {}
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pytest_gpt.core.matched import cpu_architecture
+from pytest_gpt.core.platform import cpu_architecture
 
 # The instructions that change an int8 or fp16 result or its speed. Cloud machines share a name and differ in these.
 _TELLING = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm", "sve")

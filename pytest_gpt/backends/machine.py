@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_gpt.backends import cpu
-from pytest_gpt.core.matched import cpu_architecture
-from pytest_gpt.store.files import slug
+from pytest_gpt.core.files import slug
+from pytest_gpt.core.platform import cpu_architecture
 
 
 def has_device_of(target: str) -> bool:

@@ -12,10 +12,11 @@ from typing import Any, ClassVar, Protocol
 
 from pytest_gpt.backends import cpu
 from pytest_gpt.core import routes
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.explanation import OperatorTime
+from pytest_gpt.core.files import slug
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.matched import Platform, Span, cpu_architecture
-from pytest_gpt.store.files import slug
+from pytest_gpt.core.platform import Platform, cpu_architecture
 
 
 class Unavailable(Exception):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from pytest_gpt.backends import cpu
-from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.timing import Call
 from pytest_gpt.data.signature import Signature, as_array

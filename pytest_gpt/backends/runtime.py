@@ -17,13 +17,13 @@ from pytest_gpt.backends.float_mode import FloatMode, InOwnMode
 from pytest_gpt.backends.protocol import Backend, Device, GraphBackend, Profiler
 from pytest_gpt.backends.registry import NO_TELEMETRY, Entry
 from pytest_gpt.backends.runner import FunctionRunner, Runner
+from pytest_gpt.core.engine import Engine, check_names, stored_name
 from pytest_gpt.core.explanation import OperatorTime
+from pytest_gpt.core.files import lies_under, shown
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.core.routes import Knob, Route
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.store.engine import Engine, check_names, stored_name
-from pytest_gpt.store.files import lies_under, shown
 
 _KNOB_NAME = re.compile(r"-[^\s=\[\]|]+")
 _KNOB_VALUE = re.compile(r"[^\s\[\]|]+")

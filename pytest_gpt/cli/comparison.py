@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pytest_gpt.core import matched
 from pytest_gpt.core.problem import counted, listing
-from pytest_gpt.core.record import route_label
+from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.samples import is_repeat
 from pytest_gpt.report import figures
+from pytest_gpt.store import matched
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.names import composed
 from pytest_gpt.store.pin import Pin

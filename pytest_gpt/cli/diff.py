@@ -13,11 +13,12 @@ from pathlib import Path
 from pytest_gpt.cli import comparison, output
 from pytest_gpt.cli.comparison import STATUSES, Difference
 from pytest_gpt.cli.project import Project
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.record import Orphan
 from pytest_gpt.core.text import one_line
+from pytest_gpt.guard.record import Orphan
 from pytest_gpt.report.markdown import code_block
-from pytest_gpt.store import answers, documents, files, git, orphans
+from pytest_gpt.store import answers, documents, git, orphans
 from pytest_gpt.store import pin as pin_format
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.arrays import Archive

@@ -14,15 +14,15 @@ from pytest_gpt.backends import registry
 from pytest_gpt.cli import output
 from pytest_gpt.cli.models import ModelFiles
 from pytest_gpt.cli.project import Contents, Project
-from pytest_gpt.core.matched import Platform
+from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem, counted, listing
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.report.spelling import UPKEEP
 from pytest_gpt.report.text_table import table
 from pytest_gpt.store import git
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.store.remote import cache_folder
+from pytest_gpt.worker.client import Worker, WorkerError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from argparse import Namespace
 from pytest_gpt.cli import output
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.record import route_label
+from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.hooks import freshness
 from pytest_gpt.store import export

@@ -7,14 +7,14 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
-from pytest_gpt.cli.made_up import literal, loaded_model
-from pytest_gpt.core import decoys
-from pytest_gpt.core.limits import Tolerance
-from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.cli.synthetic_samples import literal, loaded_model
+from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.rules import Rule
 from pytest_gpt.data.signature import Signature, Tensor, kind_of
-from pytest_gpt.measure.worker.client import WorkerError
+from pytest_gpt.limits.accuracy import decoys
+from pytest_gpt.limits.accuracy.rules import Rule
+from pytest_gpt.limits.accuracy.tolerance import Tolerance
+from pytest_gpt.worker.client import WorkerError
 
 _SAMPLES = 8
 _ERROR_SHARE = 0.1

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.hooks import asking
+from pytest_gpt.hooks import query_pytest
 from pytest_gpt.store import orphans
 from pytest_gpt.store.names import composed
 
@@ -21,7 +21,7 @@ def find(project: Project) -> tuple[dict[str, str], list[str]]:
     if by_file and not present and project.ini is None:
         raise Problem(f"no pinned test has its file under {root}", "Run this in pytest's rootdir, or add --rootdir.")
     options = [*project.options, f"--rootdir={root}", *(str(root / file) for file in present)]
-    collected = set(map(composed, asking.collected_tests(options))) if present else set()
+    collected = set(map(composed, query_pytest.collected_tests(options))) if present else set()
 
     gone, notes = {}, []
     for file, tests in sorted(by_file.items()):

@@ -10,17 +10,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_gpt.backends import registry
-from pytest_gpt.cli import first_tolerance, made_up, output
-from pytest_gpt.cli.made_up import literal
+from pytest_gpt.cli import first_tolerance, output, synthetic_samples
 from pytest_gpt.cli.project import Project
-from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.cli.synthetic_samples import literal
+from pytest_gpt.core import files
+from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.samples import named
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.data.sources import SampleSource
 from pytest_gpt.models.onnx import onnx_files
-from pytest_gpt.store import files, git
+from pytest_gpt.store import git
 from pytest_gpt.store.pins import LARGE_BYTES
 
 _STARTERS = (f'"{name}": "{kind.starter_routes}"' for name, kind in sorted(registry.automatic().items()))
@@ -48,8 +49,8 @@ def run(arguments: Namespace) -> int:
         keywords += [f"data={_from_test(Path(arguments.data), test)},", _ROUTES]
     else:
         head = ["import numpy as np", "import pytest", "", "from pytest_gpt import Latency, Tolerance", "", ""]
-        head.append(made_up.function(model, path, signature, arguments.shape))
-        samples = made_up.samples_of(head[-1])
+        head.append(synthetic_samples.function(model, path, signature, arguments.shape))
+        samples = synthetic_samples.samples_of(head[-1])
         keywords += [
             'data=made_up_samples,  # or "samples/*.npz", with one call\'s inputs in each file',
             "# Only real samples can admit a lower precision. Once you have them, search with:",

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from pytest_gpt.cli import comparison, output
 from pytest_gpt.cli.project import Project
+from pytest_gpt.core import files
 from pytest_gpt.core.advice import Step
-from pytest_gpt.core.history import Change, History, short
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.report import listings
+from pytest_gpt.report.history import Change, History, short
 from pytest_gpt.report.html import history as page
-from pytest_gpt.store import answers, documents, files, git
+from pytest_gpt.store import answers, documents, git
 from pytest_gpt.store import pin as pin_format
 from pytest_gpt.store.git import Checkout, Commit
 from pytest_gpt.store.pin import Pin

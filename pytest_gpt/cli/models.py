@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.models.onnx.model import OnnxModel
-from pytest_gpt.store import files
 from pytest_gpt.store.pin import Outline, Pin
 
 

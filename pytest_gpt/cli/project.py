@@ -7,9 +7,10 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem, listing, nearest
-from pytest_gpt.hooks import asking
-from pytest_gpt.store import answers, files
+from pytest_gpt.hooks import query_pytest
+from pytest_gpt.store import answers
 from pytest_gpt.store import pin as pin_format
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.names import composed
@@ -40,7 +41,7 @@ class Project:
     def of(cls, arguments: Namespace) -> Project:
         options = ["-c", os.path.abspath(arguments.ini)] if arguments.ini else []
         options += [f"--rootdir={os.path.abspath(arguments.rootdir)}"] if arguments.rootdir else []
-        config = asking.early_config(options)
+        config = query_pytest.early_config(options)
         given = config.known_args_namespace
         chosen = arguments.trt_pins or given.trt_pins
         folder = os.path.expanduser(chosen) if chosen else config.rootpath / config.getini("trt_pins")

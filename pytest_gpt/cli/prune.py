@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pytest_gpt.cli import gone_tests, output
 from pytest_gpt.cli.project import Project
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem, counted
-from pytest_gpt.store import files
 from pytest_gpt.store.pin import BLOB_NAME, ENGINES, REFERENCES, Pin
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.store.remote import BadCopy

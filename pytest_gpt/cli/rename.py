@@ -8,8 +8,9 @@ from pathlib import Path
 
 from pytest_gpt.cli import output
 from pytest_gpt.cli.project import Project
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem, counted, nearest
-from pytest_gpt.store import answers, files
+from pytest_gpt.store import answers
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.names import composed
 from pytest_gpt.store.pin import Pin, encode

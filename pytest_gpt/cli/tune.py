@@ -8,10 +8,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from pytest_gpt.cli import output
-from pytest_gpt.core.limits import Tolerance
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard import standalone
+from pytest_gpt.limits.accuracy.tolerance import Tolerance
 from pytest_gpt.report import json_file, terminal
 from pytest_gpt.report.progress import ProgressLines
 from pytest_gpt.report.spelling import COMMAND

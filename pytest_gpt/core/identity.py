@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.arrays import Array
 
 
 def digest(value: object) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_gpt.core.matched import Span
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.routes import Route
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.arrays import Array
 
 _MARK = "\x1e"
 """Starts a row that is held as text. No writing has it."""

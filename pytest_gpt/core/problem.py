@@ -27,6 +27,20 @@ class Problem(Exception):
         self.details = list(details)
         self.steps = [Step(step) if isinstance(step, str) else step for step in steps]
 
+    def but(
+        self,
+        headline: str | None = None,
+        steps: Iterable[Step | str] | None = None,
+        details: Iterable[tuple[str, str]] | None = None,
+    ) -> Problem:
+        """A copy with other parts. A Problem is never edited, since whoever raised it may still hold it."""
+        return Problem(
+            self.headline if headline is None else headline,
+            *(self.steps if steps is None else steps),
+            verdict=self.verdict,
+            details=self.details if details is None else details,
+        )
+
 
 def undeclared(headline: str, keyword: str, example: str) -> Problem:
     fixture = Step(f"Or define a trt_{keyword} fixture.", Action.DEFINE_FIXTURE)

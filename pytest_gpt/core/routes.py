@@ -185,3 +185,11 @@ def precisions(route: Route, groups: Collection[str]) -> tuple[Route, str]:
     """Those of the graph, its groups and its layers; and the type of what quantising leaves."""
     asked = {knob: value for knob, value in route.items() if knob.partition(":")[0] == "-precision"}
     return asked, "fp32" if "rest" in groups else asked.pop(REST, "fp32")
+
+
+SUPPLIED_ROUTE = "(supplied)"
+"""Stands where a route would, for an engine that the user built."""
+
+
+def route_label(route: str) -> str:
+    return route or "(default)"

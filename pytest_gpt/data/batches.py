@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_gpt.core.matched import Span
-from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.core.arrays import Arrays, Span
 from pytest_gpt.data.signature import Signature
 
 Shapes = Mapping[str, tuple[int, ...]]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from pytest_gpt.core.matched import Span
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.problem import Problem
 
 Axis = tuple[str, int]

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from pytest_gpt.core.files import lies_under
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.data import formats
-from pytest_gpt.store.files import lies_under
 
 _REFERENCE = re.compile(r"(?<![a-z])(out|output|ref|reference|expected|golden|target|label|logit|y)s?(?![a-z])", re.I)
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "lost+found"}

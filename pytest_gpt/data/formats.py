@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.data.signature import as_array
-from pytest_gpt.store import files
 from pytest_gpt.store.arrays import dtype_named
 
 UNNAMED = ""

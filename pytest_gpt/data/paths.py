@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_gpt.store import files
+from pytest_gpt.core import files
 
 
 @dataclass(frozen=True)

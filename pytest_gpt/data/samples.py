@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from pytest_gpt.core.arrays import Array, Arrays, Span
 from pytest_gpt.core.identity import arrays_digest, digest
-from pytest_gpt.core.matched import Source, Span
-from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem, listing, nearest
 from pytest_gpt.data.formats import UNNAMED, RawBytes, Values
 from pytest_gpt.data.signature import Signature, Tensor, as_array
 from pytest_gpt.data.sources import MOST_SAMPLES, Found, SampleSource
 from pytest_gpt.data.values import is_packed, packed, unpacked
 from pytest_gpt.store.arrays import Archive, write_archive
+from pytest_gpt.store.matched import Source
 
 _POSITION = re.compile(r"(input|output)(?:_(\d+))?")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
-from pytest_gpt.core.matched import Span
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.signature import Signature

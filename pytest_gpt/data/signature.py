@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.identity import plain
-from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.problem import Problem, listing, nearest, reason
 from pytest_gpt.data import nesting
 from pytest_gpt.store.arrays import dtype_named

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.plain_values import from_text, to_text
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.nesting import is_array

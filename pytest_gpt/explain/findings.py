@@ -12,7 +12,7 @@ from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.explain.subject import CannotTell
-from pytest_gpt.measure.worker.client import WorkerError
+from pytest_gpt.worker.client import WorkerError
 
 
 class Findings:

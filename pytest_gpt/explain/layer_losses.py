@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_gpt.core import accuracy
-from pytest_gpt.core.findings import share_of
-from pytest_gpt.core.limits import POOLED_METRICS
-from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.explain.subject import Subject
 from pytest_gpt.explain.versions import Running
 from pytest_gpt.gates.accuracy import SAFE_SHARE
-from pytest_gpt.measure.one_call import OneCall
+from pytest_gpt.limits.accuracy import judging
+from pytest_gpt.limits.accuracy.findings import share_of
+from pytest_gpt.limits.accuracy.tolerance import POOLED_METRICS
+from pytest_gpt.workloads.one_call import OneCall
 
 RELATIVE_ERROR = "relative error"
 
@@ -70,7 +70,7 @@ class Meter:
         error = max(_relative_error(outputs[name], array) for name, array in expected.items())
         if not self._rules:
             return Loss(0, error, error, RELATIVE_ERROR, None)
-        worst = max(accuracy.judge(self._rules, outputs, expected, inputs), key=lambda one: (one.share, one.loss))
+        worst = max(judging.judge(self._rules, outputs, expected, inputs), key=lambda one: (one.share, one.loss))
         return Loss(share_of(worst.loss, worst.limit), error, worst.loss, worst.metric, worst.limit)
 
 

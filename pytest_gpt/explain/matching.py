@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from pytest_gpt.core.explanation import OperatorTime
+from pytest_gpt.explain.ablation_graph import HEAD
 from pytest_gpt.explain.profiles import Timed
-from pytest_gpt.explain.switchboard import HEAD
 from pytest_gpt.models import layers
 
 if TYPE_CHECKING:

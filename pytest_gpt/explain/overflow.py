@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 import numpy as np
 
+from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.explanation import Overflow
-from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.routes import of_part
 from pytest_gpt.explain.versions import Versions
 

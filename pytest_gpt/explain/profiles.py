@@ -9,13 +9,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pytest_gpt.core.arrays import Arrays
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.explanation import OperatorTime
-from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.explain.subject import CannotTell
-from pytest_gpt.measure.traffic import Step
-from pytest_gpt.measure.worker.client import Worker
-from pytest_gpt.measure.workload import Workload
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.worker.client import Worker
+from pytest_gpt.workloads.traffic import Step
+from pytest_gpt.workloads.workload import Workload
 
 Side = tuple[Worker, Engine]
 

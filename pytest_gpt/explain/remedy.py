@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pytest_gpt.core.explanation import Remedy
 from pytest_gpt.core.routes import Route, for_parts, of_part, split, text_of, within
+from pytest_gpt.explain.ablation_graph import HEAD
 from pytest_gpt.explain.subject import PRECISION, CannotTell, Subject
-from pytest_gpt.explain.switchboard import HEAD
 from pytest_gpt.models import layers
 
 _MOST_BUILDS = 5

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from pytest_gpt.core.record import Figures
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.routes import Route, precisions, within
+from pytest_gpt.limits.figures import Figures
 from pytest_gpt.measure.bench import Bench
-from pytest_gpt.measure.references import References
-from pytest_gpt.measure.worker.client import Worker
 from pytest_gpt.models.source import ONNX, Graph
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.worker.client import Worker
+from pytest_gpt.workloads.references import References
 
 PRECISION = "-precision"
 

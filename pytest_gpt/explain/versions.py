@@ -15,17 +15,16 @@ import onnx
 
 from pytest_gpt.backends import cpu
 from pytest_gpt.core import routes
+from pytest_gpt.core.arrays import Array, Arrays, Span
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.matched import Span
-from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.explain.ablation_graph import SWITCHES, Layout, Switchboard, splice
 from pytest_gpt.explain.subject import PRECISION, CannotTell, Subject
-from pytest_gpt.explain.switchboard import SWITCHES, Layout, Switchboard, splice
-from pytest_gpt.measure.locks import untimed_use
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.onnx.precision import knobs, prepare
 from pytest_gpt.store.arrays import Archive, write_archive
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.worker.locks import untimed_use
 
 _COPIES = 4
 """Of both versions, that splicing and building hold in memory at once."""

@@ -13,10 +13,10 @@ from pytest_gpt.explain.findings import Findings
 from pytest_gpt.explain.matching import Matched, Names
 from pytest_gpt.explain.profiles import Side
 from pytest_gpt.explain.subject import Subject
-from pytest_gpt.measure import locks
-from pytest_gpt.measure.traffic import Replay, Step
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.source import ONNX
+from pytest_gpt.worker import locks
+from pytest_gpt.workloads.traffic import Replay, Step
 
 _NO_COMPARISON = "the operators are not compared with the pinned engine's"
 _NO_PRECISION = "the profiler tells no operator's precision, so a fallback to fp32 shows only as a slowdown"

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_gpt.core.advice import Action, Step, Term
-from pytest_gpt.core.findings import AccuracySummary
-from pytest_gpt.core.flat_columns import FlatColumns
 from pytest_gpt.core.problem import listing
-from pytest_gpt.core.record import Figures, GateResult, SampleLoss
-from pytest_gpt.core.score_checks import too_few_rows
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
 from pytest_gpt.data.samples import Samples
 from pytest_gpt.gates.gate import Candidate, Incumbent
+from pytest_gpt.limits.accuracy.findings import AccuracySummary
+from pytest_gpt.limits.accuracy.flat_columns import FlatColumns
+from pytest_gpt.limits.accuracy.score_checks import too_few_rows
+from pytest_gpt.limits.figures import Figures, GateResult, SampleLoss
 from pytest_gpt.measure.bench import Bench
-from pytest_gpt.measure.references import References
+from pytest_gpt.workloads.references import References
 
 SAFE_SHARE = 0.9
 """An engine that uses more of its tolerance may miss it on unseen samples."""

@@ -10,12 +10,12 @@ from functools import partial
 from pytest_gpt.core import budget
 from pytest_gpt.core.advice import Action, Step
 from pytest_gpt.core.budget import Budget
-from pytest_gpt.core.record import Figures, GateResult
 from pytest_gpt.core.specs import LatencySpec
 from pytest_gpt.core.verdicts import GateName, Status, Timing, Verdict
 from pytest_gpt.gates.gate import Candidate, Incumbent
+from pytest_gpt.limits.figures import Figures, GateResult
 from pytest_gpt.measure.bench import Bench
-from pytest_gpt.measure.timed_calls import CallsByShape
+from pytest_gpt.workloads.timed_calls import CallsByShape
 
 FIND_FASTER = Step("Look for a faster route:", Action.SEARCH)
 QUIETER = Step("Run it again on a quieter machine.")

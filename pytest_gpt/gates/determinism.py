@@ -10,24 +10,24 @@ from functools import partial
 
 import numpy as np
 
-from pytest_gpt.core import accuracy, metrics
 from pytest_gpt.core.advice import Action, Step, Term
-from pytest_gpt.core.findings import AccuracySummary
+from pytest_gpt.core.arrays import Array, Arrays
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.identity import arrays_digest
-from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem, listing
-from pytest_gpt.core.record import Figures, GateResult
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.shapes import by_shape, ends_and_middle
 from pytest_gpt.gates.accuracy import result_of
 from pytest_gpt.gates.gate import Candidate, Incumbent
-from pytest_gpt.gates.mixed_batches import MixedBatch, mixed_batches
+from pytest_gpt.limits.accuracy import judging, metrics
+from pytest_gpt.limits.accuracy.findings import AccuracySummary
+from pytest_gpt.limits.figures import Figures, GateResult
 from pytest_gpt.measure.bench import Bench
-from pytest_gpt.measure.references import References
-from pytest_gpt.measure.worker.client import WorkerError
-from pytest_gpt.measure.workload import Workload
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.measure.mixed_batches import MixedBatch, mixed_batches
+from pytest_gpt.worker.client import WorkerError
+from pytest_gpt.workloads.references import References
+from pytest_gpt.workloads.workload import Workload
 
 UNSTEADY = "its outputs vary from call to call"
 
@@ -76,7 +76,7 @@ class SteadinessGate:
         spreads, workload = [], bench.workload
         for repeat in _repeats(bench, engine):
             sample, summary = repeat.sample, AccuracySummary()
-            findings = accuracy.judge(workload.rules, repeat.outputs, self.references[sample], workload.inputs(sample))
+            findings = judging.judge(workload.rules, repeat.outputs, self.references[sample], workload.inputs(sample))
             summary.add(sample.label, findings, sample.part)
             if summary.failed:
                 result = result_of(summary)
@@ -164,7 +164,7 @@ def _shapes_first(workload: Workload) -> Iterator[Sample]:
     yield from (sample for _, sample in workload.each_sample() if sample.key not in leading)
 
 
-def _apart(one: metrics.Array | None, other: metrics.Array) -> float:
+def _apart(one: Array | None, other: Array) -> float:
     """Text, and arrays of two shapes, are 1 apart unless they are equal."""
     if one is None or one.shape != other.shape or metrics.is_exact(one) or metrics.is_exact(other):
         return float(one is None or not np.array_equal(one, other))
@@ -191,7 +191,7 @@ def _alone_against_batched(
             backwards = by_row.take(run(batch.take(inputs, flipped)), flipped[: len(kept)])
             for other in (by_row.join(alone), backwards) if by_row.axes else ():
                 outputs = {**expected, **{name: other[name] for name in by_row.axes}}
-                summary.add(mixed.label, accuracy.judge(workload.rules, outputs, expected, their_inputs))
+                summary.add(mixed.label, judging.judge(workload.rules, outputs, expected, their_inputs))
     except (WorkerError, ValueError) as fault:
         raise Problem(
             'determinism: "batch" cannot be checked, since the engine does not run both one row and a batch',

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from pytest_gpt.core.layer_losses import LayerLosses
-from pytest_gpt.core.record import GateResult
+from pytest_gpt.core.engine import Engine
+from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.core.verdicts import Origin
+from pytest_gpt.limits.figures import GateResult
 from pytest_gpt.measure.bench import Bench
-from pytest_gpt.measure.worker.client import Worker
-from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import Pin
+from pytest_gpt.worker.client import Worker
 
 
 @dataclass(frozen=True)

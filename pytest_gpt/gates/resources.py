@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pytest_gpt.core.advice import Action, Step
-from pytest_gpt.core.record import Figures, GateResult
 from pytest_gpt.core.specs import Footprint
 from pytest_gpt.core.verdicts import GateName, Status, Verdict
 from pytest_gpt.gates.gate import Candidate, Incumbent
+from pytest_gpt.limits.figures import Figures, GateResult
 from pytest_gpt.measure.bench import Bench
 
 

@@ -8,23 +8,23 @@ from functools import partial
 
 from pytest_gpt.core import budget
 from pytest_gpt.core.advice import Step, Term
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.race import PairedTimer, Race
-from pytest_gpt.core.record import Figures, GateResult
 from pytest_gpt.core.specs import LatencySpec
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Timing, Verdict
 from pytest_gpt.gates.budget import FIND_FASTER, QUIETER
 from pytest_gpt.gates.gate import Candidate, Incumbent
-from pytest_gpt.measure import call_tally
+from pytest_gpt.limits.figures import Figures, GateResult
 from pytest_gpt.measure.bench import Bench
-from pytest_gpt.measure.driver import WAKING_MS
-from pytest_gpt.measure.loop import WHOLE_RUN
-from pytest_gpt.measure.timed_calls import TimedCalls
-from pytest_gpt.measure.traffic import Replay
-from pytest_gpt.measure.worker.client import WorkerError
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import Pin
+from pytest_gpt.worker.client import WorkerError
+from pytest_gpt.workloads.loop import call_tally
+from pytest_gpt.workloads.loop.loop import WHOLE_RUN
+from pytest_gpt.workloads.loop.run_thread import WAKING_MS
+from pytest_gpt.workloads.timed_calls import TimedCalls
+from pytest_gpt.workloads.traffic import Replay
 
 _result = partial(GateResult, GateName.SPEED)
 

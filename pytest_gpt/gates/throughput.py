@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pytest_gpt.core import budget
-from pytest_gpt.core.record import Figures, GateResult, Rate
 from pytest_gpt.core.specs import LatencySpec, ThroughputSpec
 from pytest_gpt.core.verdicts import GateName, Status
 from pytest_gpt.gates.budget import verdict_on
 from pytest_gpt.gates.gate import Candidate, Incumbent
 from pytest_gpt.gates.speed import SpeedGate
+from pytest_gpt.limits.figures import Figures, GateResult, Rate
 from pytest_gpt.measure.bench import THROUGHPUT, Bench
 
 

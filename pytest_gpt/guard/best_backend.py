@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.race import GAIN
-from pytest_gpt.core.record import route_label
+from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.result import GuardResult, Passed
 from pytest_gpt.measure.bench import Bench
-from pytest_gpt.measure.worker.client import WorkerError
+from pytest_gpt.worker.client import WorkerError
 
 RunGuard = Callable[[Mapping[str, object], modes.Mode], GuardResult]
 

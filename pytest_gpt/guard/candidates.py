@@ -9,34 +9,35 @@ from dataclasses import dataclass, replace
 from filelock import Timeout
 
 from pytest_gpt import __version__
-from pytest_gpt.core import routes
+from pytest_gpt.core import files, routes
 from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.problem import Problem, counted
-from pytest_gpt.core.record import Remarks, Trial, route_label
+from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.schema import to_plain
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import DID_NOT_RUN, Origin, Verdict
 from pytest_gpt.gates import accuracy
 from pytest_gpt.gates.budget import BudgetGate
 from pytest_gpt.gates.determinism import SteadinessGate
 from pytest_gpt.gates.gate import Candidate, Gate
-from pytest_gpt.guard import exchange
+from pytest_gpt.guard import trtexec_cache
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.pin_status import PinStatus
+from pytest_gpt.guard.record import Remarks
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Builders, LocalBuilders
-from pytest_gpt.measure.references import References
-from pytest_gpt.measure.worker.client import WorkerError
 from pytest_gpt.search.finals import Finals
 from pytest_gpt.search.progress import Progress
 from pytest_gpt.search.sweep import Sweep, SweepLimits, judged
-from pytest_gpt.store import files
-from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.journal import Journal, Measurement
 from pytest_gpt.store.kept import KeptEngines
 from pytest_gpt.store.names import folder_name
 from pytest_gpt.store.pin import Pin
+from pytest_gpt.worker.client import WorkerError
+from pytest_gpt.workloads.references import References
 
 SEARCH_AGAIN = Step("Look for another route:", Action.SEARCH)
 
@@ -86,7 +87,7 @@ class Candidates:
         finally:
             self.remarks.trials = sweep.trials()
             if settings.tuning_cache:
-                exchange.export(sweep, case, settings.tuning_cache / f"{name}.jsonl", self.test)
+                trtexec_cache.export(sweep, case, settings.tuning_cache / f"{name}.jsonl", self.test)
         reasons = strategy.reasons(winner.route)
         self.remarks.notes += reasons
         self.remarks.warnings += finals.warnings

@@ -9,25 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_gpt.backends.runtime import Description
-from pytest_gpt.core import routes
+from pytest_gpt.core import files, routes
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.identity import digest, function_name
-from pytest_gpt.core.layer_losses import LayerLosses
-from pytest_gpt.core.matched import DETERMINISM, MatchedSet, Source
-from pytest_gpt.core.part import Part
 from pytest_gpt.core.problem import Problem, nearest
-from pytest_gpt.core.record import SUPPLIED_ROUTE
-from pytest_gpt.core.routes import Knob, Route, for_parts, of_part, within
-from pytest_gpt.core.search import SEARCHES, Space
+from pytest_gpt.core.routes import SUPPLIED_ROUTE, Knob, Route, for_parts, of_part, within
+from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.data.paths import Paths
-from pytest_gpt.guard import expression, scores
+from pytest_gpt.guard import expression
 from pytest_gpt.guard.budgets import Budgets
-from pytest_gpt.guard.declaration import Declaration
+from pytest_gpt.guard.declaration import Declaration, Part
 from pytest_gpt.guard.runtimes import Runtimes
-from pytest_gpt.guard.source_models import SourceModels
 from pytest_gpt.guard.supplied import SuppliedEngine
-from pytest_gpt.guard.workloads import WorkloadReader
-from pytest_gpt.measure.worker.client import Worker
-from pytest_gpt.measure.workload import PartSource, Workload
 from pytest_gpt.models import groups as grouping
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx.precision.knobs import smallest
@@ -36,10 +29,15 @@ from pytest_gpt.models.source import ModelSource
 from pytest_gpt.models.variants import load_variants
 from pytest_gpt.search.auto import AutoSearch
 from pytest_gpt.search.choice import strategy_for
+from pytest_gpt.search.space import SEARCHES, Space
 from pytest_gpt.search.strategy import Strategy
-from pytest_gpt.store import files
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.store.matched import DETERMINISM, MatchedSet, Source
 from pytest_gpt.store.pin import Outline, Pin
+from pytest_gpt.worker.client import Worker
+from pytest_gpt.workloads import scoring
+from pytest_gpt.workloads.reading import WorkloadReader
+from pytest_gpt.workloads.source_models import SourceModels
+from pytest_gpt.workloads.workload import PartSource, Workload
 
 
 @dataclass(frozen=True)
@@ -164,7 +162,7 @@ def prepare(
         footprint=budgets.footprint,
         supplied=supplied,
         determinism=_determinism(declared, workload),
-        scores=list(map(scores.spec, workload.scores)),
+        scores=list(map(scoring.spec, workload.scores)),
         latencies=latencies,
         throughput=budgets.throughput,
         run=function_name(declared.run) if callable(declared.run) else "",

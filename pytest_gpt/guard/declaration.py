@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 
-from pytest_gpt.core.part import Part
+from pytest_gpt.core.engine import refuse_reserved
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.core.routes import PART_NAME
-from pytest_gpt.store.engine import refuse_reserved
 
 _RUN = "Write run=my_loop, where my_loop(engine, sample) returns a dict of what is judged."
 
@@ -98,3 +97,23 @@ def _checked(part: Part, name: str) -> Part:
             "Remove routes= to guard your engine, or engine= to have one tuned.",
         )
     return part
+
+
+@dataclass(frozen=True)
+class Part:
+    """A model in `parts=` that has keywords of its own.
+
+    Args:
+        model: As the guard's `model=`.
+        routes: For this part, in place of the guard's `routes=`.
+        groups: Names for sets of this part's nodes.
+        shapes: The shapes to build for, where the recorded calls are not all that will be served.
+        engine: An engine that you built for this part. It is then not searched.
+    """
+
+    model: object
+    _: KW_ONLY
+    routes: object = None
+    groups: object = None
+    shapes: object = None
+    engine: object = None

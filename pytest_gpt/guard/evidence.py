@@ -8,16 +8,18 @@ from typing import Any
 
 from pytest_gpt.core.advice import Term
 from pytest_gpt.core.creep import Drift
-from pytest_gpt.core.matched import Platform
+from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.race import GAIN
-from pytest_gpt.core.record import Figures, GateResult, GateSummary, Record, Remarks, Trial
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import NOTHING_CHECKED, GateName, Origin, Outcome, Status, Verdict
 from pytest_gpt.gates.gate import Candidate
 from pytest_gpt.guard.pin_status import PinStatus
-from pytest_gpt.measure.references import References
-from pytest_gpt.measure.worker.client import Worker
+from pytest_gpt.guard.record import GateSummary, Record, Remarks
+from pytest_gpt.limits.figures import Figures, GateResult
 from pytest_gpt.store.pin import Pin
+from pytest_gpt.worker.client import Worker
+from pytest_gpt.workloads.references import References
 
 _GATE_OF = {
     **dict.fromkeys((Verdict.NO_PIN, Verdict.STALE, Verdict.WEAKER, Verdict.BROKEN_PIN), GateName.PIN),

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 
 from pytest_gpt.core.advice import Action, Step
 from pytest_gpt.core.explanation import Explanation
-from pytest_gpt.core.record import SUPPLIED_ROUTE
-from pytest_gpt.core.routes import parse_route, split
+from pytest_gpt.core.routes import SUPPLIED_ROUTE, parse_route, split
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
 from pytest_gpt.explain.subject import Subject
 from pytest_gpt.guard import modes

@@ -7,13 +7,12 @@ import os
 from collections.abc import Collection, Mapping
 
 from pytest_gpt.backends import registry
-from pytest_gpt.core import routes
-from pytest_gpt.core.matched import Platform
+from pytest_gpt.core import files, routes
+from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.core.routes import Knob, Term
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.models import layers
-from pytest_gpt.store import files
 
 
 def declared_terms(declared: object, backend: str, paths: Paths, groups: Collection[str]) -> tuple[bool, list[Term]]:

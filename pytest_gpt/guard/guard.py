@@ -14,9 +14,10 @@ from typing import cast
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.machine import has_device_of
 from pytest_gpt.core.advice import Term
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem, counted, disk_problem
-from pytest_gpt.core.record import SUPPLIED_ROUTE, Trial
-from pytest_gpt.core.routes import text_of
+from pytest_gpt.core.routes import SUPPLIED_ROUTE, text_of
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import NOTHING_CHECKED, Origin, Verdict
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.gates.accuracy import AccuracyGate
@@ -27,7 +28,7 @@ from pytest_gpt.gates.resources import ResourceGate
 from pytest_gpt.gates.speed import EditedRunGate, SpeedGate
 from pytest_gpt.gates.throughput import ThroughputGate
 from pytest_gpt.guard import case as cases
-from pytest_gpt.guard import exchange, modes, modules, references, remedies, supplied
+from pytest_gpt.guard import modes, modules, references, remedies, supplied, trtexec_cache
 from pytest_gpt.guard.candidates import SEARCH_AGAIN, Candidates
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.declaration import Declaration
@@ -41,17 +42,16 @@ from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.guard.supplied import SuppliedEngine
 from pytest_gpt.measure.bench import Bench
-from pytest_gpt.measure.loop import Loop
-from pytest_gpt.measure.references import References
-from pytest_gpt.measure.worker.client import Worker, WorkerError
 from pytest_gpt.search.finals import MORE_TIME
 from pytest_gpt.search.progress import Progress
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.names import stem
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PinStore, same_subject
 from pytest_gpt.store.scratch import Scratch
+from pytest_gpt.worker.client import Worker, WorkerError
+from pytest_gpt.workloads.loop.loop import Loop
+from pytest_gpt.workloads.references import References
 
 
 class Guard:
@@ -318,7 +318,7 @@ class Guard:
         if source := self._settings.imported:
             if case.matched.parts:
                 raise Problem("a tuning cache has one engine, and this guard has parts", "Give it as Part(engine=).")
-            own, route, self._evidence.trials = exchange.imported(case, self._bench.worker, source)
+            own, route, self._evidence.trials = trtexec_cache.imported(case, self._bench.worker, source)
             parts, note = {"": own}, f"imported from {source.cache.name} and {own.name}"
         for part, own in parts.items():
             own.check_fit(self._bench, part)

@@ -7,18 +7,18 @@ from contextlib import suppress
 
 import numpy as np
 
-from pytest_gpt.core import accuracy
-from pytest_gpt.core.findings import AccuracySummary
+from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.identity import digest
-from pytest_gpt.core.metrics import Array, Arrays
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.samples import Sample
-from pytest_gpt.measure import call_tally
-from pytest_gpt.measure.loop import Loop
-from pytest_gpt.measure.one_call import OneCall
-from pytest_gpt.measure.workload import Workload
+from pytest_gpt.limits.accuracy import judging
+from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
+from pytest_gpt.workloads.loop import call_tally
+from pytest_gpt.workloads.loop.loop import Loop
+from pytest_gpt.workloads.one_call import OneCall
+from pytest_gpt.workloads.workload import Workload
 
 _ROUNDING = {2: 0.1}
 """How far another machine may move a float, by its bytes. Wider ones get 1%, for TF32."""
@@ -62,7 +62,7 @@ def moved(workload: Workload, pin: Pin, pinned: Archive, rules_changed: bool) ->
             if pin.format > 1 and not agree(today, before):
                 return f"{model.fingerprint.name} gives other outputs"
             if not rules_changed and before.keys() == set(workload.outputs):
-                summary.add(sample.label, accuracy.judge(workload.rules, today, before, inputs), sample.part)
+                summary.add(sample.label, judging.judge(workload.rules, today, before, inputs), sample.part)
         if summary.seen and not summary.passed:
             return f"{model.fingerprint.name} gives other outputs"
     return None
@@ -89,7 +89,7 @@ def _loop_moved(loop: Loop, pinned: Archive, rules_changed: bool) -> bool:
     for _, sample in loop.each_sample():
         if sample.key in pinned.entries and (today := loop.source_result(sample)):
             before = pinned[sample.key]
-            findings = [] if rules_changed else accuracy.judge(loop.rules, today, before, loop.inputs(sample))
+            findings = [] if rules_changed else judging.judge(loop.rules, today, before, loop.inputs(sample))
             if not agree(today, before, strict=True) or not all(one.passed for one in findings if one.rows is None):
                 return True
     return False

@@ -7,19 +7,20 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from pytest_gpt.core import format_1, matched, probes
 from pytest_gpt.core.advice import Action, Step
-from pytest_gpt.core.matched import MatchedSet
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.guard import modules, references, scores
+from pytest_gpt.guard import modules, references
 from pytest_gpt.guard.case import Case
-from pytest_gpt.measure.loop import Loop
-from pytest_gpt.store import orphans
+from pytest_gpt.limits.accuracy import fingerprint
+from pytest_gpt.store import matched, orphans, upgrade
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.store.matched import MatchedSet
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import DamagedBlob, PinStore, same_subject
+from pytest_gpt.workloads import scoring
+from pytest_gpt.workloads.loop.loop import Loop
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,10 @@ def _comparable(pin: Pin, case: Case, pinned: Archive | None) -> MatchedSet:
     """Today's matched set, with its functions known in the same way as the pin's."""
     rules = case.workload.rules
     if pin.format == 1:
-        return replace(case.matched, tolerance=list(map(format_1.spec, rules)))
+        return replace(case.matched, tolerance=list(map(upgrade.spec, rules)))
     samples = references.probed(case.workload, pinned, pin.matched.probed) if pinned else {}
-    tolerance = [probes.spec(rule, list(samples.values())) for rule in rules]
-    return replace(case.matched, tolerance=tolerance, scores=scores.probed_specs(case.workload, pinned))
+    tolerance = [fingerprint.spec(rule, list(samples.values())) for rule in rules]
+    return replace(case.matched, tolerance=tolerance, scores=scoring.probed_specs(case.workload, pinned))
 
 
 def pin_of_renamed(test: str, today: MatchedSet, store: PinStore, is_uncollected: Callable[[str], bool]) -> Pin | None:

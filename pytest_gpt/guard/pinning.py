@@ -10,23 +10,24 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_gpt.core import probes, routes
+from pytest_gpt.core import routes
 from pytest_gpt.core.creep import Creep, Drift
-from pytest_gpt.core.matched import MatchedSet
 from pytest_gpt.core.race import Race, Ratio
-from pytest_gpt.core.record import Trial
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Origin, Verdict
 from pytest_gpt.gates.gate import Candidate
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.evidence import Evidence
 from pytest_gpt.guard.references import probed
-from pytest_gpt.guard.scores import probed_specs
-from pytest_gpt.measure.loop import Loop
+from pytest_gpt.limits.accuracy import fingerprint
 from pytest_gpt.models import outline
 from pytest_gpt.models.source import Traced
 from pytest_gpt.store.arrays import Archive
+from pytest_gpt.store.matched import MatchedSet
 from pytest_gpt.store.pin import Outline, Pin, PinRace
 from pytest_gpt.store.pins import blob_of
+from pytest_gpt.workloads.loop.loop import Loop
+from pytest_gpt.workloads.scoring import probed_specs
 
 _MOST_TRIALS = 256
 _MOST_ACCEPTED = 32
@@ -122,7 +123,7 @@ def _race(race: Race | None, evidence: Evidence) -> PinRace | None:
 def _with_probes(case: Case, references: Archive, evidence: Evidence) -> MatchedSet:
     samples, specs = probed(case.workload, references), []
     for rule in case.workload.rules:
-        spec, repeats = probes.repeatable_spec(rule, list(samples.values()))
+        spec, repeats = fingerprint.repeatable_spec(rule, list(samples.values()))
         specs.append(spec)
         if not repeats:
             evidence.warnings.append(f"{spec} gives other losses each time, so a change to its function cannot be seen")

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 from pytest_gpt.core.advice import ACCEPTING, Action, Step
 from pytest_gpt.core.creep import Drift
-from pytest_gpt.core.findings import share_of
-from pytest_gpt.core.limits import SQUARED_METRICS
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.record import GateResult
 from pytest_gpt.core.verdicts import ACCEPTABLE, Status, Verdict
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.evidence import Evidence
 from pytest_gpt.guard.settings import Settings
+from pytest_gpt.limits.accuracy.findings import share_of
+from pytest_gpt.limits.accuracy.tolerance import SQUARED_METRICS
+from pytest_gpt.limits.figures import GateResult
 
 
 @dataclass(frozen=True)

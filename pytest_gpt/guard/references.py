@@ -9,31 +9,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_gpt.core import accuracy, blind_spots, probes
-from pytest_gpt.core.findings import AccuracySummary
+from pytest_gpt.core import files
+from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.identity import arrays_digest
-from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.problem import Problem, listing
-from pytest_gpt.core.record import GateResult
 from pytest_gpt.core.routes import of_part
 from pytest_gpt.core.verdicts import GateName, Status, Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample, is_repeat
-from pytest_gpt.gates import thin_data
 from pytest_gpt.gates.accuracy import result_of
-from pytest_gpt.guard import modules, scores
+from pytest_gpt.guard import modules
 from pytest_gpt.guard.case import Case
-from pytest_gpt.guard.source_models import BRING_REFERENCES, RunSource
-from pytest_gpt.measure import call_tally
-from pytest_gpt.measure.judge import Judge
-from pytest_gpt.measure.loop import WHOLE_RUN, Loop
-from pytest_gpt.measure.one_call import OneCall
-from pytest_gpt.measure.references import References
-from pytest_gpt.measure.workload import Workload
+from pytest_gpt.limits.accuracy import blind_spots, fingerprint, judging
+from pytest_gpt.limits.accuracy.findings import AccuracySummary
+from pytest_gpt.limits.figures import GateResult
 from pytest_gpt.models.source import ONNX, ModelSource
-from pytest_gpt.store import files
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.store.pin import Pin
+from pytest_gpt.workloads import scoring, thin_data
+from pytest_gpt.workloads.judge import Judge
+from pytest_gpt.workloads.loop import call_tally
+from pytest_gpt.workloads.loop.loop import WHOLE_RUN, Loop
+from pytest_gpt.workloads.one_call import OneCall
+from pytest_gpt.workloads.references import References
+from pytest_gpt.workloads.source_models import BRING_REFERENCES, RunSource
+from pytest_gpt.workloads.workload import Workload
 
 if TYPE_CHECKING:
     from pytest_gpt.guard.pin_status import PinStatus
@@ -54,14 +54,14 @@ def take(case: Case) -> Path:
             results = workload.source_pass.results
             calls = call_tally.entries(workload.source_pass.tallies, workload.traffic().by_shape[WHOLE_RUN])
             entries = itertools.chain(((key, results[key]) for key in results.entries), calls)
-        write_archive(path, itertools.chain(entries, scores.truths(workload)))
+        write_archive(path, itertools.chain(entries, scoring.truths(workload)))
     return files.name_by_content(path, path.parent)
 
 
 def doubts(case: Case, references: References) -> list[str]:
     """Refuse a tolerance that guards nothing. Returns warnings for whatever else makes a pass mean less."""
     workload, found = case.workload, []
-    scores.refuse_vacuous(workload, references)
+    scoring.refuse_vacuous(workload, references)
     if workload.rules:
         found += blind_spots.refuse_vacuous_tolerance(
             workload.rules, lambda: ((workload.inputs(one), references[one]) for _, one in workload.each_sample())
@@ -159,12 +159,12 @@ def _is_pinned(model: ModelSource, name: str, pin: Pin) -> bool:
     return name in pin.matched.model and pin.matched.model[name].same_as(model.fingerprint)
 
 
-def probed(workload: Workload, references: Archive, keys: Sequence[str] | None = None) -> dict[str, probes.Pair]:
+def probed(workload: Workload, references: Archive, keys: Sequence[str] | None = None) -> dict[str, fingerprint.Pair]:
     """The samples that functions are known by: those with these keys, if all are still there; or else a new choice."""
     samples = {sample.key: sample for sample in workload.data.items}
     if not any(rule.has_function for rule in workload.rules) or not samples.keys() >= set(keys or ()):
         return {}
-    found: dict[str, probes.Pair] = {}
+    found: dict[str, fingerprint.Pair] = {}
     for key in sorted(key for key in samples if not is_repeat(key))[:_PROBED_SAMPLES] if keys is None else keys:
         found[key] = workload.inputs(samples[key]), references[key]
         if keys is None and sum(array.size for _, one in found.values() for array in one.values()) > _PROBED_ELEMENTS:
@@ -194,7 +194,7 @@ def _entries(workload: OneCall, run_source: RunSource) -> Iterator[tuple[str, Ar
                 raise Problem(
                     f'{sample.label}: the model gave no output "{name}"', "Return the same outputs for every sample."
                 )
-            if accuracy.has_nan(outputs[name]):
+            if judging.has_nan(outputs[name]):
                 raise Problem(
                     f'the reference for output "{name}" has NaN at {sample.label}',
                     "Nothing can be judged against NaN. Correct the sample or the model, or remove the sample.",
@@ -210,7 +210,7 @@ def _require_a_repeat(workload: Workload, sample: Sample, before: Arrays, again:
     if arrays_digest(before) == arrays_digest(again) or before.keys() < set(workload.outputs):
         return
     summary = AccuracySummary()
-    summary.add(sample.label, accuracy.judge(workload.rules, again, before, workload.inputs(sample)))
+    summary.add(sample.label, judging.judge(workload.rules, again, before, workload.inputs(sample)))
     if not summary.passed:
         raise Problem(
             "the model's own outputs vary from call to call by more than the tolerance, so no engine can match them",

@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pytest_gpt.core.advice import ACCEPTING, PINNING, Action, Step
-from pytest_gpt.core.matched import PLATFORM_PARTS, MatchedSet
 from pytest_gpt.core.problem import Problem, listing
-from pytest_gpt.core.record import route_label
+from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
 from pytest_gpt.guard.evidence import Evidence
 from pytest_gpt.guard.pin_status import PinStatus
-from pytest_gpt.measure.one_call import OneCall
-from pytest_gpt.measure.worker.client import WorkerError
-from pytest_gpt.measure.workload import Workload
+from pytest_gpt.store.matched import PLATFORM_PARTS, MatchedSet
 from pytest_gpt.store.pins import PinStore, same_subject
+from pytest_gpt.worker.client import WorkerError
+from pytest_gpt.workloads.one_call import OneCall
+from pytest_gpt.workloads.workload import Workload
 
 MAKE_IT_REPEAT = Step("Make the model repeat: give it its noise or state as an input, and turn dropout off.")
 

@@ -7,20 +7,20 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pytest_gpt.backends.loaded import LoadedEngine
 from pytest_gpt.backends.runtime import Runtime
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.problem import Problem, disk_problem
-from pytest_gpt.core.record import GateSummary, Record
 from pytest_gpt.core.verdicts import GateName, Outcome, Status
 from pytest_gpt.guard.explaining import NO_ENGINE
-from pytest_gpt.measure.locks import untimed_use
-from pytest_gpt.measure.worker.client import Worker
-from pytest_gpt.measure.workload import Workload
+from pytest_gpt.guard.record import GateSummary, Record
 from pytest_gpt.models import outline
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.serving.loaded import LoadedEngine
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PinStore
+from pytest_gpt.worker.client import Worker
+from pytest_gpt.worker.locks import untimed_use
+from pytest_gpt.workloads.workload import Workload
 
 
 @dataclass(frozen=True)

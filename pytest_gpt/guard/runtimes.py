@@ -9,13 +9,13 @@ from contextlib import suppress
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.registry import AUTO, REFERENCE
 from pytest_gpt.core.advice import Term
-from pytest_gpt.core.matched import Platform
+from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.settings import Settings
-from pytest_gpt.measure.worker.client import Worker, WorkerError
-from pytest_gpt.measure.worker.process import surroundings
 from pytest_gpt.store import scratch
+from pytest_gpt.worker.client import Worker, WorkerError
+from pytest_gpt.worker.process import surroundings
 
 
 class Runtimes:

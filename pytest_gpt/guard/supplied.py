@@ -9,20 +9,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_gpt.backends import registry
+from pytest_gpt.core import files
 from pytest_gpt.core.advice import Term
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.identity import function_name, source_of
-from pytest_gpt.core.part import Part
 from pytest_gpt.core.problem import Problem, listing, user_code
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.signature import Signature, kind_of
+from pytest_gpt.guard.declaration import Part
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.measure.bench import Bench
-from pytest_gpt.measure.locks import untimed_use
-from pytest_gpt.measure.worker.client import Worker, WorkerError
-from pytest_gpt.measure.workload import Usage
-from pytest_gpt.store import export, files
+from pytest_gpt.store import export
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.worker.client import Worker, WorkerError
+from pytest_gpt.worker.locks import untimed_use
+from pytest_gpt.workloads.workload import Usage
 
 _SAME_MODEL = "Build it from the model that the samples are for."
 

@@ -16,7 +16,7 @@ from pytest_gpt.core.schema import to_plain
 from pytest_gpt.core.verdicts import Outcome
 
 if TYPE_CHECKING:
-    from pytest_gpt.core.record import Record
+    from pytest_gpt.guard.record import Record
 
 _EXTRA_INFO = ("route", "loss", "threshold", "metric", "backend", "verdict", "speedup", "ratio")
 _WANT_ROWS = ("json", "save", "autosave", "compare", "histogram")

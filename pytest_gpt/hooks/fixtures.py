@@ -11,8 +11,8 @@ from pytest_gpt.hooks import marker
 from pytest_gpt.report.result import Found, Result
 
 if TYPE_CHECKING:
-    from pytest_gpt.backends.loaded import LoadedEngine
     from pytest_gpt.guard.result import Passed
+    from pytest_gpt.serving.loaded import LoadedEngine
 
 PASSED = pytest.StashKey[tuple["Passed", Found]]()
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from pytest_gpt.core.advice import Action, Step
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.core.text import printable
 from pytest_gpt.core.verdicts import NOTHING_CHECKED, Outcome, Verdict
 from pytest_gpt.guard.guard import Guard
+from pytest_gpt.guard.record import Record
 from pytest_gpt.guard.result import GuardResult
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.schema import from_plain
 from pytest_gpt.core.text import printable
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report import junit
 
 

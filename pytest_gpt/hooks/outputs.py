@@ -73,7 +73,7 @@ def _content(flag: str, run: Run) -> str:
 
 
 def _write(path: Path, content: bytes) -> None:
-    from pytest_gpt.store import files
+    from pytest_gpt.core import files
 
     if path.is_symlink() or (path.exists() and not path.is_file()):  # A link, pipe or device must not be replaced.
         path.write_bytes(content)

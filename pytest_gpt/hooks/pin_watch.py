@@ -13,10 +13,11 @@ from typing import Any
 import pytest
 
 from pytest_gpt.backends.machine import has_device_of
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.record import Orphan
+from pytest_gpt.guard.record import Orphan
 from pytest_gpt.hooks.naming import pin_id
-from pytest_gpt.store import answers, files, orphans, pin
+from pytest_gpt.store import answers, orphans, pin
 from pytest_gpt.store.names import composed, stem
 
 

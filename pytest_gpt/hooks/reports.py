@@ -14,7 +14,7 @@ from pytest_gpt.hooks import benchmark_table
 from pytest_gpt.hooks.outputs import Outputs
 
 if TYPE_CHECKING:
-    from pytest_gpt.core.record import Orphan, Record
+    from pytest_gpt.guard.record import Orphan, Record
     from pytest_gpt.hooks.pin_watch import PinWatch
     from pytest_gpt.hooks.topk_grids import Grids
     from pytest_gpt.report.run import Run
@@ -132,8 +132,8 @@ class Reports:
             yield "pytest stopped early, so guards may be missing."
 
     def _records(self) -> list[Record]:
-        from pytest_gpt.core.record import Record
         from pytest_gpt.core.schema import from_plain
+        from pytest_gpt.guard.record import Record
 
         records = (from_plain(Record, report.trt_record) for report in self._guards.values())
         return sorted(records, key=lambda record: record.test)

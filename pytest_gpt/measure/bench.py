@@ -11,20 +11,20 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from pytest_gpt.core import routes
-from pytest_gpt.core.flat_columns import FlatColumns
-from pytest_gpt.core.matched import Platform
-from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.core.arrays import Arrays
+from pytest_gpt.core.engine import Engine
+from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.specs import ThroughputSpec
 from pytest_gpt.data.samples import Sample, Samples
-from pytest_gpt.measure.judge import Judge
-from pytest_gpt.measure.locks import timing, untimed_use
-from pytest_gpt.measure.loop import Loop, RunFailed
-from pytest_gpt.measure.references import References
-from pytest_gpt.measure.timed_calls import TimedCalls, TimedRuns
-from pytest_gpt.measure.worker.client import Worker, WorkerError
-from pytest_gpt.measure.workload import Workload
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.limits.accuracy.flat_columns import FlatColumns
+from pytest_gpt.worker.client import Worker, WorkerError
+from pytest_gpt.worker.locks import timing, untimed_use
+from pytest_gpt.workloads.judge import Judge
+from pytest_gpt.workloads.loop.loop import Loop, RunFailed
+from pytest_gpt.workloads.references import References
+from pytest_gpt.workloads.timed_calls import TimedCalls, TimedRuns
+from pytest_gpt.workloads.workload import Workload
 
 THROUGHPUT = "throughput"
 """Its name among those of the latencies."""

@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Protocol
 
 from pytest_gpt.backends import cpu
-from pytest_gpt.core.findings import AccuracySummary
+from pytest_gpt.core.arrays import Arrays
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.measure.bench import Bench
-from pytest_gpt.measure.locks import untimed_use
-from pytest_gpt.measure.worker.client import Worker, WorkerError
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.worker.client import Worker, WorkerError
+from pytest_gpt.worker.locks import untimed_use
 
 _MOST_PROCESSES = 8
 _SLOW_SECONDS = 0.3

@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt import __version__
+from pytest_gpt.core import files
 from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem, counted, listing, reason
-from pytest_gpt.core.record import Remarks
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.guard.record import Remarks
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Prebuilt
-from pytest_gpt.measure.judge import Judge
-from pytest_gpt.measure.references import References
-from pytest_gpt.measure.worker import remote
-from pytest_gpt.measure.worker.client import WorkerError
 from pytest_gpt.models.source import ONNX
-from pytest_gpt.store import files
 from pytest_gpt.store.arrays import Archive
+from pytest_gpt.worker import remote
+from pytest_gpt.worker.client import WorkerError
+from pytest_gpt.workloads.judge import Judge
+from pytest_gpt.workloads.references import References
 
 _CONNECT_SECONDS = 10
 _CHUNK_BYTES = 64 << 20

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.arrays import Array, Arrays
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.measure.bench import Bench
-from pytest_gpt.measure.locks import untimed_use
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.worker.locks import untimed_use
 
 _MOST_REPLAYS = 16
 _MOST_ELEMENTS = 1 << 16

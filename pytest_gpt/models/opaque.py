@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
+from pytest_gpt.core import files
+from pytest_gpt.core.arrays import Arrays, Span
 from pytest_gpt.core.identity import digest
-from pytest_gpt.core.matched import Source, Span
-from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.models.source import Graph
-from pytest_gpt.store import files
+from pytest_gpt.store.matched import Source
 
 
 class _Opaque:

@@ -8,11 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_gpt.core import routes
+from pytest_gpt.core import files, routes
 from pytest_gpt.core.identity import digest
 from pytest_gpt.data.conditions import ValidShapes, within
 from pytest_gpt.data.signature import Signature, Tensor
-from pytest_gpt.store import files
 from pytest_gpt.store.arrays import dtype_named
 from pytest_gpt.store.pin import Outline, Pin
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from pytest_gpt.core.matched import Source, Span
-from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.core.arrays import Arrays, Span
 from pytest_gpt.data.conditions import Shapes
 from pytest_gpt.data.signature import Signature
+from pytest_gpt.store.matched import Source
 
 ONNX, PT2 = "onnx", "pt2"
 """Formats go by their files' suffix."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import bisect
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.text import printable
 from pytest_gpt.core.verdicts import Outcome
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report.run import Place, full_message, status_of, worst_first
 
 _IN_MESSAGE = {ord(sign): f"%{ord(sign):02X}" for sign in "%\r\n"}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.text import rounded
+from pytest_gpt.guard.record import Record
 
 COLUMNS = ("loss / limit", "ms", "speed-up", "time over pin (98% interval)")
 

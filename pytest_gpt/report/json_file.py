@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 
 from pytest_gpt import __version__
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.schema import to_plain
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report.run import Run
 
 FORMAT = 1

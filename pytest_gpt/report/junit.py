@@ -7,9 +7,11 @@ from xml.etree import ElementTree
 
 from junit_xml import TestCase, TestSuite  # type: ignore[import-untyped]
 
-from pytest_gpt.core.record import Record, Trial, route_label
+from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.text import printable
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Outcome, Status, Verdict
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report import figures
 from pytest_gpt.report.run import NOTHING_RAN, Run, full_message, headline, status_of
 

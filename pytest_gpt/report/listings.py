@@ -5,11 +5,10 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_gpt.core.history import Change, History
-from pytest_gpt.core.record import route_label
-from pytest_gpt.core.routes import Knob
+from pytest_gpt.core.routes import Knob, route_label
 from pytest_gpt.core.specs import Footprint
 from pytest_gpt.report import figures
+from pytest_gpt.report.history import Change, History
 from pytest_gpt.report.terminal import trial_table
 from pytest_gpt.report.text_table import table
 from pytest_gpt.store.answers import Answers

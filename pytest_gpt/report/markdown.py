@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from pytest_gpt.core.problem import counted
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.text import one_line, printable
 from pytest_gpt.core.verdicts import Status
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report import explanation, figures, terminal
 from pytest_gpt.report.run import NOTHING_RAN, Run, full_message, remarks, status_of, totals_of, worst_first
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from pytest_gpt.core.record import route_label
+from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.text import one_line
 from pytest_gpt.report import figures
 from pytest_gpt.search.progress import Position

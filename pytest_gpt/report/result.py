@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.explanation import Explanation
-from pytest_gpt.core.findings import ScoreResult
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.record import Record, Trial
+from pytest_gpt.core.trials import Trial
+from pytest_gpt.guard.record import Record
+from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.report import explanation, terminal
 from pytest_gpt.report.run import Run
 from pytest_gpt.report.spelling import PYTHON
 from pytest_gpt.store import export
-from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.pin import Pin
 
 

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from pytest_gpt.core.record import Orphan, Record, route_label
+from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.specs import Footprint
 from pytest_gpt.core.verdicts import Outcome, Status, Verdict
+from pytest_gpt.guard.record import Orphan, Record
 
 if TYPE_CHECKING:
     from pytest_gpt.topk.speed.recording import Grid

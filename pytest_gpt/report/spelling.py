@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pytest_gpt.core.advice import ACCEPTING, Action, Step, Term
 from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.text import one_line, printable
 from pytest_gpt.core.verdicts import NOTHING_CHECKED, Verdict
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report import explanation
 
 _PYTEST_FLAGS = {

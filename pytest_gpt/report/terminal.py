@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from pytest_gpt.core.problem import counted
-from pytest_gpt.core.record import Record, Trial, route_label
+from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.text import one_line
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Outcome
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report import explanation, figures
 from pytest_gpt.report.run import headline, remarks, totals_of, worst_first
 from pytest_gpt.report.text_table import table

@@ -8,16 +8,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from pytest_gpt.core.identity import digest
-from pytest_gpt.core.layer_losses import LayerLosses
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import REST, Knob, Route, for_parts, of_part, parse_route, split, text_of, within
-from pytest_gpt.core.search import Space
+from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.gates.accuracy import SAFE_SHARE
 from pytest_gpt.models import layers
 from pytest_gpt.search import recipes, warm_start
 from pytest_gpt.search.layer_search import LayerSearch
 from pytest_gpt.search.screen import Screen
+from pytest_gpt.search.space import Space
 from pytest_gpt.search.strategy import Evaluator, Strategy
 from pytest_gpt.store.journal import Measurement
 

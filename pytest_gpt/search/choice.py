@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pytest_gpt.core.search import Space
 from pytest_gpt.search.listed import ListedSearch
 from pytest_gpt.search.screen import ScreenSearch
+from pytest_gpt.search.space import Space
 from pytest_gpt.search.strategy import Strategy
 
 

@@ -8,8 +8,7 @@ from dataclasses import replace
 from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.race import GAIN
-from pytest_gpt.core.record import route_label
-from pytest_gpt.core.routes import parse_route
+from pytest_gpt.core.routes import parse_route, route_label
 from pytest_gpt.core.verdicts import Origin, Verdict
 from pytest_gpt.gates.determinism import UNSTEADY, SteadinessGate
 from pytest_gpt.gates.gate import Candidate

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from pytest_gpt.core.layer_losses import LayerLoss
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import REST, Route, of_part, parse_route, split, within
+from pytest_gpt.core.trials import LayerLoss
 from pytest_gpt.models import layers
 from pytest_gpt.search.strategy import Evaluator
 from pytest_gpt.store.journal import Measurement

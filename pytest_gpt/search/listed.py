@@ -6,8 +6,8 @@ from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import Route, parse_route
-from pytest_gpt.core.search import Space
 from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.search.space import Space
 from pytest_gpt.search.strategy import Evaluator, Strategy
 from pytest_gpt.store.journal import Measurement
 

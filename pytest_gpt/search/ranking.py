@@ -8,10 +8,10 @@ import time
 from dataclasses import dataclass
 
 from pytest_gpt.core.budget import median_ms
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.race import LONG_CALL_MS, Ratio
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.search.strategy import Strategy
-from pytest_gpt.store.engine import Engine
 
 _FIRST_PAIRS = 8
 _MOST_LOADS = 3

@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN, Ratio
 from pytest_gpt.core.routes import Route, parse_route
-from pytest_gpt.core.search import Space
 from pytest_gpt.core.verdicts import DID_NOT_RUN
+from pytest_gpt.search.space import Space
 from pytest_gpt.search.strategy import Evaluator, Strategy
 from pytest_gpt.store.journal import Measurement
 

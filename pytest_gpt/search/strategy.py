@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from pytest_gpt.core.layer_losses import LayerLosses
 from pytest_gpt.core.routes import Route
+from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.store.journal import Measurement
 
 

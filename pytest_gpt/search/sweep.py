@@ -11,28 +11,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pytest_gpt.core.findings import AccuracySummary, share_of
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN, PairedTimer
-from pytest_gpt.core.record import GateResult, Trial, route_label
-from pytest_gpt.core.routes import Route, parse_route, text_of
+from pytest_gpt.core.routes import Route, parse_route, route_label, text_of
 from pytest_gpt.core.specs import Footprint
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import DID_NOT_RUN, GateName, Origin, Status, Verdict
 from pytest_gpt.gates import accuracy
 from pytest_gpt.gates.accuracy import AccuracyGate
 from pytest_gpt.gates.gate import Candidate, Gate
 from pytest_gpt.gates.resources import ResourceGate
+from pytest_gpt.limits.accuracy.findings import AccuracySummary, share_of
+from pytest_gpt.limits.figures import GateResult
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Builders, Prebuilt
-from pytest_gpt.measure.references import References
 from pytest_gpt.measure.smooth_loss import SmoothLoss
-from pytest_gpt.measure.worker.client import WorkerError
 from pytest_gpt.search import ranking
 from pytest_gpt.search.progress import Position, Progress
 from pytest_gpt.search.strategy import OutOfTime, Strategy
-from pytest_gpt.store.engine import Engine
 from pytest_gpt.store.journal import Journal, Measurement
 from pytest_gpt.store.kept import KeptEngines
+from pytest_gpt.worker.client import WorkerError
+from pytest_gpt.workloads.references import References
 
 _KEPT_ON_DISK = 8
 """How many of the fastest accurate engines stay. Any other is built again if it is needed."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-from pytest_gpt.core.layer_losses import LayerLoss
 from pytest_gpt.core.routes import REST, Route, of_part, split
+from pytest_gpt.core.trials import LayerLoss
 from pytest_gpt.models import layers
 from pytest_gpt.search.layer_search import fewest
 from pytest_gpt.search.strategy import Evaluator

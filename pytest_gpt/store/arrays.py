@@ -11,7 +11,7 @@ from types import TracebackType
 
 import numpy as np
 
-from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.core.verdicts import Verdict
 

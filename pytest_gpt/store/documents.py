@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pytest_gpt.core import files
 from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.store import files
 
 MOST_BYTES = 16_000_000
 

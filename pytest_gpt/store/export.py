@@ -9,10 +9,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_gpt.core import files
+from pytest_gpt.core.engine import PIN_FILE, SUMS_FILE, Engine, refuse_reserved
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.store import documents, files
-from pytest_gpt.store.engine import PIN_FILE, SUMS_FILE, Engine, refuse_reserved
+from pytest_gpt.store import documents
 from pytest_gpt.store.pin import Pin, decode, encode
 
 _AGAIN = "Copy the whole folder again as binary files, or export it again."

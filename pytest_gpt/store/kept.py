@@ -6,8 +6,8 @@ import json
 import shutil
 from pathlib import Path
 
-from pytest_gpt.store import files
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.core import files
+from pytest_gpt.core.engine import Engine
 
 FORMAT = 1
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import unicodedata
 
-from pytest_gpt.store import files
+from pytest_gpt.core import files
 
 
 def composed(test: str) -> str:

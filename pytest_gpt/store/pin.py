@@ -9,18 +9,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pytest_gpt.core import files
 from pytest_gpt.core.creep import Creep, Drift
-from pytest_gpt.core.findings import ScoreResult
-from pytest_gpt.core.layer_losses import LayerLosses
-from pytest_gpt.core.matched import MatchedSet
+from pytest_gpt.core.engine import MOST_FILES, by_part, check_names, exported_names
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.race import Ratio
-from pytest_gpt.core.record import Trial
 from pytest_gpt.core.routes import PART_NAME
 from pytest_gpt.core.schema import FORMAT_2, UNLESS_EMPTY, from_plain, overlaid, to_plain, unknown_keys
+from pytest_gpt.core.trials import LayerLosses, Trial
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.store import documents, files
-from pytest_gpt.store.engine import MOST_FILES, by_part, check_names, exported_names
+from pytest_gpt.limits.accuracy.findings import ScoreResult
+from pytest_gpt.store import documents
+from pytest_gpt.store.matched import MatchedSet
 
 FORMAT = 2
 """Of a new pin. One that was read is written back in its own format."""

@@ -13,13 +13,14 @@ from pathlib import Path
 
 from filelock import BaseFileLock
 
+from pytest_gpt.core import files
 from pytest_gpt.core.advice import Action, Step, Term
-from pytest_gpt.core.matched import MatchedSet
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.store import files, git
+from pytest_gpt.store import git
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.store.engine import Engine
+from pytest_gpt.store.matched import MatchedSet
 from pytest_gpt.store.names import folder_name, stem
 from pytest_gpt.store.pin import ENGINES, REFERENCES, Blob, Pin, decode, encode, load
 from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure, check_url

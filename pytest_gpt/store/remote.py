@@ -14,9 +14,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.store import files
 from pytest_gpt.store.pin import Blob
 
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "http", "https"}

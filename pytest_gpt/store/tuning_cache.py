@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.store import files
 
 FORMAT = 1
 """Of what we export, in the extra field `pytest_gpt_format`. The format itself is NVIDIA's, and has no number."""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-from pytest_gpt.core.matched import cpu_architecture
+from pytest_gpt.core.platform import cpu_architecture
 
 _MULTIPROCESSORS = 132
 

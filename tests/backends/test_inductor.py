@@ -12,8 +12,8 @@ from pytest_gpt import Tolerance, load, tune
 from pytest_gpt.backends.inductor import knobs, undocumented
 from pytest_gpt.backends.protocol import Unavailable
 from pytest_gpt.core import routes
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.matched import Span
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.testing import BackendContract
 

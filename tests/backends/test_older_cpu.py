@@ -16,7 +16,7 @@ from onnx import TensorProto, helper
 from pytest_gpt import Tolerance, load, tune
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.ort import saturation
-from pytest_gpt.store import files
+from pytest_gpt.core import files
 from pytest_gpt.store.pin import _seal
 
 from support import ONE_THREAD, model_of

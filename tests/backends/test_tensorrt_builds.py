@@ -18,11 +18,12 @@ from pytest_gpt.backends.trt import knobs, library
 from pytest_gpt.backends.trt.backend import TrtBackend
 from pytest_gpt.backends.trt.layout import Layout
 from pytest_gpt.core import routes
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.matched import Platform, Span
+from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.search import Space
 from pytest_gpt.guard.expression import check_terms
+from pytest_gpt.search.space import Space
 from pytest_gpt.store.arrays import write_archive
 
 from support import batch, mlp, model_of, narrow_lacking, parsed, runtime

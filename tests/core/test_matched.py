@@ -5,11 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pytest_gpt.core import matched
-from pytest_gpt.core.format_1 import function_id
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.identity import arrays_digest
-from pytest_gpt.core.matched import MatchedSet, Platform, RuleSpec, Source, Span
+from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.specs import LatencySpec
+from pytest_gpt.limits.accuracy.tolerance import RuleSpec
+from pytest_gpt.store import matched
+from pytest_gpt.store.matched import MatchedSet, Source
+from pytest_gpt.store.upgrade import function_id
 
 RULE = RuleSpec("l0", 0.1, ["a", "b"], 1e-3, 1e-3)
 OLD = MatchedSet(

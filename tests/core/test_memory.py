@@ -10,19 +10,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_gpt import Tolerance
-from pytest_gpt.core import accuracy, flat_columns, metrics
-from pytest_gpt.core.flat_columns import FlatColumns
-from pytest_gpt.core.limits import METRICS
-from pytest_gpt.core.rules import rules_for
-from pytest_gpt.measure.worker import wire
+from pytest_gpt.limits.accuracy import flat_columns, judging, metrics
+from pytest_gpt.limits.accuracy.flat_columns import FlatColumns
+from pytest_gpt.limits.accuracy.rules import rules_for
+from pytest_gpt.limits.accuracy.tolerance import METRICS
 from pytest_gpt.store.arrays import dtype_named
+from pytest_gpt.worker import wire
 
 TOLERANCES = [*(Tolerance(metric, 0.1) for metric in (*METRICS, "labels")), Tolerance("overlap", 0.1, k=2)]
 INDICES = Tolerance("indices", 0, scores="scores")
 
 
 def judged(tolerance, output, reference, **inputs):
-    (finding,) = accuracy.judge(rules_for(tolerance, ["y"]), {"y": output}, {"y": reference}, inputs)
+    (finding,) = judging.judge(rules_for(tolerance, ["y"]), {"y": output}, {"y": reference}, inputs)
     return finding
 
 

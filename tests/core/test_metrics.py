@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpt import Latency, Tolerance
-from pytest_gpt.core import accuracy, blind_spots, metrics
-from pytest_gpt.core.findings import AccuracySummary
-from pytest_gpt.core.limits import METRICS
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.rules import rules_for
+from pytest_gpt.limits.accuracy import blind_spots, judging, metrics
+from pytest_gpt.limits.accuracy.findings import AccuracySummary
+from pytest_gpt.limits.accuracy.rules import rules_for
+from pytest_gpt.limits.accuracy.tolerance import METRICS
 
 
 def finding(tolerance, output, reference):
-    (only,) = accuracy.judge(rules_for(tolerance, ["y"]), {"y": np.asarray(output)}, {"y": np.asarray(reference)}, {})
+    (only,) = judging.judge(rules_for(tolerance, ["y"]), {"y": np.asarray(output)}, {"y": np.asarray(reference)}, {})
     return only
 
 
@@ -81,7 +81,7 @@ def test_large_integers_and_floats_keep_their_differences():
 
 
 def test_a_missing_output_fails():
-    (result,) = accuracy.judge(rules_for(Tolerance("cos", 1), ["y"]), {}, {"y": np.ones(1)}, {})
+    (result,) = judging.judge(rules_for(Tolerance("cos", 1), ["y"]), {}, {"y": np.ones(1)}, {})
     assert str(result) == 'output "y" is missing'
 
 
@@ -96,7 +96,7 @@ def test_the_worst_is_the_nearest_to_its_own_limit():
     tally = AccuracySummary()
     tally.add(
         "first",
-        accuracy.judge(rules, {"a": np.ones(1) * 50, "b": np.ones(1) * 0.09}, dict.fromkeys("ab", np.zeros(1)), {}),
+        judging.judge(rules, {"a": np.ones(1) * 50, "b": np.ones(1) * 0.09}, dict.fromkeys("ab", np.zeros(1)), {}),
     )
     assert (tally.worst.subject, tally.passed) == ('output "b"', True)
     assert not AccuracySummary().passed
@@ -139,7 +139,7 @@ def test_bad_limits(make, words):
 
 
 def kl(output, reference):
-    (finding,) = accuracy.judge(rules_for(Tolerance("KL", 1), ["y"]), {"y": output}, {"y": reference}, {})
+    (finding,) = judging.judge(rules_for(Tolerance("KL", 1), ["y"]), {"y": output}, {"y": reference}, {})
     return finding.loss
 
 
@@ -160,7 +160,7 @@ def test_only_an_output_behind_on_may_change_its_shape():
     references = {"boxes": np.array([0.9, 0.2])}
 
     def passes(tolerance, boxes):
-        findings = accuracy.judge(rules_for(tolerance, ["boxes"]), {"boxes": np.array(boxes)}, references, {})
+        findings = judging.judge(rules_for(tolerance, ["boxes"]), {"boxes": np.array(boxes)}, references, {})
         return all(finding.passed for finding in findings)
 
     assert passes(best, [0.9])

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpt.core.routes import Knob, Term, parse
-from pytest_gpt.core.search import Space
+from pytest_gpt.search.space import Space
 
 KNOBS = {"-fuse": Knob("on"), "-tile": Knob("1"), "-pad": Knob("0")}
 SPACE = Space.of(parse("-fuse=[on|off] -tile=[0|1|2] -pad=8"), KNOBS)

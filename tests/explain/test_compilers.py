@@ -9,10 +9,10 @@ import pytest
 from pytest_gpt import Tolerance, tune
 from pytest_gpt.backends.protocol import Unavailable
 from pytest_gpt.backends.trt import profile as trt
+from pytest_gpt.explain.ablation_graph import HEAD
 from pytest_gpt.explain.changes import compared
 from pytest_gpt.explain.matching import Names
 from pytest_gpt.explain.profiles import Timed
-from pytest_gpt.explain.switchboard import HEAD
 
 from explain.planted import stack
 from support import runtime

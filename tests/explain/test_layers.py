@@ -8,10 +8,10 @@ import pytest
 from onnx import TensorProto, helper
 
 from pytest_gpt import Part, Score, Tolerance
-from pytest_gpt.core.layer_losses import LayerLoss, LayerLosses
+from pytest_gpt.core.trials import LayerLoss, LayerLosses
 from pytest_gpt.explain import layer_losses
+from pytest_gpt.explain.ablation_graph import HEAD
 from pytest_gpt.explain.remedy import restoring
-from pytest_gpt.explain.switchboard import HEAD
 from pytest_gpt.guard.modes import CHECK, REPLAY, TUNE, UPDATE
 from pytest_gpt.store.pin import encode
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from pytest_gpt.backends.trt import library
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.data.device import on_device
-from pytest_gpt.store.engine import Engine
 
 from support import parsed, runtime
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from pytest_gpt.measure.worker.client import Worker
+from pytest_gpt.worker.client import Worker
 
 from support import parsed
 

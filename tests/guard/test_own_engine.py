@@ -10,7 +10,7 @@ from pytest_gpt import Tolerance, load, tune
 from pytest_gpt.cli import main
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import CHECK, DRY_RUN, REPLAY, TUNE, UPDATE
-from pytest_gpt.measure.worker.client import Worker, WorkerError
+from pytest_gpt.worker.client import Worker, WorkerError
 
 from explain.planted import KEYWORDS, stack, supply
 from fake import engine_file

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpt import Tolerance, assert_topk
-from pytest_gpt.core import task_metrics
+from pytest_gpt.limits.accuracy import task_metrics
 
 from support import ONE_THREAD, batch, parsed
 

@@ -44,7 +44,7 @@ def test_the_cluster_finds_what_this_machine_finds_and_keeps_no_files(project, c
 
 def test_a_worker_with_another_version_is_left_out(project, client):
     odd = next(iter(client.nthreads()))
-    client.run(exec, "import pytest_gpt.measure.worker.remote as r; r.__version__ = '0.0'", workers=[odd])
+    client.run(exec, "import pytest_gpt.worker.remote as r; r.__version__ = '0.0'", workers=[odd])
     run = sweep(project, f"--trt-scheduler={client.scheduler.address}")
     run.says("1 Dask worker left out", f"{odd} has pytest-gpt 0.0", "6 routes built on 1 Dask worker")
 
@@ -53,7 +53,7 @@ def test_a_worker_with_another_version_is_left_out(project, client):
     ("lost", "words"), [(1, "6 routes built on 1 Dask worker; 1 worker lost"), (2, "left to this machine")]
 )
 def test_the_routes_of_lost_workers_run_again(project, client, lost, words):
-    dying = "import os, pytest_gpt.measure.worker.remote as r; r.write_archive = lambda *_, exit=os._exit: exit(1)"
+    dying = "import os, pytest_gpt.worker.remote as r; r.write_archive = lambda *_, exit=os._exit: exit(1)"
     client.run(exec, dying, workers=list(client.nthreads())[:lost])
     sweep(project, f"--trt-scheduler={client.scheduler.address}").says(words)
 

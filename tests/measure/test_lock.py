@@ -1,7 +1,7 @@
 import sys
 import time
 
-from pytest_gpt.store import files
+from pytest_gpt.core import files
 
 
 def test_a_guard_waits_to_be_timed_while_another_process_holds_the_device(project, monkeypatch, tmp_path):

@@ -2,9 +2,9 @@ import onnx
 import pytest
 
 from pytest_gpt.backends.ort.backend import OrtBackend
-from pytest_gpt.core import metrics
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.routes import parse_route
+from pytest_gpt.limits.accuracy import metrics
 from pytest_gpt.store.arrays import write_archive
 
 from support import MLP_GROUPS, batch, runtime

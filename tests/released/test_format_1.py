@@ -16,6 +16,11 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.store import pin
 from pytest_gpt.store.arrays import Archive
 
+try:
+    import torch  # Now, since pytester forgets what a run imports, and PyTorch cannot be imported twice.
+except ImportError:
+    torch = None
+
 RELEASED = Path(__file__).parent / "format_1"
 ALL_KINDS = Path(__file__).parent / "format_1_all_kinds"
 
@@ -51,7 +56,8 @@ def test_its_saved_failure_replays():
 
 @pytest.fixture
 def all_kinds(project):
-    pytest.importorskip("torch")
+    if torch is None:
+        pytest.skip("PyTorch is not installed")
     shutil.rmtree(project.path / "data")
     shutil.copytree(ALL_KINDS, project.path, dirs_exist_ok=True)
     return project

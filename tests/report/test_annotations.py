@@ -3,8 +3,8 @@ from urllib.parse import unquote
 
 import pytest
 
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.verdicts import Outcome, Verdict
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report.annotations import commands
 
 STEPS = ["Look for an accurate route:  pytest --trt-tune", "Then pin it."]

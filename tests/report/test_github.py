@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.verdicts import Outcome, Verdict
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report import markdown
 from pytest_gpt.report.run import Run
 

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpt.core.record import Record, Trial
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import TUNE, UPDATE_BY_SEARCH
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report.html import scatter
 from pytest_gpt.report.html.page import document
 from pytest_gpt.report.run import Run

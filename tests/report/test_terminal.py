@@ -1,7 +1,7 @@
 import pytest_gpt.hooks.topk  # noqa: F401  (pytester would forget it between two runs)
 from pytest_gpt.core.race import Race, Ratio
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.verdicts import Outcome, Timing, Verdict
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report import terminal
 
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpt.core.findings import AccuracySummary, Finding
 from pytest_gpt.core.routes import parse_route, text_of
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import TUNE, UPDATE
+from pytest_gpt.limits.accuracy.findings import AccuracySummary, Finding
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx.precision import knobs as precision
 

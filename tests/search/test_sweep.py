@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_gpt.guard.modes import TUNE, UPDATE
-from pytest_gpt.measure.worker.client import Worker
 from pytest_gpt.search.finals import Finals
+from pytest_gpt.worker.client import Worker
 
 from fake import sample
 

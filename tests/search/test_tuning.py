@@ -8,8 +8,8 @@ import pytest
 
 from pytest_gpt.guard.modes import TUNE
 from pytest_gpt.measure.builders import LocalBuilders, Prebuilt
-from pytest_gpt.measure.worker import process
-from pytest_gpt.measure.worker.client import Worker, WorkerError
+from pytest_gpt.worker import process
+from pytest_gpt.worker.client import Worker, WorkerError
 
 from fake import FakeBackend
 from support import ONE_THREAD, batch, mlp, parsed

@@ -9,10 +9,10 @@ import pytest
 
 from pytest_gpt import Latency, Throughput
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE
-from pytest_gpt.measure.worker import bursts
 from pytest_gpt.report import json_file, junit, listings, markdown
 from pytest_gpt.report.html import page
 from pytest_gpt.report.run import Run
+from pytest_gpt.worker import bursts
 
 from fake import sample
 

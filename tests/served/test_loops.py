@@ -10,9 +10,9 @@ import pytest
 from pytest_gpt import Latency, Part, Score
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.guard import nonsense
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE, UPDATE_BY_REPLAY
-from pytest_gpt.measure import driver, recording
+from pytest_gpt.limits.accuracy import random_outputs
+from pytest_gpt.workloads.loop import recording, run_thread
 
 from fake import engine_file, sample
 
@@ -211,7 +211,7 @@ def only_for_the_third(result):
     ],
 )
 def test_a_bad_run_is_named_with_its_sample_and_pins_nothing(loop, monkeypatch, run, verdict, phrase):
-    monkeypatch.setattr(driver, "MOST_CALLS", 50)
+    monkeypatch.setattr(run_thread, "MOST_CALLS", 50)
     threads = threading.active_count()
     loop.declare(run=run)
     loop.run(UPDATE, timeout=0.2 if run is spinning else 60).fails(verdict, phrase)
@@ -248,7 +248,7 @@ def test_a_part_whose_outputs_are_dropped_is_refused(parts):
 def test_nonsense_stays_finite_however_often_it_is_fed_back(dtype):
     outputs, rng = {"cache": np.ones(64, dtype)}, np.random.default_rng(0)
     for _ in range(600):
-        outputs = nonsense.like(outputs, rng)
+        outputs = random_outputs.like(outputs, rng)
     assert np.isfinite(outputs["cache"]).all()
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpt import Score, Tolerance
-from pytest_gpt.core.score import ScoredSet
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE
+from pytest_gpt.limits.accuracy.score import ScoredSet
 
 from fake import sample
 

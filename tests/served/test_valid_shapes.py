@@ -17,7 +17,7 @@ from support import ONE_THREAD, parsed
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
 
-from pytest_gpt.core.matched import Span  # noqa: E402
+from pytest_gpt.core.arrays import Span  # noqa: E402
 from pytest_gpt.models.torch.model import TorchModel  # noqa: E402
 
 COMMON = {"tolerance": Tolerance("lInf", 1e-4), "routes": ONE_THREAD, "backend": "onnxruntime"}

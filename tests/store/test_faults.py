@@ -11,8 +11,8 @@ import zipfile
 import onnx
 import pytest
 
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.store import files
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pins import PinStore, blob_of
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from pytest_gpt import load
+from pytest_gpt.core import files
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.guard.declaration import Declaration
-from pytest_gpt.store import documents, export, files, git
+from pytest_gpt.store import documents, export, git
 from pytest_gpt.store import pin as pin_format
-from pytest_gpt.store.engine import Engine
 
 from store.helpers import command, commit, pinned
 

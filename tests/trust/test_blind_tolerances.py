@@ -4,10 +4,10 @@ from onnx import TensorProto, helper
 
 from pytest_gpt import Tolerance
 from pytest_gpt.cli import main
-from pytest_gpt.core import decoys
-from pytest_gpt.core.rules import rules_for
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import TUNE, UPDATE, UPDATE_BY_REPLAY
+from pytest_gpt.limits.accuracy import decoys
+from pytest_gpt.limits.accuracy.rules import rules_for
 
 from fake import sample
 from support import WIDTH, batch, model_of

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from pytest_gpt import GuardFailed, Tolerance, tune
-from pytest_gpt.gates import mixed_batches
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE
+from pytest_gpt.measure import mixed_batches
 
 from fake import engine_file, sample
 from support import ONE_THREAD, batch, parsed

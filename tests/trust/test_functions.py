@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_gpt import Tolerance
-from pytest_gpt.core import probes
-from pytest_gpt.core.rules import Rule
 from pytest_gpt.guard.modes import UPDATE
+from pytest_gpt.limits.accuracy import fingerprint
+from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.store.arrays import dtype_named
 
 CONFIG = argparse.Namespace(atol=0.1)
@@ -25,7 +25,7 @@ def share_over(a, r, atol=None):
 
 
 def spec(metric, on=None, reference=REFERENCE, threshold=0.01):
-    return probes.spec(Rule(Tolerance(metric, threshold, on=on), ("y",)), [({}, {"y": reference})])
+    return fingerprint.spec(Rule(Tolerance(metric, threshold, on=on), ("y",)), [({}, {"y": reference})])
 
 
 def test_a_loosened_constant_is_weaker_a_tightened_one_stale_and_a_rewrite_nothing(lab, monkeypatch):

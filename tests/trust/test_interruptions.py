@@ -6,16 +6,17 @@ import subprocess
 import sys
 import tempfile
 
+from pytest_gpt.core import files
 from pytest_gpt.guard.modes import TUNE, UPDATE, UPDATE_BY_SEARCH
-from pytest_gpt.store import files, scratch
+from pytest_gpt.store import scratch
 
 from store.helpers import pinned
 from support import mlp
 
 
 def test_a_wait_for_the_device_is_announced_and_ends(lab, monkeypatch):
-    monkeypatch.setattr("pytest_gpt.measure.locks._QUIET_SECONDS", 0.01)
-    monkeypatch.setattr("pytest_gpt.measure.locks._LEAST_WAIT", 0.05)
+    monkeypatch.setattr("pytest_gpt.worker.locks._QUIET_SECONDS", 0.01)
+    monkeypatch.setattr("pytest_gpt.worker.locks._LEAST_WAIT", 0.05)
     with files.machine_lock(f"timing on fake {os.getpid()}"):
         lab.run(UPDATE, timeout=0.1).fails("inconclusive", "after a wait of 0.1 s", "--trt-timeout")
     assert lab.said == ["waiting up to 0.1 s for another run to end its timing on this device"]

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpt import Score, Tolerance
-from pytest_gpt.core.resemblance import Resemblance
-from pytest_gpt.core.rules import rules_for, scores_in
+from pytest_gpt.limits.accuracy.resemblance import Resemblance
+from pytest_gpt.limits.accuracy.rules import rules_for, scores_in
 
 from support import parsed
 

@@ -12,11 +12,11 @@ from pytest_gpt.backends import cpu
 from pytest_gpt.backends.inductor import knobs, settings
 from pytest_gpt.backends.protocol import GPU_DRIFT, Backend, Device, Profiler, Unavailable
 from pytest_gpt.backends.runner import Runner
+from pytest_gpt.core.files import slug
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.matched import Platform, cpu_architecture
+from pytest_gpt.core.platform import Platform, cpu_architecture
 from pytest_gpt.core.problem import reason
 from pytest_gpt.core.routes import Knob
-from pytest_gpt.store.files import slug
 
 
 class _Inductor(Backend):

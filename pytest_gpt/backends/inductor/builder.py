@@ -14,9 +14,9 @@ from filelock import FileLock
 from torch.export.passes import move_to_device_pass
 
 from pytest_gpt.backends.inductor import knobs, precision, settings, undocumented
+from pytest_gpt.core import files
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.store import files
 
 _MOST_KEPT = 16
 """Packages that a later build may turn out to equal. The least recently used go first."""

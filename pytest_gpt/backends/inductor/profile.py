@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt.backends.protocol import Unavailable
+from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.explanation import OperatorTime
-from pytest_gpt.core.metrics import Arrays
 
 _CALL = re.compile(
     r"^\s*(?:AOTI_TORCH_ERROR_CODE_CHECK\(|call_)?((?:cpp|triton)_\w+|aoti_torch_(?:cpu|cuda)_\w+)\((.*)", re.MULTILINE

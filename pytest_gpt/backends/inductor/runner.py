@@ -14,8 +14,7 @@ import torch
 from pytest_gpt.backends.float_mode import FloatMode
 from pytest_gpt.backends.inductor import settings, undocumented
 from pytest_gpt.backends.runner import Runner
-from pytest_gpt.core.matched import Span
-from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.arrays import Array, Arrays, Span
 from pytest_gpt.core.timing import Call
 from pytest_gpt.store.arrays import dtype_named
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.arrays import Array
 
 UINT8, INT8 = 2, 3
 

@@ -12,8 +12,8 @@ from typing import Any
 import onnx
 
 from pytest_gpt.backends.ort.runner import OrtRunner
+from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.explanation import OperatorTime
-from pytest_gpt.core.metrics import Arrays
 
 _SUFFIX = "_kernel_time"
 _WIDENED = "InsertedPrecisionFreeCast_"

@@ -12,7 +12,7 @@ import onnxruntime as ort
 
 from pytest_gpt.backends.ort import saturation, settings
 from pytest_gpt.backends.runner import Runner
-from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.data.signature import Signature, Tensor
 from pytest_gpt.store.arrays import dtype_named
 

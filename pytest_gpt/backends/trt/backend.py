@@ -8,10 +8,10 @@ from pathlib import Path
 from pytest_gpt.backends.protocol import GPU_DRIFT, Device, GraphBackend, Profiler, TunerFlags, Unavailable
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.trt import knobs, library, run_settings, trtexec
+from pytest_gpt.core.files import slug
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.matched import Platform
+from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.routes import Knob, Route
-from pytest_gpt.store.files import slug
 
 _FIRST_WITH_FP8 = 8, 9
 

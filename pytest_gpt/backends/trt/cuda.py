@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pytest_gpt.backends.protocol import Unavailable
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.problem import reason
 
 try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.arrays import Array
 
 
 @dataclass(frozen=True)

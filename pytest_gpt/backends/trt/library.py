@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt.backends.protocol import Unavailable
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import reason
-from pytest_gpt.store import files
 
 MODULES = ("tensorrt", "tensorrt_rtx")
 """If both are installed, the first is used."""

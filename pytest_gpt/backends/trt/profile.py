@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt.backends.trt.library import Library
+from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.explanation import OperatorTime
-from pytest_gpt.core.metrics import Arrays
 
 _NODE = re.compile(r"\[ONNX Layer: ([^\x1e\x1f]*?)\](?=[\x1e\x1f]|\[ONNX|$)")
 _PRECISIONS = {

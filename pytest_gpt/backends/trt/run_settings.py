@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_gpt.store import files
+from pytest_gpt.core import files
 
 FORMAT = 1
 

@@ -15,7 +15,7 @@ from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.trt import cuda, run_settings
 from pytest_gpt.backends.trt.layout import Layout
 from pytest_gpt.backends.trt.library import Library, name_in_model
-from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.timing import Call
 from pytest_gpt.data.device import DeviceArray
 from pytest_gpt.data.signature import Signature, Tensor

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
+from pytest_gpt.core import files
+from pytest_gpt.core.arrays import Arrays, Span
 from pytest_gpt.core.identity import digest
-from pytest_gpt.core.matched import Source, Span
-from pytest_gpt.core.metrics import Arrays
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.models import outline
 from pytest_gpt.models.source import ONNX, Graph
-from pytest_gpt.store import files
+from pytest_gpt.store.matched import Source
 from pytest_gpt.store.pin import Outline
 
 

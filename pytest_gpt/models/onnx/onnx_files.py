@@ -12,11 +12,11 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.signature import Signature, Tensor
 from pytest_gpt.models import layers
 from pytest_gpt.models.source import Graph
-from pytest_gpt.store import files
 
 INLINE_BYTES = 1_500_000_000
 """Weights beyond this go to a file of their own, since protobuf stops at 2 GB."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_gpt.core.metrics import Arrays
+from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data import nesting
 

@@ -16,7 +16,7 @@ from typing import Any
 import onnx
 import torch
 
-from pytest_gpt.core.matched import Span
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.source import ONNX, PT2, Graph

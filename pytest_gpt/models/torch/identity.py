@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from pytest_gpt.core.identity import arrays_digest, digest, plain, source_of
-from pytest_gpt.core.matched import Source
 from pytest_gpt.data.signature import as_array
+from pytest_gpt.store.matched import Source
 
 
 def fingerprint(module: Any) -> Source:

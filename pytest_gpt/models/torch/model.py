@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_gpt.core.matched import Span
-from pytest_gpt.core.metrics import Array, Arrays
+from pytest_gpt.core.arrays import Array, Arrays, Span
 from pytest_gpt.core.problem import Problem, listing, user_code
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data import nesting

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 import torch
 
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.arrays import Array
 
 
 def same_but_for_rounding(outputs: Collection[Array], expected: Collection[Array], digits: float = 1 / 2) -> bool:

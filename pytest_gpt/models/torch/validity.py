@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
-from pytest_gpt.core.matched import Span
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.data.conditions import Axis, Condition, Shapes, admitting, between, size_of
 
 

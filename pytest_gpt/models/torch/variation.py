@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.identity import arrays_digest
-from pytest_gpt.core.metrics import Arrays
 
 
 def causes(module: Any, call: Callable[[], Arrays]) -> list[str]:

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from pytest_gpt.core.problem import counted
-from pytest_gpt.core.record import Record, SampleLoss, Trial, route_label
+from pytest_gpt.core.routes import route_label
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import DID_NOT_RUN, Status, Verdict
+from pytest_gpt.guard.record import Record
+from pytest_gpt.limits.figures import SampleLoss
 from pytest_gpt.report import figures
 from pytest_gpt.report.html import explanation, interval, scatter
 from pytest_gpt.report.html.markup import Child, badge, table, tag

@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from xml.etree.ElementTree import Element
 
-from pytest_gpt.core.history import Change, History
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.verdicts import Status
 from pytest_gpt.report import figures, listings
+from pytest_gpt.report.history import Change, History
 from pytest_gpt.report.html import scale
 from pytest_gpt.report.html.markup import Child, badge, drawing, label, line, table, tag
 from pytest_gpt.report.html.page import whole

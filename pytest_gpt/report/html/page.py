@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 from pytest_gpt import __version__
 from pytest_gpt.core.problem import counted
-from pytest_gpt.core.record import Record
 from pytest_gpt.core.verdicts import Status
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report import figures
 from pytest_gpt.report.html import guard, heat_map
 from pytest_gpt.report.html.markup import Child, badge, table, tag

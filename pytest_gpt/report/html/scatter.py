@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from xml.etree.ElementTree import Element
 
 from pytest_gpt.core.problem import counted
-from pytest_gpt.core.record import Record, Trial, route_label
+from pytest_gpt.core.routes import route_label
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import DID_NOT_RUN, Verdict
+from pytest_gpt.guard.record import Record
 from pytest_gpt.report import figures
 from pytest_gpt.report.html import scale
 from pytest_gpt.report.html.markup import drawing, label, line, tag

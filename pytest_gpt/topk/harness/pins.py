@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from pytest_gpt.core import files
 from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.store import files
 from pytest_gpt.store.answers import FOLDER, Answers, encode, load
 from pytest_gpt.store.names import folder_name
 from pytest_gpt.store.pins import PinStore

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from pytest_gpt.core import files
 from pytest_gpt.core.problem import reason
 from pytest_gpt.core.schema import from_plain
-from pytest_gpt.store import files
 from pytest_gpt.topk.cases.inputs import PER_ROW, Inputs
 from pytest_gpt.topk.cases.plan import LAYOUTS, Case
 from pytest_gpt.topk.cases.suite import Suite, declare

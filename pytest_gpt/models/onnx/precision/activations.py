@@ -11,8 +11,8 @@ from functools import cached_property
 import numpy as np
 import onnx
 
+from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.metrics import Array
 from pytest_gpt.models.onnx.precision import grids
 from pytest_gpt.models.onnx.precision.calibration import Calibration, CannotCalibrate
 from pytest_gpt.models.onnx.precision.knobs import Recipe

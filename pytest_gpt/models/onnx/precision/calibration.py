@@ -12,13 +12,13 @@ import onnx
 from filelock import FileLock
 from onnx import helper, numpy_helper
 
+from pytest_gpt.core import files
+from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.metrics import Array
 from pytest_gpt.core.problem import reason
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.onnx.precision import graph as edit
-from pytest_gpt.store import files
 from pytest_gpt.store.arrays import Archive
 
 _BINS = 2048

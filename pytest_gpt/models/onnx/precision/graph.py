@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.arrays import Array
 from pytest_gpt.models.onnx import onnx_files
 
 _SMALL = 64

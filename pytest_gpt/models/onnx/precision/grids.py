@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.arrays import Array
 
 FP8 = ml_dtypes.float8_e4m3fn
 BLOCK = 64

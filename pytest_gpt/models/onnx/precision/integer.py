@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.arrays import Array
 from pytest_gpt.models.onnx.precision import graph as edit
 from pytest_gpt.models.onnx.precision import grids
 from pytest_gpt.models.onnx.precision.grids import Grid

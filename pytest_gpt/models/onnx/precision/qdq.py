@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import TensorProto
 
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.arrays import Array
 from pytest_gpt.models.onnx.precision import grids
 from pytest_gpt.models.onnx.precision.dialect import Dialect
 from pytest_gpt.models.onnx.precision.grids import Grid

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.metrics import Array
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.onnx.precision import graph as edit
 from pytest_gpt.models.onnx.precision import grids, integer, prepare, qdq

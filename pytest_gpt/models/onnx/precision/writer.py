@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from pytest_gpt.core.metrics import Array
+from pytest_gpt.core.arrays import Array
 from pytest_gpt.models.onnx.precision import graph as edit
 from pytest_gpt.models.onnx.precision.products import Product
 

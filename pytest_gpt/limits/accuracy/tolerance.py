@@ -1,0 +1,148 @@
+"""`Tolerance`: how far an engine's outputs may be from the references, as it is declared and as a pin stores it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any
+
+from pytest_gpt.core.limits import _number
+from pytest_gpt.core.problem import listing, nearest
+from pytest_gpt.core.schema import FORMAT_2
+
+POOLED_METRICS = ("labels", "overlap")
+"""These are averaged over all rows of a set. Under any other the worst sample decides."""
+METRICS = ("l0", "l1", "l2", "lInf", "cos")
+SQUARED_METRICS = ("l2", "cos", "kl")
+"""These grow with the square of a small error."""
+_NAMES = (*METRICS, "kl", *POOLED_METRICS, "indices")
+LossFunction = Callable[[Any, Any], float]
+View = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
+
+
+@dataclass(frozen=True, init=False)
+class Tolerance:
+    """How far an engine's outputs may be from the references. It fails at `loss >= threshold`; loss 0 passes.
+
+    Args:
+        metric: `l0`, `l1`, `l2`, `lInf`, `cos`, `kl`, `labels`, `overlap` or `indices` in any letter case, or a
+            function `(output, reference) -> loss`.
+        threshold: The limit for the worst output of the worst sample; for `labels` and `overlap`, for a whole set.
+        atol: For `l0`: an element differs when it is more than `atol + rtol * abs(reference)` away. Default 1e-5.
+        rtol: See `atol`. Default 1e-5.
+        on: A function `(outputs, inputs) -> array`, whose result is judged in place of the raw outputs.
+        k: For `overlap`: how many of the best scores are compared.
+        scores: For `indices`: the name of the output or input that they index, or a function
+            `(references, inputs) -> array`.
+    """
+
+    metric: str | LossFunction
+    threshold: float
+    atol: float | None
+    rtol: float | None
+    on: View | None
+    k: int | None
+    scores: str | View | None
+
+    def __init__(
+        self,
+        metric: str | LossFunction,
+        threshold: float,
+        *,
+        atol: float | None = None,
+        rtol: float | None = None,
+        on: View | None = None,
+        k: int | None = None,
+        scores: str | View | None = None,
+    ) -> None:
+        __tracebackhide__ = True
+        if isinstance(metric, str):
+            spelled = {name.lower(): name for name in _NAMES}
+            if metric.lower() not in spelled:
+                raise ValueError(f"Tolerance: there is no metric {metric!r}. {nearest(metric, _NAMES)}")
+            metric = spelled[metric.lower()]
+        elif not callable(metric):
+            raise TypeError(f'Tolerance: the metric is a name or a function, not {metric!r}. Try "cos".')
+        if metric == "l0":
+            atol = _number("Tolerance: atol", 1e-5 if atol is None else atol)
+            rtol = _number("Tolerance: rtol", 1e-5 if rtol is None else rtol)
+        elif atol is not None or rtol is not None:
+            raise ValueError('Tolerance: atol and rtol belong to the metric "l0". Remove them, or use "l0".')
+        if on is not None and not callable(on):
+            raise TypeError(
+                f"Tolerance: on= takes a function (outputs, inputs) -> array, not {on!r}. "
+                "To judge outputs one by one, give a dict of tolerances by output name."
+            )
+        if (metric == "overlap") != (k is not None):
+            raise ValueError(
+                'Tolerance: k= and the metric "overlap" go together, as in Tolerance("overlap", 0.1, k=5).'
+            )
+        if k is not None and (isinstance(k, bool) or not isinstance(k, Integral) or k < 1):
+            raise ValueError(f"Tolerance: k must be a whole number above 0, not {k!r}.")
+        if (metric == "indices") != (isinstance(scores, str) or callable(scores)) or (scores and metric != "indices"):
+            raise ValueError(
+                'Tolerance: scores= and the metric "indices" go together, as in Tolerance("indices", 0, scores="x").'
+            )
+        threshold = _number("Tolerance: threshold", threshold)
+        vars(self).update(
+            metric=metric, threshold=threshold, atol=atol, rtol=rtol, on=on, k=k and int(k), scores=scores
+        )
+
+
+_ROUNDING = 0.01
+
+
+@dataclass(frozen=True)
+class RuleSpec:
+    """A rule as a pin stores it. A function appears as `name()`, and in format 1 as `name@digest`."""
+
+    metric: str
+    threshold: float
+    outputs: list[str]
+    atol: float | None = None
+    rtol: float | None = None
+    on: str | None = None
+    k: int | None = None
+    scores: str | None = None
+    probes: str | None = field(default=None, metadata=FORMAT_2)
+    """For a rule with a function: its losses on fixed perturbations of the references."""
+
+    def __str__(self) -> str:
+        closeness = f" (atol {self.atol:g}, rtol {self.rtol or 0:g})" if self.atol is not None else ""
+        closeness += f" (k {self.k})" if self.k else f" (into {self.scores})" if self.scores else ""
+        return f"{self.metric} < {self.threshold:g}{closeness} on {self.on or listing(self.outputs)}"
+
+    def is_as_strict_as(self, other: RuleSpec) -> bool:
+        """Whether passing this rule implies passing `other`, on the outputs that they share."""
+        mine = (self.threshold, self.atol or 0, self.rtol or 0)
+        theirs = (other.threshold, other.atol or 0, other.rtol or 0)
+        limits_hold = all(a <= b for a, b in zip(mine, theirs, strict=True))
+        return self._kind() == other._kind() and limits_hold and not self._falls_short_of(other)
+
+    def is_equal_to(self, other: RuleSpec) -> bool:
+        return self.outputs == other.outputs and self.is_as_strict_as(other) and other.is_as_strict_as(self)
+
+    @property
+    def has_function(self) -> bool:
+        return "()" in self._kind()
+
+    def unprobed(self) -> RuleSpec:
+        """For a comparison in which nothing is known of what its functions do."""
+        metric, on, scores = (text and re.sub(r"@[0-9a-f]{12}$", "()", text) for text in self._functions())
+        return replace(self, metric=metric or "", on=on, scores=scores, probes=None)
+
+    def _functions(self) -> tuple[str | None, ...]:
+        return self.metric, self.on, self.scores
+
+    def _kind(self) -> tuple[object, ...]:
+        """A function's name is only there for the reader."""
+        return self.k, *("()" if text and text.endswith("()") else text for text in self._functions())
+
+    def _falls_short_of(self, other: RuleSpec) -> bool:
+        """By more than another machine's rounding. NaN, for a function that does not repeat, falls short of nothing."""
+        if self.probes is None or other.probes is None:
+            return False
+        mine, theirs = (map(float, spec.probes.split()) for spec in (self, other) if spec.probes)
+        return any(a < b * (1 - _ROUNDING) - _ROUNDING * other.threshold for a, b in zip(mine, theirs, strict=False))

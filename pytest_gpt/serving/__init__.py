@@ -1,0 +1,1 @@
+"""What `load()` needs to run an export in a service."""

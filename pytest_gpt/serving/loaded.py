@@ -1,0 +1,152 @@
+"""An engine in the user's own process, as a test's body or a service calls it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from pytest_gpt.backends.runtime import Runtime
+from pytest_gpt.core.arrays import Array
+from pytest_gpt.core.engine import Engine
+from pytest_gpt.core.problem import Problem, listing, reason
+from pytest_gpt.data.conditions import ValidShapes
+from pytest_gpt.data.device import on_device
+from pytest_gpt.data.nesting import Named
+from pytest_gpt.data.signature import Signature, Tensor, as_array, fit
+
+
+class CallFailed(ValueError, RuntimeError):
+    """The runtime refused a call. Each has its own exceptions, and none tells a shape's fault from any other."""
+
+
+class LoadedEngine:
+    """Call it with keyword arrays or a dict, from any thread; it returns a dict from output name to array."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        engine: Engine,
+        plugins: Sequence[Path],
+        signature: Signature | None,
+        name: str,
+        is_own: bool = False,
+        valid: ValidShapes | None = None,
+    ) -> None:
+        """`name` is what messages call it. An engine that `is_own`, the user's, may take less than its model does."""
+        with ExitStack() as stack:
+            runner = runtime.load(engine, plugins, stack)
+            own = runner.signature() if is_own or signature is None else None
+            self._signature = own or signature
+            if own and signature:
+                optional = {name: axes for name, axes in signature.optional.items() if name in own.inputs}
+                self._signature = replace(own, constants=signature.constants, optional=optional)
+            self._stack = stack.pop_all()
+        self._runner, self._name, self._closed = runner, name, False
+        self._valid = valid
+        self._turn = nullcontext() if runner.thread_safe else threading.Lock()
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
+        __tracebackhide__ = True
+        if inputs is not None:
+            if not isinstance(inputs, Mapping):
+                raise TypeError(f"{self._name} takes its inputs by name: {self._name}(x=array), or a dict of them.")
+            named = {**inputs, **named}
+        try:
+            bound = self._bind(named)
+            if self._valid:
+                self._valid.require(bound, self._name)
+            with self._turn:
+                if self._closed:
+                    raise ValueError(f"{self._name} is closed. Call it inside its with block.")
+                return Named(self._run(bound))
+        except Problem as problem:
+            raise ValueError(" ".join([f"{problem.headline}.", *(step.text for step in problem.steps)])) from None
+
+    def close(self) -> None:
+        """Free the engine's memory."""
+        with self._turn:
+            self._closed = True
+            self._stack.close()
+
+    def __enter__(self) -> LoadedEngine:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        try:
+            return self._runner(inputs)
+        except (Problem, MemoryError):
+            raise
+        except Exception as error:
+            shapes = listing([f'"{name}" of shape {tuple(array.shape)}' for name, array in inputs.items()])
+            raise CallFailed(f"{self._name} does not run on {shapes}: {reason(error)}") from error
+
+    def _bind(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """A CUDA tensor that fits stays where it is. Any other goes the way of a host array, checks included."""
+        signature = self._signature
+        if signature is None:
+            return {name: as_array(value, f'{self._name}: input "{name}"') for name, value in inputs.items()}
+        if inputs.keys() != signature.inputs.keys():
+            inputs = self._rearranged(signature, inputs)
+        bound: dict[str, Any] = {}
+        for name, tensor in signature.inputs.items():
+            value = inputs[name]
+            if value is None and name in signature.optional:
+                return self._bind(self._rearranged(signature, inputs))
+            if type(value) is np.ndarray and _is_ready(value, tensor):
+                bound[name] = value
+                continue
+            resident = on_device(value) if self._runner.takes_device_arrays else None
+            fits = resident and resident.dtype == tensor.dtype and tensor.takes(resident.shape)
+            bound[name] = resident if fits else fit(value, tensor, f'{self._name}: input "{name}"')
+        return bound
+
+    def _rearranged(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        flat = signature.flat(inputs, self._name, every_constant=False)
+        signature.check_names(flat, self._name)
+        return signature.completed(flat)
+
+
+class LoadedParts(Mapping[str, LoadedEngine]):
+    """The engines of a guard with `parts=`, by name, as its `run` takes them."""
+
+    def __init__(self, load: Callable[[str], LoadedEngine], names: Iterable[str]) -> None:
+        with ExitStack() as stack:
+            self._engines = {name: stack.enter_context(load(name)) for name in names}
+            self._stack = stack.pop_all()
+
+    def __getitem__(self, name: str) -> LoadedEngine:
+        return self._engines[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._engines)
+
+    def __len__(self) -> int:
+        return len(self._engines)
+
+    def __call__(self, *arguments: object, **named: object) -> dict[str, Any]:
+        raise TypeError(f"This engine has parts. Call one of them, as in engines[{next(iter(self))!r}](...).")
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> LoadedParts:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+
+def _is_ready(array: Array, tensor: Tensor) -> bool:
+    """Whether `fit` would return it as it is. A service pays for this on every call."""
+    dtype = array.dtype
+    return dtype is tensor.dtype and not dtype.hasobject and array.flags.c_contiguous and tensor.takes(array.shape)

@@ -1,0 +1,228 @@
+"""The guard's side of a worker: it starts one on demand, times it out, and replaces it after any fault."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_gpt.backends.registry import NO_TELEMETRY, Entry
+from pytest_gpt.backends.runtime import Description
+from pytest_gpt.core.advice import Term
+from pytest_gpt.core.engine import Engine
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.text import printable
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.worker.process import LOG_CHARACTERS, Process, surroundings
+
+_START_SECONDS = 300
+_KEPT = 2
+"""A sweep's latest engine, and the one that it is timed against."""
+_REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+"""By default glibc maps each copy of a model anew, and the page faults can be half of a build's time."""
+
+
+class WorkerError(Exception):
+    """A request failed. `status` is `CRASHED` or `TIMEOUT`; `SKIPPED` if the backend said that it cannot run here."""
+
+    def __init__(self, message: str, status: Verdict = Verdict.CRASHED) -> None:
+        super().__init__(printable(message))
+        self.status = status
+
+    def problem(self, headline: str, advice: str) -> Problem:
+        """A timeout shows no fault in the user's files, so it gets other advice."""
+        if self.status is Verdict.TIMEOUT:
+            return Problem(f"{headline}: {self}", f"Give it more time, with {Term.TIMEOUT}.", verdict=self.status)
+        return Problem(headline, advice, details=[("reason", str(self))])
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """An engine in a worker."""
+
+    worker: Worker
+    handle: int
+    clock: str
+    single_threaded: bool
+
+
+class Worker:
+    def __init__(self, backend: Entry, timeout: float, python: str = sys.executable, untimed: bool = False) -> None:
+        """An `untimed` worker measures neither time nor memory, so it may allocate as a server would not."""
+        self.backend = backend
+        self._variables = {**NO_TELEMETRY, **(_REUSE_MEMORY if untimed else {})}
+        self.timeout = timeout
+        self._python = python
+        self._process: Process | None = None
+        self._description: Description | None = None
+        self._started_in: Hashable = None
+        self._has_plugins = False
+        self._seconds_left: float | None = None
+        self._log = ""
+        self._busy = threading.Lock()
+        self._retired = self._starting = False
+        self._kept: dict[tuple[str, ...], Loaded] = {}
+        self.say: Callable[[str], None] = lambda text: None
+        """Tells the user of a wait."""
+        self.lists_knobs = True
+        """Unset it to learn only whether and where the backend runs."""
+        self.load_seconds = 0.0
+        """Of the latest load."""
+
+    def twin(self, untimed: bool = False) -> Worker:
+        """Another worker of this kind. The caller closes it."""
+        return Worker(self.backend, self.timeout, self._python, untimed)
+
+    def start_afresh_if_needed(self) -> None:
+        """Between guards: end a process that is not as a new one would be. The next request starts another.
+
+        A runtime reads its environment once, and a plugin library cannot be unloaded.
+        """
+        if self._has_plugins or self._started_in != surroundings():
+            self.close()
+            self._description = None
+
+    def launch(self) -> None:
+        """Start its process, if that is not running, and do not wait for it."""
+        if self._is_alive():
+            return
+        self.close()
+        self._started_in, self._has_plugins = surroundings(), False
+        try:
+            self._process = Process(self._python, self._variables)
+        except OSError as error:
+            raise WorkerError(f"{self._python} cannot be started: {error.strerror}") from None
+        with self._closed_on_error():
+            self._process.send(("start", (self.backend, self.lists_knobs)))
+        self._starting = True
+
+    def describe(self) -> Description:
+        """A WorkerError here means that the backend cannot run on this machine."""
+        if self._description is None:
+            self._running()
+        assert self._description is not None
+        return self._description
+
+    def ask(self, method: str, *arguments: object, meanwhile: Callable[[], None] | None = None) -> Any:
+        """`meanwhile` runs here while the worker is at it. Its time does not count toward the timeout."""
+        with self._busy:
+            if self._seconds_left is not None and self._seconds_left <= 0:
+                self.close()
+                raise WorkerError(f"timed out after {self.timeout:g} s", Verdict.TIMEOUT)
+            process = self._running()
+            if self._retired:
+                raise WorkerError("the sweep has ended")
+            with self._closed_on_error():
+                process.send((method, arguments))
+                if meanwhile:
+                    meanwhile()
+            start = time.monotonic()
+            try:
+                return self._answer(process, method, self.timeout if self._seconds_left is None else self._seconds_left)
+            finally:
+                if self._seconds_left is not None:
+                    self._seconds_left -= time.monotonic() - start
+
+    @contextlib.contextmanager
+    def one_timeout(self) -> Iterator[None]:
+        """Share one timeout among the requests within. Waiting for a lock or for a new worker does not count."""
+        self._seconds_left = self.timeout
+        try:
+            yield
+        finally:
+            self._seconds_left = None
+
+    @contextlib.contextmanager
+    def load(self, engine: Engine, plugins: Sequence[Path] = (), fresh: bool = True) -> Iterator[Loaded]:
+        """Unless it must be `fresh`, the load may be an earlier one, and stays for the next use."""
+        if not fresh:
+            key = engine.identity
+            known = self._kept.pop(key, None)
+            self.release(_KEPT - 1)
+            self._kept[key] = known if known and self._is_alive() else self._load(engine, plugins)
+            yield self._kept[key]
+            return
+        self.release()
+        loaded = self._load(engine, plugins)
+        process = self._process
+        try:
+            yield loaded
+        finally:
+            if self._process is process:
+                self.ask("unload", loaded.handle)
+
+    def release(self, keep: int = 0) -> None:
+        """Unload the engines that stayed, oldest first."""
+        while len(self._kept) > keep and self._is_alive():
+            self.ask("unload", self._kept.pop(next(iter(self._kept))).handle)
+
+    def take_log(self) -> str:
+        """What the runtime has printed since the last call, also in a process that has since died."""
+        text, self._log = self._log + (self._process.new_output() if self._process else ""), ""
+        return printable(text[-LOG_CHARACTERS:]).strip()
+
+    def close(self) -> None:
+        self._kept.clear()
+        self._starting = False
+        if self._process is not None:
+            self._log += self._process.kill()
+            self._process = None
+
+    def retire(self) -> None:
+        """Close for good, although another thread may be in a request."""
+        self._retired = True
+        process = self._process
+        if process is not None:
+            process.stop()
+        with self._busy:
+            self.close()
+
+    def _load(self, engine: Engine, plugins: Sequence[Path]) -> Loaded:
+        self._running()
+        if plugins:
+            self._has_plugins = True
+        start = time.monotonic()
+        loaded = Loaded(self, *self.ask("load", engine, plugins))
+        self.load_seconds = time.monotonic() - start
+        return loaded
+
+    def _is_alive(self) -> bool:
+        return self._process is not None and not self._process.ended()
+
+    def _running(self) -> Process:
+        if not self._starting:
+            self.launch()
+        assert self._process is not None
+        if self._starting:
+            self._starting = False
+            self._description = self._answer(self._process, "start", _START_SECONDS)
+        return self._process
+
+    def _answer(self, process: Process, method: str, seconds: float) -> Any:
+        with self._closed_on_error():
+            try:
+                reply = process.receive(seconds)
+            except queue.Empty:
+                limit = _START_SECONDS if method == "start" else self.timeout
+                raise WorkerError(f"timed out after {limit:g} s", Verdict.TIMEOUT) from None
+            if reply is None:
+                raise WorkerError(process.exit_reason())
+            succeeded, value = reply
+            if not succeeded:
+                raise WorkerError(*value)
+        return value
+
+    @contextlib.contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        """A CUDA error lasts as long as its process, and an unread reply would answer the next request."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise

@@ -1,0 +1,229 @@
+"""The worker's side: it answers one request at a time until its input closes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import gc
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_gpt.backends import cpu
+from pytest_gpt.backends.protocol import Profiler, Unavailable
+from pytest_gpt.backends.registry import Entry
+from pytest_gpt.backends.runner import Runner, wall_timed
+from pytest_gpt.backends.runtime import Description, Runtime
+from pytest_gpt.core.arrays import Arrays
+from pytest_gpt.core.engine import Engine
+from pytest_gpt.core.explanation import OperatorTime
+from pytest_gpt.core.job import Job
+from pytest_gpt.core.platform import cpu_architecture
+from pytest_gpt.core.problem import Problem, reason
+from pytest_gpt.core.timing import Call, weighted_sum
+from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.data.signature import Signature
+from pytest_gpt.worker import wire
+from pytest_gpt.worker.bursts import Burst
+
+Steps = Sequence[tuple[str, Arrays, float]]
+"""Each one's part, inputs and weight."""
+
+_PR_SET_PDEATHSIG = 1
+_SHORT_MS = 2
+
+
+@dataclass
+class _Load:
+    runners: dict[str, Runner]
+    """By part."""
+    load_again: Callable[[str], Runner]
+    stack: contextlib.ExitStack
+    memory_before: int
+    timers: dict[str, Callable[[], Call]] = field(default_factory=dict)
+    copies: dict[str, list[Runner]] = field(default_factory=dict)
+
+    def for_clients(self, part: str, clients: int) -> list[Runner]:
+        """An engine that cannot be called by two threads at once is loaded for each."""
+        if self.runners[part].thread_safe:
+            return [self.runners[part]] * clients
+        copies = self.copies.setdefault(part, [self.runners[part]])
+        copies += [self.load_again(part) for _ in range(clients - len(copies))]
+        return copies
+
+
+class Server:
+    """Each public method but `answer` is a request."""
+
+    def __init__(self) -> None:
+        self._loads: dict[int, _Load] = {}
+        self._profilers: dict[int, tuple[Profiler, contextlib.ExitStack]] = {}
+        self._handles = itertools.count()
+
+    def answer(self, method: str, arguments: Sequence[object]) -> tuple[bool, object]:
+        """Whether it succeeded; and its result, or else the arguments of a WorkerError."""
+        try:
+            return True, getattr(self, method)(*arguments)
+        except Unavailable as error:
+            return False, (str(error), Verdict.SKIPPED if method == "start" else Verdict.CRASHED)
+        except Problem as problem:
+            return False, (" ".join([f"{problem.headline}.", *(step.text for step in problem.steps)]), Verdict.CRASHED)
+        except Exception as error:
+            return False, (reason(error), Verdict.CRASHED)
+
+    def start(self, backend: Entry, knobs: bool) -> Description:
+        self._runtime = Runtime(backend, os.environ.get(wire.FOLDER_VARIABLE))
+        return self._runtime.describe(knobs)
+
+    def build(self, job: Job) -> Engine:
+        return self._runtime.build(job)
+
+    def copy_in(self, paths: list[Path], folder: Path) -> Engine:
+        return self._runtime.copy_in(paths, folder)
+
+    def load(self, engine: Engine, plugins: list[Path]) -> tuple[int, str, bool]:
+        before, handle = 0 if sys.platform == "win32" else cpu.peak_memory(), next(self._handles)
+        with contextlib.ExitStack() as stack:
+            parts = engine.split()
+            runners = {part: self._runtime.load(own, plugins, stack) for part, own in parts.items()}
+            kept = stack.pop_all()
+        self._loads[handle] = _Load(runners, lambda part: self._runtime.load(parts[part], plugins, kept), kept, before)
+        return handle, next(iter(runners.values())).clock, all(one.single_threaded for one in runners.values())
+
+    def is_portable(self, engine: Engine) -> bool:
+        """Whether `load()` takes this engine on every CPU of its target, once it has been checked on this one."""
+        return cpu_architecture() != "x86_64" or self._runtime.lacks_vnni() or not self._runtime.needs_vnni(engine)
+
+    def time_load(self, engine: Engine, plugins: list[Path]) -> float:
+        _, call = wall_timed(lambda: self.load(engine, plugins))
+        return call.unhindered_ms
+
+    def signature(self, handle: int) -> Signature | None:
+        return self._loads[handle].runners[""].signature()
+
+    def precompile(self, engine: Engine, plugins: list[Path], samples: list[Arrays]) -> bytes:
+        """The kernels that the runtime compiles for these samples, for another worker to `adopt`."""
+        with contextlib.ExitStack() as stack:
+            runner = self._runtime.load(engine, plugins, stack)
+            for inputs in samples:
+                runner(inputs)
+        return self._runtime.kernels().get(engine.files[0].name, b"")
+
+    def adopt(self, engine: Engine, kernels: bytes) -> None:
+        self._runtime.kernels()[engine.files[0].name] = kernels
+
+    def unload(self, handle: int) -> None:
+        load = self._loads.pop(handle)
+        load.timers.clear()
+        load.stack.close()
+
+    def run(self, handle: int, inputs: Arrays) -> Arrays:
+        return self._loads[handle].runners[""](inputs)
+
+    def serve(self, handle: int, part: str, inputs: Arrays, warm: bool = False) -> tuple[Arrays, Call]:
+        """With the time that a caller waits, any copies to a device included.
+
+        A process that has just woken is cold, which a short call shows. With `warm`, such a call is timed again.
+        """
+        call = functools.partial(self._loads[handle].runners[part], inputs)
+        outputs, first = wall_timed(call)
+        return outputs, wall_timed(call)[1] if warm and first.unhindered_ms < _SHORT_MS else first
+
+    def prepare(self, handle: int, shape: str, steps: Steps) -> None:
+        load = self._loads[handle]
+        if shape not in load.timers:
+            load.timers[shape] = _summed([load.runners[part].timer(inputs) for part, inputs, _ in steps], steps)
+
+    def prepare_bursts(self, handle: int, shape: str, steps: Steps, clients: int, calls: list[int] | None) -> list[int]:
+        """Returns the calls in each step's burst."""
+        load = self._loads[handle]
+        threads = load.stack.enter_context(ThreadPoolExecutor(clients))
+        bursts = [
+            Burst([functools.partial(runner, inputs) for runner in load.for_clients(part, clients)], threads, count)
+            for (part, inputs, _), count in itertools.zip_longest(steps, calls or ())
+        ]
+        load.timers[shape] = _summed(bursts, steps)
+        return [burst.calls for burst in bursts]
+
+    def time_once(self, handle: int, part: str, inputs: Arrays) -> Call:
+        return self._loads[handle].runners[part].time_once(inputs)
+
+    def start_profile(self, engine: Engine, plugins: list[Path], folder: Path) -> int:
+        handle = next(self._handles)
+        with contextlib.ExitStack() as stack:
+            self._profilers[handle] = self._runtime.profile(engine, plugins, folder, stack), stack.pop_all()
+        return handle
+
+    def run_profiled(self, handle: int, inputs: Arrays) -> None:
+        self._profilers[handle][0].run(dict(inputs))
+
+    def end_profile(self, handle: int) -> list[OperatorTime]:
+        profiler, stack = self._profilers.pop(handle)
+        with stack:
+            return self._runtime.operators(profiler)
+
+    def memory(self, handle: int) -> int:
+        """It must be the first engine of this process."""
+        load = self._loads[handle]
+        for timer in load.timers.values():
+            for _ in range(3):  # An arena settles after the first calls.
+                timer()
+        on_device = [runner.device_memory() for runner in load.runners.values()]
+        return cpu.peak_memory() - load.memory_before if None in on_device else sum(filter(None, on_device))
+
+    def peak_memory(self) -> int:
+        """Beyond the files that it has mapped, which other processes share."""
+        return cpu.peak_memory() - cpu.mapped_memory()
+
+    def time(self, shape: str, handles: Sequence[int]) -> list[Call]:
+        timers = [self._loads[handle].timers[shape] for handle in handles]
+        gc.disable()
+        try:
+            return [timer() for timer in timers]
+        finally:
+            gc.enable()
+
+
+def _summed(timers: Sequence[Callable[[], Call]], steps: Steps) -> Callable[[], Call]:
+    weights = [weight for _, _, weight in steps]
+    return timers[0] if weights == [1] else lambda: weighted_sum([timer() for timer in timers], weights)
+
+
+def main() -> None:
+    # Runtimes print to standard output, so replies get a descriptor of their own.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    wire.greet(replies)
+    _follow_parent()
+    server = Server()
+    while True:
+        try:
+            method, arguments = wire.receive(sys.stdin.buffer)
+        except EOFError:
+            return
+        wire.send(replies, server.answer(method, arguments))
+
+
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, end when it ends, and be the first to go when memory runs out."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    else:
+        threading.Thread(target=_watch, args=(os.getppid(),), daemon=True).start()
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)

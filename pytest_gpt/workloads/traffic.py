@@ -1,0 +1,62 @@
+"""The calls that engines are timed on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_gpt.core.arrays import Arrays
+from pytest_gpt.core.identity import function_name
+from pytest_gpt.core.limits import Latency
+from pytest_gpt.core.problem import Problem, user_code
+from pytest_gpt.data.nesting import Named
+from pytest_gpt.data.shapes import ends_and_middle
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a part, which stands for `weight` such calls."""
+
+    part: str
+    inputs: Callable[[], Arrays]
+    weight: float = 1.0
+
+
+Replay = tuple[Step, ...]
+"""What is timed as one: a single call, or the recorded calls that stand for a whole run."""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    by_shape: dict[str, Replay]
+    """The first of each shape, smallest first."""
+    every: dict[str, Replay]
+    """By a label that says where each is from."""
+
+    @property
+    def by_size(self) -> dict[str, Replay]:
+        """The smallest, the middle and the largest shape."""
+        return {label: self.by_shape[label] for label in ends_and_middle(list(self.by_shape))}
+
+
+def is_selected(latency: Latency, part: str, inputs: Mapping[str, Any], label: str) -> bool:
+    if latency.part not in (None, part) or latency.when is None:
+        return latency.part in (None, part)
+    views = Named({name: array.view() for name, array in inputs.items()})
+    for view in views.values():
+        view.flags.writeable = False
+    with user_code(f"latency: at {label}, when={function_name(latency.when)}()"):
+        answer = latency.when(views)
+        if answer is None:
+            raise ValueError("it returned None, where True or False belongs")
+        return bool(answer)
+
+
+def selects_nothing(name: str, latency: Latency, first: str, count: int, shapes: str) -> Problem:
+    function = f"when={function_name(latency.when)}()" if latency.when else f'part="{latency.part}"'
+    return Problem(
+        f'latency: "{name}" selects no call, so it would time nothing: {function} is true of none',
+        "Correct it, or add samples that lead to such calls. It gets one call's inputs, by name.",
+        details=[("samples", f"{first} and {count - 1:,} more"), ("calls", shapes)],
+    )
