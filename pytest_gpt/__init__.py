@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_gpt.api import GuardFailed, load, tune
     from pytest_gpt.backends.protocol import Backend
-    from pytest_gpt.core.limits import Latency, Score, Throughput
+    from pytest_gpt.core.limits import Latency, Throughput
     from pytest_gpt.guard.declaration import Part
+    from pytest_gpt.limits.accuracy.score import Score
     from pytest_gpt.limits.accuracy.tolerance import Tolerance
     from pytest_gpt.topk.harness.check import check_topk, replay_topk
     from pytest_gpt.topk.harness.infer import infer_topk_options
@@ -41,9 +42,9 @@ _HOMES = {
     "GuardFailed": "api",
     "Latency": "core.limits",
     "Part": "guard.declaration",
-    "Score": "core.limits",
+    "Score": "limits.accuracy.score",
     "Throughput": "core.limits",
-    "Tolerance": "core.limits",
+    "Tolerance": "limits.accuracy.tolerance",
     "assert_topk": "topk.oracle.assertion",
     "check_topk": "topk.harness.check",
     "compare_kernels": "topk.speed.grid",

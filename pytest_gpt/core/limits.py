@@ -8,59 +8,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from pytest_gpt.limits.accuracy.tolerance import (
-    View,
-)
-
 _MOST_CLIENTS = 256
-
-
-@dataclass(frozen=True, init=False)
-class Score:
-    """Your own metric, taken over the whole of `data` and again over the holdout. It goes in `tolerance=`.
-
-    Args:
-        metric: A function `(truth_rows, predicted_rows) -> score` of two lists.
-        on: The output that gives the predicted rows, or a function `(outputs, sample) -> rows`.
-        truth: The key of the samples that holds the true rows. By default the source model's rows are the truth.
-        max_drop: How much worse than the source model the engine may score, in the metric's own unit.
-        limit: The worst score that passes.
-        lower_is_better: For an error rate, a perplexity or the like.
-    """
-
-    metric: Callable[[list[Any], list[Any]], Any]
-    on: str | View
-    truth: str | None
-    max_drop: float | None
-    limit: float | None
-    lower_is_better: bool
-
-    def __init__(
-        self,
-        metric: Callable[[list[Any], list[Any]], Any],
-        *,
-        on: str | View,
-        truth: str | None = None,
-        max_drop: float | None = None,
-        limit: float | None = None,
-        lower_is_better: bool = False,
-    ) -> None:
-        __tracebackhide__ = True
-        if not callable(metric):
-            raise TypeError(f"Score: the metric is a function (truth_rows, predicted_rows) -> score, not {metric!r}.")
-        if not (isinstance(on, str) or callable(on)):
-            raise TypeError(f"Score: on= takes an output's name or a function (outputs, sample) -> rows, not {on!r}.")
-        if not isinstance(truth, str | None):
-            raise TypeError(f'Score: truth= takes a key of the samples, as in truth="label", not {repr(truth)[:60]}.')
-        if not isinstance(lower_is_better, bool):
-            raise TypeError(f"Score: lower_is_better is True or False, not {lower_is_better!r}.")
-        if max_drop is None and limit is None:
-            raise ValueError("Score: give max_drop=, limit= or both. Without them any engine would pass.")
-        max_drop = None if max_drop is None else _number("Score: max_drop", max_drop)
-        limit = None if limit is None else _number("Score: limit", limit, signed=True)
-        vars(self).update(
-            metric=metric, on=on, truth=truth, max_drop=max_drop, limit=limit, lower_is_better=lower_is_better
-        )
 
 
 @dataclass(frozen=True, init=False)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import math
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 
 from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.verdicts import Verdict
@@ -79,6 +81,17 @@ def reason(error: BaseException, most: int = 1500) -> str:
     if len(text) > most:
         text = text[:most] + " [...]"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def checked_number(what: str, value: object, signed: bool = False) -> float:
+    """A number that the user declared, as a float. It must be finite and, unless `signed`, not negative."""
+    __tracebackhide__ = True
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{what} must be a number, not {value!r}.")
+    if not math.isfinite(value) or (float(value) < 0 and not signed):
+        demand = "finite" if signed else "finite and not negative"
+        raise ValueError(f"{what} must be {demand}, not {value!r}.")
+    return float(value)
 
 
 @contextmanager

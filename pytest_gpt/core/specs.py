@@ -9,58 +9,9 @@ from pytest_gpt.core.problem import counted
 from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.text import rounded
 
-_ROUNDING = 0.01
 _KEPT_CALLS = 96
 _SOME = "?"
 """For a latency that selects calls, and none of those that were tried."""
-
-
-@dataclass(frozen=True)
-class ScoreSpec:
-    """The names of its functions are only there for the reader."""
-
-    metric: str
-    on: str
-    truth: str | None
-    max_drop: float | None
-    limit: float | None
-    lower_is_better: bool
-    probes: str = ""
-    """How far it drops on fixed faults in the references."""
-
-    def __post_init__(self) -> None:
-        list(map(float, self.probes.split()))
-
-    def __str__(self) -> str:
-        limits = [] if self.max_drop is None else [f"max_drop {self.max_drop:g}"]
-        limits += [] if self.limit is None else [f"at {'most' if self.lower_is_better else 'least'} {self.limit:g}"]
-        return f"{self.metric} on {self.on} against {self.truth or 'the source model'} ({', '.join(limits)})"
-
-    def is_as_strict_as(self, other: ScoreSpec) -> bool:
-        if self._kind() != other._kind() or self._drops_less_than(other):
-            return False
-        if other.max_drop is not None and (self.max_drop is None or self.max_drop > other.max_drop):
-            return False
-        if other.limit is None or self.limit is None:
-            return other.limit is None
-        return self.limit <= other.limit if self.lower_is_better else self.limit >= other.limit
-
-    def is_equal_to(self, other: ScoreSpec) -> bool:
-        return self.is_as_strict_as(other) and other.is_as_strict_as(self)
-
-    def _kind(self) -> tuple[object, ...]:
-        return "()" if self.on.endswith("()") else self.on, self.truth, self.lower_is_better
-
-    def _drops_less_than(self, other: ScoreSpec) -> bool:
-        """The first probe is the source model's own score, which a `limit` must not be met by raising."""
-        if not (self.probes and other.probes):
-            return False
-        (source, *mine), (pinned_source, *theirs) = (map(float, spec.probes.split()) for spec in (self, other))
-        gain = pinned_source - source if self.lower_is_better else source - pinned_source
-        slack = _ROUNDING * (other.max_drop or 0) + 1e-9
-        if other.limit is not None and gain > 1e-4 * abs(pinned_source) + slack:
-            return True
-        return any(abs(a) < abs(b) * (1 - _ROUNDING) - slack for a, b in zip(mine, theirs, strict=False))
 
 
 @dataclass(frozen=True)

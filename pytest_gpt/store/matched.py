@@ -9,7 +9,8 @@ from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.schema import FORMAT_2, UNLESS_EMPTY
-from pytest_gpt.core.specs import Footprint, LatencySpec, ScoreSpec, ThroughputSpec
+from pytest_gpt.core.specs import Footprint, LatencySpec, ThroughputSpec
+from pytest_gpt.limits.accuracy.score import ScoreSpec
 from pytest_gpt.limits.accuracy.tolerance import RuleSpec
 
 KEYWORDS = ("model", "data", "holdout", "tolerance", "latency", "routes", "search", "groups", "shapes")

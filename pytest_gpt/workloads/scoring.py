@@ -9,13 +9,11 @@ import numpy as np
 
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.identity import function_name
-from pytest_gpt.core.limits import Score
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.specs import ScoreSpec
 from pytest_gpt.data.samples import is_repeat
 from pytest_gpt.data.values import packed, unpacked
 from pytest_gpt.limits.accuracy import fingerprint, random_outputs, score_checks
-from pytest_gpt.limits.accuracy.score import ScoredSet, name_of
+from pytest_gpt.limits.accuracy.score import Score, ScoredSet, ScoreSpec, name_of
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.workloads.one_call import OneCall
 from pytest_gpt.workloads.references import References

@@ -11,13 +11,14 @@ from typing import Any, ClassVar
 from pytest_gpt.core.arrays import Arrays, Span
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.limits import Latency, Score
+from pytest_gpt.core.limits import Latency
 from pytest_gpt.core.routes import Route
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.samples import Sample, Samples
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.limits.accuracy.rules import Rule
+from pytest_gpt.limits.accuracy.score import Score
 from pytest_gpt.models import groups as grouping
 from pytest_gpt.models.source import Graph, ModelSource
 from pytest_gpt.worker.client import Loaded

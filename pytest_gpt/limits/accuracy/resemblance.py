@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from pytest_gpt.core.arrays import Array, Arrays
-from pytest_gpt.core.limits import Score
 from pytest_gpt.core.plain_values import for_user
 from pytest_gpt.limits.accuracy import metrics
 from pytest_gpt.limits.accuracy.findings import Finding
 from pytest_gpt.limits.accuracy.rules import Rule
+from pytest_gpt.limits.accuracy.score import Score
 from pytest_gpt.limits.accuracy.tolerance import View
 
 LIMIT = 0.75

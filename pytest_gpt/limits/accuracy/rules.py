@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_gpt.core.identity import function_name
-from pytest_gpt.core.limits import Score
 from pytest_gpt.core.problem import Problem, listing, nearest, undeclared
+from pytest_gpt.limits.accuracy.score import Score
 from pytest_gpt.limits.accuracy.tolerance import RuleSpec, Tolerance
 
 _EXAMPLE = 'Tolerance("cos", 0.01)'

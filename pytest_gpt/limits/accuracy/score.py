@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
@@ -15,10 +15,12 @@ import numpy as np
 from pytest_gpt.core.advice import Step
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.identity import function_name
-from pytest_gpt.core.limits import Score
 from pytest_gpt.core.plain_values import for_user
-from pytest_gpt.core.problem import Problem, counted, reason, user_code
+from pytest_gpt.core.problem import Problem, checked_number, counted, reason, user_code
 from pytest_gpt.limits.accuracy.findings import Finding, ScoreResult
+from pytest_gpt.limits.accuracy.tolerance import (
+    View,
+)
 
 Rows = list[Any]
 
@@ -27,8 +29,105 @@ _SECONDS_FOR = {200: 1.0, 0: 15.0}
 """With this many draws, the bootstrap ends after that time."""
 _SAMPLES_TO_RESAMPLE = 20
 """The rows of one sample go together, so whole samples are drawn where there are enough."""
-_ROUNDING = 1e-9
+_ROUNDING = 0.01
+_FLOAT_NOISE = 1e-9
 _ONE_ROW = "if its length may vary, make it one row, as in [tokens]"
+
+
+@dataclass(frozen=True, init=False)
+class Score:
+    """Your own metric, taken over the whole of `data` and again over the holdout. It goes in `tolerance=`.
+
+    Args:
+        metric: A function `(truth_rows, predicted_rows) -> score` of two lists.
+        on: The output that gives the predicted rows, or a function `(outputs, sample) -> rows`.
+        truth: The key of the samples that holds the true rows. By default the source model's rows are the truth.
+        max_drop: How much worse than the source model the engine may score, in the metric's own unit.
+        limit: The worst score that passes.
+        lower_is_better: For an error rate, a perplexity or the like.
+    """
+
+    metric: Callable[[list[Any], list[Any]], Any]
+    on: str | View
+    truth: str | None
+    max_drop: float | None
+    limit: float | None
+    lower_is_better: bool
+
+    def __init__(
+        self,
+        metric: Callable[[list[Any], list[Any]], Any],
+        *,
+        on: str | View,
+        truth: str | None = None,
+        max_drop: float | None = None,
+        limit: float | None = None,
+        lower_is_better: bool = False,
+    ) -> None:
+        __tracebackhide__ = True
+        if not callable(metric):
+            raise TypeError(f"Score: the metric is a function (truth_rows, predicted_rows) -> score, not {metric!r}.")
+        if not (isinstance(on, str) or callable(on)):
+            raise TypeError(f"Score: on= takes an output's name or a function (outputs, sample) -> rows, not {on!r}.")
+        if not isinstance(truth, str | None):
+            raise TypeError(f'Score: truth= takes a key of the samples, as in truth="label", not {repr(truth)[:60]}.')
+        if not isinstance(lower_is_better, bool):
+            raise TypeError(f"Score: lower_is_better is True or False, not {lower_is_better!r}.")
+        if max_drop is None and limit is None:
+            raise ValueError("Score: give max_drop=, limit= or both. Without them any engine would pass.")
+        max_drop = None if max_drop is None else checked_number("Score: max_drop", max_drop)
+        limit = None if limit is None else checked_number("Score: limit", limit, signed=True)
+        vars(self).update(
+            metric=metric, on=on, truth=truth, max_drop=max_drop, limit=limit, lower_is_better=lower_is_better
+        )
+
+
+@dataclass(frozen=True)
+class ScoreSpec:
+    """The names of its functions are only there for the reader."""
+
+    metric: str
+    on: str
+    truth: str | None
+    max_drop: float | None
+    limit: float | None
+    lower_is_better: bool
+    probes: str = ""
+    """How far it drops on fixed faults in the references."""
+
+    def __post_init__(self) -> None:
+        list(map(float, self.probes.split()))
+
+    def __str__(self) -> str:
+        limits = [] if self.max_drop is None else [f"max_drop {self.max_drop:g}"]
+        limits += [] if self.limit is None else [f"at {'most' if self.lower_is_better else 'least'} {self.limit:g}"]
+        return f"{self.metric} on {self.on} against {self.truth or 'the source model'} ({', '.join(limits)})"
+
+    def is_as_strict_as(self, other: ScoreSpec) -> bool:
+        if self._kind() != other._kind() or self._drops_less_than(other):
+            return False
+        if other.max_drop is not None and (self.max_drop is None or self.max_drop > other.max_drop):
+            return False
+        if other.limit is None or self.limit is None:
+            return other.limit is None
+        return self.limit <= other.limit if self.lower_is_better else self.limit >= other.limit
+
+    def is_equal_to(self, other: ScoreSpec) -> bool:
+        return self.is_as_strict_as(other) and other.is_as_strict_as(self)
+
+    def _kind(self) -> tuple[object, ...]:
+        return "()" if self.on.endswith("()") else self.on, self.truth, self.lower_is_better
+
+    def _drops_less_than(self, other: ScoreSpec) -> bool:
+        """The first probe is the source model's own score, which a `limit` must not be met by raising."""
+        if not (self.probes and other.probes):
+            return False
+        (source, *mine), (pinned_source, *theirs) = (map(float, spec.probes.split()) for spec in (self, other))
+        gain = pinned_source - source if self.lower_is_better else source - pinned_source
+        slack = _ROUNDING * (other.max_drop or 0) + 1e-9
+        if other.limit is not None and gain > 1e-4 * abs(pinned_source) + slack:
+            return True
+        return any(abs(a) < abs(b) * (1 - _ROUNDING) - slack for a, b in zip(mine, theirs, strict=False))
 
 
 def name_of(score: Score) -> str:
@@ -134,7 +233,7 @@ class ScoredSet:
         return min(drop for drop in drops if drop is not None)
 
     def passes(self, value: float, source: float) -> bool:
-        return self.worse_by(value, source) <= self.allowed_drop(source) + _ROUNDING * max(abs(source), 1e-3)
+        return self.worse_by(value, source) <= self.allowed_drop(source) + _FLOAT_NOISE * max(abs(source), 1e-3)
 
     def judged(self) -> tuple[Finding, ScoreResult | None]:
         """The finding's loss is the drop, and its limit the drop that is allowed."""

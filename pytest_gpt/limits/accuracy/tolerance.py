@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
-from pytest_gpt.core.limits import _number
-from pytest_gpt.core.problem import listing, nearest
+from pytest_gpt.core.problem import checked_number, listing, nearest
 from pytest_gpt.core.schema import FORMAT_2
 
 POOLED_METRICS = ("labels", "overlap")
@@ -66,8 +65,8 @@ class Tolerance:
         elif not callable(metric):
             raise TypeError(f'Tolerance: the metric is a name or a function, not {metric!r}. Try "cos".')
         if metric == "l0":
-            atol = _number("Tolerance: atol", 1e-5 if atol is None else atol)
-            rtol = _number("Tolerance: rtol", 1e-5 if rtol is None else rtol)
+            atol = checked_number("Tolerance: atol", 1e-5 if atol is None else atol)
+            rtol = checked_number("Tolerance: rtol", 1e-5 if rtol is None else rtol)
         elif atol is not None or rtol is not None:
             raise ValueError('Tolerance: atol and rtol belong to the metric "l0". Remove them, or use "l0".')
         if on is not None and not callable(on):
@@ -85,7 +84,7 @@ class Tolerance:
             raise ValueError(
                 'Tolerance: scores= and the metric "indices" go together, as in Tolerance("indices", 0, scores="x").'
             )
-        threshold = _number("Tolerance: threshold", threshold)
+        threshold = checked_number("Tolerance: threshold", threshold)
         vars(self).update(
             metric=metric, threshold=threshold, atol=atol, rtol=rtol, on=on, k=k and int(k), scores=scores
         )
