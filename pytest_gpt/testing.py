@@ -15,7 +15,7 @@ import pytest
 from pytest_gpt.api import load, tune
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.protocol import Unavailable
-from pytest_gpt.backends.runtime import Description, Runtime
+from pytest_gpt.backends.runtime import BackendInfo, Runtime
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
@@ -59,7 +59,7 @@ class BackendContract:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def described(cls) -> Description:
+    def described(cls) -> BackendInfo:
         try:
             return Runtime(registry.find(getattr(cls, "backend", None))).describe()
         except Unavailable as error:
@@ -69,7 +69,7 @@ class BackendContract:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def exported(cls, described: Description, tmp_path_factory: pytest.TempPathFactory) -> Path:
+    def exported(cls, described: BackendInfo, tmp_path_factory: pytest.TempPathFactory) -> Path:
         """The default route's engine, moved away from everything that it was built from."""
         folder = tmp_path_factory.mktemp("built")
         cls()._tune(folder, described).export(folder / "export")
@@ -83,18 +83,18 @@ class BackendContract:
         with ExitStack() as stack:
             yield Runtime(registry.find(self.backend)).load(Engine(export.read(exported)[1]), [], stack)
 
-    def test_it_describes_itself_alike_every_time(self, described: Description) -> None:
+    def test_it_describes_itself_alike_every_time(self, described: BackendInfo) -> None:
         assert described.device.platform.runtime.removeprefix(self.backend).strip(), "version() is empty"
         assert Runtime(registry.find(self.backend)).describe() == described, "pins would go stale"
 
-    def test_each_knob_builds_and_runs(self, described: Description, tmp_path: Path) -> None:
+    def test_each_knob_builds_and_runs(self, described: BackendInfo, tmp_path: Path) -> None:
         knobs = [(name, knob) for name, knob in described.knobs.items() if knob.promising][:_MOST_KNOBS]
         routes = " ".join(f"{name}=[{'|'.join(knob.promising)}]" for name, knob in knobs)
         trials = self._tune(tmp_path, described, routes=routes or None, search="fast").trials
         assert [(trial.route, trial.message) for trial in trials if trial.status in DID_NOT_RUN] == []
 
     def test_an_export_is_as_accurate_without_its_model(
-        self, described: Description, exported: Path, tmp_path: Path
+        self, described: BackendInfo, exported: Path, tmp_path: Path
     ) -> None:
         assert self._tune(tmp_path, described, engine=exported).backend == self.backend
 
@@ -120,7 +120,7 @@ class BackendContract:
             for outputs, alone in zip(threads.map(kept, samples), expected, strict=True):
                 _assert_same(outputs, alone, "another load or thread gave other outputs")
 
-    def _tune(self, folder: Path, described: Description, **keywords: Any) -> Any:
+    def _tune(self, folder: Path, described: BackendInfo, **keywords: Any) -> Any:
         model = self.make_model(folder, described.formats)
         return tune(model=model, data=self.make_samples(), tolerance=self.tolerance, backend=self.backend, **keywords)
 

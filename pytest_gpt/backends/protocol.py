@@ -23,7 +23,8 @@ class Unavailable(Exception):
     """The backend cannot run here. The text says why, and what to install if that would help."""
 
 
-GPU_DRIFT = 1.2
+GPU_TIME_SLACK = 1.2
+"""The `recorded_time_slack` of a GPU, whose speed is steadier than a shared CPU's."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Device:
     """Whether an engine's first load compiles its kernels, which can take longer than its build."""
     fixes_shapes: bool = False
     """Whether an engine takes only the range of shapes that it was built for."""
-    drift: float = 2.0
+    recorded_time_slack: float = 2.0
     """How far over its limit a time must be to fail against one that was recorded on another day.
 
     A shared CPU's speed drifts by half with no sign of it inside the machine.

@@ -30,7 +30,7 @@ _KNOB_VALUE = re.compile(r"[^\s\[\]|]+")
 
 
 @dataclass(frozen=True)
-class Description:
+class BackendInfo:
     device: Device
     knobs: dict[str, Knob]
     """All but `-model` and `-precision:GROUP`, which belong to the declaration."""
@@ -71,17 +71,17 @@ class Runtime:
         with _no_telemetry():
             return FloatMode().run(self._backend._device)
 
-    def describe(self, knobs: bool = True) -> Description:
+    def describe(self, knobs: bool = True) -> BackendInfo:
         """Listing the `knobs` can take seconds."""
         backend, device = self._backend, self.device()
         if not knobs:
-            return Description(device, {}, [], (), (), False, False)
+            return BackendInfo(device, {}, [], (), (), False, False)
         recipes = backend.recipes()
         if recipes is None:
             precision = self.knobs.get("-precision")
             recipes = [{"-precision": value} for value in precision.promising] if precision else []
         plugins = bool(self._ours and self._ours.takes_plugins)
-        return Description(
+        return BackendInfo(
             device,
             self.knobs,
             list(recipes),

@@ -93,7 +93,7 @@ class SpeedGate:
             timing.alone(engine, {shape: timing.timed(engine)[shape] for shape in limits}),
             limits,
             50,
-            bench.device.drift,
+            bench.device.recorded_time_slack,
         )
         recorded = record[timed.shape]
         message = (

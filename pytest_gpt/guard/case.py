@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_gpt.backends.runtime import Description
+from pytest_gpt.backends.runtime import BackendInfo
 from pytest_gpt.core import files, routes
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.identity import digest, function_name
@@ -44,7 +44,7 @@ from pytest_gpt.workloads.workload import PartSource, Workload
 class Case:
     workload: Workload
     matched: MatchedSet
-    backend: Description
+    backend: BackendInfo
     knobs: dict[str, Knob]
     space: Space
     max_routes: int
@@ -193,7 +193,7 @@ def _naming(part: str) -> Iterator[None]:
 
 
 def _read_part(
-    part: Part, variants: dict[str, ModelSource], own: SuppliedEngine | None, paths: Paths, backend: Description
+    part: Part, variants: dict[str, ModelSource], own: SuppliedEngine | None, paths: Paths, backend: BackendInfo
 ) -> _ReadPart:
     groups = grouping.declared_groups(part.groups)
     auto, terms = expression.declared_terms(part.routes, backend.name, paths, groups)
@@ -211,7 +211,7 @@ def _outlines_of(part: str, outlines: Mapping[str, Outline]) -> Mapping[str, Out
 
 
 def _variants(
-    part: Part, paths: Paths, backend: Description, known: Mapping[str, Outline], in_a_loop: bool
+    part: Part, paths: Paths, backend: BackendInfo, known: Mapping[str, Outline], in_a_loop: bool
 ) -> dict[str, ModelSource]:
     if part.model is None and part.engine is not None:
         if in_a_loop:
@@ -230,7 +230,7 @@ def _variants(
 
 
 def _knobs(
-    backend: Description, terms: list[routes.Term], groups: grouping.Groups, variants: list[str]
+    backend: BackendInfo, terms: list[routes.Term], groups: grouping.Groups, variants: list[str]
 ) -> dict[str, Knob]:
     """The backend's and the declaration's own, once the terms have been checked against them."""
     knobs = dict(backend.knobs)

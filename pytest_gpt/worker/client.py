@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt.backends.registry import NO_TELEMETRY, Entry
-from pytest_gpt.backends.runtime import Description
+from pytest_gpt.backends.runtime import BackendInfo
 from pytest_gpt.core.advice import Term
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
@@ -60,7 +60,7 @@ class Worker:
         self.timeout = timeout
         self._python = python
         self._process: Process | None = None
-        self._description: Description | None = None
+        self._description: BackendInfo | None = None
         self._started_in: Hashable = None
         self._has_plugins = False
         self._seconds_left: float | None = None
@@ -102,7 +102,7 @@ class Worker:
             self._process.send(("start", (self.backend, self.lists_knobs)))
         self._starting = True
 
-    def describe(self) -> Description:
+    def describe(self) -> BackendInfo:
         """A WorkerError here means that the backend cannot run on this machine."""
         if self._description is None:
             self._running()

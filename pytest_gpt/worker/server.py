@@ -21,7 +21,7 @@ from pytest_gpt.backends import cpu
 from pytest_gpt.backends.protocol import Profiler, Unavailable
 from pytest_gpt.backends.registry import Entry
 from pytest_gpt.backends.runner import Runner, wall_timed
-from pytest_gpt.backends.runtime import Description, Runtime
+from pytest_gpt.backends.runtime import BackendInfo, Runtime
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.explanation import OperatorTime
@@ -79,7 +79,7 @@ class Server:
         except Exception as error:
             return False, (reason(error), Verdict.CRASHED)
 
-    def start(self, backend: Entry, knobs: bool) -> Description:
+    def start(self, backend: Entry, knobs: bool) -> BackendInfo:
         self._runtime = Runtime(backend, os.environ.get(wire.FOLDER_VARIABLE))
         return self._runtime.describe(knobs)
 

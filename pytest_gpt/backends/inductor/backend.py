@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.inductor import knobs, settings
-from pytest_gpt.backends.protocol import GPU_DRIFT, Backend, Device, Profiler, Unavailable
+from pytest_gpt.backends.protocol import GPU_TIME_SLACK, Backend, Device, Profiler, Unavailable
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.files import slug
 from pytest_gpt.core.job import Job
@@ -88,4 +88,6 @@ class CudaBackend(_Inductor):
         device = f"{gpu.name} (compute capability {gpu.major}.{gpu.minor})"
         platform = Platform(self.name, f"{self.name}-{slug(gpu.name)}", runtime, device)
         # Every build times its Triton kernels, to choose their block sizes.
-        return Device(platform, f"GPU-{gpu.uuid}", exclusive=True, parallel_builds=False, drift=GPU_DRIFT)
+        return Device(
+            platform, f"GPU-{gpu.uuid}", exclusive=True, parallel_builds=False, recorded_time_slack=GPU_TIME_SLACK
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_gpt.backends.protocol import GPU_DRIFT, Device, GraphBackend, Profiler, TunerFlags, Unavailable
+from pytest_gpt.backends.protocol import GPU_TIME_SLACK, Device, GraphBackend, Profiler, TunerFlags, Unavailable
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.trt import knobs, library, run_settings, trtexec
 from pytest_gpt.core.files import slug
@@ -95,5 +95,5 @@ class TrtBackend(GraphBackend):
             parallel_builds=lazy,
             compiles_on_load=lazy,
             fixes_shapes=True,
-            drift=GPU_DRIFT,
+            recorded_time_slack=GPU_TIME_SLACK,
         )
