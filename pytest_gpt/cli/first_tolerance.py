@@ -11,7 +11,7 @@ from pytest_gpt.cli.synthetic_samples import literal, loaded_model
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.signature import Signature, Tensor, kind_of
-from pytest_gpt.limits.accuracy import decoys
+from pytest_gpt.limits.accuracy import vacuity
 from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.tolerance import Tolerance
 from pytest_gpt.worker.client import WorkerError
@@ -46,10 +46,10 @@ def _for_output(name: str, tensor: Tensor, pairs: list[tuple[Arrays, Arrays]]) -
     if tensor.shape is not None and math.prod(size or 2 for size in tensor.shape[1:]) == 1:
         text, tolerance = 'Tolerance("l0", 0.01, atol=0.001, rtol=0.01)', Tolerance("l0", 0.01, atol=0.001, rtol=0.01)
     alone = [(inputs, {name: references[name]}) for inputs, references in pairs]
-    is_blind = alone and any(decoys.warnings([Rule(tolerance, (name,))], lambda: alone))
-    if is_blind and (usual := decoys.usual_difference(name, lambda: alone)):
+    is_blind = alone and any(vacuity.decoy_warnings([Rule(tolerance, (name,))], lambda: alone))
+    if is_blind and (usual := vacuity.usual_difference(name, lambda: alone)):
         # The rtol lets fp16 round a mask, unless that would hide the differences between rows.
         sharp = Rule(Tolerance("l0", 0.01, atol=usual * _ERROR_SHARE, rtol=0.001), (name,))
-        rtol = 0 if any(decoys.warnings([sharp], lambda: alone)) else 0.001
+        rtol = 0 if any(vacuity.decoy_warnings([sharp], lambda: alone)) else 0.001
         return f'[{text}, Tolerance("l0", 0.01, atol={usual * _ERROR_SHARE:.2g}, rtol={rtol})]'
     return text

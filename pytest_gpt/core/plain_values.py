@@ -1,9 +1,13 @@
-"""Values that are no one array, such as rows of several lengths, as text that gives them back with their types."""
+"""The values that go to and from a user's functions.
+
+Those that are no single array, such as rows of several lengths, are held as text that gives them back with their types.
+"""
 
 from __future__ import annotations
 
 import copy
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +16,7 @@ import numpy as np
 from pytest_gpt.core.arrays import Array
 
 _MARK = "\x1e"
-"""Starts a row that is held as text. No writing has it."""
+"""Starts a string that encodes a row. It is a control character, which ordinary text does not have."""
 
 
 def to_text(value: object) -> str:
@@ -25,43 +29,70 @@ def from_text(text: str) -> Any:
 
 
 def as_rows(value: object) -> Array:
-    """A list gets one string for each row, so that rows can be counted and compared as they are."""
+    """Encode a value as an array of strings. A list gets one for each row, so that rows can be counted and compared."""
     if isinstance(value, list | tuple):
         return np.array([_MARK + to_text(row) for row in value], object)
     return np.array(_MARK + to_text(value), object)
 
 
 def for_user(value: Any) -> Any:
-    """A copy, since a function may write to it. What was a string or was put in rows is so again."""
+    """A copy for a user's function, which may write to it. A lone string is a `str` again, and `as_rows` is undone."""
     if not isinstance(value, np.ndarray):
         return copy.deepcopy(value)
-    if value.dtype != object or (value.ndim and not any(map(_is_marked, value.flat))):
+    if value.dtype != object:
         return value.copy()
-    rows = [from_text(row[1:]) if _is_marked(row) else row for row in value.flat]
-    return rows if value.ndim else rows[0]
+    rows = [_decoded(row) for row in value.flat]
+    if not value.ndim:
+        return rows[0]
+    if all(row is held for row, held in zip(rows, value.flat, strict=True)):  # Plain strings stay an array.
+        return value.copy()
+    return rows
 
 
-def _is_marked(row: object) -> bool:
-    return isinstance(row, str) and row.startswith(_MARK) and not row.endswith(" x")  # As a probe spoils it.
+def one_number(value: Any) -> float | None:
+    """What a user's metric returned, as a float. None unless it is a number, or an array or tensor of just one."""
+    if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
+        return None
+    if hasattr(value, "item"):
+        value = value.item()
+    return float(value)
+
+
+def _decoded(row: object) -> Any:
+    """The value that a string of `as_rows` encodes. Anything else is returned as it is."""
+    if not (isinstance(row, str) and row.startswith(_MARK)):
+        return row
+    try:
+        return from_text(row.removeprefix(_MARK))
+    except json.JSONDecodeError:  # It was broken on purpose, and is now a string like any other.
+        return row
 
 
 def _tagged(value: Any) -> Any:
-    value = value.detach().cpu().numpy() if hasattr(value, "detach") else value
+    """For JSON: an array, a dict or a tuple becomes an object whose one key names its type."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().numpy()
     if isinstance(value, np.ndarray | np.generic):
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
-        return {"array": [value.dtype.str, shape, list(map(_tagged, value.reshape(-1).tolist()))]}
+        items = [_tagged(item) for item in value.reshape(-1).tolist()]
+        return {"array": [value.dtype.str, shape, items]}
     if isinstance(value, Mapping):
         return {"dict": [[_tagged(key), _tagged(item)] for key, item in value.items()]}
-    if isinstance(value, list | tuple):
-        items = list(map(_tagged, value))
-        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, tuple):
+        return {"tuple": [_tagged(item) for item in value]}
+    if isinstance(value, list):
+        return [_tagged(item) for item in value]
     return value
 
 
 def _untagged(tagged: dict[str, Any]) -> Any:
     ((kind, content),) = tagged.items()
+    if kind == "dict":
+        return dict(content)
     if kind != "array":
-        return dict(content) if kind == "dict" else tuple(content)
+        return tuple(content)
     dtype, shape, items = content
     array = np.fromiter(items, dtype, len(items))
-    return array[0] if shape is None else array.reshape(shape)
+    if shape is None:  # It was a NumPy scalar.
+        return array[0]
+    return array.reshape(shape)

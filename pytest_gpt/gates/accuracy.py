@@ -12,7 +12,7 @@ from pytest_gpt.data.samples import Samples
 from pytest_gpt.gates.gate import Candidate, Incumbent
 from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.limits.accuracy.flat_columns import FlatColumns
-from pytest_gpt.limits.accuracy.score_checks import too_few_rows
+from pytest_gpt.limits.accuracy.vacuity import too_few_rows
 from pytest_gpt.limits.figures import Figures, GateResult, SampleLoss
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.workloads.references import References

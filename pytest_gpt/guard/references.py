@@ -20,7 +20,7 @@ from pytest_gpt.data.samples import Sample, is_repeat
 from pytest_gpt.gates.accuracy import result_of
 from pytest_gpt.guard import modules
 from pytest_gpt.guard.case import Case
-from pytest_gpt.limits.accuracy import blind_spots, fingerprint, judging
+from pytest_gpt.limits.accuracy import fingerprint, judging, vacuity
 from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.limits.figures import GateResult
 from pytest_gpt.models.source import ONNX, ModelSource
@@ -63,7 +63,7 @@ def doubts(case: Case, references: References) -> list[str]:
     workload, found = case.workload, []
     scoring.refuse_vacuous(workload, references)
     if workload.rules:
-        found += blind_spots.refuse_vacuous_tolerance(
+        found += vacuity.refuse_vacuous_tolerance(
             workload.rules, lambda: ((workload.inputs(one), references[one]) for _, one in workload.each_sample())
         )
     data = workload.data

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.data.samples import Sample
@@ -12,8 +13,12 @@ from pytest_gpt.limits.accuracy.resemblance import Resemblance
 from pytest_gpt.limits.accuracy.score import ScoredSet
 from pytest_gpt.workloads.workload import Workload
 
+_SAMPLES_TO_GIVE_UP = 8
+
 
 class Judge:
+    """Takes an engine's outputs sample by sample, and sums up how accurate they are."""
+
     def __init__(self, workload: Workload, declared_only: bool = False) -> None:
         """Unless `declared_only`, an output that no rule reads must resemble its reference."""
         self._workload = workload
@@ -22,6 +27,7 @@ class Judge:
             lambda: Resemblance(workload.rules, workload.scores, workload.feeds_outputs_back)
         )
         self._sets: dict[str, list[ScoredSet]] = {}
+        """Each score's rows, for "data" and for "holdout"."""
         self.summary = AccuracySummary()
         self.scores: list[tuple[ScoredSet, ScoreResult]] = []
         """Filled by `finish`."""
@@ -32,8 +38,12 @@ class Judge:
         self.summary.add(sample.label, findings, sample.part)
         if not outputs.keys() >= references.keys():
             return
-        values = workload.set_of(sample).values(sample) if workload.scores else inputs
-        for scored in self._sets.setdefault(sample.part, [ScoredSet(one, sample.part) for one in workload.scores]):
+        values = inputs
+        if workload.scores:  # They need the sample's labels too.
+            values = workload.set_of(sample).values(sample)
+        if sample.part not in self._sets:
+            self._sets[sample.part] = [ScoredSet(score, sample.part) for score in workload.scores]
+        for scored in self._sets[sample.part]:
             scored.add(sample.label, outputs, references, values)
         resemblance = self._resemblances[sample.part]
         if not self._declared_only and resemblance.is_needed_for(references):
@@ -42,32 +52,41 @@ class Judge:
     @property
     def unread(self) -> list[str]:
         """The outputs that no rule has read."""
-        return sorted({name for resemblance in self._resemblances.values() for name in resemblance.unread})
+        names: set[str] = set()
+        for resemblance in self._resemblances.values():
+            names.update(resemblance.unread)
+        return sorted(names)
 
     def fail(self, sample: Sample, subject: str, fault: str) -> None:
+        """Count a sample that gave no outputs."""
         self.summary.add(sample.label, [judging.failure(self._workload.rules, subject, fault)], sample.part)
 
     def scores_have_dropped(self) -> bool:
-        """On the samples so far, by more than is allowed."""
-        for scored in (scored for some in self._sets.values() for scored in some):
-            source, engine = scored.value_or_none(scored.source), scored.value_or_none(scored.engine)
-            if scored.fault or (source is not None and engine is None):
-                return True
-            if (
-                source is not None
-                and engine is not None
-                and scored.worse_by(engine, source) > abs(scored.allowed_drop(source))
-            ):
-                return True
-        return False
+        """Whether any score has dropped by more than is allowed, on the samples so far."""
+        return any(scored.has_dropped() for scored in self._scored_sets())
+
+    def is_hopeless(self) -> bool:
+        """Whether more samples are not worth running: one has failed, or the scores have dropped on the first few."""
+        if self.summary.failed:
+            return True
+        return self.summary.seen == _SAMPLES_TO_GIVE_UP and self.scores_have_dropped()
+
+    def passes(self) -> bool:
+        """Finish, and say whether everything passed."""
+        return self.finish().passed
 
     def finish(self) -> AccuracySummary:
-        """Only for sets that are whole: a part of one has no score."""
-        for scored in (scored for some in self._sets.values() for scored in some):
+        """Add the findings on whole sets. Call it once, after the last sample: a part of a set has no score."""
+        for scored in self._scored_sets():
             finding, result = scored.judged()
             self.summary.add_whole(scored.set, finding)
-            self.scores += [(scored, result)] if result else []
+            if result:
+                self.scores.append((scored, result))
         for part, resemblance in self._resemblances.items():
             for finding in resemblance.failures():
                 self.summary.add_whole(part, finding)
         return self.summary
+
+    def _scored_sets(self) -> Iterator[ScoredSet]:
+        for sets in self._sets.values():
+            yield from sets

@@ -1,89 +1,136 @@
-"""A guard's scores against its references: whether they can fail at all, and how a pin knows their functions."""
+"""A workload's scores against its references: whether they can fail at all, and how a pin knows their functions."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from pytest_gpt.core.arrays import Arrays
-from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.data.samples import is_repeat
+from pytest_gpt.data.samples import Sample, is_repeat
 from pytest_gpt.data.values import packed, unpacked
-from pytest_gpt.limits.accuracy import fingerprint, random_outputs, score_checks
+from pytest_gpt.limits.accuracy import broken_outputs, fingerprint, vacuity
 from pytest_gpt.limits.accuracy.score import Score, ScoredSet, ScoreSpec, name_of
+from pytest_gpt.limits.accuracy.tolerance import stored_name
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.workloads.one_call import OneCall
+from pytest_gpt.workloads.judge import Judge
 from pytest_gpt.workloads.references import References
 from pytest_gpt.workloads.workload import Workload
 
 _TRUTH = "truth/"
-_PROBED_SAMPLES, _PROBED_ELEMENTS = 128, 1_000_000
-_NOISE = (0.1, 1.0, 10.0)
+_PROBED_SAMPLES = 128
+_PROBED_ELEMENTS = 1_000_000
+
+Nonsense = Callable[[Sample, np.random.Generator], Arrays | None]
+"""Gives a sample's outputs with an engine that returns nonsense, or None if that makes the run fail."""
 
 
 def spec(score: Score) -> ScoreSpec:
-    on = f"{function_name(score.on)}()" if callable(score.on) else score.on
+    """The score as a pin stores it, but without probes."""
+    on = stored_name(score.on)
     return ScoreSpec(name_of(score), on, score.truth, score.max_drop, score.limit, score.lower_is_better)
 
 
-def refuse_vacuous(workload: Workload, references: References) -> None:
+def refuse_vacuous(workload: Workload, references: References, try_nonsense: bool | None = None) -> None:
+    """Refuse a score that a constant answer would pass; with `try_nonsense`, also one that random outputs would.
+
+    That is for outputs which come straight from an engine. A loop's do not, so it tries nonsense inside its runs.
+    """
+    if try_nonsense is None:
+        try_nonsense = not workload.feeds_outputs_back
+
+    def nonsense(sample: Sample, rng: np.random.Generator) -> Arrays:
+        return broken_outputs.like(references[sample], rng)
+
+    samples = workload.data.items
     for score in workload.scores:
         scored = ScoredSet(score, "data")
-        for sample in workload.data.items:
+        for sample in samples:
             outputs = references[sample]
             scored.add(sample.label, outputs, outputs, workload.data.values(sample))
-        score_checks.refuse_vacuous(scored)
-        # A loop's outputs are not its engines', so its source pass tries nonsense itself.
-        tries = range(random_outputs.TRIES) if isinstance(workload, OneCall) else ()
-        if tries and all(_passes_nonsense(score, workload, references, seed) for seed in tries):
+        vacuity.refuse_vacuous_score(scored)
+        if try_nonsense and passes_nonsense(workload, references, nonsense, partial(_OneScore, score)):
             raise Problem(
                 f"the score {spec(score)} guards nothing: outputs of nonsense would pass it",
                 "Make on= depend on the outputs. If the metric is an error or a loss, add lower_is_better=True.",
-                details=[("tried", f"{workload.data.items[0].label} and {len(workload.data.items) - 1:,} more")],
+                details=[("tried", f"{samples[0].label} and {len(samples) - 1:,} more")],
             )
 
 
-def _passes_nonsense(score: Score, workload: Workload, references: References, seed: int) -> bool:
-    rng, scored = np.random.default_rng(seed), ScoredSet(score, "data")
-    for sample in workload.data.items:
-        outputs = references[sample]
-        scored.add(sample.label, random_outputs.like(outputs, rng), outputs, workload.data.values(sample))
-    return scored.judged()[0].passed
+def passes_nonsense(
+    workload: Workload, references: References, nonsense: Nonsense, new_judge: Callable[[], Judge | _OneScore]
+) -> bool:
+    """Whether all of `data` passes with nonsense, on each of a few tries. Most guards fail on the first samples."""
+    for seed in range(broken_outputs.TRIES):
+        rng = np.random.default_rng(seed)
+        judge = new_judge()
+        for sample in workload.data.items:
+            outputs = nonsense(sample, rng)
+            if outputs is None:
+                return False
+            judge.add(sample, outputs, references[sample], workload.data.values(sample))
+            if judge.is_hopeless():
+                return False
+        if not judge.passes():
+            return False
+    return True
+
+
+class _OneScore:
+    """Judges by one score alone. A `Judge` would fail nonsense for other reasons, such as an infinity that it lacks."""
+
+    def __init__(self, score: Score) -> None:
+        self._scored = ScoredSet(score, "data")
+
+    def add(self, sample: Sample, outputs: Arrays, references: Arrays, values: Arrays) -> None:
+        self._scored.add(sample.label, outputs, references, values)
+
+    def is_hopeless(self) -> bool:
+        """Never: no model runs for these outputs, so the whole set is cheap."""
+        return False
+
+    def passes(self) -> bool:
+        finding, _ = self._scored.judged()
+        return finding.passed
 
 
 def truths(workload: Workload) -> Iterator[tuple[str, Arrays]]:
-    """For the archive of references: the truth of the samples that are probed, so that new labels move no probe."""
-    samples = {sample.key: sample for sample in workload.data.items if workload.scores and not is_repeat(sample.key)}
+    """Entries for the archive of references: the truth of the probed samples, so that new labels move no probe."""
+    if not workload.scores:
+        return
+    names = [score.truth for score in workload.scores if score.truth]
+    samples = {sample.key: sample for sample in workload.data.items if not is_repeat(sample.key)}
     for key in sorted(samples)[:_PROBED_SAMPLES]:
         values = workload.data.values(samples[key])
-        yield _TRUTH + key, packed({one.truth: values[one.truth] for one in workload.scores if one.truth}, key)
+        yield _TRUTH + key, packed({name: values[name] for name in names}, key)
 
 
 def probed_specs(workload: Workload, references: Archive | None) -> list[ScoreSpec]:
-    """Without probes, if one of the samples is gone."""
-    samples = {sample.key: sample for sample in workload.data.items}
-    keys = [key.removeprefix(_TRUTH) for key in references.entries if key.startswith(_TRUTH)] if references else []
-    if references is None or not workload.scores or not keys or not samples.keys() >= set(keys):
-        return list(map(spec, workload.scores))
-    rows, elements = [], 0
+    """The scores as a pin stores them. They have no probes if a sample that these references probed is gone."""
+    samples = []
+    if references is not None and workload.scores:
+        samples = _probed_samples(workload, references)
+    if not samples:
+        return [spec(score) for score in workload.scores]
+    return [replace(spec(score), probes=fingerprint.score_probes(score, samples)) for score in workload.scores]
+
+
+def _probed_samples(workload: Workload, references: Archive) -> list[fingerprint.ScoredSample]:
+    """The samples whose truth is in the archive, up to a total size. None of them, unless all are still in `data`."""
+    today = {sample.key: sample for sample in workload.data.items}
+    keys = [key.removeprefix(_TRUTH) for key in references.entries if key.startswith(_TRUTH)]
+    if not today.keys() >= set(keys):
+        return []
+    probed: list[fingerprint.ScoredSample] = []
+    elements = 0
     for key in keys:
-        values = {**workload.data.values(samples[key]), **unpacked(references[_TRUTH + key])}
-        rows.append((samples[key].label, references[key], values))
-        if (elements := elements + sum(array.size for array in rows[-1][1].values())) > _PROBED_ELEMENTS:
+        outputs = references[key]
+        values = {**workload.data.values(today[key]), **unpacked(references[_TRUTH + key])}
+        probed.append((today[key].label, outputs, values))
+        elements += sum(array.size for array in outputs.values())
+        if elements > _PROBED_ELEMENTS:
             break
-
-    def probes_of(score: Score) -> Iterator[float]:
-        sets = {scale: ScoredSet(score, "data") for scale in (0, *_NOISE)}
-        for label, outputs, values in rows:
-            read = outputs if callable(score.on) else {score.on: outputs[score.on]}
-            for scale, scored in sets.items():
-                scored.add(label, fingerprint.with_noise(read, scale) if scale else outputs, outputs, values)
-        yield from score_checks.probes(sets.pop(0), list(sets.values()))
-
-    def probed(score: Score) -> ScoreSpec:
-        return replace(spec(score), probes=" ".join(f"{x:.6g}" for x in probes_of(score)))
-
-    return list(map(probed, workload.scores))
+    return probed

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pytest_gpt import Latency, Tolerance
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.limits.accuracy import blind_spots, judging, metrics
+from pytest_gpt.limits.accuracy import judging, metrics, vacuity
 from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.limits.accuracy.rules import rules_for
 from pytest_gpt.limits.accuracy.tolerance import METRICS
@@ -105,16 +105,14 @@ def test_the_worst_is_the_nearest_to_its_own_limit():
 def test_zeros_that_pass_one_output_warn_and_zeros_that_pass_all_are_refused():
     samples = [({}, {"big": np.full(2, 9.0), "small": np.full(2, 0.01), "flag": np.zeros(2, bool)})]
     outputs = list(samples[0][1])
-    (warning,) = blind_spots.refuse_vacuous_tolerance(rules_for(Tolerance("lInf", 1), outputs), lambda: samples)
+    (warning,) = vacuity.refuse_vacuous_tolerance(rules_for(Tolerance("lInf", 1), outputs), lambda: samples)
     assert "all zeros in small would pass" in warning
     with pytest.raises(Problem, match="guards nothing"):
-        blind_spots.refuse_vacuous_tolerance(
+        vacuity.refuse_vacuous_tolerance(
             rules_for([Tolerance("cos", 0.1), Tolerance("lInf", 10)], outputs), lambda: samples
         )
     with pytest.raises(Problem, match="every reference is all zeros"):
-        blind_spots.refuse_vacuous_tolerance(
-            rules_for(Tolerance("cos", 0.1), ["y"]), lambda: [({}, {"y": np.zeros(2)})]
-        )
+        vacuity.refuse_vacuous_tolerance(rules_for(Tolerance("cos", 0.1), ["y"]), lambda: [({}, {"y": np.zeros(2)})])
 
 
 @pytest.mark.parametrize(
@@ -165,3 +163,13 @@ def test_only_an_output_behind_on_may_change_its_shape():
 
     assert passes(best, [0.9])
     assert not any([passes(best, [0.2]), passes(best, [0.9, 0.1, np.nan]), passes([best, Tolerance("l1", 9)], [0.9])])
+
+
+def test_losses_are_named_by_their_output_or_function_whatever_that_is_called():
+    def quoted(outputs, inputs):
+        return outputs['output "y"']
+
+    rules = rules_for([Tolerance("l1", 1), Tolerance("l1", 1, on=quoted)], ['output "y"'])
+    summary = AccuracySummary()
+    summary.add("one", judging.judge(rules, {'output "y"': np.ones(2)}, {'output "y"': np.zeros(2)}, {}))
+    assert summary.losses == {'output "y"': 1, "quoted()": 1}

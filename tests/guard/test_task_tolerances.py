@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpt import Tolerance, assert_topk
-from pytest_gpt.limits.accuracy import task_metrics
+from pytest_gpt.limits.accuracy import metrics
 
 from support import ONE_THREAD, batch, parsed
 
@@ -64,7 +64,7 @@ def test_an_engine_may_pick_another_tied_index_but_not_a_smaller_score(project, 
 def test_indices_agrees_with_the_oracle(row, data):
     scores = np.array([row])
     chosen = np.array([data.draw(st.lists(st.integers(-2, len(row)), min_size=2, max_size=2))])
-    wrong = task_metrics.indices(chosen, np.argsort(scores)[:, -2:], scores)[0]
+    wrong = metrics.indices(chosen, np.argsort(scores)[:, -2:], scores)[0]
     try:
         assert_topk(scores, chosen)
     except AssertionError:

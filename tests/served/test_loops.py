@@ -11,7 +11,7 @@ from pytest_gpt import Latency, Part, Score
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE, UPDATE_BY_REPLAY
-from pytest_gpt.limits.accuracy import random_outputs
+from pytest_gpt.limits.accuracy import broken_outputs
 from pytest_gpt.workloads.loop import recording, run_thread
 
 from fake import engine_file, sample
@@ -248,7 +248,7 @@ def test_a_part_whose_outputs_are_dropped_is_refused(parts):
 def test_nonsense_stays_finite_however_often_it_is_fed_back(dtype):
     outputs, rng = {"cache": np.ones(64, dtype)}, np.random.default_rng(0)
     for _ in range(600):
-        outputs = random_outputs.like(outputs, rng)
+        outputs = broken_outputs.like(outputs, rng)
     assert np.isfinite(outputs["cache"]).all()
 
 

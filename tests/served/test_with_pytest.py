@@ -52,3 +52,8 @@ nests = st.recursive(
 def test_any_nest_comes_back_with_its_types(value):
     assert repr(plain_values.from_text(plain_values.to_text(value))) == repr(value)
     assert repr(plain_values.for_user(plain_values.as_rows([value, None]))) == repr([value, None])
+
+
+def test_a_string_that_only_starts_like_an_encoded_row_stays_a_string():
+    cut_off = plain_values.as_rows([[1, 2]])[0][:-1]
+    assert plain_values.for_user(np.array([cut_off], object)).tolist() == [cut_off]

@@ -6,7 +6,7 @@ from pytest_gpt import Tolerance
 from pytest_gpt.cli import main
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import TUNE, UPDATE, UPDATE_BY_REPLAY
-from pytest_gpt.limits.accuracy import decoys
+from pytest_gpt.limits.accuracy import vacuity
 from pytest_gpt.limits.accuracy.rules import rules_for
 
 from fake import sample
@@ -17,7 +17,7 @@ COS = Tolerance("cos", 0.01)
 
 def warnings(make, tolerance=COS, rows=8):
     samples = [({"x": batch(seed, rows)}, {"y": make(batch(seed, rows)).astype("f")}) for seed in range(6)]
-    return list(decoys.warnings(rules_for(tolerance, ["y"]), lambda: samples))
+    return list(vacuity.decoy_warnings(rules_for(tolerance, ["y"]), lambda: samples))
 
 
 def softmax(x):
@@ -69,7 +69,7 @@ def test_an_ordinary_output_gets_no_warning(make, tolerance, rows):
 def test_sequences_that_all_differ_in_length_have_decoys_too(make, words):
     inputs = [batch(length, length)[None] for length in range(3, 12)]
     samples = [({"x": x}, {"y": make(x).astype("f")}) for x in inputs]
-    found = list(decoys.warnings(rules_for(COS, ["y"]), lambda: samples))
+    found = list(vacuity.decoy_warnings(rules_for(COS, ["y"]), lambda: samples))
     assert [words in warning for warning in found] == ([True] if words else [])
 
 

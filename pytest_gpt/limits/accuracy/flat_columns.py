@@ -20,6 +20,7 @@ class FlatColumns:
 
     def __init__(self) -> None:
         self._ranges: dict[str, tuple[Array, Array]] = {}
+        """By output: each column's lowest and highest value. Row 0 is the engine's, and row 1 the reference's."""
         self._widths: dict[str, int | None] = {}
 
     def add(self, outputs: Arrays, references: Arrays) -> None:
@@ -34,19 +35,23 @@ class FlatColumns:
                 self._widths[name] = None
                 self._ranges.pop(name, None)
                 continue
-            sides = [side.reshape(-1, width) for side in (output, reference)]
-            for part in metrics.row_blocks(*sides[0].shape):
-                both = np.array([side[part] for side in sides], np.float64)
-                low, high = both.min(axis=1), both.max(axis=1)
-                seen_low, seen_high = self._ranges.get(name, (low, high))
-                self._ranges[name] = np.minimum(low, seen_low), np.maximum(high, seen_high)
+            self._extend_ranges(name, output.reshape(-1, width), reference.reshape(-1, width))
+
+    def _extend_ranges(self, name: str, output: Array, reference: Array) -> None:
+        for rows in metrics.row_blocks(*output.shape):
+            both = np.array([output[rows], reference[rows]], np.float64)
+            low = both.min(axis=1)
+            high = both.max(axis=1)
+            seen_low, seen_high = self._ranges.get(name, (low, high))
+            self._ranges[name] = np.minimum(low, seen_low), np.maximum(high, seen_high)
 
     def warnings(self) -> list[str]:
         found = []
         for name, (low, high) in self._ranges.items():
+            flat_in_engine = low[0] == high[0]
             # Rounding noise in a column that is constant in truth does not count as variation.
-            varies = ~np.isclose(low[1], high[1], rtol=1e-3, atol=1e-6)
-            columns = [str(column) for column in np.flatnonzero(varies & (low[0] == high[0]))]
+            varies_in_reference = ~np.isclose(low[1], high[1], rtol=1e-3, atol=1e-6)
+            columns = [str(column) for column in np.flatnonzero(flat_in_engine & varies_in_reference)]
             if columns:
                 found.append(
                     f'columns {listing(columns, 12)} of output "{name}" vary in the reference but are constant in '

@@ -28,13 +28,22 @@ _ROUNDING = 1e-5
 
 
 class Resemblance:
-    """Over one set of samples. In a `loop`, one changed choice changes all that follows, and that is no fault."""
+    """Finds the outputs that nothing reads, and sums up how far they are off, over one set of samples."""
 
     def __init__(self, rules: Sequence[Rule], scores: Sequence[Score], loop: bool) -> None:
-        readers = [*(rule.tolerance.on for rule in rules), *(score.on for score in scores)]
-        self._functions = [reader for reader in readers if callable(reader)]
-        self._read = {reader for reader in readers if isinstance(reader, str)}
-        self._read.update(name for rule in rules if rule.tolerance.on is None for name in rule.outputs)
+        """`loop` says that outputs are fed back, so that one changed choice changes all that follows it."""
+        self._functions: list[View] = []
+        self._read: set[str] = set()
+        for rule in rules:
+            if rule.tolerance.on is None:
+                self._read.update(rule.outputs)
+            else:
+                self._functions.append(rule.tolerance.on)
+        for score in scores:
+            if callable(score.on):
+                self._functions.append(score.on)
+            else:
+                self._read.add(score.on)
         self._loop = loop
         self._gaps: dict[str, _Gap] = defaultdict(_Gap)
 
@@ -48,13 +57,13 @@ class Resemblance:
     def add(self, outputs: Arrays, references: Arrays, sample: Mapping[str, Any]) -> None:
         for function in self._functions:
             self._read |= _read_by(function, references, sample)
-        choices = [name for name, array in references.items() if not _is_float(array)]
+        choices = [name for name, array in references.items() if not metrics.is_continuous(array)]
         diverged = self._loop and not all(np.array_equal(outputs[name], references[name]) for name in choices)
         for name in references.keys() - self._read:
             gap = self._gaps[name]
             if not diverged:
                 gap.add(outputs[name], references[name])
-            elif name in choices:
+            elif name in choices:  # Only the first choice was made from the same inputs on both sides.
                 gap.add(_first_choice(outputs[name]), _first_choice(references[name]))
 
     def failures(self) -> Iterator[Finding]:
@@ -65,12 +74,12 @@ class Resemblance:
                     f"is read by no rule, and does not even resemble its reference: it is off by {gap.loss:.0%}, "
                     f"limit {LIMIT:.0%}"
                 )
-                yield Finding(f'output "{name}"', "resemblance", gap.loss, LIMIT, fault, rows=gap.rows)
+                yield Finding(name, "resemblance", gap.loss, LIMIT, fault, rows=gap.rows, is_output=True)
 
 
 @dataclass
 class _Gap:
-    """Sums over one output's elements."""
+    """How far one output is from its references, as sums over its elements."""
 
     rows: int = 0
     count: int = 0
@@ -86,13 +95,15 @@ class _Gap:
             return
         output = _in_shape_of(reference, output)
         self.count += reference.size
-        if not _is_float(reference):
-            self.kind = "integer" if reference.dtype.kind in "iu" else "label"
+        if not metrics.is_continuous(reference):
+            self.kind = "integer" if metrics.is_integer(reference) else "label"
             self.wrong += _wrong_choices(output, reference)
         if not metrics.is_exact(reference):
-            ours, theirs = metrics.widen(output), metrics.widen(reference)
+            ours = metrics.widen(output)
+            theirs = metrics.widen(reference)
             if self.kind == "float":
-                ours, theirs = ours.clip(-_LARGEST, _LARGEST), theirs.clip(-_LARGEST, _LARGEST)
+                ours = ours.clip(-_LARGEST, _LARGEST)
+                theirs = theirs.clip(-_LARGEST, _LARGEST)
             self.squared_error += float(np.square(ours - theirs).sum())
             self.squared_size += float(np.square(theirs).sum())
             self.total += float(theirs.sum())
@@ -125,19 +136,16 @@ class _Watched(UserDict[str, Any]):
 
 
 def _read_by(function: View, references: Arrays, sample: Mapping[str, Any]) -> set[str]:
+    """The outputs that an `on=` function looks at."""
     watched = _Watched(references)
     with suppress(Exception), np.errstate(all="ignore"):  # Its own rule reports a function that raises.
         function(watched, {name: for_user(value) for name, value in sample.items()})
     return watched.read
 
 
-def _is_float(array: Array) -> bool:
-    return not metrics.is_exact(array) and array.dtype.kind not in "iu"
-
-
 def _first_choice(array: Array) -> Array:
     first = array.reshape(-1)[:1]
-    if array.dtype.kind in "OSU":
+    if metrics.is_text(array):
         return np.array([str(text)[:1] for text in first], object)
     return first
 
@@ -154,8 +162,12 @@ def _in_shape_of(reference: Array, output: Array) -> Array:
 
 
 def _wrong_choices(output: Array, reference: Array) -> int:
-    """Rows of integers without a repeat may be the indices of the best few, whose order rounding can change."""
-    if reference.dtype.kind in "iu" and reference.ndim and reference.shape[-1] > 1:
+    """How many elements differ.
+
+    Rows of integers without a repeat may be the indices of the best few. Rounding can change their order, so there
+    only the missing ones count.
+    """
+    if metrics.is_integer(reference) and reference.ndim and reference.shape[-1] > 1:
         width = reference.shape[-1]
         if np.diff(np.sort(reference), axis=-1).all():
             rows = zip(output.reshape(-1, width), reference.reshape(-1, width), strict=True)

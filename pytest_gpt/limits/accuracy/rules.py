@@ -8,34 +8,54 @@ from dataclasses import dataclass
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, listing, nearest, undeclared
 from pytest_gpt.limits.accuracy.score import Score
-from pytest_gpt.limits.accuracy.tolerance import RuleSpec, Tolerance
+from pytest_gpt.limits.accuracy.tolerance import RuleSpec, Tolerance, stored_name
 
 _EXAMPLE = 'Tolerance("cos", 0.01)'
 
 
 @dataclass(frozen=True)
 class Rule:
+    """One tolerance, with the names of the outputs that it was declared for."""
+
     tolerance: Tolerance
     outputs: tuple[str, ...]
 
     @property
     def metric(self) -> str:
+        """The metric's name, or that of the user's function."""
         metric = self.tolerance.metric
-        return metric if isinstance(metric, str) else function_name(metric)
+        if isinstance(metric, str):
+            return metric
+        return function_name(metric)
 
     def spec(self) -> RuleSpec:
-        t = self.tolerance
-        metric, on, scores = (f"{function_name(p)}()" if callable(p) else p for p in (t.metric, t.on, t.scores))
-        return RuleSpec(metric or "", t.threshold, sorted(self.outputs), t.atol, t.rtol, on, t.k, scores)
+        """As a pin stores it, but without the probes that `fingerprint.spec` adds."""
+        tolerance = self.tolerance
+        return RuleSpec(
+            metric=stored_name(tolerance.metric),
+            threshold=tolerance.threshold,
+            outputs=sorted(self.outputs),
+            atol=tolerance.atol,
+            rtol=tolerance.rtol,
+            on=None if tolerance.on is None else stored_name(tolerance.on),
+            k=tolerance.k,
+            scores=None if tolerance.scores is None else stored_name(tolerance.scores),
+        )
 
     @property
     def has_function(self) -> bool:
         return any(map(callable, (self.tolerance.metric, self.tolerance.on, self.tolerance.scores)))
 
+    def judges_directly(self, output: str) -> bool:
+        """Whether it compares this output itself, and not what an `on=` makes of it."""
+        return output in self.outputs and not self.tolerance.on
+
 
 def rules_for(declared: object, outputs: Sequence[str]) -> list[Rule]:
     """Flatten the declaration, and refuse one that leaves an output unjudged."""
-    found = list(_flatten(declared, tuple(outputs))) if declared is not None else []
+    found = []
+    if declared is not None:
+        found = list(_flatten(declared, tuple(outputs)))
     if not found:
         raise undeclared("no tolerance is declared, so any engine would pass", "tolerance", _EXAMPLE)
     for score in scores_in(declared):
@@ -50,14 +70,20 @@ def rules_for(declared: object, outputs: Sequence[str]) -> list[Rule]:
 
 
 def scores_in(declared: object) -> list[Score]:
-    """They are needed before the outputs are known, since they say which keys of a sample are labels."""
-    if isinstance(declared, Mapping | list | tuple):
-        items = declared.values() if isinstance(declared, Mapping) else declared
-        return [score for item in items for score in scores_in(item)]
-    return [declared] if isinstance(declared, Score) else []
+    """The declared scores. They say which keys of a sample are labels, so they are needed before the outputs are."""
+    if isinstance(declared, Score):
+        return [declared]
+    if isinstance(declared, Mapping):
+        declared = list(declared.values())
+    scores = []
+    if isinstance(declared, list | tuple):
+        for item in declared:
+            scores += scores_in(item)
+    return scores
 
 
 def _flatten(declared: object, outputs: tuple[str, ...]) -> Iterator[tuple[Tolerance | Score, tuple[str, ...]]]:
+    """Each tolerance and score in a nest of lists and dicts, with the outputs that it is for."""
     if isinstance(declared, Tolerance | Score):
         yield declared, outputs
     elif isinstance(declared, list | tuple):
@@ -65,12 +91,19 @@ def _flatten(declared: object, outputs: tuple[str, ...]) -> Iterator[tuple[Toler
             yield from _flatten(item, outputs)
     elif isinstance(declared, Mapping):
         for name, item in declared.items():
-            under = tuple(output for output in outputs if output.removeprefix("output_").startswith(f"{name}_"))
-            if name not in outputs and not under:
-                raise Problem(f'tolerance: the model has no output "{name}"', nearest(str(name), outputs))
-            yield from _flatten(item, (name,) if name in outputs else under)
+            yield from _flatten(item, _outputs_named(name, outputs))
     else:
         raise Problem(
             f"tolerance: {declared!r} is not a Tolerance or a Score",
             f"Write tolerance={_EXAMPLE}, a list of them, or a dict of them by output name.",
         )
+
+
+def _outputs_named(name: str, outputs: tuple[str, ...]) -> tuple[str, ...]:
+    """The output with this name, or else all that a nested output of this name was flattened into."""
+    if name in outputs:
+        return (name,)
+    nested = tuple(output for output in outputs if output.removeprefix("output_").startswith(f"{name}_"))
+    if not nested:
+        raise Problem(f'tolerance: the model has no output "{name}"', nearest(str(name), outputs))
+    return nested

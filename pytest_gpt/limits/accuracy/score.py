@@ -1,4 +1,4 @@
-"""A `Score` on a whole set: the rows that its metric gets, and how the engine's score stands against the source's."""
+"""`Score`: the user's own metric over a whole set, as it is declared, as a pin stores it, and as it is taken."""
 
 from __future__ import annotations
 
@@ -6,30 +6,28 @@ import copy
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from pytest_gpt.core.advice import Step
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.identity import function_name
-from pytest_gpt.core.plain_values import for_user
+from pytest_gpt.core.plain_values import for_user, one_number
 from pytest_gpt.core.problem import Problem, checked_number, counted, reason, user_code
 from pytest_gpt.limits.accuracy.findings import Finding, ScoreResult
-from pytest_gpt.limits.accuracy.tolerance import (
-    View,
-)
+from pytest_gpt.limits.accuracy.tolerance import PROBE_ROUNDING, View, stored_name, without_function_name
 
 Rows = list[Any]
 
-_MOST_DRAWS, _FEWEST_DRAWS = 1000, 20
-_SECONDS_FOR = {200: 1.0, 0: 15.0}
-"""With this many draws, the bootstrap ends after that time."""
+_MOST_DRAWS = 1000
+_FEWEST_DRAWS = 20
+_ENOUGH_DRAWS = 200
+_SECONDS_WITH_ENOUGH_DRAWS = 1.0
+_MOST_SECONDS = 15.0
 _SAMPLES_TO_RESAMPLE = 20
 """The rows of one sample go together, so whole samples are drawn where there are enough."""
-_ROUNDING = 0.01
 _FLOAT_NOISE = 1e-9
 _ONE_ROW = "if its length may vary, make it one row, as in [tokens]"
 
@@ -75,8 +73,10 @@ class Score:
             raise TypeError(f"Score: lower_is_better is True or False, not {lower_is_better!r}.")
         if max_drop is None and limit is None:
             raise ValueError("Score: give max_drop=, limit= or both. Without them any engine would pass.")
-        max_drop = None if max_drop is None else checked_number("Score: max_drop", max_drop)
-        limit = None if limit is None else checked_number("Score: limit", limit, signed=True)
+        if max_drop is not None:
+            max_drop = checked_number("Score: max_drop", max_drop)
+        if limit is not None:
+            limit = checked_number("Score: limit", limit, signed=True)
         vars(self).update(
             metric=metric, on=on, truth=truth, max_drop=max_drop, limit=limit, lower_is_better=lower_is_better
         )
@@ -84,7 +84,7 @@ class Score:
 
 @dataclass(frozen=True)
 class ScoreSpec:
-    """The names of its functions are only there for the reader."""
+    """A score as a pin stores it. Its functions are known by `probes`; their names are only there for the reader."""
 
     metric: str
     on: str
@@ -96,72 +96,62 @@ class ScoreSpec:
     """How far it drops on fixed faults in the references."""
 
     def __post_init__(self) -> None:
-        list(map(float, self.probes.split()))
+        self._probe_values()  # A pin whose probes are no numbers is refused as it is read.
 
     def __str__(self) -> str:
-        limits = [] if self.max_drop is None else [f"max_drop {self.max_drop:g}"]
-        limits += [] if self.limit is None else [f"at {'most' if self.lower_is_better else 'least'} {self.limit:g}"]
+        limits = []
+        if self.max_drop is not None:
+            limits.append(f"max_drop {self.max_drop:g}")
+        if self.limit is not None:
+            bound = "at most" if self.lower_is_better else "at least"
+            limits.append(f"{bound} {self.limit:g}")
         return f"{self.metric} on {self.on} against {self.truth or 'the source model'} ({', '.join(limits)})"
 
     def is_as_strict_as(self, other: ScoreSpec) -> bool:
-        if self._kind() != other._kind() or self._drops_less_than(other):
+        """Whether passing this score implies passing `other`."""
+        if self._kind() != other._kind() or self._has_kinder_probes_than(other):
             return False
         if other.max_drop is not None and (self.max_drop is None or self.max_drop > other.max_drop):
             return False
-        if other.limit is None or self.limit is None:
-            return other.limit is None
-        return self.limit <= other.limit if self.lower_is_better else self.limit >= other.limit
+        if other.limit is None:
+            return True
+        if self.limit is None:
+            return False
+        if self.lower_is_better:
+            return self.limit <= other.limit
+        return self.limit >= other.limit
 
     def is_equal_to(self, other: ScoreSpec) -> bool:
         return self.is_as_strict_as(other) and other.is_as_strict_as(self)
 
     def _kind(self) -> tuple[object, ...]:
-        return "()" if self.on.endswith("()") else self.on, self.truth, self.lower_is_better
+        """What two scores must share for their limits to be comparable."""
+        return without_function_name(self.on), self.truth, self.lower_is_better
 
-    def _drops_less_than(self, other: ScoreSpec) -> bool:
-        """The first probe is the source model's own score, which a `limit` must not be met by raising."""
+    def _probe_values(self) -> list[float]:
+        return [float(probe) for probe in self.probes.split()]
+
+    def _has_kinder_probes_than(self, other: ScoreSpec) -> bool:
+        """Whether its functions drop less on some fault, or meet a `limit` by scoring the source model better."""
         if not (self.probes and other.probes):
             return False
-        (source, *mine), (pinned_source, *theirs) = (map(float, spec.probes.split()) for spec in (self, other))
-        gain = pinned_source - source if self.lower_is_better else source - pinned_source
-        slack = _ROUNDING * (other.max_drop or 0) + 1e-9
-        if other.limit is not None and gain > 1e-4 * abs(pinned_source) + slack:
+        my_source, *my_drops = self._probe_values()
+        their_source, *their_drops = other._probe_values()
+        slack = PROBE_ROUNDING * (other.max_drop or 0) + 1e-9
+        gain = their_source - my_source if self.lower_is_better else my_source - their_source
+        if other.limit is not None and gain > 1e-4 * abs(their_source) + slack:
             return True
-        return any(abs(a) < abs(b) * (1 - _ROUNDING) - slack for a, b in zip(mine, theirs, strict=False))
+        pairs = zip(my_drops, their_drops, strict=False)
+        return any(abs(mine) < abs(theirs) * (1 - PROBE_ROUNDING) - slack for mine, theirs in pairs)
 
 
 def name_of(score: Score) -> str:
     return function_name(score.metric)
 
 
-def rows_of(value: Any) -> Rows:
-    """An array or a list has a row for each index of its first axis. Anything else is one row."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu().numpy()
-    if isinstance(value, np.ndarray | np.generic):
-        return list(np.asarray(value)) if value.ndim > 1 else np.atleast_1d(value).tolist()
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def predicted(score: Score, outputs: Arrays, sample: Mapping[str, Any]) -> Rows:
-    if not callable(score.on):
-        return _numbers_as_arrays(rows_of(for_user(outputs[score.on])))
-    with np.errstate(all="ignore"):
-        rows = score.on({name: for_user(array) for name, array in outputs.items()}, copy.deepcopy(sample))
-    if rows is None:
-        raise ValueError("it returned None")
-    return rows_of(rows)
-
-
-def _numbers_as_arrays(rows: Rows) -> Rows:
-    """As they are where all rows happen to have one length."""
-    numeric = [isinstance(row, list) and all(isinstance(item, Number) for item in row) for row in rows]
-    return [np.array(row) if is_numeric else row for row, is_numeric in zip(rows, numeric, strict=True)]
-
-
 @dataclass
 class ScoredSet:
-    """One score's rows, on `data` or on the holdout."""
+    """One score on `data` or on the holdout: the true rows, and those that the source model and the engine predict."""
 
     score: Score
     set: str
@@ -174,38 +164,45 @@ class ScoredSet:
     """Why the engine's outputs have no score."""
 
     def add(self, label: str, outputs: Arrays, references: Arrays, sample: Mapping[str, Any]) -> None:
+        """Append one sample's rows."""
         score = self.score
-        on = f"{function_name(score.on)}()" if callable(score.on) else f'"{score.on}"'
+        on = stored_name(score.on) if callable(score.on) else f'"{score.on}"'
         with user_code(f"tolerance: at {label}, on={on}"):
-            source = predicted(score, references, sample)
-        truth = source if score.truth is None else rows_of(sample[score.truth])
+            source = _predicted(score, references, sample)
+        truth = source if score.truth is None else _rows_of(sample[score.truth])
         if len(truth) != len(source):
             raise Problem(
                 f'{label}: the truth "{score.truth}" has {counted(len(truth), "row")}, and {on} has {len(source):,}',
                 "Give one truth for each row. An array has a row for each index of its first axis; a string is one.",
             )
-        try:
-            engine = source if outputs is references else predicted(score, outputs, sample)
-            fits = len(engine) == len(truth)
-            fault = "" if fits else f"{on} has {counted(len(engine), 'row')}, the truth {len(truth):,}; {_ONE_ROW}"
-        except Exception as error:  # It has just worked on the reference, so the engine's outputs are at fault.
-            fault = f"on={on} raised {reason(error)}"
-        if fault:
-            self.fault, engine = self.fault or f"cannot be taken: at {label}, {fault}", source
+        engine = source
+        fault = ""
+        if outputs is not references:
+            try:
+                engine = _predicted(score, outputs, sample)
+            except Exception as error:  # It has just worked on the reference, so the engine's outputs are at fault.
+                fault = f"on={on} raised {reason(error)}"
+        if len(engine) != len(truth):
+            fault = f"{on} has {counted(len(engine), 'row')}, the truth {len(truth):,}; {_ONE_ROW}"
+            engine = source  # The three lists must stay in step.
+        if fault and not self.fault:
+            self.fault = f"cannot be taken: at {label}, {fault}"
         self.samples.append((label, range(len(self.truth), len(self.truth) + len(truth))))
         self.truth += truth
         self.source += source
         self.engine += engine
 
     def value(self, rows: Rows, chosen: Sequence[int] | None = None) -> float:
-        """The metric of these rows in place of the engine's. Raises whatever it raises."""
-        sides = ([_copy_row(side[at]) for at in chosen or range(len(side))] for side in (self.truth, rows))
+        """The metric of these predicted rows, or of the `chosen` among them. Raises whatever the metric raises."""
         with np.errstate(all="ignore"):
-            found: Any = self.score.metric(*sides)
-        if not hasattr(found, "__float__") or math.prod(getattr(found, "shape", ())) != 1:
-            raise ValueError(f"it returned {' '.join(repr(found).split())[:60]}, where one number belongs")
-        if not math.isfinite(number := float(found.item() if hasattr(found, "item") else found)):
-            raise ValueError(f"it returned {'NaN' if math.isnan(number) else number}")
+            returned = self.score.metric(_copies(self.truth, chosen), _copies(rows, chosen))
+        number = one_number(returned)
+        if number is None:
+            raise ValueError(f"it returned {short_repr(returned, 60)}, where one number belongs")
+        if math.isnan(number):
+            raise ValueError("it returned NaN")
+        if math.isinf(number):
+            raise ValueError(f"it returned {number}")
         return number
 
     def value_or_none(self, rows: Rows, chosen: Sequence[int] | None = None) -> float | None:
@@ -215,59 +212,81 @@ class ScoredSet:
             return None
 
     def source_value(self) -> float:
+        """The source model's score. A metric that fails here is at fault itself."""
         try:
             with user_code(f"tolerance: on the source model's {self.set}, the metric {name_of(self.score)}()"):
                 return self.value(self.source)
         except Problem as problem:
-            problem.headline += self._culprit(self.source)
-            problem.steps = [Step("It gets two lists, of true and of predicted rows, and returns a finite number.")]
-            raise
+            raise problem.but(
+                headline=f"{problem.headline}, at {self._first_failing_sample(self.source)}",
+                steps=["It gets two lists, of true and of predicted rows, and returns a finite number."],
+            ) from None
 
     def worse_by(self, value: float, other: float) -> float:
-        return value - other if self.score.lower_is_better else other - value
+        """How much worse the first score is than the second."""
+        if self.score.lower_is_better:
+            return value - other
+        return other - value
 
     def allowed_drop(self, source: float) -> float:
-        """It is negative where the source model itself misses `limit`."""
-        score = self.score
-        drops = [score.max_drop, None if score.limit is None else self.worse_by(score.limit, source)]
-        return min(drop for drop in drops if drop is not None)
+        """The drop that both `max_drop` and `limit` allow. It is negative if the source model itself misses `limit`."""
+        drops = []
+        if self.score.max_drop is not None:
+            drops.append(self.score.max_drop)
+        if self.score.limit is not None:
+            drops.append(self.worse_by(self.score.limit, source))
+        return min(drops)
 
     def passes(self, value: float, source: float) -> bool:
         return self.worse_by(value, source) <= self.allowed_drop(source) + _FLOAT_NOISE * max(abs(source), 1e-3)
 
+    def has_dropped(self) -> bool:
+        """Whether, on the samples so far, the engine has no score or has dropped by more than is allowed."""
+        source = self.value_or_none(self.source)
+        engine = self.value_or_none(self.engine)
+        if self.fault:
+            return True
+        if source is None:  # The metric may need more rows.
+            return False
+        return engine is None or self.worse_by(engine, source) > abs(self.allowed_drop(source))
+
     def judged(self) -> tuple[Finding, ScoreResult | None]:
-        """The finding's loss is the drop, and its limit the drop that is allowed."""
-        name, source, rows = name_of(self.score), self.source_value(), len(self.truth)
+        """A finding whose loss is the drop and whose limit is the allowed drop; and the score, if it can be taken."""
+        name = name_of(self.score)
+        source = self.source_value()
         allowed = self.allowed_drop(source)
-        subject, limit, fault = f"the score {name}", max(allowed, 0.0), self.fault
+        rows = len(self.truth)
+        failed = Finding(f"the score {name}", name, math.inf, max(allowed, 0.0), self.fault, rows=rows)
+        if self.fault:
+            return failed, None
         try:
-            value = source if fault else self.value(self.engine)
+            value = self.value(self.engine)
         except Exception as error:
-            fault = f"cannot be taken: the metric raised {reason(error)}{self._culprit(self.engine)}"
-        if fault:
-            return Finding(subject, name, math.inf, limit, fault, rows=rows), None
+            fault = f"cannot be taken: the metric raised {reason(error)}, at {self._first_failing_sample(self.engine)}"
+            return replace(failed, fault=fault), None
         drop = self.worse_by(value, source)
         bar = source + allowed if self.score.lower_is_better else source - allowed
+        # Where the source model misses `limit`, the loss counts from that limit.
         loss = max(0.0, drop - min(allowed, 0.0))
         if self.passes(value, source):  # A drop of just `max_drop` passes, where a loss at its limit would not.
-            loss = min(loss, math.nextafter(limit, 0))
+            loss = min(loss, math.nextafter(failed.limit, 0))
         text = f"is {value:.4g}, the source model's {source:.4g}, limit {bar:.4g}"
-        return Finding(subject, name, loss, limit, text, rows=rows), ScoreResult(
-            name, self.set, rows, value, source, drop, bar
-        )
+        return replace(failed, loss=loss, fault=text), ScoreResult(name, self.set, rows, value, source, drop, bar)
 
     def interval(self) -> tuple[float, float] | None:
-        """Of the drop, by a paired bootstrap. None if the metric fails on most draws, or is too slow for them."""
-        drops: list[float] = []
-        if all(
-            ours is theirs or is_same_row(ours, theirs) for ours, theirs in zip(self.engine, self.source, strict=True)
-        ):
+        """The drop's 95% interval, by a paired bootstrap. None if the metric fails on most draws, or is too slow."""
+        pairs = zip(self.engine, self.source, strict=True)
+        if all(ours is theirs or is_same_row(ours, theirs) for ours, theirs in pairs):
             return 0.0, 0.0
+        drops = []
         start = time.monotonic()
         for count, chosen in enumerate(self._draws(), 1):
-            ours, theirs = (self.value_or_none(side, chosen) for side in (self.engine, self.source))
-            drops += [] if ours is None or theirs is None else [self.worse_by(ours, theirs)]
-            if any(count >= draws and time.monotonic() > start + seconds for draws, seconds in _SECONDS_FOR.items()):
+            engine = self.value_or_none(self.engine, chosen)
+            source = self.value_or_none(self.source, chosen)
+            if engine is not None and source is not None:
+                drops.append(self.worse_by(engine, source))
+            seconds = time.monotonic() - start
+            if seconds > _MOST_SECONDS or (count >= _ENOUGH_DRAWS and seconds > _SECONDS_WITH_ENOUGH_DRAWS):
                 break
         if len(drops) < max(count / 2, _FEWEST_DRAWS):
             return None
@@ -275,29 +294,80 @@ class ScoredSet:
         return float(low), float(high)
 
     def _draws(self) -> Iterator[list[int]]:
+        """For each draw of the bootstrap, the indices of its rows."""
         rng = np.random.RandomState(0)
         units = [rows for _, rows in self.samples]
         if len(units) < _SAMPLES_TO_RESAMPLE:
             units = [range(row, row + 1) for row in range(len(self.truth))]
         for _ in range(_MOST_DRAWS):
-            yield [row for unit in rng.randint(len(units), size=len(units)) for row in units[unit]]
+            drawn = rng.randint(len(units), size=len(units))
+            yield [row for unit in drawn for row in units[unit]]
 
-    def _culprit(self, rows: Rows) -> str:
-        """The sample with which the metric starts to fail. A metric may need more rows than one sample has."""
-        low, high = 0, len(self.samples)
+    def _first_failing_sample(self, rows: Rows) -> str:
+        """The label of the sample with which the metric starts to fail.
+
+        A metric may need more rows than one sample has, so this bisects over all the rows up to a sample.
+        """
+        low = 0
+        high = len(self.samples)
         while high - low > 1:
             middle = (low + high) // 2
-            fails = self.value_or_none(rows, range(self.samples[middle][1].start)) is None
-            low, high = (low, middle) if fails else (middle, high)
-        return f", at {self.samples[low][0]}"
+            _, own_rows = self.samples[middle]
+            if self.value_or_none(rows, range(own_rows.start)) is None:
+                high = middle
+            else:
+                low = middle
+        label, _ = self.samples[low]
+        return label
 
 
 def is_same_row(one: Any, other: Any) -> bool:
     try:
-        return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
+        if isinstance(one, np.ndarray):
+            return np.array_equal(one, other)
+        return bool(one == other)
     except ValueError:  # They hold arrays.
         return False
 
 
-def _copy_row(row: Any) -> Any:
-    return row if isinstance(row, str | int | float) else copy.deepcopy(row)
+def short_repr(value: object, most: int) -> str:
+    """On one line, and cut to `most` characters."""
+    return " ".join(repr(value).split())[:most]
+
+
+def _predicted(score: Score, outputs: Arrays, sample: Mapping[str, Any]) -> Rows:
+    """The rows that `on=` takes from one sample's outputs."""
+    if not callable(score.on):
+        return [_numbers_as_array(row) for row in _rows_of(for_user(outputs[score.on]))]
+    with np.errstate(all="ignore"):
+        rows = score.on({name: for_user(array) for name, array in outputs.items()}, copy.deepcopy(sample))
+    if rows is None:
+        raise ValueError("it returned None")
+    return _rows_of(rows)
+
+
+def _rows_of(value: Any) -> Rows:
+    """An array or a list has a row for each index of its first axis. Anything else is one row."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().numpy()
+    if isinstance(value, np.ndarray | np.generic):
+        if value.ndim > 1:
+            return list(np.asarray(value))
+        return list(np.atleast_1d(value).tolist())
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value]
+
+
+def _numbers_as_array(row: Any) -> Any:
+    """A list of numbers becomes an array, as it would have if all rows had happened to be of one length."""
+    if isinstance(row, list) and all(isinstance(item, Number) for item in row):
+        return np.array(row)
+    return row
+
+
+def _copies(rows: Rows, chosen: Sequence[int] | None) -> Rows:
+    """Of the chosen rows, or else of all, since a metric may write to them."""
+    if chosen:
+        rows = [rows[index] for index in chosen]
+    return [row if isinstance(row, str | int | float) else copy.deepcopy(row) for row in rows]

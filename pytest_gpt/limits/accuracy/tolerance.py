@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
+from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import checked_number, listing, nearest
 from pytest_gpt.core.schema import FORMAT_2
 
@@ -17,6 +18,9 @@ METRICS = ("l0", "l1", "l2", "lInf", "cos")
 SQUARED_METRICS = ("l2", "cos", "kl")
 """These grow with the square of a small error."""
 _NAMES = (*METRICS, "kl", *POOLED_METRICS, "indices")
+_ANY_FUNCTION = "()"
+PROBE_ROUNDING = 0.01
+"""The share by which a probe may differ on another machine."""
 LossFunction = Callable[[Any, Any], float]
 View = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
 
@@ -57,13 +61,7 @@ class Tolerance:
         scores: str | View | None = None,
     ) -> None:
         __tracebackhide__ = True
-        if isinstance(metric, str):
-            spelled = {name.lower(): name for name in _NAMES}
-            if metric.lower() not in spelled:
-                raise ValueError(f"Tolerance: there is no metric {metric!r}. {nearest(metric, _NAMES)}")
-            metric = spelled[metric.lower()]
-        elif not callable(metric):
-            raise TypeError(f'Tolerance: the metric is a name or a function, not {metric!r}. Try "cos".')
+        metric = _checked_metric(metric)
         if metric == "l0":
             atol = checked_number("Tolerance: atol", 1e-5 if atol is None else atol)
             rtol = checked_number("Tolerance: rtol", 1e-5 if rtol is None else rtol)
@@ -78,19 +76,44 @@ class Tolerance:
             raise ValueError(
                 'Tolerance: k= and the metric "overlap" go together, as in Tolerance("overlap", 0.1, k=5).'
             )
-        if k is not None and (isinstance(k, bool) or not isinstance(k, Integral) or k < 1):
-            raise ValueError(f"Tolerance: k must be a whole number above 0, not {k!r}.")
-        if (metric == "indices") != (isinstance(scores, str) or callable(scores)) or (scores and metric != "indices"):
+        if k is not None:
+            if isinstance(k, bool) or not isinstance(k, Integral) or k < 1:
+                raise ValueError(f"Tolerance: k must be a whole number above 0, not {k!r}.")
+            k = int(k)
+        names_scores = isinstance(scores, str) or callable(scores)
+        if (metric == "indices") != names_scores or (scores and not names_scores):
             raise ValueError(
                 'Tolerance: scores= and the metric "indices" go together, as in Tolerance("indices", 0, scores="x").'
             )
         threshold = checked_number("Tolerance: threshold", threshold)
-        vars(self).update(
-            metric=metric, threshold=threshold, atol=atol, rtol=rtol, on=on, k=k and int(k), scores=scores
-        )
+        vars(self).update(metric=metric, threshold=threshold, atol=atol, rtol=rtol, on=on, k=k, scores=scores)
 
 
-_ROUNDING = 0.01
+def _checked_metric(metric: str | LossFunction) -> str | LossFunction:
+    """A function as it is, and a name in its documented spelling."""
+    __tracebackhide__ = True
+    if isinstance(metric, str):
+        spelled = {name.lower(): name for name in _NAMES}
+        if metric.lower() not in spelled:
+            raise ValueError(f"Tolerance: there is no metric {metric!r}. {nearest(metric, _NAMES)}")
+        return spelled[metric.lower()]
+    if not callable(metric):
+        raise TypeError(f'Tolerance: the metric is a name or a function, not {metric!r}. Try "cos".')
+    return metric
+
+
+def stored_name(declared: str | Callable[..., Any]) -> str:
+    """A name as it is, and a function as `name()`."""
+    if callable(declared):
+        return f"{function_name(declared)}()"
+    return declared
+
+
+def without_function_name(stored: str | None) -> str | None:
+    """A `stored_name` for comparing. A function is known by its probes, and its name is only there for the reader."""
+    if stored and stored.endswith("()"):
+        return _ANY_FUNCTION
+    return stored
 
 
 @dataclass(frozen=True)
@@ -109,39 +132,54 @@ class RuleSpec:
     """For a rule with a function: its losses on fixed perturbations of the references."""
 
     def __str__(self) -> str:
-        closeness = f" (atol {self.atol:g}, rtol {self.rtol or 0:g})" if self.atol is not None else ""
-        closeness += f" (k {self.k})" if self.k else f" (into {self.scores})" if self.scores else ""
-        return f"{self.metric} < {self.threshold:g}{closeness} on {self.on or listing(self.outputs)}"
+        text = f"{self.metric} < {self.threshold:g}"
+        if self.atol is not None:
+            text += f" (atol {self.atol:g}, rtol {self.rtol or 0:g})"
+        if self.k:
+            text += f" (k {self.k})"
+        elif self.scores:
+            text += f" (into {self.scores})"
+        return f"{text} on {self.on or listing(self.outputs)}"
 
     def is_as_strict_as(self, other: RuleSpec) -> bool:
         """Whether passing this rule implies passing `other`, on the outputs that they share."""
-        mine = (self.threshold, self.atol or 0, self.rtol or 0)
-        theirs = (other.threshold, other.atol or 0, other.rtol or 0)
-        limits_hold = all(a <= b for a, b in zip(mine, theirs, strict=True))
-        return self._kind() == other._kind() and limits_hold and not self._falls_short_of(other)
+        return (
+            self._kind() == other._kind()
+            and self.threshold <= other.threshold
+            and (self.atol or 0) <= (other.atol or 0)
+            and (self.rtol or 0) <= (other.rtol or 0)
+            and not self._has_lower_probes_than(other)
+        )
 
     def is_equal_to(self, other: RuleSpec) -> bool:
         return self.outputs == other.outputs and self.is_as_strict_as(other) and other.is_as_strict_as(self)
 
     @property
     def has_function(self) -> bool:
-        return "()" in self._kind()
+        return _ANY_FUNCTION in self._kind()
 
     def unprobed(self) -> RuleSpec:
-        """For a comparison in which nothing is known of what its functions do."""
-        metric, on, scores = (text and re.sub(r"@[0-9a-f]{12}$", "()", text) for text in self._functions())
-        return replace(self, metric=metric or "", on=on, scores=scores, probes=None)
-
-    def _functions(self) -> tuple[str | None, ...]:
-        return self.metric, self.on, self.scores
+        """A copy without probes or digests, for a comparison in which nothing is known of what its functions do."""
+        metric = _without_digest(self.metric) or ""
+        return replace(
+            self, metric=metric, on=_without_digest(self.on), scores=_without_digest(self.scores), probes=None
+        )
 
     def _kind(self) -> tuple[object, ...]:
-        """A function's name is only there for the reader."""
-        return self.k, *("()" if text and text.endswith("()") else text for text in self._functions())
+        """What two rules must share for their thresholds to be comparable."""
+        return self.k, *map(without_function_name, (self.metric, self.on, self.scores))
 
-    def _falls_short_of(self, other: RuleSpec) -> bool:
-        """By more than another machine's rounding. NaN, for a function that does not repeat, falls short of nothing."""
-        if self.probes is None or other.probes is None:
+    def _has_lower_probes_than(self, other: RuleSpec) -> bool:
+        """Whether its functions give some error less loss, beyond rounding. NaN is lower than nothing."""
+        if not (self.probes and other.probes):
             return False
-        mine, theirs = (map(float, spec.probes.split()) for spec in (self, other) if spec.probes)
-        return any(a < b * (1 - _ROUNDING) - _ROUNDING * other.threshold for a, b in zip(mine, theirs, strict=False))
+        slack = PROBE_ROUNDING * other.threshold
+        pairs = zip(map(float, self.probes.split()), map(float, other.probes.split()), strict=False)
+        return any(mine < theirs * (1 - PROBE_ROUNDING) - slack for mine, theirs in pairs)
+
+
+def _without_digest(stored: str | None) -> str | None:
+    """Format 1's `name@digest` as `name()`."""
+    if stored is None:
+        return None
+    return re.sub(r"@[0-9a-f]{12}$", "()", stored)

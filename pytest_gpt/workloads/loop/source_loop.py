@@ -20,7 +20,7 @@ from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.guard.budgets import Choice
 from pytest_gpt.guard.modules import agree
-from pytest_gpt.limits.accuracy import judging, random_outputs
+from pytest_gpt.limits.accuracy import broken_outputs, judging
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.workloads import find_signature
 from pytest_gpt.workloads.judge import Judge
@@ -114,7 +114,7 @@ class SourceLoop:
         def passes_nonsense(part: str, declared_only: bool) -> bool:
             return all(
                 self._passes_nonsense(part, loop, results, most_calls, run_source, seed, Judge(loop, declared_only))
-                for seed in range(random_outputs.TRIES)
+                for seed in range(broken_outputs.TRIES)
             )
 
         tried = [("tried", f"{loop.data.items[0].label} and {len(loop.data.items) - 1:,} more")]
@@ -199,7 +199,7 @@ class SourceLoop:
         for reference in self._lent:
             kept = reference()
             if kept is not None and kept.flags.writeable:
-                kept[...] = random_outputs.like({"": kept}, np.random.default_rng(0))[""]
+                kept[...] = broken_outputs.like({"": kept}, np.random.default_rng(0))[""]
                 self._spoiled = True
         self._lent.clear()
 
@@ -255,7 +255,7 @@ class SourceLoop:
         rng = np.random.default_rng(seed)
 
         def spoil(called: str, inputs: Arrays, outputs: Arrays) -> Arrays | None:
-            return random_outputs.like(outputs, rng) if called == part else None
+            return broken_outputs.like(outputs, rng) if called == part else None
 
         for count, sample in enumerate(loop.data.items, 1):
             try:
