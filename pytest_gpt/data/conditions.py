@@ -54,7 +54,7 @@ class ValidShapes:
         self._accepted: set[tuple[tuple[int, ...], ...]] = set()
 
     def require(self, inputs: Mapping[str, Any], where: str) -> None:
-        """The inputs must come in one order in every call."""
+        """Raise a Problem if the inputs' shapes break a condition. The inputs must come in one order in every call."""
         key = tuple([array.shape for array in inputs.values()])
         if key in self._accepted:
             return
@@ -71,6 +71,7 @@ class ValidShapes:
 
 
 def size_of(axis: Axis) -> str:
+    """The size of an axis, as a condition writes it."""
     return f"size({axis[0]!r}, {axis[1]})"
 
 
@@ -81,17 +82,18 @@ def between(axis: Axis, least: int, greatest: int) -> str:
 
 
 def within(spans: Mapping[str, Span]) -> list[str]:
-    return [
-        between((name, axis), least, greatest)
-        for name, span in spans.items()
-        for axis, (least, greatest) in enumerate(zip(span.min, span.max, strict=True))
-    ]
+    """The conditions that hold every axis to its span."""
+    conditions = []
+    for name, span in spans.items():
+        for axis, (least, greatest) in enumerate(zip(span.min, span.max, strict=True)):
+            conditions.append(between((name, axis), least, greatest))
+    return conditions
 
 
 def admitting(condition: Condition, checked: Collection[Shapes]) -> str:
-    """The condition, widened by the calls that break it and were found right all the same.
+    """Widen the condition to admit the `checked` calls, which were found right even where they break it.
 
-    There a size of 0 or 1 stands for itself alone, and any other for the range of such sizes among all `checked`.
+    Of such a call, a size of 0 or 1 admits only itself. A larger one admits the range of that axis's sizes over 1.
     """
     breaking = [shapes for shapes in checked if not condition.holds(shapes)]
     if not breaking:
@@ -105,14 +107,16 @@ def admitting(condition: Condition, checked: Collection[Shapes]) -> str:
         terms = []
         for name, axis in condition.axes:
             size = shapes[name][axis]
-            least, greatest = ranges[name, axis] if size > 1 else (size, size)
-            terms.append(between((name, axis), least, greatest))
+            if size > 1:
+                terms.append(between((name, axis), *ranges[name, axis]))
+            else:
+                terms.append(between((name, axis), size, size))
         exceptions.add(" and ".join(terms))
     return " or ".join(f"({text})" for text in (condition.text, *sorted(exceptions)))
 
 
 def _axes_in(node: ast.AST) -> Iterator[Axis]:
-    """This also refuses whatever is not arithmetic."""
+    """Yield the axes whose sizes an expression reads. Raise a ValueError for anything but arithmetic on those."""
     match node:
         case ast.Call(ast.Name("size"), [ast.Constant(str(name)), ast.Constant(int(axis))], []):
             yield name, axis

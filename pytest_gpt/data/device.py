@@ -21,7 +21,7 @@ class DeviceArray:
 
 
 def on_device(value: Any) -> DeviceArray | None:
-    """A PyTorch tensor on the first GPU, or a contiguous array with `__cuda_array_interface__`."""
+    """Describe a PyTorch tensor on the first GPU, or a contiguous `__cuda_array_interface__`. None for all else."""
     if hasattr(value, "is_cuda"):  # PyTorch's own interface has no bfloat16.
         if not value.is_cuda or value.device.index:
             return None

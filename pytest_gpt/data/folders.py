@@ -23,51 +23,69 @@ def is_pattern(text: str) -> bool:
 
 
 def matches(pattern: str, base: Path) -> list[Path]:
-    """As a recursive `glob.glob`, which would follow a loop of links, and enter a folder under each of its names."""
+    """The paths that a recursive glob matches.
+
+    `glob.glob` itself would follow a loop of links, and enter a folder once under each of its names.
+    """
     found = [base]
-    for part in Path(pattern).parts:
+    for component in Path(pattern).parts:
         folders = [path for path in found if os.path.isdir(path)]
-        if part == "**":
+        if component == "**":
             found = list(tree(folders))
-        elif is_pattern(part):
-            named = (folder / name for folder in _distinct(folders) for name in glob.glob(part, root_dir=folder))
-            found = [path for path in named if not _is_clutter(path)]
-        else:
-            found = [folder / part for folder in _distinct(folders) if os.path.lexists(folder / part)]
-    return [path for path in found if os.path.isdir(path) or not pattern.endswith(("/", os.sep))]
+            continue
+        found = []
+        for folder in _distinct(folders):
+            found += _matches_in(folder, component)
+    if pattern.endswith(("/", os.sep)):
+        return [path for path in found if os.path.isdir(path)]
+    return found
+
+
+def _matches_in(folder: Path, component: str) -> list[Path]:
+    if is_pattern(component):
+        paths = [folder / name for name in glob.glob(component, root_dir=folder)]
+        return [path for path in paths if not _is_clutter(path)]
+    if os.path.lexists(folder / component):
+        return [folder / component]
+    return []
 
 
 def tree(tops: Iterable[Path]) -> set[Path]:
-    """These folders and all below them. One with several names has that with the fewest links."""
+    """These folders and all below them, each once. Of several paths to one, that with the fewest links counts."""
     waiting = sorted((int(top.is_symlink()), top) for top in tops)
     found: dict[str, Path] = {}
     while waiting:
         links, folder = heapq.heappop(waiting)
-        if (real := os.path.realpath(folder)) in found:
+        real = os.path.realpath(folder)
+        if real in found:
             continue
         found[real] = folder
         with suppress(OSError):  # Whoever reads the folder reports it.
-            for entry in filter(os.path.isdir, entries(folder)):
-                heapq.heappush(waiting, (links + entry.is_symlink(), entry))
+            for entry in entries(folder):
+                if os.path.isdir(entry):
+                    heapq.heappush(waiting, (links + entry.is_symlink(), entry))
     return set(found.values())
 
 
 def entries(folder: Path) -> list[Path]:
+    """What a folder holds, without hidden files and clutter."""
     return [entry for entry in folder.iterdir() if not entry.name.startswith(".") and not _is_clutter(entry)]
 
 
 def is_wanted_file(path: Path) -> bool:
-    """A link to nothing that has no suffix may stand for a folder of samples, so it is read, and fails."""
+    """Whether to read this path as a file of samples."""
     if formats.is_data_file(path):
         return not os.path.isdir(path)
     try:
         path.stat()
     except OSError as error:
+        # A broken link without a suffix may stand for a folder of samples. Reading it tells the user that it is broken.
         return isinstance(error, FileNotFoundError) and not path.suffix
     return False
 
 
 def _distinct(folders: list[Path]) -> list[Path]:
+    """Drop the paths that lead to the same folder as another. A real folder wins over a link to it."""
     found: dict[str, Path] = {}
     for folder in sorted(folders, key=lambda folder: (folder.is_symlink(), folder)):
         found.setdefault(os.path.realpath(folder), folder)
@@ -75,7 +93,7 @@ def _distinct(folders: list[Path]) -> list[Path]:
 
 
 def _is_clutter(path: Path) -> bool:
-    """What an operating system leaves about, or a link back to a folder that it was reached through."""
+    """Whether an operating system left this about, or it is a link back to a folder above it."""
     if path.name in _SYSTEM_FOLDERS or path.name.startswith("._"):
         return True
     if not (os.path.islink(path) and os.path.isdir(path)):
@@ -84,25 +102,30 @@ def _is_clutter(path: Path) -> bool:
 
 
 def samples_in(arrays: Sequence[Path], listed: bool, what: str) -> list[dict[str, Path]]:
-    """Each sample's files by key; nothing if every file is a sample of its own, as 0.npy and 1.npy are.
+    """Group the one-array files of a folder into samples, and return each sample's files by key.
 
-    Files that a glob has `listed` are samples of their own, unless some look like references.
+    The list is empty if every file is a sample of its own, as 0.npy and 1.npy are. That also holds for files that a
+    glob has `listed`, unless some look like references.
     """
-    if arrays and all(path.suffix == ".pb" for path in arrays) and not listed:
-        return [{path.stem: path for path in arrays}]
+    one_sample = [{path.stem: path for path in arrays}]
+    if arrays and all(path.suffix == ".pb" for path in arrays) and not listed:  # ONNX's test_data_set_0
+        return one_sample
     kinds = {_kind(path) for path in arrays}
     has_references = any(_REFERENCE.search(kind) for kind in kinds)
     if len(kinds) < 2 or (listed and not has_references):
         return []
     if len(kinds) == len(arrays):  # ids.npy and mask.npy
-        return [{path.stem: path for path in arrays}]
-    numbered: dict[tuple[str, ...], dict[str, Path]] = {}
+        return one_sample
+    by_number: dict[tuple[str, ...], dict[str, Path]] = {}
     for path in arrays:
-        numbered.setdefault(tuple(re.findall(r"\d+", path.stem)), {})[_kind(path)] = path
-    if len(numbered) * len(kinds) == len(arrays) == sum(map(len, numbered.values())):  # x_0, y_0, x_1, y_1
-        return list(numbered.values())
+        numbers = tuple(re.findall(r"\d+", path.stem))
+        by_number.setdefault(numbers, {})[_kind(path)] = path
+    numbered = list(by_number.values())
+    every_file_is_used = sum(map(len, numbered)) == len(arrays)
+    if every_file_is_used and all(len(sample) == len(kinds) for sample in numbered):  # x_0, y_0, x_1, y_1
+        return numbered
     if all(re.fullmatch(r"(input|output)_\d+", path.stem) for path in arrays):  # input_0, input_1, output_0
-        return [{path.stem: path for path in arrays}]
+        return one_sample
     if has_references:
         raise Problem(
             f"{what}: {listing([path.name for path in arrays])} look like inputs and references, and do not pair up",
@@ -112,4 +135,5 @@ def samples_in(arrays: Sequence[Path], listed: bool, what: str) -> list[dict[str
 
 
 def _kind(path: Path) -> str:
+    """A file's name without its numbers: "mask" for mask_07.npy."""
     return re.sub(r"\d+", "", path.stem).strip("_-. ")

@@ -13,12 +13,13 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from pytest_gpt.core import files
+from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.data.signature import as_array
 from pytest_gpt.store.arrays import dtype_named
@@ -31,6 +32,8 @@ Values = dict[str, object]
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 _SAVE_AS_NPZ = "Save each sample with numpy.savez(path, name=array, ...), from arrays of numbers or strings."
 _SAFETENSORS_TYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_SAFETENSORS_KINDS = {"F": "float", "I": "int", "U": "uint"}
+"""The other types are one of these letters and a number of bits."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def holds_one_array(path: Path) -> bool:
 
 
 def read(path: Path, name: str, what: str) -> list[Values]:
-    """The samples in one file."""
+    """The samples in one file. Messages call the file `name`, and start with the keyword `what`."""
     if os.path.islink(path) and not os.path.exists(path):
         raise Problem(
             f"{what}: {name} is a broken link to {os.readlink(path)}", "Restore what it points to, or delete the link."
@@ -79,16 +82,35 @@ def read(path: Path, name: str, what: str) -> list[Values]:
         zipfile.BadZipFile,
         zlib.error,
     ) as error:
-        if "allow_pickle" in str(error):
-            raise Problem(
-                f"{what}: {name} holds pickled objects, and loading those could run code", _SAVE_AS_NPZ
-            ) from None
         raise Problem(f"{what}: {name} is not a valid {suffix} file: {reason(error, 200)}", "Save it again.") from None
+
+
+def _read_array(file: IO[bytes]) -> Array:
+    """Read one array in NumPy's .npy format."""
+    try:
+        return np.lib.format.read_array(file, allow_pickle=False)
+    except ValueError:
+        file.seek(0)
+        if _declares_objects(file):
+            raise _Refused("holds pickled objects, and loading those could run code", _SAVE_AS_NPZ) from None
+        raise
+
+
+def _declares_objects(file: IO[bytes]) -> bool:
+    """Whether the header of a .npy file says that it holds Python objects. False if the header is damaged."""
+    try:
+        if np.lib.format.read_magic(file) == (1, 0):
+            _, _, dtype = np.lib.format.read_array_header_1_0(file)
+        else:  # Version 3 differs from 2 only in how the names of fields are encoded.
+            _, _, dtype = np.lib.format.read_array_header_2_0(file)
+    except ValueError:
+        return False
+    return dtype.hasobject
 
 
 def _npy(path: Path) -> list[Values]:
     with path.open("rb") as file:
-        return [{UNNAMED: np.lib.format.read_array(file, allow_pickle=False)}]
+        return [{UNNAMED: _read_array(file)}]
 
 
 def _npz(path: Path) -> list[Values]:
@@ -96,23 +118,28 @@ def _npz(path: Path) -> list[Values]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
             with archive.open(member) as file:
-                sample[member.removesuffix(".npy")] = np.lib.format.read_array(file, allow_pickle=False)
-    return [{UNNAMED: sample["arr_0"]} if list(sample) == ["arr_0"] else sample]
+                sample[member.removesuffix(".npy")] = _read_array(file)
+    if list(sample) == ["arr_0"]:  # numpy.savez gives this name to an array that has none.
+        return [{UNNAMED: sample["arr_0"]}]
+    return [sample]
 
 
 def _safetensors(path: Path) -> list[Values]:
     # The safetensors package would be one more dependency, and its NumPy reader has no bfloat16.
     content = memoryview(path.read_bytes())
-    start = 8 + int.from_bytes(content[:8], "little")
+    header_end = 8 + int.from_bytes(content[:8], "little")
+    header = dict(json.loads(bytes(content[8:header_end])))
     sample: Values = {}
-    for name, entry in dict(json.loads(bytes(content[8:start]))).items():
-        if name != "__metadata__":
-            code = entry["dtype"]
-            kind = _SAFETENSORS_TYPES.get(code) or {"F": "float", "I": "int", "U": "uint"}[code[0]] + code[1:]
-            first, last = entry["data_offsets"]
-            sample[name] = np.frombuffer(content[start + first : start + last], dtype_named(kind)).reshape(
-                entry["shape"]
-            )
+    for name, entry in header.items():
+        if name == "__metadata__":
+            continue
+        code = entry["dtype"]
+        type_name = _SAFETENSORS_TYPES.get(code)
+        if type_name is None:
+            type_name = _SAFETENSORS_KINDS[code[0]] + code[1:]
+        start, end = entry["data_offsets"]
+        flat = np.frombuffer(content[header_end + start : header_end + end], dtype_named(type_name))
+        sample[name] = flat.reshape(entry["shape"])
     return [sample]
 
 
@@ -127,8 +154,9 @@ def _tensor_proto(path: Path) -> list[Values]:
 
 def _json(path: Path) -> list[Values]:
     """Polygraphy's saved inputs, or plain nested lists by input name."""
-    content = json.loads(path.read_bytes())
-    samples = content if isinstance(content, list) else [content]
+    samples = json.loads(path.read_bytes())
+    if not isinstance(samples, list):
+        samples = [samples]
     if not all(isinstance(sample, dict) for sample in samples):
         raise ValueError("expected a list of objects, each from input name to array")
     return [{name: _json_array(value) for name, value in sample.items()} for sample in samples]
@@ -141,7 +169,7 @@ def _json_array(value: Any) -> object:
         return _torch_tensor(base64.b64decode(value["tensor"], validate=True))
     if "array" not in value:
         raise ValueError("expected nested lists, or an array or tensor that Polygraphy saved")
-    return np.lib.format.read_array(io.BytesIO(base64.b64decode(value["array"], validate=True)), allow_pickle=False)
+    return _read_array(io.BytesIO(base64.b64decode(value["array"], validate=True)))
 
 
 def _torch_tensor(content: bytes) -> object:

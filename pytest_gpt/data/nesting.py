@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Container, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,14 @@ class Named(dict[str, Any]):
     """Arrays by path. The start of a path gives all that lie under it, which an engine takes as one argument."""
 
     def __missing__(self, name: str) -> Any:
-        for path in (name, f"{CLASH}{name}", name.removeprefix(CLASH)) if isinstance(name, str) else ():
-            if super().__contains__(path):
-                return self[path]
-            if under := {key[len(path) + 1 :]: array for key, array in self.items() if key.startswith(f"{path}_")}:
-                return Named(under)
+        if isinstance(name, str):
+            for path in (name, f"{CLASH}{name}", name.removeprefix(CLASH)):
+                if super().__contains__(path):
+                    return self[path]
+                prefix = f"{path}_"
+                under = {key[len(prefix) :]: array for key, array in self.items() if key.startswith(prefix)}
+                if under:
+                    return Named(under)
         raise KeyError(f"{name} is not among {listing(list(self), 4)}")
 
     def __contains__(self, name: object) -> bool:
@@ -42,7 +46,21 @@ def is_array(value: object) -> bool:
 
 
 def holds_arrays(value: object, depth: int = _DEEPEST) -> bool:
-    return is_array(value) or (depth > 0 and any(holds_arrays(item, depth - 1) for item in items(value).values()))
+    """Whether the value is an array, or has one inside it. `depth` ends the search in a nest that holds itself."""
+    if is_array(value):
+        return True
+    return depth > 0 and any(holds_arrays(item, depth - 1) for item in items(value).values())
+
+
+def lies_under(path: str, start: str) -> bool:
+    """Whether `path` is `start`, or leads to something inside it."""
+    return f"{path}_".startswith(f"{start}_")
+
+
+def _joined(path: str, key: object) -> str:
+    if not path:
+        return str(key)
+    return f"{path}_{key}"
 
 
 def mapped(value: Any, change: Callable[[str, Any], Any], path: str = "", whole: Container[str] = ()) -> Any:
@@ -53,25 +71,27 @@ def mapped(value: Any, change: Callable[[str, Any], Any], path: str = "", whole:
     if path in whole or is_array(value) or not (isinstance(value, Mapping) or holds_arrays(value)):
         return change(path, value)
     is_object = not isinstance(value, Mapping | list | tuple)
-    changed = {
-        key: mapped(item, change, f"{path}_{key}" if path else str(key), whole)
-        for key, item in items(value).items()
-        if not is_object or holds_arrays(item)
-    }
+    changed = {}
+    for key, item in items(value).items():
+        if not is_object or holds_arrays(item):
+            changed[key] = mapped(item, change, _joined(path, key), whole)
     if isinstance(value, list | tuple):
-        return type(value)(**changed) if hasattr(value, "_fields") else type(value)(changed.values())
+        if hasattr(value, "_fields"):  # A named tuple.
+            return type(value)(**changed)
+        return type(value)(changed.values())
     if isinstance(value, Mapping) and not isinstance(value, dict):
         return changed
     rebuilt = copy.copy(value)
     for key, item in changed.items():
         if is_object:
-            object.__setattr__(rebuilt, key, item)
+            object.__setattr__(rebuilt, key, item)  # This also works on a frozen dataclass.
         else:
             rebuilt[key] = item
     return rebuilt
 
 
 def leaves(value: object, path: str = "", whole: Container[str] = ()) -> dict[str, Any]:
+    """The leaves of a nest, by path. What lies at a path in `whole` is a leaf."""
     found: dict[str, Any] = {}
 
     def note(place: str, leaf: object) -> object:
@@ -83,10 +103,12 @@ def leaves(value: object, path: str = "", whole: Container[str] = ()) -> dict[st
 
 
 def state_of(value: object, path: str = "", depth: int = _DEEPEST) -> dict[str, object]:
-    """The plain values in a nest's objects. They are no part of its arrays, and so cannot reach an engine."""
+    """The numbers, flags and strings anywhere in a nest, by path. Only arrays can reach an engine."""
+    if depth == 0 or is_array(value):
+        return {}
     found: dict[str, object] = {}
-    for key, item in items(value).items() if depth and not is_array(value) else ():
-        place = f"{path}_{key}" if path else str(key)
+    for key, item in items(value).items():
+        place = _joined(path, key)
         if isinstance(item, bool | int | float | str):
             found[place] = item
         else:
@@ -95,12 +117,15 @@ def state_of(value: object, path: str = "", depth: int = _DEEPEST) -> dict[str, 
 
 
 def attributes_of(value: object, path: str = "") -> dict[str, object]:
-    """The `state_of` each object in a nest. Unlike what lies in a dict or a list, it is neither input nor constant."""
+    """The plain values that the objects in a nest hold, by path.
+
+    Those that lie directly in a dict or a list are left out, since they become inputs or constants.
+    """
     if not isinstance(value, Mapping | list | tuple):
         return state_of(value, path)
     found: dict[str, object] = {}
     for key, item in items(value).items():
-        found |= attributes_of(item, f"{path}_{key}" if path else str(key))
+        found |= attributes_of(item, _joined(path, key))
     return found
 
 
@@ -109,8 +134,10 @@ def items(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, Mapping):
         return value
     if isinstance(value, list | tuple):
-        return value._asdict() if hasattr(value, "_asdict") else dict(enumerate(value))
-    if callable(value) or isinstance(value, type(np)):
+        if hasattr(value, "_asdict"):
+            return dict(value._asdict())
+        return dict(enumerate(value))
+    if callable(value) or isinstance(value, ModuleType):
         return {}
     slots = [name for name in getattr(value, "__dataclass_fields__", ()) if hasattr(value, name)]
     return getattr(value, "__dict__", None) or {name: getattr(value, name) for name in slots}

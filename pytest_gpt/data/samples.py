@@ -17,13 +17,15 @@ from pytest_gpt.core.arrays import Array, Arrays, Span
 from pytest_gpt.core.identity import arrays_digest, digest
 from pytest_gpt.core.problem import Problem, listing, nearest
 from pytest_gpt.data.formats import UNNAMED, RawBytes, Values
+from pytest_gpt.data.nesting import lies_under
 from pytest_gpt.data.signature import Signature, Tensor, as_array
 from pytest_gpt.data.sources import MOST_SAMPLES, Found, SampleSource
-from pytest_gpt.data.values import is_packed, packed, unpacked
+from pytest_gpt.data.values import is_lone_text, is_packed, original_name, packed, unpacked
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.store.matched import Source
 
 _POSITION = re.compile(r"(input|output)(?:_(\d+))?")
+"""A key that gives only a place among the model's inputs or outputs, such as `input_0`."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Samples:
+    """All of `data`, or all of the holdout. Their arrays are read from the archive when they are asked for."""
+
     source: Source
     items: list[Sample]
     archive: Archive
@@ -65,12 +69,13 @@ class Samples:
     def values(self, sample: Sample) -> dict[str, Any]:
         """The sample as the user's functions get it: its inputs, its labels and the like."""
         arrays = self.archive[sample.key]
-        return {**{name: array for name, array in arrays.items() if name in sample.shapes}, **unpacked(arrays)}
+        inputs = {name: array for name, array in arrays.items() if name in sample.shapes}
+        return {**inputs, **unpacked(arrays)}
 
 
 @dataclass(frozen=True)
 class Bound:
-    """One sample, ready to be stored. It is known by its `inputs`."""
+    """One sample, ready to be stored. Its key comes from its `inputs`; `others` are its references and labels."""
 
     inputs: Arrays
     shapes: dict[str, tuple[int, ...]]
@@ -90,25 +95,37 @@ class ForModel:
     def __call__(self, values: Values, label: str) -> Bound:
         signature = self.signature
         _require_truths(self.truths, values, label)
-        own = {name: values[name] for name in values if name not in signature.inputs and self._is_own(name)}
-        values = named({name: values[name] for name in values if name not in own}, signature, self.spans, label)
-        values = signature.flat(values, label)
-        inputs = signature.bind(values, label)
-        supplied = {n: as_array(v, f'{label}: reference "{n}"') for n, v in values.items() if n not in inputs}
-        others = {**supplied, **packed(own, label)}
+        for_model: Values = {}
+        for_functions: Values = {}
+        for name, value in values.items():
+            if name not in signature.inputs and self._is_for_functions(name):
+                for_functions[name] = value
+            else:
+                for_model[name] = value
+        for_model = signature.flat(named(for_model, signature, self.spans, label), label)
+        inputs = signature.bind(for_model, label)
+        others = {}
+        for name, value in for_model.items():
+            if name not in inputs:
+                others[name] = as_array(value, f'{label}: reference "{name}"')
+        others |= packed(for_functions, label)
         if signature.constants:  # They are part of the samples, so another value makes the pin stale.
             others |= packed({"(constants)": signature.constants}, label)
         return Bound(inputs, {name: array.shape for name, array in inputs.items()}, others)
 
-    def _is_own(self, name: str) -> bool:
+    def _is_for_functions(self, name: str) -> bool:
+        """Whether this key of a sample is meant for the user's own functions, as a label is, and not for the model."""
+        if name in self.truths:
+            return True
+        if not self.open_ended or name == UNNAMED or _POSITION.fullmatch(name):
+            return False
         known = (*self.signature.inputs, *self.signature.outputs, *self.signature.constants)
-        is_known = name == UNNAMED or _POSITION.fullmatch(name) or any(f"{k}_".startswith(f"{name}_") for k in known)
-        return name in self.truths or (self.open_ended and not is_known)
+        return not any(lies_under(path, name) for path in known)
 
 
 @dataclass(frozen=True)
 class ForRun:
-    """Binds the samples of a `run=`, which are the user's own affair."""
+    """Binds the samples of a `run=`. Only the user's function reads them, so they need not fit any model."""
 
     truths: Collection[str]
 
@@ -120,22 +137,34 @@ class ForRun:
             )
         _require_truths(self.truths, values, label)
         arrays = packed(values, label)
-        sizes = {name: (len(a.item()),) if a.dtype == object and not a.ndim else a.shape for name, a in arrays.items()}
-        return Bound(arrays, {name.partition("/")[2]: size for name, size in sizes.items()}, {})
+        shapes = {original_name(name): _shape_or_length(array) for name, array in arrays.items()}
+        return Bound(arrays, shapes, {})
+
+
+def _shape_or_length(array: Array) -> tuple[int, ...]:
+    """An array's shape. A lone text counts by its length, so that a longer prompt is a larger sample."""
+    if is_lone_text(array):
+        return (len(array.item()),)
+    return array.shape
 
 
 def _require_truths(truths: Collection[str], values: Values, label: str) -> None:
     for truth in truths:
-        if values.get(truth) is None:
-            advice = nearest(truth, filter(None, values)) if truth not in values and any(values) else ""
-            raise Problem(f'{label} has no truth "{truth}" for the score', f"Give every sample one. {advice}".strip())
+        if values.get(truth) is not None:
+            continue
+        advice = "Give every sample one."
+        names = [name for name in values if name != UNNAMED]
+        if names and truth not in values:
+            advice = f"{advice} {nearest(truth, names)}".strip()
+        raise Problem(f'{label} has no truth "{truth}" for the score', advice)
 
 
 def spool(
     source: SampleSource, found: Iterable[Found], bind: Callable[[Values, str], Bound], scratch: Path, stack: ExitStack
 ) -> Samples:
-    """Bind every sample. The archive stays open until `stack` closes."""
-    what, name, path = source.what, source.name, scratch / f"{source.what}.zip"
+    """Bind every sample, and write it to an archive in `scratch`. That stays open until `stack` closes."""
+    name = source.name
+    noun = "holdout sample" if source.what == "holdout" else "sample"
     items: list[Sample] = []
     digests: list[str] = []
     repeats: Counter[str] = Counter()
@@ -144,24 +173,26 @@ def spool(
         for index, (file, values) in enumerate(found):
             if index == MOST_SAMPLES:
                 raise source.too_many()
-            label = f"{'holdout ' if what == 'holdout' else ''}sample {index} ({file or name})"
+            label = f"{noun} {index} ({file or name})"
             bound = bind(values, label)
             source.count_bytes(sum(map(_stored_bytes, [*bound.inputs.values(), *bound.others.values()])))
             identity = arrays_digest(bound.inputs)[:24]
+            key = f"{source.what}/{identity}"
             repeats[identity] += 1
-            key = f"{what}/{identity}" + (f"-{repeats[identity]}" if repeats[identity] > 1 else "")
+            if repeats[identity] > 1:
+                key += f"-{repeats[identity]}"
             items.append(Sample(key, label, bound.shapes))
             digests.append(identity + arrays_digest(bound.others))
             yield key, {**bound.inputs, **bound.others}
 
+    path = scratch / f"{source.what}.zip"
     write_archive(path, entries())
-    return Samples(
-        Source(name, digest(digests), len(items), digest(sorted(digests))), items, stack.enter_context(Archive(path))
-    )
+    fingerprint = Source(name, digest(digests), len(items), digest(sorted(digests)))
+    return Samples(fingerprint, items, stack.enter_context(Archive(path)))
 
 
 def _stored_bytes(array: Array) -> int:
-    """Text takes four bytes for each character of its longest string."""
+    """An array's size in the archive. There each string takes four bytes for each character of the longest one."""
     if array.dtype == object:
         return 4 * array.size * max(map(len, array.flat), default=0)
     return array.nbytes
@@ -184,10 +215,8 @@ def named(values: Values, signature: Signature, spans: Mapping[str, Span], label
                     "Give each sample as a dict or an .npz file with one array for each input.",
                 )
             (name,) = signature.inputs
-        elif name not in known and (position := _POSITION.fullmatch(name)):
-            side = list(signature.inputs if position[1] == "input" else signature.outputs)
-            index = int(position[2] or 0)
-            name = side[index] if index < len(side) and (position[2] or len(side) == 1) else name
+        elif name not in known:
+            name = _name_at_position(name, signature)
         if name in found:
             raise Problem(f'{label} gives "{name}" twice', "Remove one of the two.")
         if isinstance(value, RawBytes) and name in known:
@@ -196,17 +225,44 @@ def named(values: Values, signature: Signature, spans: Mapping[str, Span], label
     return found
 
 
+def _name_at_position(key: str, signature: Signature) -> str:
+    """The model's name for a key such as `input_1`, or for a lone `output`. Any other key is returned as it is."""
+    position = _POSITION.fullmatch(key)
+    if not position:
+        return key
+    side, number = position.groups()
+    names = list(signature.inputs if side == "input" else signature.outputs)
+    if number is None and len(names) == 1:
+        return names[0]
+    if number is not None and int(number) < len(names):
+        return names[int(number)]
+    return key
+
+
 def _from_bytes(content: bytes, tensor: Tensor, span: Span | None, where: str) -> Array:
-    """A raw file takes the model's shape with one free axis worked out, or else the `opt` of `shapes`."""
-    count, rest = divmod(len(content), tensor.dtype.itemsize)
-    shape = [-1 if size is None else size for size in tensor.shape] if tensor.shape is not None else [-1, -1]
-    if shape.count(-1) > 1 and span:
-        shape = span.opt
-    fixed = math.prod(size for size in shape if size != -1)
-    fits = count == fixed if -1 not in shape else shape.count(-1) == 1 and count > 0 and count % fixed == 0
-    if rest or not fits or tensor.dtype.kind == "O":
+    """Read a raw file as an array of the model's type and shape."""
+    count, spare_bytes = divmod(len(content), tensor.dtype.itemsize)
+    shape = _raw_shape(tensor, span)
+    if spare_bytes or shape is None or not _fills(count, shape) or tensor.dtype.kind == "O":
         raise Problem(
             f"{where} has {len(content):,} raw bytes, which do not settle a {tensor.dtype.name} array of {tensor}",
             "Check the file's type. With several free axes, give the shape as the opt of shapes=, or use .npy.",
         )
     return np.frombuffer(content, tensor.dtype).reshape(shape)
+
+
+def _raw_shape(tensor: Tensor, span: Span | None) -> list[int] | None:
+    """The model's shape, with -1 for its free axis. A file's length cannot settle several, so `shapes=` has to."""
+    if tensor.shape is not None and tensor.shape.count(None) <= 1:
+        return [-1 if size is None else size for size in tensor.shape]
+    if span:
+        return span.opt
+    return None
+
+
+def _fills(count: int, shape: list[int]) -> bool:
+    """Whether this many elements make an array of the shape, in which -1 stands for any size but 0."""
+    fixed = math.prod(size for size in shape if size != -1)
+    if -1 in shape:
+        return count > 0 and count % fixed == 0
+    return count == fixed

@@ -14,7 +14,7 @@ _FORM = 'Write shapes={"x": ((1, 64), (8, 64), (32, 64))}: the least, the usual 
 
 
 def declared_spans(declared: object, signature: Signature | None) -> dict[str, Span]:
-    """Without a signature, only their form is checked."""
+    """Read `shapes=`, and check it against the model's inputs. Without a signature, only its form is checked."""
     if declared is None:
         return {}
     if not isinstance(declared, Mapping):
@@ -25,21 +25,20 @@ def declared_spans(declared: object, signature: Signature | None) -> dict[str, S
             raise Problem(f'shapes: the model has no input "{name}"', nearest(str(name), signature.inputs))
         if not (isinstance(triple, Sequence) and len(triple) == 3 and all(map(_is_shape, triple))):
             raise Problem(f'shapes: "{name}" has {triple!r}, which is not (min, opt, max)', _FORM)
-        span = Span(*([int(size) for size in shape] for shape in triple))
+        least, usual, greatest = (list(map(int, shape)) for shape in triple)
+        span = Span(least, usual, greatest)
         if len(span.min) != len(span.max) or not span.covers(span.opt, span.opt):
             raise Problem(f'shapes: "{name}" has {span}, where min <= opt <= max does not hold on every axis', _FORM)
-        tensor = signature.inputs[name] if signature else None
-        if tensor and not (tensor.takes(tuple(span.min)) and tensor.takes(tuple(span.max))):
-            raise Problem(f'shapes: "{name}" has {span}; the model takes {tensor}', "Only a free axis can vary.")
+        if signature:
+            tensor = signature.inputs[name]
+            if not (tensor.takes(tuple(least)) and tensor.takes(tuple(greatest))):
+                raise Problem(f'shapes: "{name}" has {span}; the model takes {tensor}', "Only a free axis can vary.")
         spans[name] = span
     return spans
 
 
 def spans_for(samples: Sequence[Sample], declared: Mapping[str, Span], pinned: Mapping[str, Span]) -> dict[str, Span]:
-    """Each input's declared span, which must hold the samples, or else their range.
-
-    Then `opt` is the first sample's shape; or the `pinned` one while a sample has it, so that their order is no change.
-    """
+    """Each input's span: the declared one, which must hold every sample, or else the range of the samples."""
     spans = {}
     for name, first in samples[0].shapes.items():
         for sample in samples:
@@ -54,16 +53,28 @@ def spans_for(samples: Sequence[Sample], declared: Mapping[str, Span], pinned: M
                     f'{sample.label}: input "{name}" has shape {shape}, outside the declared {declared[name]}',
                     "Widen shapes=, or remove the sample.",
                 )
-        axes = list(zip(*(sample.shapes[name] for sample in samples), strict=True))
-        kept = name in pinned and any(list(sample.shapes[name]) == pinned[name].opt for sample in samples)
-        usual = pinned[name].opt if kept else list(first)
-        spans[name] = declared.get(name) or Span(list(map(min, axes)), usual, list(map(max, axes)))
+        if name in declared:
+            spans[name] = declared[name]
+        else:
+            spans[name] = _range_of([sample.shapes[name] for sample in samples], pinned.get(name))
     return spans
 
 
+def _range_of(shapes: Sequence[tuple[int, ...]], pinned: Span | None) -> Span:
+    usual = list(shapes[0])
+    # The pinned `opt` stays while a sample has it, so that putting the samples in another order changes nothing.
+    if pinned and tuple(pinned.opt) in shapes:
+        usual = pinned.opt
+    sizes_by_axis = list(zip(*shapes, strict=True))
+    return Span(list(map(min, sizes_by_axis)), usual, list(map(max, sizes_by_axis)))
+
+
 def label(sample: Sample) -> str:
+    """A sample's shapes as reports show them: "8x64", or "8x64,8x1" if its inputs differ."""
     shapes = ["x".join(map(str, shape)) or "scalar" for shape in sample.shapes.values()]
-    return shapes[0] if len(set(shapes)) == 1 else ",".join(shapes)
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    return ",".join(shapes)
 
 
 def by_shape(samples: Sequence[Sample]) -> dict[str, Sample]:
@@ -75,6 +86,7 @@ def by_shape(samples: Sequence[Sample]) -> dict[str, Sample]:
 
 
 def ends_and_middle(ordered: Sequence[str]) -> list[str]:
+    """The first, the middle and the last, without repeats."""
     return list(dict.fromkeys((ordered[0], ordered[len(ordered) // 2], ordered[-1])))
 
 

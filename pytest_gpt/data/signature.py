@@ -17,7 +17,10 @@ from pytest_gpt.store.arrays import dtype_named
 
 @dataclass(frozen=True)
 class Tensor:
-    """`shape` is None if even the rank is unknown; a free axis is None. Strings have dtype `object`."""
+    """The type and shape of an input or output.
+
+    `shape` is None if even the rank is unknown; a free axis is None. Strings have dtype `object`.
+    """
 
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
@@ -40,6 +43,8 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Signature:
+    """What a model takes and returns, by name."""
+
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     constants: dict[str, str] = field(default_factory=dict, kw_only=True)
@@ -50,12 +55,17 @@ class Signature:
     """The plain values in the objects among a module's arguments. They are built in too. A pin does not hold them."""
 
     def flat(self, values: Mapping[str, object], where: str, every_constant: bool = True) -> dict[str, object]:
-        """With each nested array under its path, and without the constants, which must be the model's."""
+        """Put each nested array under its path, and take out the constants, which must have the model's values.
+
+        Without `every_constant`, a call may leave a constant out.
+        """
         self._require_attributes(values, where)
         whole = [name for name in (*self.inputs, *self.outputs) if not isinstance(values.get(name), Mapping)]
         found = nesting.leaves(dict(values), whole=frozenset(whole))
         for name, text in self.constants.items():
-            given = constant_text(found.pop(name, None)) if every_constant or name in found else text
+            if name not in found and not every_constant:
+                continue
+            given = constant_text(found.pop(name, None))
             if given != text:
                 raise Problem(
                     f'{where}: "{name}" is {given}, and the model is exported with the constant {text}',
@@ -64,11 +74,15 @@ class Signature:
                 )
         if not self.optional:
             return found
-        # None, or a cache with nothing in it.
-        absent = [path for path, leaf in found.items() if not (nesting.is_array(leaf) or _is_numeric(leaf))]
-        return {path: leaf for path, leaf in found.items() if not (path in absent and self._is_optional(path))}
+        for path, leaf in list(found.items()):
+            # None, or a cache with nothing in it, leaves an optional input out.
+            is_empty = not (nesting.is_array(leaf) or _is_numeric(leaf))
+            if is_empty and self._is_optional(path):
+                del found[path]
+        return found
 
     def _require_attributes(self, values: Mapping[str, object], where: str) -> None:
+        """Refuse an object whose plain attributes differ from those that the model was exported with."""
         if not self.attributes:
             return
         # A cache that is still empty stands for inputs that are left out.
@@ -81,25 +95,27 @@ class Signature:
                 )
 
     def can_stand_in_for(self, call: Signature) -> bool:
-        """Whether an engine with this signature takes a call that has that one."""
-        needed = self.inputs.keys() - self.optional.keys()
-        same = all(call.constants.get(name, "None") == text for name, text in self.constants.items())
-        others = [name for name in call.constants if name not in self.constants and not self._is_optional(name)]
-        return needed <= call.inputs.keys() <= self.inputs.keys() and same and not others
+        """Whether an engine with this signature can serve a call that has the signature `call`."""
+        required = self.inputs.keys() - self.optional.keys()
+        if not required <= call.inputs.keys() <= self.inputs.keys():
+            return False
+        if any(call.constants.get(name, "None") != text for name, text in self.constants.items()):
+            return False
+        # An optional input that the call gives as None is one of the call's constants.
+        return all(name in self.constants or self._is_optional(name) for name in call.constants)
 
     def _is_optional(self, path: str) -> bool:
-        return any(f"{name}_".startswith(f"{path}_") for name in self.optional)
+        """Whether an optional input lies at this path, or under it."""
+        return any(nesting.lies_under(name, path) for name in self.optional)
 
     def completed(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """With the optional inputs that are left out."""
-
-        def size(text: str) -> int:
-            name, _, number = text.rpartition(":")
-            shape = np.shape(inputs.get(name, ())) if name else ()
-            return shape[int(number)] if int(number) < len(shape) else 0 if name else int(number)
-
-        absent = {name: axes for name, axes in self.optional.items() if name not in inputs}
-        return {**inputs, **{n: np.zeros(list(map(size, axes)), self.inputs[n].dtype) for n, axes in absent.items()}}
+        """The inputs, and zeros for each optional one that they leave out."""
+        completed = dict(inputs)
+        for name, axes in self.optional.items():
+            if name not in inputs:
+                shape = [_size_of_optional(axis, inputs) for axis in axes]
+                completed[name] = np.zeros(shape, self.inputs[name].dtype)
+        return completed
 
     def bind(self, values: Mapping[str, object], where: str) -> dict[str, Array]:
         """The inputs among the `flat` values, in the model's types. Any other key must name an output."""
@@ -108,20 +124,41 @@ class Signature:
         return {name: fit(values[name], tensor, f'{where}: input "{name}"') for name, tensor in given.items()}
 
     def check_names(self, values: Mapping[str, object], where: str) -> None:
+        """Refuse a key that names no input or output, and a call that lacks a required input."""
         missing = [name for name in self.inputs if name not in values and name not in self.optional]
         sides = [("inputs", listing(list(self.inputs), 24)), ("outputs", listing(list(self.outputs), 24))]
         for name in values:
-            if name not in self.inputs and name not in self.outputs:
-                advice = nearest(str(name), missing) if missing else "Remove it, or name it after the output it is for."
-                raise Problem(f'{where}: the model has no input or output "{name}"', advice, details=sides)
+            if name in self.inputs or name in self.outputs:
+                continue
+            advice = "Remove it, or name it after the output it is for."
+            if missing:
+                advice = nearest(str(name), missing)
+            raise Problem(f'{where}: the model has no input or output "{name}"', advice, details=sides)
         if missing:
             raise Problem(f'{where}: input "{missing[0]}" is missing', "Give every input by name.", details=sides)
 
 
+def _size_of_optional(axis: str, inputs: Mapping[str, Any]) -> int:
+    """The size that an axis in `Signature.optional` stands for. It is 0 if the input that it follows is absent too."""
+    name, _, number = axis.rpartition(":")
+    if not name:
+        return int(number)
+    shape = np.shape(inputs.get(name, ()))
+    if int(number) >= len(shape):
+        return 0
+    return int(shape[int(number)])
+
+
 def constant_text(value: object) -> str:
+    """A plain argument as `Signature.constants` holds it."""
     if nesting.is_array(value):
         return "an array"
-    return plain(value) or (type(value).__name__ if hasattr(value, "__dict__") else repr(value))
+    text = plain(value)
+    if text:
+        return text
+    if hasattr(value, "__dict__"):  # Its repr may hold an address, which differs from run to run.
+        return type(value).__name__
+    return repr(value)
 
 
 def _is_numeric(value: object) -> bool:
@@ -145,43 +182,54 @@ def as_array(value: Any, where: str) -> Array:
         raise Problem(f"{where} is not an array: {reason(error)}", "Give a NumPy array.") from None
     if array.dtype.kind == "U":
         return array.astype(object)
-    if (array.dtype == object and not all(isinstance(item, str) for item in array.flat)) or array.dtype.names:
+    has_objects = array.dtype == object and not all(isinstance(item, str) for item in array.flat)
+    if has_objects or array.dtype.names:
         raise Problem(f"{where} is not an array of numbers or strings", "Give a NumPy array of one plain type.")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if not array.dtype.isnative:
+        return array.astype(array.dtype.newbyteorder("="))
+    return array
 
 
 def fit(value: object, tensor: Tensor, where: str) -> Array:
     """Check the shape, and convert within one kind of type where that loses nothing but a float's last digits."""
     array = as_array(value, where)
     if not tensor.takes(array.shape):
-        no_batch = tensor.takes((1, *array.shape))
-        rank = "" if tensor.shape is None or len(tensor.shape) == array.ndim else f", of rank {len(tensor.shape)}"
-        raise Problem(
-            f"{where} has shape {array.shape}; the model takes {tensor}{rank}",
-            "One sample is one call: add the batch axis, as in x[None]." if no_batch else "Reshape it to fit.",
-        )
+        raise _wrong_shape(array, tensor, where)
     if array.dtype == tensor.dtype:
         return np.asarray(array, order="C")
     have, want = kind_of(array.dtype), kind_of(tensor.dtype)
     mismatch = f"{where} is {_type_name(array.dtype)}; the model takes {_type_name(tensor.dtype)}"
     # Python's 1 has no dtype, and stands for 1.0 as well.
-    if have != want and (hasattr(value, "dtype") or (have, want) != ("integer", "float")):
+    int_for_float = (have, want) == ("integer", "float") and not hasattr(value, "dtype")
+    if have != want and not int_for_float:
         raise Problem(mismatch, f"If that is what you mean, convert it with .astype({tensor.dtype.name!r}).")
     with np.errstate(all="ignore"):
         converted = array.astype(tensor.dtype, order="C")
         if want == "integer":
             limits = np.iinfo(tensor.dtype)
             lost = (array < limits.min) | (array > limits.max)
+        elif want == "float" and (array == np.round(array)).all():
+            # Whole numbers, such as ids or times, must stay exact.
+            lost = converted.astype(array.dtype) != array
         else:
-            # Rounding a measurement is harmless. Rounding a whole number, such as an id or a time, is not.
-            whole = bool((array == np.round(array)).all()) if want == "float" else False
-            lost = converted.astype(array.dtype) != array if whole else np.isfinite(array) & ~np.isfinite(converted)
+            # Rounding a measurement is harmless, unless it overflows.
+            lost = np.isfinite(array) & ~np.isfinite(converted)
     if lost.any():
         raise Problem(f"{mismatch}, which cannot hold its value {array[lost].flat[0]}", "Correct the value.")
     return converted
 
 
+def _wrong_shape(array: Array, tensor: Tensor, where: str) -> Problem:
+    headline = f"{where} has shape {array.shape}; the model takes {tensor}"
+    if tensor.shape is not None and len(tensor.shape) != array.ndim:
+        headline += f", of rank {len(tensor.shape)}"
+    if tensor.takes((1, *array.shape)):
+        return Problem(headline, "One sample is one call: add the batch axis, as in x[None].")
+    return Problem(headline, "Reshape it to fit.")
+
+
 def kind_of(dtype: np.dtype[Any]) -> str:
+    """The family of a type: "float", "integer" or "string", or else NumPy's letter for it."""
     if "float" in dtype.name:
         return "float"
     return {"i": "integer", "u": "integer", "O": "string"}.get(dtype.kind, dtype.kind)

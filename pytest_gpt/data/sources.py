@@ -21,19 +21,24 @@ Found = tuple[str, Values]
 """The file that a sample came from, if any, and its values."""
 
 MOST_SAMPLES = 1_000_000
-MOST_STREAMED, MOST_STREAMED_BYTES = 20_000, 2 * 10**9
-"""From an iterable that does not say how long it is. Only a limit can tell that it has no end."""
+# For an iterable that does not say how long it is. Only a limit can tell that it has no end.
+MOST_STREAMED = 20_000
+MOST_STREAMED_BYTES = 2 * 10**9
 
 
 class SampleSource:
+    """Yields the samples that the user declared. `what` is the keyword: "data" or "holdout"."""
+
     def __init__(self, what: str, declared: object, paths: Paths) -> None:
         self.what = what
         self._declared = declared
         self._paths = paths
-        self._streamed = self._streamed_bytes = 0
+        self._streamed = 0
+        self._streamed_bytes = 0
 
     @property
     def name(self) -> str:
+        """What messages and pins call these samples."""
         declared = self._declared
         if isinstance(declared, str | os.PathLike):
             return self._paths.shown(self._paths.resolve(os.fspath(declared)))
@@ -41,11 +46,14 @@ class SampleSource:
             return f"{function_name(declared)}()"
         if isinstance(declared, Iterator):
             return f"the generator {getattr(declared, '__name__', type(declared).__name__)}"
-        return "one sample" if isinstance(declared, Mapping) else f"a {type(declared).__name__}"
+        if isinstance(declared, Mapping):
+            return "one sample"
+        return f"a {type(declared).__name__}"
 
     def __iter__(self) -> Iterator[Found]:
         empty = True
-        self._streamed = self._streamed_bytes = 0
+        self._streamed = 0
+        self._streamed_bytes = 0
         for found in self._expand(self._declared):
             empty = False
             yield found
@@ -58,7 +66,7 @@ class SampleSource:
             raise Problem(f"{self.what}: there are no samples in {self.name}", advice)
 
     def count_bytes(self, size: int) -> None:
-        """Of the latest sample, as it is stored."""
+        """Add the stored size of the latest sample, and refuse a stream that has grown past its limit."""
         if self._streamed:
             self._streamed_bytes += size
         if self._streamed_bytes > MOST_STREAMED_BYTES:
@@ -98,7 +106,7 @@ class SampleSource:
             )
 
     def _refuse_pair(self, item: object) -> None:
-        """Read as samples of their own, the references or labels in `(x, y)` would be taken for inputs."""
+        """Refuse an `(x, y)`. If each were read as a sample, references or labels would be taken for inputs."""
         if isinstance(item, list | tuple) and len(item) > 1 and any(map(is_array, item)):
             raise Problem(
                 f"{self.what}: {self.name} holds a {type(item).__name__} of {len(item)} values, such as an input and "
@@ -107,7 +115,7 @@ class SampleSource:
             )
 
     def _guarded(self, items: Iterable[object]) -> Iterator[object]:
-        """What comes after the length that `items` state counts as a stream."""
+        """Yield the items of a user's iterable. Those beyond its stated length count towards `MOST_STREAMED`."""
         try:
             stated = operator.length_hint(items)
         except Exception:  # Data sets have several ways of saying that they do not know.
@@ -123,67 +131,86 @@ class SampleSource:
                 yield item
 
     def _value(self, value: object) -> object:
-        """A value can name its file, as in trtexec's --loadInputs."""
+        """The value itself, or the array in the file that it names, as with trtexec's --loadInputs."""
         if isinstance(value, str | os.PathLike) and formats.holds_one_array(Path(value)):
-            return self._one_array(self._paths.resolve(os.fspath(value)))[1]
+            _, array = self._one_array(self._paths.resolve(os.fspath(value)))
+            return array
         return value
 
     def _path(self, text: str) -> Iterator[Found]:
+        """The samples of a file, a folder or a glob. A path that exists is no glob, whatever its name has in it."""
         path = self._paths.resolve(text)
-        if os.path.lexists(path) or not folders.is_pattern(text):
-            yield from self._entry(path, folders.tree([path]) if path.is_dir() else set())
-            return
-        paths = _in_order(folders.matches(os.path.expanduser(text), self._paths.base))
-        if not paths:
+        if folders.is_pattern(text) and not os.path.lexists(path):
+            yield from self._glob(text)
+        elif path.is_dir():
+            yield from self._entry(path, folders.tree([path]))
+        else:
+            yield from self._entry(path, set())
+
+    def _glob(self, pattern: str) -> Iterator[Found]:
+        matches = _in_order(folders.matches(os.path.expanduser(pattern), self._paths.base))
+        if not matches:
             raise Problem(
-                f"{self.what}: there are no samples, since no file matches {text}",
+                f"{self.what}: there are no samples, since no file matches {pattern}",
                 f"Correct the pattern. A relative one starts at {Term.BASE_FOLDER}.",
             )
-        # A pattern such as data/** matches a folder and also the files in it.
-        whole = {match for match in paths if match.is_dir()}
-        paths = [match for match in paths if whole.isdisjoint(match.parents)]
-        tree = folders.tree(whole.intersection(paths))
-        wanted = [match for match in paths if match in tree or folders.is_wanted_file(match)]
-        empty = True
+        # A pattern such as data/** matches a folder and also the files in it, which must not be read twice.
+        matched_folders = {match for match in matches if match.is_dir()}
+        matches = [match for match in matches if matched_folders.isdisjoint(match.parents)]
+        tree = folders.tree(matched_folders.intersection(matches))
         entered = set(map(os.path.realpath, tree))
-        for parent, siblings in itertools.groupby(wanted, key=lambda match: match.parent):
-            again = os.path.realpath(parent) in entered  # Its files are read through a link to it.
-            for found in self._entries([e for e in siblings if e in tree or not again], tree, listed=True):
+        wanted = [match for match in matches if match in tree or folders.is_wanted_file(match)]
+        empty = True
+        for parent, group in itertools.groupby(wanted, key=lambda match: match.parent):
+            siblings = list(group)
+            if os.path.realpath(parent) in entered:  # Its files are read through a link to it.
+                siblings = [entry for entry in siblings if entry in tree]
+            for found in self._entries(siblings, tree, listed=True):
                 empty = False
                 yield found
-        if empty and (unknown := [match for match in paths if match not in whole]):
-            yield from self._entry(unknown[0], tree)  # For its message.
+        if empty:
+            files = [match for match in matches if match not in matched_folders]
+            if files:  # Reading one tells the user what is wrong with it.
+                yield from self._entry(files[0], tree)
 
     def _entry(self, path: Path, tree: set[Path]) -> Iterator[Found]:
-        """`tree` has the folders to enter."""
+        """The samples of one file, or of one folder. `tree` has all the folders to enter."""
         name = self._paths.shown(path)
         if path not in tree:
-            yield from ((name, sample) for sample in formats.read(path, name, self.what))
+            for sample in formats.read(path, name, self.what):
+                yield name, sample
             return
         wanted = (entry for entry in folders.entries(path) if entry in tree or folders.is_wanted_file(entry))
         yield from self._entries(_in_order(wanted), tree, listed=False)
 
     def _entries(self, entries: list[Path], tree: set[Path], listed: bool) -> Iterator[Found]:
-        """Some entries of one folder. `listed` says that a glob chose them."""
+        """The samples in some entries of one folder. `listed` says that a glob chose them."""
         arrays = [entry for entry in entries if entry not in tree and formats.holds_one_array(entry)]
         samples = folders.samples_in(arrays, listed, self.what)
         for sample in samples:
             values = {}
             for key, file in sample.items():
-                stored, value = self._one_array(file)
-                values[stored or key] = value
-            first = next(iter(sample.values()))
-            yield self._paths.shown(first.parent if len(samples) == 1 else first), values
+                stored_name, value = self._one_array(file)
+                values[stored_name or key] = value
+            origin = next(iter(sample.values()))
+            if len(samples) == 1:  # The folder is the sample.
+                origin = origin.parent
+            yield self._paths.shown(origin), values
         taken = set(arrays) if samples else set()
         for entry in entries:
             if entry not in taken:
                 yield from self._entry(entry, tree)
 
     def _one_array(self, path: Path) -> tuple[str, object]:
+        """Read a file that holds one array, and return the array's name, if it has one there, and the array."""
         ((name, value),) = formats.read(path, self._paths.shown(path), self.what)[0].items()
         return name, value
 
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:
     """Sorted with numbers by value, so that 10 follows 9."""
-    return sorted(paths, key=lambda path: [int(s) if s.isdecimal() else s for s in re.split(r"(\d+)", str(path))])
+
+    def pieces(path: Path) -> list[int | str]:
+        return [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", str(path))]
+
+    return sorted(paths, key=pieces)

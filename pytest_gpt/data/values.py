@@ -13,11 +13,12 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.nesting import is_array
 from pytest_gpt.data.signature import as_array
 
-_ARRAY, _JSON = "=array/", "=json/"
+_ARRAY = "=array/"
+_JSON = "=json/"
 
 
 def packed(values: Mapping[str, object], label: str) -> dict[str, Array]:
-    """Under names that no input or output has."""
+    """Turn each value into an array that an archive can hold, under a name that no input or output has."""
     arrays = {}
     for name, value in values.items():
         if is_array(value) and getattr(value, "dtype", None) != np.dtype(object):
@@ -37,14 +38,25 @@ def is_packed(name: str) -> bool:
     return name.startswith((_ARRAY, _JSON))
 
 
+def original_name(packed_name: str) -> str:
+    return packed_name.partition("/")[2]
+
+
 def unpacked(arrays: Arrays) -> dict[str, Any]:
-    return {
-        name.partition("/")[2]: from_text(array.item()) if name.startswith(_JSON) else _text_or_array(array)
-        for name, array in arrays.items()
-        if is_packed(name)
-    }
+    """The inverse of `packed`. Arrays that it did not make are left out."""
+    values = {}
+    for name, array in arrays.items():
+        if not is_packed(name):
+            continue
+        if name.startswith(_JSON):
+            value = from_text(array.item())
+        elif is_lone_text(array):  # An .npz file holds a string as an array.
+            value = array.item()
+        else:
+            value = array
+        values[original_name(name)] = value
+    return values
 
 
-def _text_or_array(array: Array) -> Any:
-    """An .npz file holds a string as an array."""
-    return array.item() if array.dtype == object and not array.ndim else array
+def is_lone_text(array: Array) -> bool:
+    return array.dtype == object and array.ndim == 0
