@@ -19,7 +19,7 @@ from pytest_gpt.models.onnx.precision.knobs import Recipe
 from pytest_gpt.models.onnx.precision.products import Product
 
 _LEAST_SHARE = 1e-3
-"""Of the largest channel. One that is silent on `data` may not be so on other samples."""
+"""A channel counts as at least this share of the largest. One that is silent on `data` may not be so elsewhere."""
 
 
 class Activations:
@@ -32,11 +32,15 @@ class Activations:
         others: Iterable[str],
     ) -> None:
         """`others` are the tensors that may be quantised besides the products' data."""
-        self._recipe, self._notes = recipe, job.notes
+        self._recipe = recipe
+        self._notes = job.notes
         self._readers: dict[str, list[Product]] = {}
+        """For each tensor, the products that sum over its last axis. Only those can be smoothed."""
+        by_channel = dict.fromkeys(others, False)
         for product in products:
-            self._readers.setdefault(product.data, []).extend([product] * product.sums_last_axis)
-        by_channel = dict.fromkeys(others, False) | {name: bool(own) for name, own in self._readers.items()}
+            if product.sums_last_axis:
+                self._readers.setdefault(product.data, []).append(product)
+            by_channel[product.data] = product.data in self._readers
         self._calibration = Calibration(job, source, by_channel)
         self._divisors: dict[str, Array | None] = {}
 
@@ -47,14 +51,20 @@ class Activations:
         return self._divisors[name]
 
     def range(self, name: str, smoothed: bool) -> tuple[float, float] | None:
-        """None if calibration cannot see the tensor."""
+        """The least and greatest value that the tensor's grid must hold. None if calibration cannot see the tensor."""
         if name not in self._ranges:
             return None
+        ranges = self._ranges[name]
         divisor = self.divisor(name)
-        low, high = self._ranges[name] / divisor if smoothed and divisor is not None else self._ranges[name]
-        clips = self._recipe.calibration != "minmax" and (smoothed or divisor is None)
-        limit = float(self._limits.get(name, np.inf)) if clips else np.inf
-        return max(float(low.min()), -limit), min(float(high.max()), limit)
+        if smoothed and divisor is not None:
+            ranges = ranges / divisor
+        # Where a tensor has a divisor, its limit is measured on the smoothed values, and holds for no others.
+        limit_applies = smoothed or divisor is None
+        limit = np.inf
+        if self._recipe.calibration != "minmax" and limit_applies:
+            limit = float(self._limits.get(name, np.inf))
+        lows, highs = ranges
+        return max(float(lows.min()), -limit), min(float(highs.max()), limit)
 
     def _divisor(self, name: str) -> Array | None:
         alpha = self._recipe.alpha
@@ -65,7 +75,8 @@ class Activations:
         by_data = np.abs(self._ranges[name]).max(0)
         if not (by_data.any() and by_weight.any() and np.isfinite(by_weight).all()):
             return None
-        data, weight = (np.maximum(side / side.max(), _LEAST_SHARE) for side in (by_data, by_weight))
+        data = np.maximum(by_data / by_data.max(), _LEAST_SHARE)
+        weight = np.maximum(by_weight / by_weight.max(), _LEAST_SHARE)
         divisor = data**alpha / weight ** (1 - alpha)
         return np.asarray(divisor / np.median(divisor), np.float32)
 
@@ -79,6 +90,12 @@ class Activations:
 
     @cached_property
     def _limits(self) -> dict[str, Array]:
-        divisors = {name: divisor for name in self._ranges if (divisor := self.divisor(name)) is not None}
-        tops = {name: float(np.abs(both / divisors.get(name, 1)).max()) for name, both in self._ranges.items()}
+        """The magnitude at which each tensor is clipped, after any smoothing."""
+        divisors = {}
+        tops = {}
+        for name, ranges in self._ranges.items():
+            divisor = self.divisor(name)
+            if divisor is not None:
+                divisors[name] = divisor
+            tops[name] = float(np.abs(ranges / divisors.get(name, 1)).max())
         return self._calibration.limits(self._recipe.calibration, tops, divisors, str(self._recipe.alpha))

@@ -16,7 +16,10 @@ from pytest_gpt.models.onnx.precision.quantise import quantise
 
 
 def convert(job: Job, dialect: Dialect) -> onnx.ModelProto:
-    """If no node changes, the model is the one that fp32 gives, to the byte. Fills in the job's notes and recipe."""
+    """The job's model in the precisions that its route asks for. This also fills in the job's notes and recipe.
+
+    If no node changes, the model is the one that fp32 gives, to the byte.
+    """
     asked, rest = precisions(job.route, job.groups)
     if set(asked.values()) <= {"fp32"}:
         return _load(job)
@@ -26,10 +29,14 @@ def convert(job: Job, dialect: Dialect) -> onnx.ModelProto:
         prepare.normalise(model, asked, job.groups)
         return model
 
-    model, outcome = normalised(), Outcome()
+    model = normalised()
+    outcome = Outcome()
     narrow = {knob: value for knob, value in asked.items() if value in half.TYPES}
-    if quantised := {knob: value for knob, value in asked.items() if value in QUANTISED}:
-        if rest != "fp32":
+    quantised = {knob: value for knob, value in asked.items() if value in QUANTISED}
+    if quantised:
+        if (
+            rest != "fp32"
+        ):  # It covers the nodes without a knob, and what stays in floating point under a quantised one.
             narrow = dict.fromkeys(["-precision", *quantised], rest) | narrow
         quantise(model, quantised, job, normalised, dialect, outcome, beside_half=bool(narrow))
         if any(quantised[knob] == "int8" for knob in outcome.effective):
@@ -42,7 +49,7 @@ def convert(job: Job, dialect: Dialect) -> onnx.ModelProto:
     if not outcome.effective:
         return _load(job)
     for node in edit.nodes(model.graph):
-        node.ClearField("doc_string")
+        node.ClearField("doc_string")  # It held the node's knob.
     return model
 
 

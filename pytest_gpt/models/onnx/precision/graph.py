@@ -11,6 +11,9 @@ from onnx import TensorProto, helper, numpy_helper
 from pytest_gpt.core.arrays import Array
 from pytest_gpt.models.onnx import onnx_files
 
+STANDARD_DOMAINS = ("", "ai.onnx")
+"""The two spellings of the domain of ONNX's own operators."""
+
 _SMALL = 64
 """A tensor up to this size may be a shape or a list of axes, which inference needs to read."""
 
@@ -39,8 +42,13 @@ class Names:
 
 
 def nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """Those of its subgraphs too."""
+    """The nodes of the graph and of all its subgraphs."""
     return (node for inner in onnx_files.graphs(graph) for node in inner.node)
+
+
+def weights(graph: onnx.GraphProto) -> dict[str, TensorProto]:
+    """The weights of the graph and of all its subgraphs, by name."""
+    return {tensor.name: tensor for inner in onnx_files.graphs(graph) for tensor in inner.initializer}
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
@@ -48,7 +56,7 @@ def attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
 
 
 def replace_nodes(graph: onnx.GraphProto, new: Iterable[onnx.NodeProto]) -> None:
-    holder = onnx.GraphProto(node=new)
+    holder = onnx.GraphProto(node=new)  # A copy, since some of the new nodes may be the graph's own.
     del graph.node[:]
     graph.node.extend(holder.node)
 
@@ -65,30 +73,43 @@ def drop_unused(graph: onnx.GraphProto) -> None:
     read = {value.name for value in graph.output}
 
     def is_unused(node: onnx.NodeProto) -> bool:
-        if read.isdisjoint(filter(None, node.output)):
+        if read.isdisjoint(outputs_of(node)):
             return True
         for inner in onnx_files.subgraphs(node):
             drop_unused(inner)
         read.update(onnx_files.names_read(node))
         return False
 
-    remove_where(graph.node, is_unused)
+    remove_where(graph.node, is_unused)  # It starts at the end, so a node's readers are seen before the node.
     remove_where(graph.initializer, lambda tensor: tensor.name not in read)
     made = {name for node in graph.node for name in node.output}
     remove_where(graph.value_info, lambda value: value.name not in made)
 
 
+def outputs_of(node: onnx.NodeProto) -> list[str]:
+    """The names of a node's outputs, without the optional ones that it leaves out."""
+    return [name for name in node.output if name]
+
+
 def names_defined(graph: onnx.GraphProto) -> set[str]:
-    named = (*graph.input, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))
-    return {item.name for item in named} | {name for node in graph.node for name in node.output if name}
+    """The names of the graph's inputs, weights and nodes' outputs. Its subgraphs' are not among them."""
+    names = {item.name for item in (*graph.input, *graph.initializer)}
+    names.update(sparse.values.name for sparse in graph.sparse_initializer)
+    for node in graph.node:
+        names.update(outputs_of(node))
+    return names
 
 
 def opset(model: onnx.ModelProto, domain: str = "") -> int:
-    aliases = ("", "ai.onnx") if domain in ("", "ai.onnx") else (domain,)
-    return next((entry.version for entry in model.opset_import if entry.domain in aliases), 1)
+    """The version of a domain's operators that the model uses."""
+    for entry in model.opset_import:
+        both_standard = entry.domain in STANDARD_DOMAINS and domain in STANDARD_DOMAINS
+        if both_standard or entry.domain == domain:
+            return int(entry.version)
+    return 1
 
 
-def outline(model: onnx.ModelProto) -> onnx.ModelProto:
+def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with inputs in place of its large weights, for tools that copy it or stop at 2 GB."""
     graph = model.graph
     light = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
@@ -104,8 +125,8 @@ def outline(model: onnx.ModelProto) -> onnx.ModelProto:
     return light
 
 
-def take_outline(model: onnx.ModelProto, light: onnx.ModelProto) -> None:
-    """Bring back what a tool made of the outline."""
+def adopt(model: onnx.ModelProto, light: onnx.ModelProto) -> None:
+    """Give the model the nodes, opsets and new weights of `light`, which a tool made of `without_weights(model)`."""
     known = {tensor.name for tensor in model.graph.initializer}
     model.graph.initializer.extend(tensor for tensor in light.graph.initializer if tensor.name not in known)
     replace_nodes(model.graph, light.graph.node)
@@ -116,16 +137,22 @@ def take_outline(model: onnx.ModelProto, light: onnx.ModelProto) -> None:
 
 def element_types(model: onnx.ModelProto) -> dict[str, int]:
     """The type of each tensor that inference can tell."""
+    inferred = onnx.shape_inference.infer_shapes(without_weights(model))
     types = {}
-    for graph in onnx_files.graphs(onnx.shape_inference.infer_shapes(outline(model)).graph):
-        types.update({v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info, *graph.output)})
-        types.update({tensor.name: tensor.data_type for tensor in graph.initializer})
+    for graph in onnx_files.graphs(inferred.graph):
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            types[value.name] = value.type.tensor_type.elem_type
+        for tensor in graph.initializer:
+            types[tensor.name] = tensor.data_type
     return {name: kind for name, kind in types.items() if kind}
 
 
 def uses_fp16(model: onnx.ModelProto) -> bool:
+    """Whether a weight, an input, an output or the result of a Cast is in fp16."""
     graph = model.graph
     kinds = {tensor.data_type for tensor in graph.initializer}
     kinds |= {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-    kinds |= {entry.i for node in nodes(graph) if node.op_type == "Cast" for entry in node.attribute}
+    for node in nodes(graph):
+        if node.op_type == "Cast":
+            kinds.update(entry.i for entry in node.attribute)
     return TensorProto.FLOAT16 in kinds

@@ -26,12 +26,15 @@ class Grid:
 
 
 def for_range(low: float, high: float, dtype: DTypeLike, symmetric: bool) -> Grid:
-    """For activations. 0 is always on the grid, since padding needs it."""
-    low, high = min(low, 0.0), max(high, 0.0)
+    """The grid for activations in this range. 0 is always on it, since padding needs that."""
+    low = min(low, 0.0)
+    high = max(high, 0.0)
     if symmetric:
-        return Grid(_scale(max(-low, high) / (_LARGEST_FP8 if dtype == FP8 else 127)), np.zeros((), dtype))
+        top = _LARGEST_FP8 if dtype == FP8 else 127
+        return Grid(_scale(max(-low, high) / top), np.zeros((), dtype))
     scale = _scale((high - low) / 255)
-    return Grid(scale, np.array(np.iinfo(dtype).min + round(-low / float(scale)), dtype))
+    zero = np.iinfo(dtype).min + round(-low / float(scale))
+    return Grid(scale, np.array(zero, dtype))
 
 
 def largest(weight: Array, axis: int | None) -> Array:
@@ -41,12 +44,17 @@ def largest(weight: Array, axis: int | None) -> Array:
 
 
 def to_int8(weight: Array, axis: int | None, dtype: str, levels: int, least: Array | float = 0) -> tuple[Array, Grid]:
-    """Symmetric, with `levels` steps to each side. No scale is below `least`."""
+    """Round a weight to a symmetric grid with `levels` steps to each side, and return the values and the grid.
+
+    There is a scale for each index of `axis`, or one in all. None is below `least`.
+    """
     scale = _scale(np.maximum(largest(weight, axis) / levels, least))
     zero = 128 if dtype == "uint8" else 0
     steps = np.divide(weight, along(scale, axis, weight.ndim), dtype=np.float32)
     np.rint(steps, out=steps)
-    return np.ascontiguousarray(steps + zero if zero else steps, dtype), Grid(scale, np.full(scale.shape, zero, dtype))
+    if zero:
+        steps += zero
+    return np.ascontiguousarray(steps, dtype), Grid(scale, np.full(scale.shape, zero, dtype))
 
 
 def to_fp8(weight: Array, axis: int | None) -> tuple[Array, Grid]:
@@ -56,17 +64,21 @@ def to_fp8(weight: Array, axis: int | None) -> tuple[Array, Grid]:
 
 
 def to_int4(matrix: Array) -> tuple[Array, Array]:
-    """The values, and a scale for each block of rows in a column. The rows are a multiple of the block."""
+    """Round a matrix to int4, and return the values and a scale for each `BLOCK` of rows in each column."""
     blocks = matrix.astype(np.float32).reshape(-1, BLOCK, matrix.shape[1])
     scale = _scale(np.maximum(blocks.max(1) / 7, blocks.min(1) / -8))
-    return np.rint(blocks / scale[:, None]).reshape(matrix.shape).astype(np.int8).astype(ml_dtypes.int4), scale
+    steps = np.rint(blocks / scale[:, None]).reshape(matrix.shape)
+    return steps.astype(np.int8).astype(ml_dtypes.int4), scale
 
 
 def along(values: Array, axis: int | None, rank: int) -> Array:
-    """Shaped to broadcast along one axis of a tensor."""
-    return values if axis is None else values.reshape(-1, *[1] * (rank - 1 - axis))
+    """Reshape `values` so that they broadcast along one axis of a tensor of this rank."""
+    if axis is None:
+        return values
+    later_axes = [1] * (rank - 1 - axis)
+    return values.reshape(-1, *later_axes)
 
 
 def _scale(step: Array | float) -> Array:
-    """A channel of zeros would have none."""
+    """The step as a scale in fp32. Where it is too small to divide by, as for a channel of zeros, the scale is 1."""
     return np.where(np.asarray(step) >= np.finfo(np.float32).tiny, step, 1).astype(np.float32)

@@ -28,7 +28,7 @@ _SHAPE_ONLY = {"Shape", "Size"}
 
 
 def narrow(model: onnx.ModelProto, wanted: Mapping[str, str], dialect: Dialect, outcome: Outcome) -> None:
-    """`wanted` is a precision by knob."""
+    """Rewrite the model in place. `wanted` has fp16 or bf16 for each knob whose nodes are to be converted."""
     for graph in onnx_files.graphs(model.graph):
         _lift_constants(graph)
     _Narrower(model, wanted, dialect, outcome).convert(model.graph)
@@ -37,10 +37,13 @@ def narrow(model: onnx.ModelProto, wanted: Mapping[str, str], dialect: Dialect, 
 
 class _Narrower:
     def __init__(self, model: onnx.ModelProto, wanted: Mapping[str, str], dialect: Dialect, outcome: Outcome) -> None:
-        self._model, self._wanted, self._dialect, self._outcome = model, wanted, dialect, outcome
+        self._model = model
+        self._wanted = wanted
+        self._dialect = dialect
+        self._outcome = outcome
         self._types = edit.element_types(model)
         self._names = edit.Names(model.graph)
-        self._weights = {t.name: t for graph in onnx_files.graphs(model.graph) for t in graph.initializer}
+        self._weights = edit.weights(model.graph)
         # Arithmetic on shapes and constants stays in fp32: it is folded away, and fp16 cannot count past 2048.
         self._from_data = {value.name for graph in onnx_files.graphs(model.graph) for value in graph.input}
         self._fused: set[str] = set()
@@ -51,7 +54,7 @@ class _Narrower:
         for original in graph.node:
             node = onnx.NodeProto()
             node.CopyFrom(original)
-            if node.op_type in _SHAPE_ONLY:
+            if node.op_type in _SHAPE_ONLY:  # It takes any type, so it needs no Cast.
                 node.input[0] = values.as_made(node.input[0])
                 values.nodes.append(node)
                 continue
@@ -59,14 +62,17 @@ class _Narrower:
             for inner in onnx_files.subgraphs(node):
                 if node.op_type not in self._dialect.fp32_bodies:
                     self.convert(inner)
-                for name in sorted(read):
+                for name in sorted(read):  # A subgraph reads outer values by their original names.
                     values.get(name, "fp32")
             if self._from_data & read or node.op_type in _PAIRS:
                 self._from_data.update(node.output)
             precision = self._wanted.get(node.doc_string, "")
             inputs, outputs = self._narrow_slots(node, precision)
             for slot, name in enumerate(node.input):
-                node.input[slot] = values.get(name, precision if slot in inputs else "fp32")
+                if slot in inputs:
+                    node.input[slot] = values.get(name, precision)
+                else:
+                    node.input[slot] = values.get(name, "fp32")
             for slot in outputs:
                 node.output[slot] = values.make(node.output[slot], precision)
             if inputs:
@@ -79,12 +85,8 @@ class _Narrower:
         edit.replace_nodes(graph, values.nodes)
 
     def _narrow_slots(self, node: onnx.NodeProto, precision: str) -> tuple[list[int], list[int]]:
-        """Both are empty if the node stays."""
-        # Before it is scaled, a sum of 8-bit products is beyond fp16's range.
-        is_safe = precision == "bf16" or edit.attribute(node, "block_size", 0)
-        left_alone = _LEFT_ALONE if self._dialect.compiles and is_safe else _LEFT_ALONE | _PAIRS
-        apart = node.op_type in left_alone or self._fused.intersection(node.input) or any(onnx_files.subgraphs(node))
-        if not precision or apart or self._from_data.isdisjoint(filter(None, node.output)):
+        """The places of the node's inputs, and of its outputs, that become narrow. Both are empty if the node stays."""
+        if not precision or self._is_left_alone(node, precision):
             return [], []
         try:
             inputs, outputs = _slots(node, self._types, edit.opset(self._model, node.domain))
@@ -96,15 +98,29 @@ class _Narrower:
             return [], []
         return inputs, outputs
 
+    def _is_left_alone(self, node: onnx.NodeProto, precision: str) -> bool:
+        """Whether the node stays in fp32 by design, so that the user needs no note about it."""
+        if node.op_type in _LEFT_ALONE or any(onnx_files.subgraphs(node)):
+            return True
+        if self._fused.intersection(node.input) or self._from_data.isdisjoint(edit.outputs_of(node)):
+            return True
+        if node.op_type in _PAIRS:
+            # Before it is scaled, a sum of 8-bit products is beyond fp16's range.
+            is_safe = precision == "bf16" or edit.attribute(node, "block_size", 0) != 0
+            return not (self._dialect.compiles and is_safe)
+        return False
+
     def _alone(self, node: onnx.NodeProto, narrow: list[int], kind: int) -> onnx.ModelProto:
-        """Without the names, so that a runtime can remember its answer for nodes of one kind."""
-        inputs = [name and f"in{slot}" for slot, name in enumerate(node.input)]
-        outputs = [name and f"out{slot}" for slot, name in enumerate(node.output)]
-        typed = [
-            helper.make_tensor_value_info(inputs[slot], kind if slot in narrow else self._types[name], None)
-            for slot, name in enumerate(node.input)
-            if name
-        ]
+        """A model of this one node, with the inputs at `narrow` in the type `kind`, to ask the runtime about."""
+        # The names are left out, so that a runtime can remember its answer for all nodes of one kind.
+        inputs = _numbered("in", node.input)
+        outputs = _numbered("out", node.output)
+        typed = []
+        for slot, name in enumerate(node.input):
+            if slot in narrow:
+                typed.append(helper.make_tensor_value_info(inputs[slot], kind, None))
+            elif name:
+                typed.append(helper.make_tensor_value_info(inputs[slot], self._types[name], None))
         alone = onnx.NodeProto(
             op_type=node.op_type, domain=node.domain, input=inputs, output=outputs, attribute=node.attribute
         )
@@ -112,28 +128,44 @@ class _Narrower:
         return helper.make_model(graph, opset_imports=self._model.opset_import, ir_version=self._model.ir_version)
 
 
+def _numbered(stem: str, names: Sequence[str]) -> list[str]:
+    """Replace each name by its place. An empty one, for an optional value that is left out, stays empty."""
+    return [f"{stem}{slot}" if name else "" for slot, name in enumerate(names)]
+
+
 def _slots(node: onnx.NodeProto, types: Mapping[str, int], opset: int) -> tuple[list[int], list[int]]:
-    """The fp32 inputs and outputs that the operator lets be narrow."""
-    schema = onnx.defs.get_schema(node.op_type, opset, "" if node.domain == "ai.onnx" else node.domain)
+    """The places of the fp32 inputs, and of the fp32 outputs, that the operator's schema lets be narrow."""
+    domain = node.domain
+    if domain in edit.STANDARD_DOMAINS:
+        domain = ""
+    schema = onnx.defs.get_schema(node.op_type, opset, domain)
     if not all(name in types for name in (*node.input, *node.output) if name):
         return [], []
-    free = {c.type_param_str for c in schema.type_constraints if "tensor(float16)" in c.allowed_type_strs}
+    may_be_narrow = {
+        constraint.type_param_str
+        for constraint in schema.type_constraints
+        if "tensor(float16)" in constraint.allowed_type_strs
+    }
 
-    def floats(names: list[str], formals: Sequence[onnx.defs.OpSchema.FormalParameter]) -> dict[int, str]:
-        return {
-            slot: formals[min(slot, len(formals) - 1)].type_str
-            for slot, name in enumerate(names)
-            if name and types[name] == TensorProto.FLOAT
-        }
+    def floats(names: Sequence[str], formals: Sequence[onnx.defs.OpSchema.FormalParameter]) -> dict[int, str]:
+        """The schema's type variable, such as "T", for the place of each fp32 value."""
+        found = {}
+        for slot, name in enumerate(names):
+            if name and types[name] == TensorProto.FLOAT:
+                formal = formals[min(slot, len(formals) - 1)]  # The last one may stand for any number of values.
+                found[slot] = formal.type_str
+        return found
 
-    inputs = {slot: kind for slot, kind in floats(list(node.input), schema.inputs).items() if kind in free}
+    inputs = {slot: kind for slot, kind in floats(node.input, schema.inputs).items() if kind in may_be_narrow}
     if node.op_type == "Resize":
         inputs.pop(1, None)  # The region of interest is a coordinate, not data.
-    made = floats(list(node.output), schema.outputs)
-    follows_scale = node.op_type == "DequantizeLinear" and inputs and not edit.attribute(node, "output_dtype", 0)
-    outputs = [slot for slot, kind in made.items() if kind in inputs.values() or follows_scale]
+    outputs = floats(node.output, schema.outputs)
+    if node.op_type == "DequantizeLinear" and inputs and not edit.attribute(node, "output_dtype", 0):
+        return list(inputs), list(outputs)  # Its result has the type of its scale.
     # An output whose type no input decides is set by an attribute, or by a rule that the schema does not state.
-    return ([], []) if len(outputs) < len(made) else (list(inputs), outputs)
+    if any(kind not in inputs.values() for kind in outputs.values()):
+        return [], []
+    return list(inputs), list(outputs)
 
 
 def _lift_constants(graph: onnx.GraphProto) -> None:
@@ -141,13 +173,12 @@ def _lift_constants(graph: onnx.GraphProto) -> None:
     outputs = {value.name for value in graph.output}
 
     def lifted(node: onnx.NodeProto) -> bool:
-        if (
-            node.op_type != "Constant"
-            or node.output[0] in outputs
-            or node.attribute[0].t.data_type != TensorProto.FLOAT
-        ):
+        if node.op_type != "Constant" or node.output[0] in outputs:
             return False
-        graph.initializer.append(node.attribute[0].t)
+        tensor = node.attribute[0].t
+        if tensor.data_type != TensorProto.FLOAT:
+            return False
+        graph.initializer.append(tensor)
         graph.initializer[-1].name = node.output[0]
         return True
 
@@ -159,19 +190,25 @@ class _Values:
 
     def __init__(self, graph: onnx.GraphProto, weights: Mapping[str, TensorProto], names: edit.Names) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self._graph, self._weights, self._unused = graph, weights, names
+        self._graph = graph
+        self._weights = weights
+        self._unused = names
         self._made_in: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
 
     def make(self, name: str, precision: str) -> str:
-        """Note that a node writes this value in a narrow precision."""
+        """Note that a node writes this value in a narrow precision, and return the name that it must write to."""
         self._made_in[name] = precision
         return self._new(name, precision)
 
     def as_made(self, name: str) -> str:
-        return self._names[name, self._made_in[name]] if name in self._made_in else name
+        """The value's name in the precision that its node writes it in."""
+        if name not in self._made_in:
+            return name
+        return self._names[name, self._made_in[name]]
 
     def get(self, name: str, precision: str) -> str:
+        """The value's name in this precision. A Cast or a narrow copy of a weight is added if it has none yet."""
         if (name, precision) in self._names:
             return self._names[name, precision]
         if precision == "fp32" and name not in self._made_in:
@@ -180,20 +217,30 @@ class _Values:
         if name in self._weights:
             self._graph.initializer.append(_narrowed(self._weights[name], TYPES[precision], new))
         else:
-            kind, own = TYPES.get(precision, TensorProto.FLOAT), self._unused.new(f"{name}/to_{precision}")
-            self.nodes.append(helper.make_node("Cast", [self.as_made(name)], [new], own, to=kind))
+            kind = TYPES.get(precision, TensorProto.FLOAT)
+            node_name = self._unused.new(f"{name}/to_{precision}")
+            self.nodes.append(helper.make_node("Cast", [self.as_made(name)], [new], node_name, to=kind))
         return new
 
     def _new(self, name: str, precision: str) -> str:
-        self._names[name, precision] = name if precision == "fp32" else self._unused.new(f"{name}.{precision}")
-        return self._names[name, precision]
+        new = name
+        if precision != "fp32":
+            new = self._unused.new(f"{name}.{precision}")
+        self._names[name, precision] = new
+        return new
 
 
 def _narrowed(weight: TensorProto, kind: int, name: str) -> TensorProto:
-    """A finite value stays finite, as in an attention mask, and a lone tiny one stays above 0, as in an epsilon."""
+    """Copy a weight to a narrow type.
+
+    A finite value stays finite, as in an attention mask, and a lone tiny one stays above 0, as in an epsilon.
+    """
     dtype = helper.tensor_dtype_to_np_dtype(kind)
     limits = ml_dtypes.finfo(dtype)
     array = numpy_helper.to_array(weight)
-    least = float(limits.smallest_subnormal) if array.size == 1 else 0.0
-    bounded = np.where(np.isfinite(array), np.sign(array) * np.clip(np.abs(array), least, float(limits.max)), array)
+    least = 0.0
+    if array.size == 1:
+        least = float(limits.smallest_subnormal)
+    clipped = np.sign(array) * np.clip(np.abs(array), least, float(limits.max))
+    bounded = np.where(np.isfinite(array), clipped, array)
     return numpy_helper.from_array(bounded.astype(dtype), name)

@@ -6,6 +6,8 @@ then runs in fp32.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx import TensorProto
 
@@ -14,69 +16,89 @@ from pytest_gpt.models.onnx.precision import graph as edit
 from pytest_gpt.models.onnx.precision import grids
 from pytest_gpt.models.onnx.precision.grids import Grid
 from pytest_gpt.models.onnx.precision.knobs import Recipe
+from pytest_gpt.models.onnx.precision.outcome import Stays
 from pytest_gpt.models.onnx.precision.products import Constants, Product
-from pytest_gpt.models.onnx.precision.writer import Stays, Writer
+from pytest_gpt.models.onnx.precision.writer import Writer
 
 OPSET = 11
 DOMAIN = "com.microsoft"
 
 
-def product(write: Writer, recipe: Recipe, node: Product, data: str, calibrated: Grid | None, weight: Array) -> str:
-    """Without the bias. With no grid, the activations are scaled at each call."""
-    if node.node.op_type == "ConvTranspose":
+def multiply(write: Writer, recipe: Recipe, product: Product, data: str, calibrated: Grid | None, weight: Array) -> str:
+    """Write the product, without its bias, and return the name of its result in fp32.
+
+    With no `calibrated` grid, the activations are scaled at each call.
+    """
+    if product.node.op_type == "ConvTranspose":
         raise Stays("ConvTranspose has no dynamic int8, so it needs -int8:mode=static")
-    axis = node.output_axis(weight) if recipe.per_channel else None
-    values, grid = grids.to_int8(weight, axis, recipe.weights if node.slot else "uint8", recipe.levels)
-    steps, step, zero = _calibrated(write, data, calibrated) if calibrated else _quantised(write, data)
-    zeros = zero, write.weight("zero", np.array(grid.zero.flat[0]))
-    operands = write.operands(node, steps, write.weight("weight", values))
-    operator = "MatMulInteger" if node.is_matrix else "ConvInteger"
-    sums = write.add_main(
-        operator, *operands, *(zeros if node.slot else zeros[::-1]), keeps_attributes=not node.is_matrix
-    )
-    scale = grid.scale if node.is_matrix else grids.along(grid.scale, axis, weight.ndim - 1)
-    both = write.add("Mul", step, write.weight("scale", scale))
-    return write.add("Mul", write.add("Cast", sums, to=TensorProto.FLOAT), both)
+    axis = recipe.scale_axis(product.output_axis(weight))
+    weight_type = recipe.weights
+    if product.weight_is_first:  # Integer operators take only uint8 there.
+        weight_type = "uint8"
+    values, grid = grids.to_int8(weight, axis, weight_type, recipe.levels)
+    if calibrated:
+        steps, step, zero = _calibrated(write, data, calibrated)
+    else:
+        steps, step, zero = _quantised(write, data)
+    zeros = product.in_order(zero, write.weight("zero", np.array(grid.zero.flat[0])))
+    operands = write.operands(product, steps, write.weight("weight", values))
+    if product.is_matrix:
+        sums = write.add_main("MatMulInteger", *operands, *zeros)
+        scale = grid.scale
+    else:
+        sums = write.add_main("ConvInteger", *operands, *zeros, keeps_attributes=True)
+        scale = grids.along(grid.scale, axis, weight.ndim - 1)
+    both_scales = write.add("Mul", step, write.weight("scale", scale))
+    return write.add("Mul", write.add("Cast", sums, to=TensorProto.FLOAT), both_scales)
 
 
 def lstm(write: Writer, recipe: Recipe, constants: Constants) -> None:
+    """Replace an LSTM by ONNX Runtime's DynamicQuantizeLSTM."""
     node = write.replaced
     if edit.attribute(node, "layout", 0):
         raise Stays("an int8 LSTM cannot have its batch first")
-    inputs = [*node.input, *[""] * (8 - len(node.input))]
-    for slot, weight in enumerate([_fp32(constants, name) for name in node.input[1:3]], 1):
-        sides = [
-            grids.to_int8(one.T, 1 if recipe.per_channel else None, recipe.weights, recipe.levels) for one in weight
-        ]
-        inputs[slot] = write.weight("weight", np.stack([values for values, _ in sides]))
-        inputs.append(write.weight("scale", np.stack([grid.scale for _, grid in sides])))
-        inputs.append(write.weight("zero", np.stack([grid.zero for _, grid in sides])))
+    inputs = _padded(node.input, 8)
+    # Both are read before anything is written, since either may make the node stay.
+    weights = [_fp32(constants, name) for name in node.input[1:3]]
+    for slot, weight in enumerate(weights, 1):
+        directions = [grids.to_int8(one.T, recipe.scale_axis(1), recipe.weights, recipe.levels) for one in weight]
+        inputs[slot] = write.weight("weight", np.stack([values for values, _ in directions]))
+        inputs.append(write.weight("scale", np.stack([grid.scale for _, grid in directions])))
+        inputs.append(write.weight("zero", np.stack([grid.zero for _, grid in directions])))
     _replace(write, "DynamicQuantizeLSTM", inputs)
     edit.remove_where(write.nodes[-1].attribute, lambda entry: entry.name == "layout")
 
 
 def attention(write: Writer, recipe: Recipe, constants: Constants) -> None:
-    """ONNX Runtime's own fused operator."""
+    """Replace ONNX Runtime's fused Attention by its QAttention."""
     node = write.replaced
-    inputs: list[str] = [*node.input, *[""] * (5 - len(node.input))]
-    data, weight, bias, mask, past, *more = inputs
+    data, weight, bias, mask, past, *more = _padded(node.input, 5)
     if any(more) or not bias or edit.attribute(node, "qkv_hidden_sizes", None):
         raise Stays("an int8 Attention needs a bias, and takes no attention bias and no qkv_hidden_sizes")
-    values, grid = grids.to_int8(
-        _fp32(constants, weight), 1 if recipe.per_channel else None, recipe.weights, recipe.levels
-    )
+    values, grid = grids.to_int8(_fp32(constants, weight), recipe.scale_axis(1), recipe.weights, recipe.levels)
     steps, step, zero = _quantised(write, data)
-    stored, scale, own_zero = map(write.weight, ("weight", "scale", "zero"), (values, grid.scale, grid.zero))
-    _replace(write, "QAttention", [steps, stored, bias, step, scale, mask, zero, own_zero, past])
+    stored = write.weight("weight", values)
+    weight_scale = write.weight("scale", grid.scale)
+    weight_zero = write.weight("zero", grid.zero)
+    _replace(write, "QAttention", [steps, stored, bias, step, weight_scale, mask, zero, weight_zero, past])
+
+
+def _padded(inputs: Sequence[str], count: int) -> list[str]:
+    """At least `count` inputs, with an empty name for each optional one that the node leaves out."""
+    return list(inputs) + [""] * (count - len(inputs))
 
 
 def _quantised(write: Writer, data: str) -> list[str]:
+    """Quantise `data` anew at each call. Return the names of its values in uint8, its scale and its zero point."""
     return write.once(("dynamic", data), lambda: write.add_several("DynamicQuantizeLinear", [data], 3))
 
 
 def _calibrated(write: Writer, data: str, grid: Grid) -> list[str]:
+    """Quantise `data` to a fixed grid. Return the names of its values in uint8, its scale and its zero point."""
+
     def quantise() -> list[str]:
-        scale, zero = write.weight("scale", grid.scale), write.weight("zero", grid.zero)
+        scale = write.weight("scale", grid.scale)
+        zero = write.weight("zero", grid.zero)
         # As a plain constant it would be folded into the weights' scale, and the product would not be fused.
         step = write.add("DequantizeLinear", write.weight("one", np.array(1, np.uint8)), scale)
         return [write.add("QuantizeLinear", data, scale, zero), step, zero]
@@ -85,9 +107,11 @@ def _calibrated(write: Writer, data: str, grid: Grid) -> list[str]:
 
 
 def _fp32(constants: Constants, name: str) -> Array:
-    if name not in constants or (weight := constants[name]).dtype != np.float32:
-        raise Stays("its weights are not constants in fp32")
-    return weight
+    if name in constants:
+        weight = constants[name]
+        if weight.dtype == np.float32:
+            return weight
+    raise Stays("its weights are not constants in fp32")
 
 
 def _replace(write: Writer, operator: str, inputs: list[str]) -> None:

@@ -51,8 +51,10 @@ INT8 = {
 
 
 def smallest(recipe: Route) -> Route:
-    """For a guard with a budget on size, which tables in fp32 might take up alone."""
-    return {**recipe, "-int8:embeddings": "on"} if recipe.get("-precision") == "int8" else recipe
+    """Add int8 embeddings to an int8 route. Tables in fp32 might alone use up a guard's budget on size."""
+    if recipe.get("-precision") != "int8":
+        return recipe
+    return {**recipe, "-int8:embeddings": "on"}
 
 
 @dataclass(frozen=True)
@@ -66,23 +68,34 @@ class Recipe:
     reduce_range: bool
     calibration: str
     alpha: float | None
+    """The strength of smoothing. None if it is off."""
     embeddings: bool
 
     @property
     def levels(self) -> int:
-        """Of a weight, to each side of 0."""
+        """How many steps a weight has to each side of 0."""
         return 63 if self.reduce_range else 127
+
+    def scale_axis(self, channels: int | None) -> int | None:
+        """The axis of a weight that gets a scale for each index, given that of its output `channels`."""
+        return channels if self.per_channel else None
 
     @classmethod
     def of(cls, route: Route) -> Recipe:
-        value = {name.partition(":")[2]: knob.meaning(route.get(name, knob.default)) for name, knob in INT8.items()}
+        def value(name: str) -> str:
+            knob = INT8[f"-int8:{name}"]
+            return knob.meaning(route.get(f"-int8:{name}", knob.default))
+
+        alpha = None
+        if value("smooth") != "off":
+            alpha = float(value("smooth"))
         return cls(
-            value["mode"] == "dynamic",
-            value["weights"],
-            value["activations"],
-            value["per_channel"] == "on",
-            value["reduce_range"] == "on",
-            value["calibration"],
-            None if value["smooth"] == "off" else float(value["smooth"]),
-            value["embeddings"] == "on",
+            dynamic=value("mode") == "dynamic",
+            weights=value("weights"),
+            activations=value("activations"),
+            per_channel=value("per_channel") == "on",
+            reduce_range=value("reduce_range") == "on",
+            calibration=value("calibration"),
+            alpha=alpha,
+            embeddings=value("embeddings") == "on",
         )

@@ -16,7 +16,7 @@ from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.onnx.precision import graph as edit
 
 _IR_VERSIONS = {19: 9, 21: 10}
-"""The first that has an opset's types."""
+"""For an opset, the first IR version that has its types."""
 
 
 def tidy(model: onnx.ModelProto) -> None:
@@ -32,21 +32,22 @@ def tidy(model: onnx.ModelProto) -> None:
 
 
 def normalise(model: onnx.ModelProto, knobs: Collection[str], groups: Mapping[str, list[str]]) -> None:
+    """Mark each node with its knob, inline the functions, and make all names unique."""
     _mark(model.graph, knobs, groups)
     if model.functions:
-        _through(model, inliner.inline_local_functions(edit.outline(model), convert_version=True))
-    names, seen = edit.Names(model.graph), set[str]()
+        _adopt(model, inliner.inline_local_functions(edit.without_weights(model), convert_version=True))
+    names = edit.Names(model.graph)
     _rename_twins(model.graph, {}, set(), names)
-    _name_nodes(model.graph, names, seen)
+    _name_nodes(model.graph, names, set())
 
 
 def raise_opset(model: onnx.ModelProto, least: int) -> bool:
-    """Whether the model now has this opset or a later one."""
+    """Convert the model to the opset `least` if it has an older one. Return False if that cannot be done."""
     if edit.opset(model) < 9 and any(node.op_type == "Scan" for node in edit.nodes(model.graph)):
         return False  # ONNX's converter drops its batch axis.
     if edit.opset(model) < least:
         try:
-            _through(model, _converted(edit.outline(model), least))
+            _adopt(model, _converted(edit.without_weights(model), least))
         except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError):
             return False
         _name_nodes(model.graph, edit.Names(model.graph), set())
@@ -55,35 +56,45 @@ def raise_opset(model: onnx.ModelProto, least: int) -> bool:
 
 
 def _converted(light: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """An old Softmax of unknown rank is wrapped in reshapes, which keep runtimes from fusing attention.
-
-    Inference knows more ranks in the newer opset, so they are taken from a first conversion.
-    """
-    if edit.opset(light) < 13 and (read := {n.input[0] for n in light.graph.node if n.op_type.endswith("Softmax")}):
-        first = onnx.shape_inference.infer_shapes(version_converter.convert_version(light, 14), data_prop=True)
-        edit.remove_where(light.graph.value_info, lambda value: value.name in read)
-        light.graph.value_info.extend(value for value in first.graph.value_info if value.name in read)
+    """Run ONNX's version converter on a model without its weights."""
+    softmax_inputs = {node.input[0] for node in light.graph.node if node.op_type.endswith("Softmax")}
+    if edit.opset(light) < 13 and softmax_inputs:
+        # It wraps an old Softmax of unknown rank in reshapes, which keep runtimes from fusing attention. Inference
+        # knows more ranks in a newer opset, so we take them from a trial conversion.
+        trial = onnx.shape_inference.infer_shapes(version_converter.convert_version(light, 14), data_prop=True)
+        edit.remove_where(light.graph.value_info, lambda value: value.name in softmax_inputs)
+        light.graph.value_info.extend(value for value in trial.graph.value_info if value.name in softmax_inputs)
     return version_converter.convert_version(light, opset)
 
 
 def _mark(graph: onnx.GraphProto, knobs: Collection[str], groups: Mapping[str, list[str]]) -> None:
-    grouped = {name: f"-precision:{group}" for group, names in groups.items() for name in names}
+    """Put each node's knob in its `doc_string`: its layer's if the route has one, else its group's, else -precision."""
+    by_node = {}
+    for group, names in groups.items():
+        knob = f"-precision:{group}"
+        if knob not in knobs:
+            knob = "-precision"
+        by_node.update(dict.fromkeys(names, knob))
     owners = layers.owners(graph)
     by_layer = {}
-    for knob in filter(lambda knob: knob.startswith(layers.PREFIX), knobs):  # Of two for one layer, the later wins.
+    for knob in knobs:  # Of two for one layer, the later wins.
+        if not knob.startswith(layers.PREFIX):
+            continue
         covered = {layer for layer in set(owners) if layer and layers.covers(knob, layer)}
         if not covered:
             raise ValueError(f"{knob} matches no layer of the model")
         by_layer.update(dict.fromkeys(covered, knob))
     for node, owner in zip(graph.node, owners, strict=True):
-        knob = by_layer.get(owner or "") or grouped.get(node.name, "")
-        node.doc_string = knob if knob in knobs else "-precision"
+        if owner in by_layer:
+            node.doc_string = by_layer[owner]
+        else:
+            node.doc_string = by_node.get(node.name, "-precision")
 
 
-def _through(model: onnx.ModelProto, rewritten: onnx.ModelProto) -> None:
-    """Take a tool's result. A node that it added gets the knob of the one whose output it helps to make."""
+def _adopt(model: onnx.ModelProto, rewritten: onnx.ModelProto) -> None:
+    """Take over a tool's result. A node that it added gets the knob of the one whose output it helps to make."""
     knob_of = {name: node.doc_string for node in model.graph.node for name in node.output}
-    edit.take_outline(model, rewritten)
+    edit.adopt(model, rewritten)
     for node in reversed(model.graph.node):
         node.doc_string = next((knob_of[name] for name in node.output if name in knob_of), "-precision")
         for name in onnx_files.names_read(node):
@@ -91,21 +102,28 @@ def _through(model: onnx.ModelProto, rewritten: onnx.ModelProto) -> None:
 
 
 def _rename_twins(graph: onnx.GraphProto, outer: Mapping[str, str], seen: set[str], names: edit.Names) -> None:
-    """Two branches may each have a value of one name."""
+    """Rename each value whose name was `seen` in another graph, as happens in the two branches of an If.
+
+    `outer` has the new names of the values in the graphs around this one.
+    """
     own = edit.names_defined(graph)
-    renamed = {**outer, **{name: names.new(name) for name in sorted(own & seen)}}
+    renamed = dict(outer)
+    for name in sorted(own & seen):
+        renamed[name] = names.new(name)
     seen |= own
-    for item in (*graph.input, *graph.output, *graph.value_info, *graph.initializer) if renamed else ():
-        item.name = renamed.get(item.name, item.name)
+    if renamed:
+        for item in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+            item.name = renamed.get(item.name, item.name)
+        for node in graph.node:
+            node.input[:] = [renamed.get(name, name) for name in node.input]
+            node.output[:] = [renamed.get(name, name) for name in node.output]
     for node in graph.node:
-        for side in (node.input, node.output) if renamed else ():
-            side[:] = [renamed.get(name, name) for name in side]
         for inner in onnx_files.subgraphs(node):
             _rename_twins(inner, renamed, seen, names)
 
 
 def _name_nodes(graph: onnx.GraphProto, names: edit.Names, seen: set[str], knob: str = "") -> None:
-    """The nodes of a subgraph go by the knob of the node that holds it."""
+    """Give each node a unique name. The nodes of a subgraph also get the `knob` of the node that holds it."""
     for index, node in enumerate(graph.node):
         if not node.name or node.name in seen:
             node.name = names.new(f"{node.name or node.op_type}_{index}")

@@ -23,12 +23,13 @@ class Constants:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.opset = edit.opset(model)
-        self._stored = {t.name: t for graph in onnx_files.graphs(model.graph) for t in graph.initializer}
+        self._stored = edit.weights(model.graph)
         self._made: dict[str, onnx.NodeProto] = {}
         for node in edit.nodes(model.graph):
-            plain = node.domain in ("", "ai.onnx") and not node.op_type.startswith(_NOT_FOLDED)
-            if plain and all(name in self for name in node.input if name) and not any(onnx_files.subgraphs(node)):
-                self._made.update(dict.fromkeys(filter(None, node.output), node))
+            if node.domain not in edit.STANDARD_DOMAINS or node.op_type.startswith(_NOT_FOLDED):
+                continue
+            if all(name in self for name in node.input if name) and not any(onnx_files.subgraphs(node)):
+                self._made.update(dict.fromkeys(edit.outputs_of(node), node))
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored or name in self._made
@@ -48,6 +49,8 @@ class Constants:
 
 @dataclass(frozen=True)
 class Product:
+    """A node that multiplies data by a constant weight."""
+
     node: onnx.NodeProto
     slot: int
     """Which input is the weight."""
@@ -55,12 +58,25 @@ class Product:
 
     @classmethod
     def of(cls, node: onnx.NodeProto, constants: Constants) -> Product | None:
-        if node.op_type not in (*MATRIX, *CONVOLUTIONS) or node.domain not in ("", "ai.onnx"):
+        """The node as a product. None if it is another operator, or has not exactly one constant operand."""
+        if node.op_type not in (*MATRIX, *CONVOLUTIONS) or node.domain not in edit.STANDARD_DOMAINS:
             return None
-        left, right = (name in constants for name in node.input[:2])
-        if left == right or (left and node.op_type in CONVOLUTIONS):
-            return None
-        return cls(node, int(right), constants)
+        left_is_constant, right_is_constant = (name in constants for name in node.input[:2])
+        if right_is_constant and not left_is_constant:
+            return cls(node, 1, constants)
+        if left_is_constant and not right_is_constant and node.op_type in MATRIX:
+            return cls(node, 0, constants)
+        return None
+
+    @property
+    def weight_is_first(self) -> bool:
+        return self.slot == 0
+
+    def in_order(self, for_data: str, for_weight: str) -> tuple[str, str]:
+        """The two names, in the order in which the node takes its data and its weight."""
+        if self.weight_is_first:
+            return for_weight, for_data
+        return for_data, for_weight
 
     @property
     def data(self) -> str:
@@ -68,6 +84,7 @@ class Product:
 
     @property
     def bias(self) -> str:
+        """The name of the bias. It is empty if there is none."""
         return "".join(self.node.input[2:])
 
     @property
@@ -76,21 +93,29 @@ class Product:
 
     @property
     def sums_last_axis(self) -> bool:
-        """Of its data."""
-        return self.is_matrix and self.slot == 1 and not self.transposes(0)
+        """Whether it sums over the last axis of its data, as `x @ weight` does."""
+        return self.is_matrix and not self.weight_is_first and not self.transposes(0)
 
     def transposes(self, slot: int) -> bool:
+        """Whether it is a Gemm that transposes the input at this place."""
         return bool(edit.attribute(self.node, ("transA", "transB")[slot], 0))
 
     def weight(self) -> Array:
-        """That of a Gemm is as a MatMul would take it."""
-        stored = self.constants[self.node.input[self.slot]]
+        """The weight's values. Those of a Gemm are transposed and scaled, so that a MatMul can take them."""
+        weight = self.constants[self.node.input[self.slot]]
+        if self.transposes(self.slot):
+            weight = weight.T
         alpha = edit.attribute(self.node, "alpha", 1)
-        weight = stored.T if self.transposes(self.slot) else stored
-        return weight if alpha == 1 else (weight * alpha).astype(stored.dtype)
+        if alpha != 1:
+            weight = (weight * alpha).astype(weight.dtype)
+        return weight
 
     def output_axis(self, weight: Array) -> int | None:
-        """The weight's axis that has an entry for each channel of the result, where runtimes take a scale for each."""
-        if not self.is_matrix:
-            return CONVOLUTIONS.index(self.node.op_type)
-        return 1 if self.slot == 1 and weight.ndim == 2 else None
+        """The weight's axis with an entry for each channel of the result. None if runtimes take no scale for each."""
+        if self.node.op_type == "Conv":
+            return 0
+        if self.node.op_type == "ConvTranspose":
+            return 1
+        if weight.ndim == 2 and not self.weight_is_first:
+            return 1
+        return None

@@ -16,15 +16,18 @@ from pytest_gpt.models.onnx.precision import graph as edit
 from pytest_gpt.models.onnx.precision import grids, integer, prepare, qdq
 from pytest_gpt.models.onnx.precision.activations import Activations
 from pytest_gpt.models.onnx.precision.dialect import Dialect
+from pytest_gpt.models.onnx.precision.grids import Grid
 from pytest_gpt.models.onnx.precision.knobs import Recipe
-from pytest_gpt.models.onnx.precision.outcome import Outcome
+from pytest_gpt.models.onnx.precision.outcome import Outcome, Stays
 from pytest_gpt.models.onnx.precision.products import Constants, Product
-from pytest_gpt.models.onnx.precision.writer import Stays, Writer
+from pytest_gpt.models.onnx.precision.writer import Writer
 
 _RECTIFIERS = ("Relu", "Clip")
 _REARRANGING = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity", "Dropout")
 _GEMM_OF_ANY_RANK = 29
 _FLOATS = ("float32", "float16", "bfloat16")
+_FUSED = {("", "LSTM"): integer.lstm, (integer.DOMAIN, "Attention"): integer.attention}
+"""By domain and name, the operators that have an int8 twin, and the function that writes it."""
 
 
 def quantise(
@@ -36,27 +39,39 @@ def quantise(
     outcome: Outcome,
     beside_half: bool,
 ) -> None:
-    """`wanted` is a precision by knob, and `source` gives the model anew, for calibration."""
+    """Rewrite the model in place. `wanted` has int8, fp8 or int4 for each knob whose nodes are to be converted.
+
+    `source` gives the model anew, for calibration. `beside_half` says that a rewrite to fp16 or bf16 will follow.
+    """
     recipe = Recipe.of(job.route)
     if recipe.dynamic and recipe.activations != "uint8" and "int8" in wanted.values():
         raise ValueError("-int8:activations=int8 needs -int8:mode=static")
     constants = Constants(model)
-    products = [product for node in edit.nodes(model.graph) if (product := Product.of(node, constants))]
+    products = []
+    for node in edit.nodes(model.graph):
+        product = Product.of(node, constants)
+        if product:
+            products.append(product)
     activations = Activations(job, source, recipe, products, _around_convolutions(model.graph, constants))
-    opsets = {**qdq.OPSETS, **({"int8": integer.OPSET} if recipe.dynamic and dialect.integer_operators else {})}
+    opsets = dict(qdq.OPSETS)
+    if recipe.dynamic and dialect.integer_operators:
+        opsets["int8"] = integer.OPSET
     if dialect.compiles and beside_half:
         prepare.raise_opset(model, qdq.TYPED_SCALES_OPSET)
-    possible = {p for p in sorted(set(wanted.values())) if prepare.raise_opset(model, opsets[p])}
+    possible = set()
+    for precision in sorted(set(wanted.values())):
+        if prepare.raise_opset(model, opsets[precision]):
+            possible.add(precision)
     shared = _Shared(
-        wanted,
-        possible,
-        recipe,
-        dialect,
-        Constants(model),
-        activations,
-        edit.Names(model.graph),
-        outcome,
-        dialect.compiles and not beside_half,
+        wanted=wanted,
+        possible=possible,
+        recipe=recipe,
+        dialect=dialect,
+        constants=Constants(model),  # Anew, since raising the opset replaces the nodes.
+        activations=activations,
+        names=edit.Names(model.graph),
+        outcome=outcome,
+        int4_in_fp16=dialect.compiles and not beside_half,
     )
     _GraphQuantiser(model.graph, shared).run()
     if any(node.domain == integer.DOMAIN for node in edit.nodes(model.graph)):
@@ -66,7 +81,7 @@ def quantise(
 
 
 def _around_convolutions(graph: onnx.GraphProto, constants: Constants) -> set[str]:
-    """What a convolution gives, and what a residual Add or a rectifier makes of that."""
+    """The names of the results of convolutions, and of the tensors at the residual Adds and rectifiers after them."""
     found: set[str] = set()
     for node in edit.nodes(graph):
         if node.op_type == "Conv" or (node.op_type in _RECTIFIERS and node.input[0] in found):
@@ -78,6 +93,8 @@ def _around_convolutions(graph: onnx.GraphProto, constants: Constants) -> set[st
 
 @dataclass(frozen=True)
 class _Shared:
+    """What the rewrites of a graph and of all its subgraphs have in common."""
+
     wanted: Mapping[str, str]
     possible: set[str]
     """The precisions whose opset the model has."""
@@ -92,7 +109,8 @@ class _Shared:
 
 class _GraphQuantiser:
     def __init__(self, graph: onnx.GraphProto, shared: _Shared) -> None:
-        self._graph, self._shared = graph, shared
+        self._graph = graph
+        self._shared = shared
         weights_in = None
         if shared.dialect.integer_operators:
             # ONNX Runtime keeps a product from saturating only if its weight is in the product's own graph.
@@ -106,98 +124,139 @@ class _GraphQuantiser:
         self._rearranged: set[str] = set()
         """The values of quantised results, in another shape."""
         self._readers: dict[str, list[onnx.NodeProto | None]] = {value.name: [None] for value in graph.output}
+        """The nodes that read each value. None stands for whoever reads the graph's outputs."""
         for node in graph.node:
             for name in onnx_files.names_read(node):
                 self._readers.setdefault(name, []).append(node)
 
     def run(self) -> None:
-        write, shared = self._write, self._shared
         for node in self._graph.node:
             for inner in onnx_files.subgraphs(node):
-                _GraphQuantiser(inner, shared).run()
-            write.replaced, precision = node, shared.wanted.get(node.doc_string)
-            try:
-                if precision and self._convert(node, precision):
-                    shared.outcome.changed(node)
-                    continue
-            except Stays as why:
-                shared.outcome.stays(node, str(precision), str(why))
-            self._keep(node)
-        edit.replace_nodes(self._graph, write.nodes)
+                _GraphQuantiser(inner, self._shared).run()
+            self._write.replaced = node
+            if self._try_to_convert(node):
+                self._shared.outcome.changed(node)
+            else:
+                self._keep(node)
+        edit.replace_nodes(self._graph, self._write.nodes)
+
+    def _try_to_convert(self, node: onnx.NodeProto) -> bool:
+        precision = self._shared.wanted.get(node.doc_string)
+        if precision is None:
+            return False
+        try:
+            return self._convert(node, precision)
+        except Stays as why:
+            self._shared.outcome.stays(node, precision, str(why))
+            return False
 
     def _keep(self, node: onnx.NodeProto) -> None:
-        """A runtime may take a product between Q/DQ pairs for an int8 one, so a copy parts it from the first pair."""
+        """Write the node as it is, in floating point."""
         if node.input and (node.input[0] in self._pairs.grid_of or node.input[0] in self._rearranged):
             if node.op_type in _REARRANGING:
                 self._rearranged.update(node.output)
             elif Product.of(node, self._shared.constants):
+                # A runtime may take a product between Q/DQ pairs for an int8 one. A copy parts it from the first pair.
                 node.input[0] = self._write.add("Sum", node.input[0])
         self._write.nodes.append(node)
 
     def _convert(self, node: onnx.NodeProto, precision: str) -> bool:
+        """Write the node in this precision. Return False if it has no such form, and raise Stays if it should have."""
         shared = self._shared
-        if product := Product.of(node, shared.constants):
-            return self._product(product, precision)
+        product = Product.of(node, shared.constants)
+        if product:
+            self._product(product, precision)
+            return True
         if precision != "int8" or precision not in shared.possible:
             return False
         if node.op_type == "Gather" and shared.recipe.embeddings:
             return self._embedding(node)
-        fused = {("", "LSTM"): integer.lstm, (integer.DOMAIN, "Attention"): integer.attention}
-        if write_fused := fused.get((node.domain, node.op_type)):
+        write_fused = _FUSED.get((node.domain, node.op_type))
+        if write_fused:
             if not (shared.recipe.dynamic and shared.dialect.integer_operators):
                 raise Stays(f"{node.op_type} has int8 only as a dynamic integer operator")
             write_fused(self._write, shared.recipe, shared.constants)
             return True
         return self._after_convolution(node)
 
-    def _product(self, product: Product, precision: str) -> bool:
-        shared, write, recipe = self._shared, self._write, self._shared.recipe
+    def _product(self, product: Product, precision: str) -> None:
+        shared = self._shared
+        write = self._write
         weight = product.weight()
+        self._require_convertible(product, precision, weight)
         dtype = weight.dtype
-        if dtype.name not in _FLOATS or not weight.size or not np.isfinite(grids.largest(weight, None)):
-            raise Stays("its weights are not finite numbers in fp32, fp16 or bf16")
-        if product.transposes(0) and shared.constants.opset >= _GEMM_OF_ANY_RANK:
-            raise Stays("it transposes an input that may not be a matrix")
-        if precision not in shared.possible:
-            raise Stays(f"ONNX cannot convert the model to opset {qdq.OPSETS[precision]}")
-        data, weight = write.in_fp32(product.data, dtype), weight.astype(np.float32, copy=False)
+        data = write.in_fp32(product.data, dtype)
+        weight = weight.astype(np.float32, copy=False)
         smoothed = precision == "int8" and product.sums_last_axis
-        if smoothed and (divisor := shared.activations.divisor(product.data)) is not None:
-            weight = weight * grids.along(divisor, max(weight.ndim - 2, 0), weight.ndim)
-            data = write.once(("smooth", data), lambda: write.add("Mul", data, write.weight("smoothing", 1 / divisor)))
-        bias = product.bias and write.in_fp32(product.bias, dtype)
-        static = not recipe.dynamic if precision == "int8" else precision == "fp8" and shared.dialect.compiles
+        if smoothed:
+            data, weight = self._smooth(product, data, weight)
+        bias = ""
+        if product.bias:
+            bias = write.in_fp32(product.bias, dtype)
+
+        static = self._is_static(precision)
         as_integers = precision == "int8" and shared.dialect.integer_operators and (product.is_matrix or not static)
-        span = shared.activations.range(product.data, smoothed) if static else None
-        grid = self._pairs.grid(span, "uint8" if as_integers else precision) if static else None
+        grid: Grid | None = None
+        if static:
+            span = shared.activations.range(product.data, smoothed)
+            grid = self._pairs.grid(span, "uint8" if as_integers else precision)
+
         if as_integers:
-            result = self._biased(integer.product(write, recipe, product, data, grid, weight), product, bias, weight)
+            result = integer.multiply(write, shared.recipe, product, data, grid, weight)
         elif precision == "int4":
-            result = self._biased(
-                self._pairs.int4_product(product, data, weight, shared.int4_in_fp16), product, bias, weight
-            )
+            result = self._pairs.multiply_int4(product, data, weight, shared.int4_in_fp16)
         else:
-            result = self._pairs.product(product, precision, data, grid, weight, bias)
-            result = self._biased(result, product, bias, weight) if product.is_matrix else result
+            result = self._pairs.multiply(product, precision, data, grid, weight, bias)
+        if product.is_matrix or as_integers:  # A convolution under Q/DQ has added its bias itself.
+            result = self._biased(result, product, bias, weight)
         write.finish(result, dtype)
+
         if static and precision == "int8" and product.node.op_type == "Conv" and dtype == np.float32:
             self._convolved.add(product.node.output[0])
             self._quantise_result(product.node.output[0])
-        return True
+
+    def _require_convertible(self, product: Product, precision: str, weight: Array) -> None:
+        if weight.dtype.name not in _FLOATS or not weight.size or not np.isfinite(grids.largest(weight, None)):
+            raise Stays("its weights are not finite numbers in fp32, fp16 or bf16")
+        if product.transposes(0) and self._shared.constants.opset >= _GEMM_OF_ANY_RANK:
+            raise Stays("it transposes an input that may not be a matrix")
+        if precision not in self._shared.possible:
+            raise Stays(f"ONNX cannot convert the model to opset {qdq.OPSETS[precision]}")
+
+    def _is_static(self, precision: str) -> bool:
+        """Whether activations get a calibrated grid. Else they are scaled at each call, or stay in floating point."""
+        if precision == "int8":
+            return not self._shared.recipe.dynamic
+        return precision == "fp8" and self._shared.dialect.compiles
+
+    def _smooth(self, product: Product, data: str, weight: Array) -> tuple[str, Array]:
+        """Move the data's outliers into the weight, if the recipe asks for that. The product stays the same."""
+        divisor = self._shared.activations.divisor(product.data)
+        if divisor is None:
+            return data, weight
+        write = self._write
+        smoothed = write.once(("smooth", data), lambda: write.add("Mul", data, write.weight("smoothing", 1 / divisor)))
+        summed_axis = max(weight.ndim - 2, 0)
+        return smoothed, weight * grids.along(divisor, summed_axis, weight.ndim)
 
     def _biased(self, result: str, product: Product, bias: str, weight: Array) -> str:
-        write, beta = self._write, edit.attribute(product.node, "beta", 1)
+        """Add the bias to a product's result, and return the name of the sum."""
+        write = self._write
+        beta = edit.attribute(product.node, "beta", 1)
         if not bias or not beta:
             return result
         if not product.is_matrix:
-            bias = write.add("Reshape", bias, write.weight("shape", np.array([-1, *[1] * (weight.ndim - 2)], np.int64)))
+            along_channels = [-1] + [1] * (weight.ndim - 2)
+            bias = write.add("Reshape", bias, write.weight("shape", np.array(along_channels, np.int64)))
         if beta != 1:
             bias = write.add("Mul", bias, write.weight("beta", np.array(beta, np.float32)))
         return write.add("Add", result, bias)
 
     def _embedding(self, node: onnx.NodeProto) -> bool:
-        """Each row has a scale of its own, and only the rows that a call reads are widened."""
-        write, constants, (name, indices) = self._write, self._shared.constants, node.input
+        """Store the table of a Gather in int8, with a scale for each row. Return False if it is no embedding table."""
+        write = self._write
+        constants = self._shared.constants
+        name, indices = node.input
         if name not in constants or indices in constants or edit.attribute(node, "axis", 0):
             return False
         table = constants[name]
@@ -207,39 +266,53 @@ class _GraphQuantiser:
             result = write.add_main("Gather", self._pairs.int8_weight(table.astype(np.float32), 0), indices)
         else:
             values, grid = grids.to_int8(table, 0, "int8", 127)
-            rows = write.add(
-                "Cast", write.add_main("Gather", write.weight("table", values), indices), to=TensorProto.FLOAT
-            )
-            result = write.add("Mul", rows, write.add("Gather", write.weight("scale", grid.scale[:, None]), indices))
+            # Only the rows that a call reads are widened.
+            rows = write.add_main("Gather", write.weight("table", values), indices)
+            widened = write.add("Cast", rows, to=TensorProto.FLOAT)
+            scales = write.add("Gather", write.weight("scale", grid.scale[:, None]), indices)
+            result = write.add("Mul", widened, scales)
         write.finish(result, table.dtype)
         return True
 
     def _after_convolution(self, node: onnx.NodeProto) -> bool:
-        """Between int8 convolutions these stay in int8, or each would cost a conversion in and out."""
-        write, pairs, activations = self._write, self._pairs, self._shared.activations
+        """Keep an Add, a rectifier or a MaxPool in int8 after an int8 convolution. Return False for any other node.
+
+        In floating point, each would cost a conversion in and out.
+        """
         if node.op_type == "Add" and self._convolved.intersection(node.input):
-            if any(name in self._shared.constants or not activations.range(name, False) for name in node.input):
+            return self._residual_add(node)
+        if node.op_type in _RECTIFIERS and node.input[0] in self._unrectified:
+            self._write.nodes.append(node)
+            self._quantise_result(node.output[0])
+            return True
+        if node.op_type == "MaxPool" and node.input[0] in self._pairs.grid_of and len(node.output) == 1:
+            self._write.nodes.append(node)
+            self._pairs.result(self._pairs.grid_of[node.input[0]])
+            return True
+        return False
+
+    def _residual_add(self, node: onnx.NodeProto) -> bool:
+        activations = self._shared.activations
+        for name in node.input:
+            if name in self._shared.constants or not activations.range(name, smoothed=False):
                 return False
-            # The runtime adds the other input as it convolves.
-            fused = next(name for name in reversed(node.input) if name in self._convolved)
-            for slot, name in enumerate(list(node.input)):
-                if name != fused:
-                    node.input[slot] = pairs.activation(name, pairs.grid(activations.range(name, False)))
-            write.nodes.append(node)
-            self._quantise_result(node.output[0])
-        elif node.op_type in _RECTIFIERS and node.input[0] in self._unrectified:
-            write.nodes.append(node)
-            self._quantise_result(node.output[0])
-        elif node.op_type == "MaxPool" and node.input[0] in pairs.grid_of and len(node.output) == 1:
-            write.nodes.append(node)
-            pairs.result(pairs.grid_of[node.input[0]])
-        else:
-            return False
+        # The runtime adds the other input as it convolves, so only that one needs a pair.
+        fused = next(name for name in reversed(node.input) if name in self._convolved)
+        for slot, name in enumerate(list(node.input)):
+            if name != fused:
+                grid = self._pairs.grid(activations.range(name, smoothed=False))
+                node.input[slot] = self._pairs.activation(name, grid)
+        self._write.nodes.append(node)
+        self._quantise_result(node.output[0])
         return True
 
     def _quantise_result(self, name: str) -> None:
+        """If the runtime needs it, put a pair after the last node, or after the rectifier that alone reads it."""
         shared = self._shared
-        if not shared.dialect.quantised_outputs or not (span := shared.activations.range(name, False)):
+        if not shared.dialect.quantised_outputs:
+            return
+        span = shared.activations.range(name, smoothed=False)
+        if span is None:
             return
         reader, *others = self._readers.get(name, [None])
         if reader and not others and reader.op_type in _RECTIFIERS and shared.wanted.get(reader.doc_string) == "int8":

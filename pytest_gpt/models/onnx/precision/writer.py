@@ -16,10 +16,6 @@ from pytest_gpt.models.onnx.precision.products import Product
 T = TypeVar("T")
 
 
-class Stays(Exception):
-    """A node cannot be converted. The text says why."""
-
-
 class Writer:
     """The new nodes of one graph. Each is named after the node that it stands for, and has that one's knob."""
 
@@ -28,10 +24,12 @@ class Writer:
         self._weights_in = weights_in
         self.nodes: list[onnx.NodeProto] = []
         self.replaced = onnx.NodeProto()
+        """The node that is being rewritten."""
         self._names = names
         self._shared: dict[Hashable, Any] = {}
 
     def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        """Add a node with one output, and return that output's name."""
         return self.add_several(operator, inputs, 1, **attributes)[0]
 
     def add_several(self, operator: str, inputs: Sequence[str], outputs: int, **attributes: Any) -> list[str]:
@@ -41,34 +39,40 @@ class Writer:
         return made
 
     def add_main(self, operator: str, *inputs: str, keeps_attributes: bool = False, domain: str | None = None) -> str:
-        """The node that does the work keeps the name, for profilers."""
+        """Add the node that does the replaced one's work. It keeps that one's name, for profilers."""
         result = self.add(operator, *inputs, domain=domain)
         self.nodes[-1].name = self.replaced.name
-        self.nodes[-1].attribute.extend(self.replaced.attribute if keeps_attributes else ())
+        if keeps_attributes:
+            self.nodes[-1].attribute.extend(self.replaced.attribute)
         return result
 
     def new_name(self, role: str) -> str:
         return self._names.new(f"{self.replaced.name}/{role}")
 
     def weight(self, role: str, array: Array) -> str:
+        """Add a weight, and return its name."""
         return self._names.weight(f"{self.replaced.name}/{role}", array, self._weights_in)
 
     def once(self, key: Hashable, write: Callable[[], T]) -> T:
-        """For what several nodes share, such as their quantised input."""
+        """Call `write` only the first time for each key. Nodes thus share, say, their quantised input."""
         if key not in self._shared:
             self._shared[key] = write()
         return self._shared[key]  # type: ignore[no-any-return]
 
     def in_fp32(self, name: str, dtype: np.dtype[Any]) -> str:
-        return name if dtype == np.float32 else self.once(name, lambda: self.add("Cast", name, to=TensorProto.FLOAT))
+        """The name of this value in fp32. `dtype` is its type now."""
+        if dtype == np.float32:
+            return name
+        return self.once(name, lambda: self.add("Cast", name, to=TensorProto.FLOAT))
 
     def operands(self, product: Product, data: str, weight: str) -> tuple[str, str]:
-        """In the node's order. A Gemm's are those of a MatMul."""
-        data = self.add("Transpose", data) if product.transposes(1 - product.slot) else data
-        return (data, weight) if product.slot else (weight, data)
+        """The two inputs of the new node, in order. A Gemm becomes a MatMul, so its data may need a Transpose."""
+        if product.transposes(1 - product.slot):
+            data = self.add("Transpose", data)
+        return product.in_order(data, weight)
 
     def finish(self, result: str, dtype: np.dtype[Any]) -> None:
-        """The last node's result, which is in fp32, becomes that of the replaced node."""
+        """Make the last node's `result`, which is in fp32, the replaced node's output, which is in `dtype`."""
         if dtype != np.float32:
             self.add("Cast", result, to=helper.np_dtype_to_tensor_dtype(dtype))
         self.nodes[-1].output[0] = self.replaced.output[0]
