@@ -54,12 +54,11 @@ def _to_onnx(
             return tuple(call(self.inner, dict(zip(example, tensors, strict=True))).values())
 
     arguments, dynamic = _traced_with(example, spans)
-    # One warns of every optional package that is not installed. The other would fill a failure with empty lines.
-    levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "torch.__trace"))}
-    for log in levels:
-        log.setLevel(logging.ERROR)
+    dynamic_shapes = None
+    if any(dynamic.values()):
+        dynamic_shapes = (tuple(dynamic.values()),)
     try:
-        with _no_choice_of_kernels():
+        with _quiet_logs(), _no_choice_of_kernels():
             program = torch.onnx.export(
                 Positional(),
                 tuple(arguments.values()),
@@ -67,16 +66,13 @@ def _to_onnx(
                 verbose=False,
                 input_names=list(example),
                 output_names=outputs,
-                dynamic_shapes=(tuple(dynamic.values()),) if any(dynamic.values()) else None,
+                dynamic_shapes=dynamic_shapes,
             )
         _reserve_names(program.model.graph, {*example, *outputs})
         model = program.model_proto
     except Exception as error:
         advice = "Make torch.onnx.export(..., dynamo=True) work on it, or export it yourself and give the ONNX file."
         raise export_failure(module, list(example), error, " to ONNX", advice) from None
-    finally:
-        for log, level in levels.items():
-            log.setLevel(level)
     _name_nodes(model.graph)
     aliases = _own_names_of_convolutions(model.graph)
     onnx_files.save(model, folder / "model.onnx")
@@ -87,7 +83,7 @@ def _to_onnx(
 def _to_program(
     module: Any, call: _Call, example: Mapping[str, Any], spans: Mapping[str, Span], outputs: list[str], folder: Path
 ) -> Export:
-    """The program takes one dict of tensors, and returns one."""
+    """Export to a .pt2 file, whose program takes one dict of tensors and returns one."""
 
     class ByName(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -111,7 +107,7 @@ EXPORTERS = {ONNX: _to_onnx, PT2: _to_program}
 
 
 def run_program(format: str, program: Any, tensors: Mapping[str, Any]) -> list[Any]:
-    """The outputs of an `Export`'s program, whatever it assumed of the shapes."""
+    """Run an `Export`'s program, without its checks of what it assumed of the shapes, and return the outputs."""
     module = program.module(check_guards=False)
     module.validate_inputs = False
     for node in list(module.graph.nodes):
@@ -124,8 +120,19 @@ def run_program(format: str, program: Any, tensors: Mapping[str, Any]) -> list[A
 
 
 @contextmanager
+def _quiet_logs() -> Iterator[None]:
+    # One warns of every optional package that is not installed. The other would fill a failure with empty lines.
+    with ExitStack() as stack:
+        for name in ("torch.onnx", "torch.__trace"):
+            log = logging.getLogger(name)
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.ERROR)
+        yield
+
+
+@contextmanager
 def _no_choice_of_kernels() -> Iterator[None]:
-    """PyTorch picks a convolution's library by size, and the tracer would note that as `batch < 16`."""
+    """Turn off the libraries for convolutions. PyTorch picks one by size, which a tracer would note as `batch < 16`."""
     with ExitStack() as stack:
         for library in (torch.backends.nnpack, torch.backends.mkldnn, torch.backends.cudnn):
             before = library.set_flags(False)
@@ -135,7 +142,8 @@ def _no_choice_of_kernels() -> Iterator[None]:
 
 def _traced_with(example: Mapping[str, Any], spans: Mapping[str, Span]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Each input's tensor and dynamic axes. An axis is dynamic where its span is wider than one size."""
-    arguments, dynamic = {}, {}
+    arguments = {}
+    dynamic = {}
     for name, tensor in example.items():
         free = [axis for axis in range(tensor.ndim) if spans[name].min[axis] != spans[name].max[axis]]
         for axis in free:
@@ -147,7 +155,10 @@ def _traced_with(example: Mapping[str, Any], spans: Mapping[str, Span]) -> tuple
 
 
 def _reserve_names(graph: Any, names: set[str]) -> None:
-    """The exporter names inner values after their operators, even if an input or output is called `mean` too."""
+    """Rename the inner values that have one of these names.
+
+    The exporter names inner values after their operators, even if an input or output is called `mean` too.
+    """
     for node in graph.all_nodes():
         for value in node.outputs:
             if value.name in names and value not in graph.outputs:
@@ -158,25 +169,50 @@ def _name_nodes(graph: onnx.GraphProto) -> None:
     """Name each node after its module, as in `/encoder/layers.0/linear1/MatMul`."""
     used: Counter[str] = Counter()
     for node in graph.node:
-        scopes = next((entry.value for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"), "[]")
-        node.name = _node_name((ast.literal_eval(scopes)[-2:-1] or [""])[0], node.op_type, used)
+        node.name = _numbered(_node_name(_module_of(node), node.op_type), used)
+
+
+def _module_of(node: onnx.NodeProto) -> str:
+    """The path of the innermost module that the node was traced in. It is empty if the exporter does not say."""
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            scopes: list[str] = ast.literal_eval(entry.value)
+            if len(scopes) >= 2:  # The modules from the outermost on, and last the operation itself.
+                return scopes[-2]
+    return ""
 
 
 def _own_names_of_convolutions(graph: onnx.GraphProto) -> dict[str, str]:
-    """One that a batch norm was folded into has the norm's name. Its weight still has its own module's."""
+    """Find `Graph.aliases`. A convolution that is named after a batch norm still has its own module's weight."""
     used = Counter(node.name for node in graph.node)
-    aliases: dict[str, str] = {}
+    aliases = {}
     for node in graph.node:
-        if node.op_type.startswith("Conv") and (own := re.match(r"(inner\..+)\.weight", node.input[1])):
-            stem = _node_name(own[1], node.op_type, Counter())
-            aliases |= {} if node.name.startswith(stem) else {node.name: _node_name(own[1], node.op_type, used)}
+        if not node.op_type.startswith("Conv"):
+            continue
+        weight = re.match(r"(?P<module>inner\..+)\.weight", node.input[1])
+        if not weight:
+            continue
+        own_name = _node_name(weight["module"], node.op_type)
+        if not node.name.startswith(own_name):
+            aliases[node.name] = _numbered(own_name, used)
     return aliases
 
 
-def _node_name(module: str, operator: str, used: Counter[str]) -> str:
+def _node_name(module: str, operator: str) -> str:
+    """`/layers.0/linear/MatMul`, for a MatMul in `inner.layers.0.linear`. Our wrapper calls the model `inner`."""
     path = ""
-    for part in module.split(".")[1:]:
-        path += f".{part}" if part.isdigit() and path else f"/{part}"
-    name = f"{path}/{operator}"
+    for component in module.split(".")[1:]:
+        if component.isdigit() and path:
+            path += f".{component}"
+        else:
+            path += f"/{component}"
+    return f"{path}/{operator}"
+
+
+def _numbered(name: str, used: Counter[str]) -> str:
+    """The name itself at its first use, and then with _1, _2 and so on."""
+    earlier_uses = used[name]
     used[name] += 1
-    return f"{name}_{used[name] - 1}" if used[name] > 1 else name
+    if earlier_uses:
+        return f"{name}_{earlier_uses}"
+    return name

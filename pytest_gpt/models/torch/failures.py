@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_gpt.core.problem import Problem, reason
 
+# PyTorch tells most of these causes apart only in its text. A match adds a hint to the failure, and decides nothing.
 _WAYS_OUT = {
     r"data-dependent|GuardOnDataDependent": (
         "Python branches on a tensor's value there. Use torch.where or torch.cond. "
@@ -19,17 +20,18 @@ _WAYS_OUT = {
     ),
     r"\.numpy\(\)|data pointer": "NumPy cannot be traced. Do that step in PyTorch, or outside the module, in run=.",
 }
+_INPUT_BY_PLACE = re.compile(r"(?:L\['tensors'\]|tensors|args|inputs\['tensors'\])\[(\d+)\]")
 
 
 def export_failure(module: Any, inputs: Sequence[str], error: BaseException, target: str, advice: str) -> Problem:
-    """`inputs` are the names of the tensors that the tracer knows by their places."""
+    """Explain the exporter's error. `inputs` are the names of the tensors that the tracer knows by their places."""
     causes = list(_causes(error))
-    text = reason(causes[min(1, len(causes) - 1)], 600)
-    text = re.sub(r"(?:L\['tensors'\]|tensors|args|inputs\['tensors'\])\[(\d+)\]", lambda at: _name(inputs, at), text)
+    # The exporter wraps the error that says what went wrong in a general one.
+    text = reason(error.__cause__ or error, 600)
+    text = _INPUT_BY_PLACE.sub(lambda place: _name(inputs, place), text)
     whole = " ".join(map(str, causes))
     steps = [way for pattern, way in _WAYS_OUT.items() if re.search(pattern, whole)]
-    attention = {getattr(getattr(part, "config", None), "_attn_implementation", None) for part in module.modules()}
-    if attention - {None, "eager"}:
+    if any(map(_has_fused_attention, module.modules())):
         steps.append('Try loading the model with attn_implementation="eager".')
     where, details = _place(module, causes, whole)
     return Problem(
@@ -43,19 +45,34 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
+def _has_fused_attention(module: Any) -> bool:
+    """Whether this is a Hugging Face module with any attention but the plain one."""
+    config = getattr(module, "config", None)
+    return getattr(config, "_attn_implementation", None) not in (None, "eager")
+
+
 def _name(inputs: Sequence[str], place: re.Match[str]) -> str:
-    return f'"{inputs[int(place[1])]}"' if int(place[1]) < len(inputs) else place[0]
+    index = int(place[1])
+    if index >= len(inputs):
+        return place[0]
+    return f'"{inputs[index]}"'
 
 
 def _place(module: Any, causes: Sequence[BaseException], text: str) -> tuple[str, list[tuple[str, str]]]:
-    """The innermost module that was running, with its line; or else the one that the converter names."""
-    names = {id(part): name for name, part in module.named_modules()}
+    """Where the export failed, as words for the headline and as details.
+
+    That is the innermost module that was running, with its line; or else the one that the converter's `text` names.
+    """
+    names = {id(submodule): name for name, submodule in module.named_modules()}
     frames = [entry for cause in causes for entry in traceback.walk_tb(cause.__traceback__)]
     for frame, line in reversed(frames):
-        part = frame.f_locals.get("self")
-        if id(part) in names and "torch/nn/modules/module.py" not in frame.f_code.co_filename.replace("\\", "/"):
+        running = frame.f_locals.get("self")
+        is_pytorchs_wrapper = "torch/nn/modules/module.py" in frame.f_code.co_filename.replace("\\", "/")
+        if id(running) in names and not is_pytorchs_wrapper:
             (summary,) = traceback.StackSummary.extract(iter([(frame, line)]))
             details = [("at", f"{summary.filename}:{line}: {summary.line}")]
-            return f", in {names[id(part)] or 'forward'} ({type(part).__name__})", details
+            return f", in {names[id(running)] or 'forward'} ({type(running).__name__})", details
     scopes = re.findall(r"'inner\.([\w.]+)'", text)
-    return f", in {scopes[-1]}" if scopes else "", []
+    if scopes:
+        return f", in {scopes[-1]}", []
+    return "", []

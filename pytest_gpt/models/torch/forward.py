@@ -25,7 +25,9 @@ class Forward:
         self._name = f"{type(inner).__name__}.forward"
         with user_code(f"model: reading the parameters of {self._name}()"):
             parameters = inspect.signature(inner.forward).parameters.values()
-            self.lone_input = next(iter(_by_name(inspect.signature(module.forward).parameters.values())), "input")
+            outermost = _by_name(inspect.signature(module.forward).parameters.values())
+        self.lone_input = next(iter(outermost), "input")
+        """The name for an array that a sample gives without one."""
         self._parameters = _by_name(parameters)
         self._positional = list(self._parameters)[:positional]
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -37,47 +39,58 @@ class Forward:
         keys = [key for key in sample if not UNNAMED_OUTPUT.fullmatch(key)]
         stray = [key for key in keys if key not in self._parameters]
         complete = set(required) <= set(named)
+        fits_by_name = complete and len(named) > 0
         # A lone input can go by any name: nn.Sequential calls its own "input".
-        if len(keys) == 1 and len(required) <= 1 and not (named and complete):
+        if len(keys) == 1 and len(required) <= 1 and not fits_by_name:
             return keys
         if complete and self._takes_any and stray:
-            with suppress(Problem):  # It needs some of them.
+            # **kwargs gets the keys that name no output. If the module cannot run without them, it gets them all.
+            with suppress(Problem):
                 references = outputs_for(named)
                 stray = [key for key in stray if key not in references]
             return named + stray
-        if named and complete:
+        if fits_by_name:
             return named
-        raise Problem(
-            f"data: the keys {listing(keys)} do not fit {self._name}({', '.join(self._parameters)})",
-            "Name each input after its parameter. " + (nearest(stray[0], self._parameters) if stray else ""),
-        )
+        advice = "Name each input after its parameter. "
+        if stray:
+            advice += nearest(stray[0], self._parameters)
+        raise Problem(f"data: the keys {listing(keys)} do not fit {self._name}({', '.join(self._parameters)})", advice)
 
     def __call__(self, module: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The result's fields or items, which may be nests themselves."""
+        """Call the module, and return its result's fields or items by name. Those may be nests themselves."""
         if len(arguments) == 1 and not arguments.keys() & self._parameters.keys():
             result = module(*arguments.values())
         else:
             by_name = {name: value for name, value in arguments.items() if name not in self._positional}
             result = module(*(arguments[name] for name in self._positional), **by_name)
         if isinstance(result, torch.Tensor) or not nesting.holds_arrays(result):
-            return dict(result) if isinstance(result, Mapping) else {"output": result}
+            if isinstance(result, Mapping):
+                return dict(result)
+            return {"output": result}
         if isinstance(result, list | tuple) and not hasattr(result, "_fields"):
             return {f"output_{index}": item for index, item in enumerate(result)}
         return {str(key): item for key, item in nesting.items(result).items()}
 
     def named(self, result: Mapping[str, Any], inputs: Collection[str]) -> dict[str, Any]:
-        """Each tensor by its path."""
-        outputs = {f"{nesting.CLASH}{name}" if name in inputs else name: tensor for name, tensor in _tensors(result)}
+        """The tensors in a result, by the names that an engine gives them."""
+        outputs = {}
+        for name, tensor in _tensors(result):
+            if name in inputs:
+                name = nesting.CLASH + name
+            outputs[name] = tensor
         if not outputs:
             raise Problem(f"model: {self._name}() returned no tensor", "Return what the engine should compute.")
         return outputs
 
 
 def unwrapped(module: Any) -> Any:
+    """The module inside any wrappers of `torch.compile` and `DataParallel`."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     compiled = dict(module.named_children()).get("_orig_mod")
-    return module if compiled is None else unwrapped(compiled)
+    if compiled is not None:
+        return unwrapped(compiled)
+    return module
 
 
 def _by_name(parameters: Collection[inspect.Parameter]) -> dict[str, inspect.Parameter]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ class Memory:
 
     def __init__(self, module: Any) -> None:
         self._module = module
-        self._first = self._copied({name: store[key] for name, (store, key) in self._places().items()})
+        self._first = self._copied(self._values())
         self._first_places = self._places()
         self._contents = _all_contents(self._first)
         self._checksums: dict[str, int] = {}
@@ -28,15 +28,18 @@ class Memory:
         self._looks = 0
 
     def changed(self) -> list[str]:
-        """Those that hold something else now, as in `the buffer blocks.0.mean`."""
-        now = _all_contents({name: store[key] for name, (store, key) in self._places().items()})
+        """The buffers and attributes that hold something else now, in words such as `the buffer blocks.0.mean`."""
+        now = _all_contents(self._values())
         return [name for name in {**now, **self._contents} if not _is_same(now.get(name), self._contents.get(name))]
 
     @contextmanager
     def as_at_first(self) -> Iterator[None]:
-        """Put them all back for a while."""
+        """Give the module its first buffers and attributes, and its present ones again afterwards."""
         first = self._copied(self._first)
-        kept = [(store, dict(store)) for part in self._module.modules() for store in (vars(part), part._buffers)]
+        kept = []
+        for submodule in self._module.modules():
+            for store in (vars(submodule), submodule._buffers):
+                kept.append((store, dict(store)))
         try:
             for store, key in self._places().values():
                 store.pop(key, None)
@@ -50,52 +53,63 @@ class Memory:
                 store.update(content)
 
     def moving_parameters(self) -> list[str]:
-        """Those with other values than at the first look. A mask that each call applies again changes nothing.
+        """The parameters whose values differ from those at the first look, in words.
 
-        Reading all weights is slow, so after two looks it is done only where PyTorch has counted a write.
+        That look comes after a call, so a mask that each call applies again is no change. Reading all weights is slow,
+        so after two looks it is done only if PyTorch has counted a write.
         """
         parameters = dict(self._module.named_parameters())
-        versions = [(id(weight), 0 if weight.is_inference() else weight._version) for weight in parameters.values()]
+        versions = [(id(weight), _writes_counted(weight)) for weight in parameters.values()]
         self._looks += 1
         if self._looks > 2 and versions == self._versions:
             return []
-        self._versions, moved = versions, []
+        self._versions = versions
+        moved = []
         for name, weight in parameters.items():
             checksum = zlib.crc32(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
             if self._checksums.setdefault(name, checksum) != checksum:
                 moved.append(f"the parameter {name}")
         return moved
 
+    def _values(self) -> dict[str, Any]:
+        """What each buffer and attribute holds now, by its name in words."""
+        return {name: store[key] for name, (store, key) in self._places().items()}
+
     def _places(self) -> dict[str, tuple[dict[str, Any], str]]:
-        """For each name in words, the dict that holds it and its key there."""
+        """For each buffer and attribute, by its name in words, the dict that holds it and its key there."""
         places = {}
-        for path, part in self._module.named_modules():
+        for path, submodule in self._module.named_modules():
             prefix = f"{path}." if path else ""
-            for key in part._buffers:
-                places[f"the buffer {prefix}{key}"] = part._buffers, key
-            for key in vars(part):
+            for key in submodule._buffers:
+                places[f"the buffer {prefix}{key}"] = submodule._buffers, key
+            for key in vars(submodule):
                 if key not in _PYTORCHS_OWN:
-                    places[f"the attribute {prefix}{key}"] = vars(part), key
+                    places[f"the attribute {prefix}{key}"] = vars(submodule), key
         return places
 
     def _copied(self, values: dict[str, Any]) -> dict[str, Any]:
-        """What several of them share stays shared. Submodules and parameters are not copied."""
+        """Copy the values deeply, but for modules, parameters and functions. What several share stays shared."""
         copies = {id(one): one for one in (*self._module.modules(), *self._module.parameters())}
         for found in _all_contents(values).values():
             for leaf in found.values():
                 if isinstance(leaf, torch.Tensor) and id(leaf) not in copies:
                     copies[id(leaf)] = leaf.detach().clone()  # deepcopy refuses a tensor that has a gradient's history.
-        copied = {}
+        copied = dict(values)
         for name, value in values.items():
-            try:
-                copied[name] = value if callable(value) else copy.deepcopy(value, copies)
-            except Exception:  # Such as a lock, or an open file.
-                copied[name] = value
+            if not callable(value):
+                with suppress(Exception):  # A lock or an open file cannot be copied.
+                    copied[name] = copy.deepcopy(value, copies)
         return copied
 
 
+def _writes_counted(weight: Any) -> int:
+    if weight.is_inference():  # PyTorch does not count for these.
+        return 0
+    return int(weight._version)
+
+
 def _all_contents(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """An object that many layers share, such as a config, is looked into once."""
+    """The `contents` of each value. An object that many layers share, such as a config, is looked into once."""
     seen: set[int] = set()
     return {name: contents(value, "", seen) for name, value in values.items()}
 

@@ -38,7 +38,13 @@ class TorchModel:
     ) -> None:
         """`forms` are the calls seen so far, by their inputs' names. A model's variants share them."""
         is_program = isinstance(source, torch.export.ExportedProgram)
-        self._module = module = source.module() if is_program else source
+        module = source
+        positional = 0
+        if is_program:
+            module = source.module()
+            if source.example_inputs:
+                positional = len(source.example_inputs[0])
+        self._module = module
         self._folder = folder
         self._name = type(source).__name__
         self._forms = forms
@@ -61,16 +67,27 @@ class TorchModel:
             )
         if any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             raise Problem(f"model: {self._name} has lazy weights without values", "Load its weights, or call it once.")
-        self._forward = Forward(module, len(source.example_inputs[0]) if is_program and source.example_inputs else 0)
+        self._forward = Forward(module, positional)
         with user_code(f"model: reading the weights of {self._name}"):
-            self.fingerprint = identity.of_program(source) if is_program else identity.fingerprint(module)
+            if is_program:
+                self.fingerprint = identity.of_program(source)
+            else:
+                self.fingerprint = identity.fingerprint(module)
         with user_code(f"model: reading the state of {self._name}"), self._evaluating():
             self._memory = Memory(module)
 
     def signature(self, first: Mapping[str, object]) -> Signature:
-        sample = {self._forward.lone_input if name == UNNAMED else name: value for name, value in first.items()}
-        names = self._forward.argument_names(sample, lambda some: self._signature({n: sample[n] for n in some}).outputs)
-        return self._signature({name: sample[name] for name in names})
+        sample = {}
+        for name, value in first.items():
+            if name == UNNAMED:
+                name = self._forward.lone_input
+            sample[name] = value
+
+        def signature_with(names: list[str]) -> Signature:
+            return self._signature({name: sample[name] for name in names})
+
+        arguments = self._forward.argument_names(sample, lambda names: signature_with(names).outputs)
+        return signature_with(arguments)
 
     def signature_of_call(self, arguments: Mapping[str, object]) -> Signature:
         self._nests.require_steady(arguments)
@@ -83,14 +100,26 @@ class TorchModel:
         return self._signatures[key]
 
     def eager(self, inputs: Arrays) -> dict[str, Array]:
-        """A module that does what no engine can is refused here, so that no reference comes from it."""
-        loops_call, self._loops_call = self._loops_call, None
-        form, tensors = self._form(inputs), self._tensors(inputs)
+        """Run the module for references. One that does what no engine can, such as keep state, is refused here."""
+        loops_call = self._loops_call
+        self._loops_call = None
+        form = self._form(inputs)
+        tensors = self._tensors(inputs)
         arguments = form.filled(tensors)
         before = {name: writes.contents(argument, name) for name, argument in arguments.items()}
         from_the_start = self._outputs_without_memory(form, inputs)
         result = self._call(arguments)
         outputs = self._outputs(result, inputs)
+        self._refuse_memory(outputs, from_the_start)
+        self._follow_writes(form, inputs, tensors, result, loops_call)
+        changed = list(writes.changed_nests(arguments, before, result))
+        for name in changed:
+            if loops_call and name in loops_call:
+                self._spent.add(loops_call[name])
+        return outputs
+
+    def _refuse_memory(self, outputs: Arrays, from_the_start: list[Array] | None) -> None:
+        """Refuse a module whose parameters move, or whose `outputs` differ from those of its first state."""
         remembered = self._memory.moving_parameters()
         # A cache of tables may round otherwise. Any more than that is a memory.
         if from_the_start is not None and not same_but_for_rounding(from_the_start, outputs.values(), digits=2 / 3):
@@ -102,20 +131,13 @@ class TorchModel:
                 "and return the new one.",
                 verdict=Verdict.NONDETERMINISTIC,
             )
-        self._follow_writes(form, inputs, tensors, result, loops_call)
-        for name in list(writes.changed_nests(arguments, before, result)):
-            if loops_call and name in loops_call:
-                self._spent.add(loops_call[name])
-        return outputs
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         if format not in self._exports:
-            own, form = list(self.eager(example)), self._form(example)
-            # A variant's unnamed outputs take the reference's names.
-            unnamed = len(own) == len(outputs) and all(map(UNNAMED_OUTPUT.fullmatch, own))
-            self._exports[format] = self._exported(
-                format, form, example, spans, outputs if unnamed else own, self._folder
-            )
+            names = list(self.eager(example))
+            if len(names) == len(outputs) and all(map(UNNAMED_OUTPUT.fullmatch, names)):
+                names = outputs  # A variant's unnamed outputs take the reference's names.
+            self._exports[format] = self._exported(format, self._form(example), example, spans, names, self._folder)
         return self._exports[format].graph
 
     def conditions(
@@ -124,8 +146,8 @@ class TorchModel:
         program = self._exports[format].program
 
         def is_right_at(shapes: Shapes) -> bool:
-            inputs = {name: np.asarray(array[tuple(map(slice, shapes[name]))]) for name, array in example.items()}
-            if any(array.shape != shapes[name] for name, array in inputs.items()):
+            inputs = {name: _cut_down(array, shapes[name]) for name, array in example.items()}
+            if any(array.shape != shapes[name] for name, array in inputs.items()):  # The example is too small.
                 return False
             try:
                 expected = self._run(self._form(inputs), inputs)
@@ -151,7 +173,7 @@ class TorchModel:
                 try:
                     return list(self._run(form, inputs).values())
                 except Problem:
-                    return []
+                    return []  # It runs only with its memory, so no outputs can be equal to these.
 
     def _gpus(self) -> set[int]:
         return {weight.device.index for weight in self._module.parameters() if weight.is_cuda}
@@ -164,7 +186,10 @@ class TorchModel:
         result: Mapping[str, Any],
         loops_call: Mapping[str, object] | None,
     ) -> None:
-        """Refuse a write to one of the `tensors`, unless it is an activation's or a lone call returns it."""
+        """Refuse a call that wrote to one of its input `tensors`.
+
+        Two kinds are allowed: an activation in place, and, outside a loop, a write to a tensor that is returned.
+        """
         returned = list(nesting.leaves(dict(result)).values())
         for path, given in self._tensors(inputs).items():
             tensor = tensors[path]
@@ -180,33 +205,39 @@ class TorchModel:
                     raise writes.in_place(path)
                 self._activated.add(path)
             # The loop sees what it would see in PyTorch. If it depends on that, no engine will match.
-            theirs = nesting.leaves(dict(loops_call or {})).get(path)
-            if isinstance(theirs, torch.Tensor):
-                theirs.detach().copy_(tensor)
-            elif isinstance(theirs, np.ndarray) and theirs.flags.writeable:
-                theirs[...] = as_array(tensor, path)
+            loops_array = nesting.leaves(dict(loops_call or {})).get(path)
+            if isinstance(loops_array, torch.Tensor):
+                loops_array.detach().copy_(tensor)
+            elif isinstance(loops_array, np.ndarray) and loops_array.flags.writeable:
+                loops_array[...] = as_array(tensor, path)
 
     def _form(self, inputs: Arrays) -> Form:
         return self._forms.get(frozenset(inputs)) or Form.of(inputs)
 
     def _signature(self, arguments: Mapping[str, object], stacking: bool = True) -> Signature:
-        outputs: dict[frozenset[str], Arrays] = {}
+        """Find out how to call the module with these arguments, and keep that form for later calls."""
+        first_outputs: dict[frozenset[str], Arrays] = {}
 
         def run(form: Form) -> Arrays:
-            return outputs.setdefault(frozenset(form.inputs), self._run(form, self._example(form)))
+            outputs = self._run(form, self._example(form))
+            return first_outputs.setdefault(frozenset(form.inputs), outputs)
 
         form = choose_form(arguments, run, self._traces, stacking)
-        self._forms[frozenset(form.inputs)] = form
-        self._keep_types_that_matter(form, outputs[frozenset(form.inputs)])
+        input_names = frozenset(form.inputs)
+        self._forms[input_names] = form
+        self._keep_types_that_matter(form, first_outputs[input_names])
         return Signature(
             {name: Tensor(array.dtype, (None,) * array.ndim) for name, array in self._example(form).items()},
-            {name: Tensor(array.dtype, None) for name, array in outputs[frozenset(form.inputs)].items()},
+            {name: Tensor(array.dtype, None) for name, array in first_outputs[input_names].items()},
             constants={path: constant_text(value) for path, value in form.constants.items()},
             attributes=nesting.attributes_of(arguments),
         )
 
     def _keep_types_that_matter(self, form: Form, converted: Arrays) -> None:
-        """A module may take a wider float than its weights', as for a time, and need all of its digits."""
+        """Note the inputs whose float type is wider than the weights' and must stay so, as a time may.
+
+        `converted` are the outputs when all floats have the weights' type.
+        """
         example = self._example(form)
         for path, value in form.inputs.items():
             given = as_array(value, path)
@@ -218,17 +249,20 @@ class TorchModel:
                     self._own_types.add(path)
 
     def _traces(self, form: Form, path: str) -> bool:
-        """No graph follows a branch. Whether one can take a number that Python reads, only an export can tell."""
+        """Whether an export can take the value at `path` as an input, and need not build it in as a constant."""
         inputs = self._example(form)
         tensors = self._tensors(inputs)
         with user_code(self._name), self._evaluating(), torch.no_grad(), Reads(tensors[path]) as reads:
             self._forward(unwrapped(self._module), form.filled(tensors))
-        if bool in reads.types or not reads.types:
-            return not reads.types
+        if not reads.types:
+            return True
+        if bool in reads.types:  # Python branches on it, and no graph follows a branch.
+            return False
+        # Python reads it as a number. Only an export can tell whether that is traced, unless the pin remembers it.
         if self._pinned and (path in self._pinned.constants or path in self._pinned.inputs):
             return path in self._pinned.inputs
-        spans = {name: Span(*[list(array.shape)] * 3) for name, array in inputs.items()}
-        with TemporaryDirectory(dir=self._folder) as folder:
+        spans = {name: Span(list(array.shape), list(array.shape), list(array.shape)) for name, array in inputs.items()}
+        with TemporaryDirectory(dir=self._folder) as folder:  # If it is not, this raises a Problem.
             self._exported(ONNX, form, inputs, spans, list(self._run(form, inputs)), Path(folder))
         return True
 
@@ -242,15 +276,23 @@ class TorchModel:
             return EXPORTERS[format](self._module, call, self._tensors(example), spans, outputs, folder)
 
     def _example(self, form: Form) -> dict[str, Array]:
-        weight = next((p for p in self._module.parameters() if p.is_floating_point()), None)
-        floats = dtype_named(str(weight.dtype).removeprefix("torch.") if weight is not None else "float32")
+        """The form's own inputs, as arrays. Floats get the weights' type, unless they need a wider one."""
+        floats = self._float_type()
         inputs = {}
         for path, value in form.inputs.items():
             where = f'data: input "{path}" of the first sample'
             array = as_array(value, where)
-            is_converted = kind_of(array.dtype) == "float" and path not in self._own_types
-            inputs[path] = fit(array, Tensor(floats if is_converted else array.dtype, None), where)
+            dtype = array.dtype
+            if kind_of(dtype) == "float" and path not in self._own_types:
+                dtype = floats
+            inputs[path] = fit(array, Tensor(dtype, None), where)
         return inputs
+
+    def _float_type(self) -> np.dtype[Any]:
+        for weight in self._module.parameters():
+            if weight.is_floating_point():
+                return dtype_named(str(weight.dtype).removeprefix("torch."))
+        return dtype_named("float32")
 
     def _run(self, form: Form, inputs: Arrays) -> dict[str, Array]:
         return self._outputs(self._call(form.filled(self._tensors(inputs))), inputs)
@@ -265,29 +307,39 @@ class TorchModel:
         return {name: as_array(tensor, f'model: output "{name}"').copy() for name, tensor in outputs.items()}
 
     def _tensors(self, arrays: Arrays) -> dict[str, Any]:
+        """Copies of the arrays, as tensors on the module's device."""
         device = next((weight.device for weight in self._module.parameters()), "cpu")
-        return {
-            name: torch.from_numpy(array.astype(np.float32)).to(device, torch.bfloat16)
-            if array.dtype.name == "bfloat16"
-            else torch.from_numpy(array.copy()).to(device)
-            for name, array in arrays.items()
-        }
+        tensors = {}
+        for name, array in arrays.items():
+            if array.dtype.name == "bfloat16":  # torch.from_numpy does not know this type.
+                tensors[name] = torch.from_numpy(array.astype(np.float32)).to(device, torch.bfloat16)
+            else:
+                tensors[name] = torch.from_numpy(array.copy()).to(device)
+        return tensors
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        """A module that the user has put in eval mode is left as it is, with any layer that they switched back."""
+        """Put the module in eval mode for a while. One that already is keeps any layer that was switched back."""
         if not unwrapped(self._module).training:
             yield
             return
-        modes = [(part, part.training) for part in self._module.modules()]
+        modes = [(submodule, submodule.training) for submodule in self._module.modules()]
         with suppress(NotImplementedError):  # The result of torch.export stays in the mode that it was traced in.
             self._module.eval()
         try:
             yield
         finally:
-            for part, training in modes:
-                part.training = training
+            for submodule, training in modes:
+                submodule.training = training
 
 
 def _kind(leaf: Any) -> object:
-    return np.ndim(leaf) if nesting.is_array(leaf) or is_numeric(leaf) else constant_text(leaf)
+    """What of an argument decides a call's signature: the rank of an array or a number, or a constant's value."""
+    if nesting.is_array(leaf) or is_numeric(leaf):
+        return np.ndim(leaf)
+    return constant_text(leaf)
+
+
+def _cut_down(array: Array, shape: tuple[int, ...]) -> Array:
+    """The array's first entries on each axis, up to this shape."""
+    return np.asarray(array[tuple(slice(size) for size in shape)])

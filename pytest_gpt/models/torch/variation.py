@@ -14,7 +14,7 @@ from pytest_gpt.core.identity import arrays_digest
 
 
 def causes(module: Any, call: Callable[[], Arrays]) -> list[str]:
-    """Nothing, if two calls agree."""
+    """Say in words why `call`, which runs the module, varies. The list is empty if two calls agree."""
     first = arrays_digest(call())
     states: dict[str, list[Any]] = {}
     drawing: list[str] = []
@@ -27,16 +27,23 @@ def causes(module: Any, call: Callable[[], Arrays]) -> list[str]:
             drawing.append(name)
 
     with ExitStack() as hooks:
-        for name, part in module.named_modules():
-            label = f"{name} ({type(part).__name__})" if name else f"{type(part).__name__}.forward()"
-            hooks.enter_context(part.register_forward_pre_hook(functools.partial(before, label)))
-            hooks.enter_context(part.register_forward_hook(functools.partial(after, label)))
+        for name, submodule in module.named_modules():
+            label = f"{type(submodule).__name__}.forward()"
+            if name:
+                label = f"{name} ({type(submodule).__name__})"
+            hooks.enter_context(submodule.register_forward_pre_hook(functools.partial(before, label)))
+            hooks.enter_context(submodule.register_forward_hook(functools.partial(after, label)))
         if arrays_digest(call()) == first:
             return []
-    # The innermost module ends first.
-    found = [f"{name} draws random numbers, as a dropout does that eval() leaves on" for name in drawing[:1]]
-    return found or ["something outside the module keeps state, or a generator other than PyTorch's is used"]
+    if not drawing:
+        return ["something outside the module keeps state, or a generator other than PyTorch's is used"]
+    innermost = drawing[0]  # It is the first to end.
+    return [f"{innermost} draws random numbers, as a dropout does that eval() leaves on"]
 
 
 def _generators() -> list[Any]:
-    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+    """The states of PyTorch's random generators."""
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        states += torch.cuda.get_rng_state_all()
+    return states

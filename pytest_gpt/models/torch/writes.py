@@ -29,7 +29,8 @@ def contents(value: object, path: str, seen: set[int] | None = None) -> dict[str
     """Each array and plain value in a nest by its path, and the length of each collection."""
     if value is None or isinstance(value, torch.Tensor | np.ndarray | np.generic | int | float | str):
         return {path: value}
-    seen = set() if seen is None else seen
+    if seen is None:
+        seen = set()
     if id(value) in seen or callable(value):
         return {}
     seen.add(id(value))
@@ -42,7 +43,7 @@ def contents(value: object, path: str, seen: set[int] | None = None) -> dict[str
 
 
 def is_unchanged(now: Any, before: Any) -> bool:
-    """Of two values from `contents`. NaN equals NaN."""
+    """Whether two values from `contents` are equal. NaN equals NaN."""
     if now is before:
         return True
     if type(now) is not type(before):
@@ -68,7 +69,8 @@ class _Writers(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, tensor: Any) -> None:
         super().__init__()
-        self._tensor, self._before = tensor, tensor.clone()
+        self._tensor = tensor
+        self._before = tensor.clone()
         self.names: set[str] = set()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,7 +84,7 @@ class _Writers(TorchDispatchMode):  # type: ignore[misc]
 def changed_nests(
     arguments: Mapping[str, Any], before: Mapping[str, dict[str, Any]], result: Mapping[str, Any]
 ) -> Iterator[str]:
-    """The arguments that a call has changed, such as a cache. One whose news it does not return is refused.
+    """Yield the name of each argument that a call changed, such as a cache. Refuse a change that it does not return.
 
     `before` has the `contents` of each argument before the call.
     """
@@ -94,7 +96,8 @@ def changed_nests(
             continue
         arrays = [now[path] for path in changed if nesting.is_array(now.get(path))]
         is_returned = any(argument is item for item in result.values())
-        if not is_returned and not (arrays and all(id(array) in returned for array in arrays)):
+        arrays_are_returned = len(arrays) > 0 and all(id(array) in returned for array in arrays)
+        if not (is_returned or arrays_are_returned):
             raise Problem(
                 f'model: the module changes its argument "{name}", at {changed[0]}, and does not return it',
                 "An engine gives only its outputs. Return what is new, and hand that to the next call.",
@@ -104,7 +107,7 @@ def changed_nests(
 
 
 def _differs(now: object, before: object) -> bool:
-    """An array counts by identity, since its values are compared elsewhere."""
+    """Whether a value in a nest was replaced. An array counts by identity, since its values are compared elsewhere."""
     if nesting.is_array(now) or nesting.is_array(before):
         return now is not before
     return not is_unchanged(now, before)
@@ -119,6 +122,8 @@ def in_place(path: str) -> Problem:
 
 @dataclass(frozen=True)
 class _HandedIn:
+    """References to a nest that a loop has passed to the module, and to the arrays that it held."""
+
     nest: Callable[[], object]
     arrays: list[Callable[[], object]]
 
@@ -137,6 +142,7 @@ class SpentNests:
         del self._spent[:-_MOST_HANDED_IN]
 
     def refuse(self, arguments: Mapping[str, object]) -> None:
+        """Raise a Problem if one of the arguments is a spent nest, or holds the very same arrays as one."""
         if not self._spent:
             return
         for name, value in arguments.items():
@@ -162,7 +168,7 @@ def _are_the_same(arrays: list[Any], references: list[Callable[[], object]]) -> 
 
 
 def _reference(value: object) -> Callable[[], object]:
-    """A weak one where Python has it, so that a loop's earlier caches are freed."""
+    """A function that returns the value. It is a weak reference if it can be, so that a loop's old caches are freed."""
     try:
         return weakref.ref(value)
     except TypeError:
