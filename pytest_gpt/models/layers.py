@@ -21,24 +21,32 @@ _WEIGHTED = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "Attention")
 
 
 def owners(graph: onnx.GraphProto) -> list[str | None]:
-    """Each node's layer; None before the first. A node without a name of its own goes by its output's."""
+    """The layer of each node, in the graph's order. It is None for a node that comes before any layer."""
     uses = Counter(node.name for node in graph.node)
-    constant = {"", *(tensor.name for tensor in graph.initializer)}
-    latest: dict[str, tuple[int, str]] = {}
+    constants = {"", *(tensor.name for tensor in graph.initializer)}
+    # For each value, the index and the name of its layer. Where two layers meet, the later one goes on.
+    layer_of: dict[str, tuple[int, str]] = {}
     found: list[str | None] = []
     for index, node in enumerate(graph.node):
-        owner = max((latest[name] for name in node.input if name in latest), default=None)
-        if constant.issuperset(node.input):
-            constant.update(node.output)
-        elif node.op_type in _WEIGHTED and not constant.isdisjoint(node.input[:2]):
-            owner = index, node.name if node.name and uses[node.name] == 1 else node.output[0]
-        latest.update(dict.fromkeys(node.output, owner) if owner else {})
-        found.append(owner[1] if owner else None)
+        owner = max((layer_of[name] for name in node.input if name in layer_of), default=None)
+        if constants.issuperset(node.input):
+            constants.update(node.output)
+        elif node.op_type in _WEIGHTED and not constants.isdisjoint(node.input[:2]):
+            layer = node.name
+            if not layer or uses[layer] > 1:
+                layer = node.output[0]  # Unlike a node's name, an output's is always unique.
+            owner = index, layer
+        if owner is None:
+            found.append(None)
+        else:
+            layer_of.update(dict.fromkeys(node.output, owner))
+            found.append(owner[1])
     return found
 
 
 def names(graph: onnx.GraphProto) -> list[str]:
-    return list(dict.fromkeys(filter(None, owners(graph))))
+    """The graph's layers, in order."""
+    return list(dict.fromkeys(owner for owner in owners(graph) if owner))
 
 
 def knob(layer: str) -> str:
@@ -52,15 +60,25 @@ def name_in(knob: str) -> str:
 
 
 def families(layers: Iterable[str]) -> dict[str, list[str]]:
-    """The layers that repeat, by a knob that has # for each number in their names. A lone layer keeps its own knob."""
-    grouped: dict[str, list[str]] = {}
+    """Group the layers whose names differ only in their numbers, by a knob that has # for each number.
+
+    A layer that is alone in its family keeps its own knob.
+    """
+    by_pattern: dict[str, list[str]] = {}
     for layer in layers:
-        pattern = "#".join(knob(part).removeprefix(PREFIX) for part in re.split(r"[0-9]+", layer))
-        grouped.setdefault(PREFIX + pattern, []).append(layer)
-    return {(name if len(members) > 1 else knob(members[0])): members for name, members in grouped.items()}
+        pieces = [knob(piece).removeprefix(PREFIX) for piece in re.split(r"[0-9]+", layer)]
+        by_pattern.setdefault(PREFIX + "#".join(pieces), []).append(layer)
+    found = {}
+    for pattern, members in by_pattern.items():
+        if len(members) == 1:
+            found[knob(members[0])] = members
+        else:
+            found[pattern] = members
+    return found
 
 
 def covers(name: str, layer: str) -> bool:
     """Whether the knob with this name applies to the layer."""
-    parts = name.removeprefix(PREFIX).split("#")
-    return bool(re.fullmatch("[0-9]+".join(re.escape(unquote(part)) for part in parts), layer))
+    pieces = name.removeprefix(PREFIX).split("#")
+    pattern = "[0-9]+".join(re.escape(unquote(piece)) for piece in pieces)
+    return bool(re.fullmatch(pattern, layer))

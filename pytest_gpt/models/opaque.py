@@ -32,7 +32,7 @@ class _Opaque:
 
 
 class OpaqueFile(_Opaque):
-    """The backend's default route gives its signature and its references."""
+    """A file in a backend's own format. The engine of the default route gives its signature and its references."""
 
     def __init__(self, path: Path, name: str, format: str) -> None:
         files.require_file(path, name, "model")
@@ -44,7 +44,7 @@ class OpaqueFile(_Opaque):
 
 
 class NoModel(_Opaque):
-    """The user's engine gives the signature, and the samples bring the references."""
+    """Stands in where no model is declared. The user's engine gives the signature, and the samples the references."""
 
     def __init__(self) -> None:
         super().__init__(Source("(none)", digest(None)), ())

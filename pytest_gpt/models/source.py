@@ -12,13 +12,14 @@ from pytest_gpt.data.conditions import Shapes
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.store.matched import Source
 
-ONNX, PT2 = "onnx", "pt2"
-"""Formats go by their files' suffix."""
+# A format is named after its files' suffix.
+ONNX = "onnx"
+PT2 = "pt2"
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A file that a backend can build from. Only of ONNX is more known than its path."""
+    """A file that a backend can build from, and what we know of the nodes in it."""
 
     path: Path
     node_names: list[str] = field(default_factory=list)
@@ -26,19 +27,25 @@ class Graph:
     quantised: bool = False
     random_nodes: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)
-    """For a node that two modules were fused into: its name after the other."""
+    """Second names for `groups=`, by node name.
+
+    The exporter folds a batch norm into its convolution, and the node is then named after the norm: `/bn1/Conv`.
+    Without the alias `/conv1/Conv`, a glob for the user's convolutions would silently leave that one out.
+    """
     of_modules: bool = False
     """Whether `node_names` are those of PyTorch modules."""
 
 
 class ModelSource(Protocol):
+    """A model of any kind: an ONNX file, a module, or a file that only its backend reads."""
+
     fingerprint: Source
     weight_files: list[str]
-    """Those that lie beside the model's file, from its folder."""
+    """The files that hold the model's weights, relative to its folder."""
 
     @property
     def stated(self) -> Signature | None:
-        """The signature that its file states."""
+        """The signature, if the model's file states one."""
 
     @property
     def formats(self) -> Sequence[str]:
@@ -46,13 +53,13 @@ class ModelSource(Protocol):
 
     @property
     def eager(self) -> Callable[[Arrays], Arrays] | None:
-        """Computes references in this process. None if a runtime has to."""
+        """The function that computes references in this process. None if a runtime has to compute them."""
 
     def signature(self, first: Mapping[str, object]) -> Signature | None:
-        """Stated, or as the `first` sample shows it. None if only an engine can tell."""
+        """The stated signature, or else the one that the `first` sample shows. None if only an engine can tell."""
 
     def signature_of_call(self, arguments: Mapping[str, object]) -> Signature | None:
-        """The same for one call of a loop, which has no references among its arguments."""
+        """As `signature`, but from the arguments of one call of a loop. Those have no references among them."""
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
         """The model in one of its `formats`. The other arguments guide a tracer."""
@@ -68,4 +75,7 @@ class Traced(Protocol):
     def conditions(
         self, format: str, example: Arrays, spans: Mapping[str, Span], checked: Collection[Shapes]
     ) -> list[str]:
-        """Of the export that was made with these arguments. `checked` are the calls that its engine passed on."""
+        """The conditions on shapes under which the export that was made with these arguments is valid.
+
+        `checked` has the shapes of the calls on which its engine passed.
+        """

@@ -26,7 +26,10 @@ _FORMS = "Give an ONNX path, a ModelProto, a module, an ExportedProgram, a funct
 def load_variants(
     declared: object, paths: Paths, known: Mapping[str, Outline], formats: Sequence[str]
 ) -> dict[str, ModelSource]:
-    """The models by variant name. The first is the reference. `formats` are those that the backend takes."""
+    """The models by variant name. The first is the reference.
+
+    `known` has the pin's outlines, and `formats` are those that the backend takes.
+    """
     if declared is None:
         raise undeclared("no model is declared", "model", '"model.onnx"')
     declared = _called(declared)
@@ -39,18 +42,20 @@ def load_variants(
             raise Problem(
                 f"model: {name!r} cannot name a variant in a route", 'Use text without spaces, "[", "]" or "|".'
             )
-    forms: dict[Any, Any] = {}
-    return {
-        name: _model(_called(variant), paths, known.get(name), formats, forms) for name, variant in declared.items()
-    }
+    forms: dict[Any, Any] = {}  # Shared, so that a module is called in the way that was found for the reference.
+    models = {}
+    for name, variant in declared.items():
+        models[name] = _model(_called(variant), paths, known.get(name), formats, forms)
+    return models
 
 
 def _is_module(value: object) -> bool:
-    torch = sys.modules.get("torch")
+    torch = sys.modules.get("torch")  # It is slow to import, and whoever has a module has imported it.
     return torch is not None and isinstance(value, torch.nn.Module | torch.export.ExportedProgram)
 
 
 def _called(declared: object) -> object:
+    """What the user's function returns, if `declared` is one. A module is callable too, but is the model itself."""
     if not callable(declared) or _is_module(declared):
         return declared
     with user_code(f"model: {function_name(declared)}()"):
@@ -80,5 +85,6 @@ def _model(
     if _is_module(declared):
         from pytest_gpt.models.torch.model import TorchModel
 
-        return TorchModel(declared, folder, forms, outline.signature(known) if known else None)
+        pinned = outline.signature(known) if known else None
+        return TorchModel(declared, folder, forms, pinned)
     raise Problem(f"model: a {type(declared).__name__} is not a model", _FORMS)

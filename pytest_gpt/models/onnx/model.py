@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_gpt.core import files
 from pytest_gpt.core.arrays import Arrays, Span
@@ -16,6 +17,12 @@ from pytest_gpt.store.matched import Source
 from pytest_gpt.store.pin import Outline
 
 
+class _Parsed(NamedTuple):
+    graph: Graph
+    signature: Signature
+    weight_files: list[str]
+
+
 class OnnxModel:
     eager = None
     formats = (ONNX,)
@@ -23,14 +30,23 @@ class OnnxModel:
     def __init__(self, path: Path, name: str, known: Outline | None = None) -> None:
         """If the `known` outline still fits, the file is parsed only when its graph is needed."""
         files.require_file(path, name, "model")
-        self._path, self._name = path, name
+        self._path = path
+        self._name = name
         hashed = functools.cache(files.sha256)
 
         def sha256(weights: list[str]) -> str:
-            hashes = [hashed(path), *(hashed(path.parent / location) for location in weights)]
-            return digest(hashes) if weights else hashes[0]
+            if not weights:
+                return hashed(path)
+            return digest([hashed(path), *(hashed(path.parent / location) for location in weights)])
 
-        self.stated, self.weight_files = (known and outline.recall(known, path.parent, sha256)) or self._parsed[1:]
+        recalled = None
+        if known:
+            recalled = outline.recall(known, path.parent, sha256)
+        if recalled:
+            self.stated, self.weight_files = recalled
+        else:
+            self.stated = self._parsed.signature
+            self.weight_files = self._parsed.weight_files
         self.fingerprint = Source(name, sha256(self.weight_files))
 
     def signature(self, first: Mapping[str, object]) -> Signature:
@@ -40,15 +56,16 @@ class OnnxModel:
         return self.stated
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:
-        return self._parsed[0]
+        return self._parsed.graph
 
     def sources_of_variation(self, example: Arrays) -> list[str]:
-        return [f"the node {node} draws random numbers" for node in self._parsed[0].random_nodes]
+        return [f"the node {node} draws random numbers" for node in self._parsed.graph.random_nodes]
 
     @functools.cached_property
-    def _parsed(self) -> tuple[Graph, Signature, list[str]]:
-        from pytest_gpt.models.onnx import onnx_files
+    def _parsed(self) -> _Parsed:
+        from pytest_gpt.models.onnx import onnx_files  # A plain check does without ONNX, which is slow to import.
 
-        folder, model = self._path.parent, onnx_files.read_graph(self._path, self._name)
+        folder = self._path.parent
+        model = onnx_files.read_graph(self._path, self._name)
         weights = [path.relative_to(folder).as_posix() for path in onnx_files.weight_files(model, folder, self._name)]
-        return onnx_files.describe(self._path, model), onnx_files.signature(model, self._name), weights
+        return _Parsed(onnx_files.describe(self._path, model), onnx_files.signature(model, self._name), weights)

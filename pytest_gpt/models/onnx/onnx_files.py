@@ -55,19 +55,26 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def names_read(node: onnx.NodeProto) -> set[str]:
-    """Its inputs, and all that its subgraphs read."""
-    inner = [graph for own in subgraphs(node) for graph in graphs(own)]
-    read = {*node.input, *(name for graph in inner for other in graph.node for name in other.input)}
-    return read.union(value.name for graph in inner for value in graph.output) - {""}
+    """The names of the node's inputs, and of all the values that its subgraphs read."""
+    read = set(node.input)
+    for subgraph in subgraphs(node):
+        read.update(value.name for value in subgraph.output)
+        for inner in subgraph.node:
+            read |= names_read(inner)
+    read.discard("")  # An optional input that is left out.
+    return read
 
 
 def sort_nodes(graph: onnx.GraphProto) -> None:
     """Put each node after those that it reads, as ONNX asks and not every writer does. A sorted graph is untouched."""
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
-    needs = {i: sorted(makers[name] for name in names_read(node) & makers.keys()) for i, node in enumerate(graph.node)}
-    if any(needed and needed[-1] > index for index, needed in needs.items()):
+    needs = {}
+    for index, node in enumerate(graph.node):
+        needs[index] = sorted(makers[name] for name in names_read(node) if name in makers)
+    if any(max(needed, default=0) > index for index, needed in needs.items()):
         with suppress(graphlib.CycleError):  # The runtime says what is wrong with such a graph.
-            ordered = onnx.GraphProto(node=[graph.node[i] for i in graphlib.TopologicalSorter(needs).static_order()])
+            order = graphlib.TopologicalSorter(needs).static_order()
+            ordered = onnx.GraphProto(node=[graph.node[index] for index in order])
             del graph.node[:]
             graph.node.extend(ordered.node)
     for node in graph.node:
@@ -77,9 +84,11 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Every tensor that can hold weights."""
-    function_nodes = [node for function in model.functions for node in function.node]
-    tops = [model.graph, *(inner for node in function_nodes for inner in subgraphs(node))]
-    every = [graph for top in tops for graph in graphs(top)]
+    function_nodes = _function_nodes(model)
+    every = list(graphs(model.graph))
+    for node in function_nodes:
+        for inner in subgraphs(node):
+            every += graphs(inner)
     for graph in every:
         yield from graph.initializer
         for sparse in graph.sparse_initializer:
@@ -89,6 +98,10 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             if attribute.HasField("t"):
                 yield attribute.t
             yield from attribute.tensors
+
+
+def _function_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for function in model.functions for node in function.node]
 
 
 def weight_files(model: onnx.ModelProto, folder: Path, name: str) -> list[Path]:
@@ -124,39 +137,53 @@ def is_large(model: onnx.ModelProto) -> bool:
 
 
 def save(model: onnx.ModelProto, path: Path) -> list[Path]:
-    """Write the model, and return its weight file if it needs one. That is named by content, and leaves `model`."""
+    """Write the model, and return the weight files that it needs. A large one loses its weights to such a file."""
     weights = []
     if is_large(model):
-        moved = []
-        with path.with_suffix(".data").open("wb") as file:
-            for tensor in tensors(model):
-                if len(data := tensor.raw_data) >= 1024:
-                    file.write(bytes(-file.tell() % 4096))  # Aligned, so that a runtime can map it.
-                    moved.append((tensor, file.tell(), file.write(data)))
-                    tensor.ClearField("raw_data")
-        weights.append(files.name_by_content(path.with_suffix(".data"), path.parent))
-        for tensor, offset, length in moved:
-            tensor.data_location = onnx.TensorProto.EXTERNAL
-            for key, value in (("location", weights[0].name), ("offset", offset), ("length", length)):
-                tensor.external_data.add(key=key, value=str(value))
+        weights.append(_move_weights_out(model, path.with_suffix(".data")))
     path.write_bytes(model.SerializeToString(deterministic=True))
     return weights
 
 
+def _move_weights_out(model: onnx.ModelProto, draft: Path) -> Path:
+    """Write all but the tiny weights to `draft`, rename that after its content, and point the model at it."""
+    moved = []
+    with draft.open("wb") as file:
+        for tensor in tensors(model):
+            data = tensor.raw_data
+            if len(data) >= 1024:
+                file.write(bytes(-file.tell() % 4096))  # Aligned, so that a runtime can map it.
+                moved.append((tensor, file.tell(), len(data)))
+                file.write(data)
+                tensor.ClearField("raw_data")
+    path = files.name_by_content(draft, draft.parent)
+    for tensor, offset, length in moved:
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=path.name)
+        tensor.external_data.add(key="offset", value=str(offset))
+        tensor.external_data.add(key="length", value=str(length))
+    return path
+
+
 def describe(path: Path, model: onnx.ModelProto) -> Graph:
+    """Collect what a guard needs to know of the model's nodes. This also sorts them."""
     nodes = [node for graph in graphs(model.graph) for node in graph.node]
-    nodes += [node for function in model.functions for node in function.node]
+    nodes += _function_nodes(model)
     quantised = any(_QUANTISED.search(node.op_type) for node in nodes)
-    switched_off = {
-        t.name for t in model.graph.initializer if t.data_type == t.BOOL and not any(t.raw_data or t.int32_data)
-    }
-    random = [
-        f"{node.name or node.output[0]} ({node.op_type})"
-        for node in nodes
-        if node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and set(node.input[2:]) - {"", *switched_off})
-    ]
+    false_flags = {tensor.name for tensor in model.graph.initializer if _is_false(tensor)}
+    random = [f"{node.name or node.output[0]} ({node.op_type})" for node in nodes if _is_random(node, false_flags)]
     sort_nodes(model.graph)
     return Graph(path, [node.name for node in model.graph.node], layers.names(model.graph), quantised, random)
+
+
+def _is_false(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_type == onnx.TensorProto.BOOL and not any(tensor.raw_data or tensor.int32_data)
+
+
+def _is_random(node: onnx.NodeProto, false_flags: set[str]) -> bool:
+    if node.op_type == "Dropout":  # Its third input is the training mode, which is off if it is left out.
+        return any(name and name not in false_flags for name in node.input[2:])
+    return bool(node.op_type.startswith(_RANDOM))
 
 
 def signature(model: onnx.ModelProto, name: str) -> Signature:
@@ -178,11 +205,14 @@ def _tensor(value: onnx.ValueInfoProto, what: str) -> Tensor:
     if declared.elem_type not in (0, *onnx.helper.get_all_tensor_dtypes()):
         raise Problem(f'model: {what} "{value.name}" has a type that this ONNX does not know', "Upgrade onnx.")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type or onnx.TensorProto.FLOAT)
+    if not declared.HasField("shape"):
+        return Tensor(dtype, None)
     sizes = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in declared.shape.dim)
-    return Tensor(dtype, sizes if declared.HasField("shape") else None)
+    return Tensor(dtype, sizes)
 
 
 def _external(model: onnx.ModelProto, name: str) -> Iterator[tuple[onnx.TensorProto, str, int, int]]:
+    """Yield each tensor that lies in another file, with that file's name, the offset, and the length or -1."""
     for tensor in tensors(model):
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             continue
