@@ -37,7 +37,8 @@ class Sample:
     shapes: dict[str, tuple[int, ...]]
 
     @property
-    def part(self) -> str:
+    def split(self) -> str:
+        """The set that it is in: "data" or "holdout"."""
         return self.key.partition("/")[0]
 
     @property

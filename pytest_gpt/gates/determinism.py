@@ -77,7 +77,7 @@ class SteadinessGate:
         for repeat in _repeats(bench, engine):
             sample, summary = repeat.sample, AccuracySummary()
             findings = judging.judge(workload.rules, repeat.outputs, self.references[sample], workload.inputs(sample))
-            summary.add(sample.label, findings, sample.part)
+            summary.add(sample.label, findings, sample.split)
             if summary.failed:
                 result = result_of(summary)
                 return replace(result, message=f"{result.message}; it passed before, so {UNSTEADY}")

@@ -62,7 +62,7 @@ def moved(workload: Workload, pin: Pin, pinned: Archive, rules_changed: bool) ->
             if pin.format > 1 and not agree(today, before):
                 return f"{model.fingerprint.name} gives other outputs"
             if not rules_changed and before.keys() == set(workload.outputs):
-                summary.add(sample.label, judging.judge(workload.rules, today, before, inputs), sample.part)
+                summary.add(sample.label, judging.judge(workload.rules, today, before, inputs), sample.split)
         if summary.seen and not summary.passed:
             return f"{model.fingerprint.name} gives other outputs"
     return None

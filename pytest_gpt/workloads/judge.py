@@ -35,17 +35,17 @@ class Judge:
     def add(self, sample: Sample, outputs: Arrays, references: Arrays, inputs: Arrays) -> None:
         workload = self._workload
         findings = judging.judge(workload.rules, outputs, references, inputs)
-        self.summary.add(sample.label, findings, sample.part)
+        self.summary.add(sample.label, findings, sample.split)
         if not outputs.keys() >= references.keys():
             return
         values = inputs
         if workload.scores:  # They need the sample's labels too.
             values = workload.set_of(sample).values(sample)
-        if sample.part not in self._sets:
-            self._sets[sample.part] = [ScoredSet(score, sample.part) for score in workload.scores]
-        for scored in self._sets[sample.part]:
+        if sample.split not in self._sets:
+            self._sets[sample.split] = [ScoredSet(score, sample.split) for score in workload.scores]
+        for scored in self._sets[sample.split]:
             scored.add(sample.label, outputs, references, values)
-        resemblance = self._resemblances[sample.part]
+        resemblance = self._resemblances[sample.split]
         if not self._declared_only and resemblance.is_needed_for(references):
             resemblance.add(outputs, references, values)
 
@@ -59,7 +59,7 @@ class Judge:
 
     def fail(self, sample: Sample, subject: str, fault: str) -> None:
         """Count a sample that gave no outputs."""
-        self.summary.add(sample.label, [judging.failure(self._workload.rules, subject, fault)], sample.part)
+        self.summary.add(sample.label, [judging.failure(self._workload.rules, subject, fault)], sample.split)
 
     def scores_have_dropped(self) -> bool:
         """Whether any score has dropped by more than is allowed, on the samples so far."""

@@ -47,7 +47,7 @@ class OneCall(Workload):
     def traffic(self, selection: str = "") -> Traffic:
         if selection not in self._traffic:
             chosen = self.selected(selection, (sample for _, sample in self.each_sample()))
-            by_shape = shapes.by_shape([sample for sample in chosen if sample.part == "data"])
+            by_shape = shapes.by_shape([sample for sample in chosen if sample.split == "data"])
             if not by_shape:
                 items, known = self.data.items, listing(list(shapes.by_shape(self.data.items)))
                 raise selects_nothing(selection, self.selections[selection], items[0].label, len(items), known)

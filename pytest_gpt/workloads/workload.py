@@ -114,7 +114,7 @@ class Workload(ABC):
         return [self.data, self.holdout] if self.holdout else [self.data]
 
     def set_of(self, sample: Sample) -> Samples:
-        return self.holdout if self.holdout and sample.part == "holdout" else self.data
+        return self.holdout if self.holdout and sample.split == "holdout" else self.data
 
     def each_sample(self) -> Iterator[tuple[Samples, Sample]]:
         return ((part, sample) for part in self.sets for sample in part.items)

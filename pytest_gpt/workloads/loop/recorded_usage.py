@@ -47,7 +47,7 @@ def usage_of(signature: Signature, recording: Recording, declared: Mapping[str, 
     """This writes the calls that may be calibrated on to `archive`."""
     kept = list(recording.kept())
     shapes = [_completed_shapes(signature, call) for call in kept]
-    drawn = sorted((call for call in kept if call.sample.part == "data"), key=lambda call: call.lot)
+    drawn = sorted((call for call in kept if call.sample.split == "data"), key=lambda call: call.lot)
     write_archive(archive, ((f"data/{n}", signature.completed(call.inputs())) for n, call in enumerate(drawn)))
 
     commonest = sorted(recording.kinds[0].drawn, key=KeptCall.rank)

@@ -91,7 +91,7 @@ class Recording:
         call = KeptCall(sample, number, shapes, size, self._folder / f"{self._seen}.zip")
         before, kind = set(self.kept()), self._kind(shapes, selections)
         kind.ends = [extreme([*kind.ends, call], key=KeptCall.rank) for extreme in (min, max)]
-        if sample.part == "data":
+        if sample.split == "data":
             kind.count += 1
             kind.drawn = sorted([*kind.drawn, call], key=lambda one: one.lot)[:KEPT_OF_A_KIND]
         while sum(one.bytes for one in self.kept()) > KEPT_BYTES:
