@@ -23,8 +23,10 @@ from pytest_gpt.store.journal import Measurement
 
 _HALVES = ("fp16", "bf16")
 _SEVEN_BITS = "-int8:reduce_range"
-_SAME_SPEED = 1.1
-_HOPELESS = 1.25
+_FIRST_RECIPE_TIME = 1.25
+"""A recipe is worth refining if it takes at most this many times as long as the best route so far."""
+_LATER_RECIPE_TIME = 1 / 1.1
+"""The same for each further recipe, which must promise a gain to be worth its builds."""
 _MOST_RECIPES_REFINED = 2
 
 
@@ -42,7 +44,10 @@ class AutoSearch(Strategy):
         before_retraining: LayerLosses | None = None,
     ) -> None:
         """`recipes` are the backend's. `layers_of` gives the layers that can have a precision of their own, by part."""
-        self._space, self._knobs, self._recipes, self._layers_of = space, knobs, recipes, layers_of
+        self._space = space
+        self._knobs = knobs
+        self._recipes = recipes
+        self._layers_of = layers_of
         self._earlier = before_retraining
         self._searches: list[LayerSearch] = []
         self._screen: Screen | None = None
@@ -55,145 +60,208 @@ class AutoSearch(Strategy):
         return [self.default_route, *self._whole_graph_routes()], [note]
 
     def run(self, evaluator: Evaluator, pinned_route: str | None) -> None:
-        pinned = list(filter(self._space.allows, [] if pinned_route is None else [parse_route(pinned_route)]))
+        pinned = self._space.pinned_if_allowed(pinned_route)
         evaluator.measure([self.default_route, *pinned])
-        if pinned and self._earlier and self._earlier.graph == self._graph():
+        if pinned and self._earlier and self._earlier.graph == self._graph_digest():
             self._adjusted = warm_start.adjust(evaluator, pinned[0], self._earlier.dearest_first)
             if self._adjusted:
                 self._try_7_bits(evaluator)
                 return
         routes = self._whole_graph_routes()
-        self._refine(evaluator, list(filter(self._is_half, routes)))
-        step = self._step(evaluator)
-        self._refine(evaluator, [route | step for route in routes if not self._is_half(route)])
+        self._refine(evaluator, [route for route in routes if self._is_half(route)])
+        rest = self._half_for_the_rest(evaluator)
+        self._refine(evaluator, [route | rest for route in routes if not self._is_half(route)])
         self._try_knobs(evaluator)
         self._try_7_bits(evaluator)
 
     def reasons(self, route: str) -> list[str]:
-        """Why each layer that this route keeps in a wider type is there."""
+        """Why each layer that this route keeps in a wider type is there, and what the runtime's own knobs did."""
         knobs = parse_route(route)
-        searches = sorted(self._searches, key=lambda search: search.led_to(knobs))
-        reasons = {kept: why for search in searches for kept, why in search.reasons().items()}
-        lines = ["the graph is the pinned one, so the search only adjusted its mix"] if self._adjusted else []
-        if self._earlier and self._adjusted:
-            for one in self._earlier.dearest_first:
-                reasons[one.knob, knobs.get(one.knob, "")] = (
-                    f"with earlier weights it took {one.share:.0%} of the tolerance"
-                )
-        for full_name, value in (kept for kept in knobs.items() if layers.PREFIX in kept[0]):
-            part, knob = split(full_name)
-            count = sum(layers.covers(knob, name) for name in self._layers_of(knobs).get(part, ()))
-            size = f" ({counted(count, 'layer')})" if "#" in knob else ""
-            why = reasons.get((full_name, value), "the pinned route has it so, and no other was clearly faster")
-            lines.append(f"{of_part(part, knob.removeprefix(layers.PREFIX))}{size} stays in {value}: {why}")
-        return lines + (self._screen.reasons(route) if self._screen else [])
+        reasons = self._layer_reasons(knobs)
+        lines = []
+        if self._adjusted:
+            lines.append("the graph is the pinned one, so the search only adjusted its mix")
+        for name, value in knobs.items():
+            if layers.PREFIX in name:
+                why = reasons.get((name, value), "the pinned route has it so, and no other was clearly faster")
+                lines.append(f"{self._layer_label(name, knobs)} stays in {value}: {why}")
+        if self._screen:
+            lines += self._screen.reasons(route)
+        return lines
 
     def layer_losses(self, route: str) -> LayerLosses | None:
-        """Under the winner's recipe."""
-        knobs = parse_route(route)
+        """What each layer lost by itself under this route's recipe. The pin keeps that for the next retraining."""
         if self._adjusted:
             return self._earlier
-        if not (self._precisions(knobs) and any(self._layers_of(knobs).values())):
+        knobs = parse_route(route)
+        if not self._precisions(knobs) or not self._has_layers(knobs):
             return None
-        own = [search.losses() for search in self._searches if search.led_to(knobs)]
-        return LayerLosses(self._graph(), own[-1] if own else [])
+        for search in reversed(self._searches):
+            if search.led_to(knobs):
+                return LayerLosses(self._graph_digest(), search.losses())
+        return LayerLosses(self._graph_digest(), [])
 
-    def _graph(self) -> str:
+    def _layer_reasons(self, route: Route) -> dict[tuple[str, str], str]:
+        """Why to keep a layer, by its knob and the type that it is kept in."""
+        reasons: dict[tuple[str, str], str] = {}
+        # The searches that led to this route go last, so that their reasons replace the others'.
+        for search in sorted(self._searches, key=lambda search: search.led_to(route)):
+            reasons |= search.reasons()
+        if self._earlier and self._adjusted:
+            for layer in self._earlier.dearest_first:
+                kept_in = route.get(layer.knob, "")
+                reasons[layer.knob, kept_in] = f"with earlier weights it took {layer.share:.0%} of the tolerance"
+        return reasons
+
+    def _layer_label(self, name: str, route: Route) -> str:
+        """What to call the layer that a knob sets. A family of layers gets its size too."""
+        part, knob = split(name)
+        label = of_part(part, knob.removeprefix(layers.PREFIX))
+        if "#" not in knob:
+            return label
+        size = sum(layers.covers(knob, layer) for layer in self._layers_of(route).get(part, ()))
+        return f"{label} ({counted(size, 'layer')})"
+
+    def _graph_digest(self) -> str:
+        """A digest of the layers' names, which a retraining leaves as it is."""
         return digest(self._layers_of(self.default_route))[:16]
 
-    def _precisions(self, route: Route) -> Route:
-        """By part."""
-        return {part: route[knob] for part in self._space.auto if (knob := of_part(part, "-precision")) in route}
+    def _has_layers(self, route: Route) -> bool:
+        return any(self._layers_of(route).values())
+
+    def _precisions(self, route: Route) -> dict[str, str]:
+        """The precision that a route gives to the whole of each searched part, where it gives one."""
+        knobs = {part: of_part(part, "-precision") for part in self._space.auto}
+        return {part: route[knob] for part, knob in knobs.items() if knob in route}
 
     def _whole_graph_routes(self) -> list[Route]:
         """All parts under their first recipe, then all under their second, and so on."""
-        fixed, by_part = self._space.fixed, list(filter(None, map(self._recipes_of, self._space.auto)))
-        routes = [
-            {**fixed, **{knob: v for own in by_part for knob, v in own[min(index, len(own) - 1)].items()}, **fixed}
-            for index in range(max(map(len, by_part), default=0))
-        ]
-        return list({text_of(route): route for route in routes}.values())
+        fixed = self._space.fixed
+        by_part = [self._recipes_of(part) for part in self._space.auto]
+        routes: dict[str, Route] = {}
+        for index in range(max(map(len, by_part), default=0)):
+            route = dict(fixed)
+            for own in by_part:
+                if own:
+                    route |= own[min(index, len(own) - 1)]  # A part that has run out keeps its last recipe.
+            route |= fixed  # What the user fixed overrules a recipe.
+            routes[text_of(route)] = route
+        return list(routes.values())
 
     def _recipes_of(self, part: str) -> list[Route]:
-        """The backend's; or, if the expression lists precisions, each of those under its recipes."""
-        recipes, knob = list(self._recipes), of_part(part, "-precision")
-        if listed := next((term.values for term in self._space.terms if term.knob == knob), None):
-            recipes = [
-                recipe
-                for precision in listed
-                if precision != self._knobs[knob].default
-                for recipe in [r for r in recipes if r.get("-precision") == precision] or [{"-precision": precision}]
-            ]
-        return [for_parts([part], recipe) for recipe in recipes]
+        """The backend's recipes, for one part. If the expression lists precisions, only the recipes for those."""
+        knob = of_part(part, "-precision")
+        listed = next((term.values for term in self._space.terms if term.knob == knob), None)
+        if not listed:
+            return [for_parts([part], recipe) for recipe in self._recipes]
+        chosen: list[Route] = []
+        for precision in listed:
+            if precision != self._knobs[knob].default:
+                known = [recipe for recipe in self._recipes if recipe.get("-precision") == precision]
+                chosen += known or [{"-precision": precision}]
+        return [for_parts([part], recipe) for recipe in chosen]
 
     def _is_half(self, route: Route) -> bool:
         return any(value in _HALVES for value in self._precisions(route).values())
 
-    def _step(self, evaluator: Evaluator) -> Route:
-        """The best 16-bit route, if it gains, as a type for the rest and the layers that stay in fp32 even so."""
-        halves = [row for row in evaluator.ranked() if self._is_half(parse_route(row.route)) and _time(row) * GAIN < 1]
-        route = next((parse_route(row.route) for row in halves if evaluator.admit(row)), {})
-        step: Route = {}
+    def _half_for_the_rest(self, evaluator: Evaluator) -> Route:
+        """If a 16-bit type beat fp32, knobs that use it for whatever is not quantised.
+
+        Layers that needed fp32 keep it.
+        """
+        route = self._best_half_route(evaluator)
+        knobs: Route = {}
         for part, value in self._precisions(route).items():
             if of_part(part, REST) not in self._space.fixed and value in self._allowed_rest(part):
                 kept = {knob: own for knob, own in within(part, route).items() if knob.startswith(layers.PREFIX)}
-                step |= for_parts([part], {REST: value, **kept})
-        return step
+                knobs |= for_parts([part], {REST: value, **kept})
+        return knobs
+
+    def _best_half_route(self, evaluator: Evaluator) -> Route:
+        """The fastest 16-bit route that beats the default and passes the holdout. It is empty if there is none."""
+        for row in evaluator.ranked():
+            route = parse_route(row.route)
+            if self._is_half(route) and _time(row) * GAIN < 1 and evaluator.admit(row):
+                return route
+        return {}
 
     def _allowed_rest(self, part: str) -> Sequence[str]:
-        """Nothing if the user has a group of that name."""
+        """The types that a part's unquantised rest can have."""
         knob = self._knobs.get(of_part(part, REST))
-        return () if knob is None or knob is self._knobs[of_part(part, "-precision")] else knob.allowed
+        # A group shares the knob of the whole graph, so then `rest` is a group that the user named.
+        if knob is None or knob is self._knobs[of_part(part, "-precision")]:
+            return ()
+        return knob.allowed
 
     def _refine(self, evaluator: Evaluator, routes: Sequence[Route]) -> None:
-        """The fastest of these recipes; then another, if that has cost too much of its speed."""
+        """Search the layers under the fastest of these recipes; then under another, if that one lost much speed."""
         rows = evaluator.measure(routes)
-        if len(self._space.auto) == 1 and not (rows and any(self._layers_of(self.default_route).values())):
+        if len(self._space.auto) == 1 and not (rows and self._has_layers(self.default_route)):
             return
         left = [row for row in rows if row.ratio and row.identity != evaluator.default.identity]
-        left = list(filter(evaluator.is_deterministic, left))
-        for refined in range(_MOST_RECIPES_REFINED):
+        left = [row for row in left if evaluator.is_deterministic(row)]
+        most_time = _FIRST_RECIPE_TIME
+        for _ in range(_MOST_RECIPES_REFINED):
             best = _best(evaluator)
             if best:
-                left = [row for row in left if _time(row) <= _time(best) * (1 / _SAME_SPEED if refined else _HOPELESS)]
+                left = [row for row in left if _time(row) <= _time(best) * most_time]
             if not left:
                 return
             chosen = recipes.by_races(evaluator, left)
-            whole = recipes.remedied(evaluator, chosen, self._remedies(parse_route(chosen.route)))
-            self._searches.append(LayerSearch(evaluator, whole, self._layers_of(parse_route(whole.route)), self.margin))
-            self._searches[-1].run(_time(best) if best and best.identity != whole.identity else None)
+            self._search_layers(evaluator, chosen, best)
             # One that loses as much and is no faster can help only with a budget, by its size.
             left = [
                 row for row in left if row != chosen and (recipes.is_more_accurate(row, chosen) or not _best(evaluator))
             ]
+            most_time = _LATER_RECIPE_TIME
+
+    def _search_layers(self, evaluator: Evaluator, recipe: Measurement, best: Measurement | None) -> None:
+        """Make a recipe as accurate as its knobs allow, then look for the layers that must stay wider."""
+        whole = recipes.remedied(evaluator, recipe, self._remedies(parse_route(recipe.route)))
+        search = LayerSearch(evaluator, whole, self._layers_of(parse_route(whole.route)), self.margin)
+        self._searches.append(search)  # Before it runs, so that a search that is cut still gives its reasons.
+        to_beat = None
+        if best and best.identity != whole.identity:
+            to_beat = _time(best)
+        search.run(to_beat)
 
     def _remedies(self, route: Route) -> list[list[Route]]:
         """For each knob that may cut the loss: its values, each set in all parts at once."""
         by_knob: dict[str, dict[str, Route]] = {}
         for name, value in self._options(route, lambda knob: knob.remedies):
             if self._knobs[name].remedies:
-                by_knob.setdefault(split(name)[1], {}).setdefault(value, {})[name] = value
-        return [list(changes.values()) for changes in by_knob.values()]
+                _, own = split(name)
+                by_value = by_knob.setdefault(own, {})
+                by_value.setdefault(value, {})[name] = value
+        return [list(by_value.values()) for by_value in by_knob.values()]
 
     def _options(self, route: Route, usual: Callable[[Knob], Sequence[str]]) -> Iterator[tuple[str, str]]:
         """The changes to a route that can have an effect: those that the expression lists, or else the usual ones."""
         auto = self._space.auto
         values = {name: usual(knob) for name, knob in self._knobs.items() if split(name)[0] in auto}
-        values.update({term.knob: term.values if term.variable else () for term in self._space.terms})
-
-        def now(name: str) -> str | None:
-            return (
-                self._knobs[name].meaning(route.get(name, self._knobs[name].default)) if name in self._knobs else None
-            )
+        for term in self._space.terms:
+            values[term.knob] = term.values if term.variable else ()
 
         for name, options in values.items():
-            (part, own), knob = split(name), self._knobs[name]
-            applies = all(now(of_part(part, other)) == value for other, value in knob.only_with)
-            if applies and not (own == "-precision" and part in auto):
-                yield from ((name, value) for value in options if knob.meaning(value) != now(name))
+            part, own = split(name)
+            knob = self._knobs[name]
+            if own == "-precision" and part in auto:  # The recipes have settled it.
+                continue
+            if any(self._value(route, of_part(part, other)) != needed for other, needed in knob.only_with):
+                continue
+            for value in options:
+                if knob.meaning(value) != self._value(route, name):
+                    yield name, value
+
+    def _value(self, route: Route, name: str) -> str | None:
+        """The value that a knob has under a route, or None if the backend has no such knob."""
+        knob = self._knobs.get(name)
+        if knob is None:
+            return None
+        return knob.meaning(route.get(name, knob.default))
 
     def _try_knobs(self, evaluator: Evaluator) -> None:
-        """One change at a time, each kept if it is faster in a race. The runtime's own are many, and are screened."""
+        """Change one knob at a time, and keep what is faster in a race. The runtime's own are many, so screen them."""
         best = _best(evaluator)
         if best is None:
             return
@@ -223,10 +291,20 @@ class AutoSearch(Strategy):
 
 def _best(evaluator: Evaluator) -> Measurement | None:
     """The most accurate of the fastest routes that pass the holdout."""
-    lead = next(filter(evaluator.admit, evaluator.ranked()), None)
-    level = [row for row in evaluator.ranked() if lead and _time(lead) <= _time(row) <= _time(lead) * GAIN]
-    return next(filter(evaluator.admit, sorted(level, key=lambda row: row.share or 0)), None)
+    lead = _first_admitted(evaluator, evaluator.ranked())
+    if lead is None:
+        return None
+    as_fast = [row for row in evaluator.ranked() if _time(lead) <= _time(row) <= _time(lead) * GAIN]
+    return _first_admitted(evaluator, sorted(as_fast, key=lambda row: row.share or 0))
+
+
+def _first_admitted(evaluator: Evaluator, rows: Sequence[Measurement]) -> Measurement | None:
+    for row in rows:
+        if evaluator.admit(row):
+            return row
+    return None
 
 
 def _time(row: Measurement) -> float:
+    """A route's time over the default route's."""
     return row.timed.value

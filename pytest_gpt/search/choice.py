@@ -9,4 +9,6 @@ from pytest_gpt.search.strategy import Strategy
 
 
 def strategy_for(space: Space, search: str, max_routes: int) -> Strategy:
-    return ScreenSearch(space) if search == "screen" else ListedSearch(space, search, max_routes)
+    if search == "screen":
+        return ScreenSearch(space)
+    return ListedSearch(space, search, max_routes)

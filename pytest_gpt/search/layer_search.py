@@ -11,14 +11,18 @@ from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import REST, Route, of_part, parse_route, split, within
 from pytest_gpt.core.trials import LayerLoss
 from pytest_gpt.models import layers
+from pytest_gpt.search.recipes import typical_loss
 from pytest_gpt.search.strategy import Evaluator
 from pytest_gpt.store.journal import Measurement
 
 _MOST_RELEASES = 8
+"""How many kept layers are tried in low precision again, once a mix fits."""
 _MOST_AIMS = 6
 _TIGHTER = 0.8
-_LEAST_SHARE, _MOST_SHARE = 0.05, 20.0
-"""A loss that moves in jumps may be 0 or infinite by chance."""
+"""After a mix fails the holdout, the next one aims at this much of its loss."""
+_LEAST_SHARE = 0.05
+_MOST_SHARE = 20.0
+"""Bounds on a share of the tolerance. A loss that moves in jumps may be 0 or infinite by chance."""
 
 
 @dataclass(frozen=True)
@@ -41,37 +45,46 @@ class LayerSearch:
         self._floor = {knob: value for knob, value in route.items() if layers.PREFIX in knob}
         """The layers that even the type of the rest is too narrow for."""
         self._recipe = {knob: value for knob, value in route.items() if knob not in self._floor}
-        self._precisions = {p: self._recipe[knob] for p in names if (knob := of_part(p, "-precision")) in self._recipe}
-        self._families = {knob: own for part in self._precisions for knob, own in _families(part, names[part]).items()}
-        """Each one's knob, with the knobs of its layers."""
-        self._scales: dict[str, tuple[float, float]] = {}
+        self._precisions: dict[str, str] = {}
+        """The low precision of each part that has one."""
+        self._families: dict[str, list[str]] = {}
+        """Each family's knob, with the knobs of its layers."""
+        for part, own in names.items():
+            knob = of_part(part, "-precision")
+            if knob in self._recipe:
+                self._precisions[part] = self._recipe[knob]
+                self._families |= _families(part, own)
+        self._part_losses: dict[str, tuple[float, float]] = {}
         self._aim = margin
         """The share of the tolerance that a mix may use on `data`."""
         self._slower: list[str] = []
+        """The families that low precision slows down."""
         self._reasons: dict[str, str] = {}
         self._units: list[_Unit] = []
 
     def run(self, to_beat: float | None) -> None:
-        """`to_beat` is the time of the best route so far."""
+        """Measure mixes until one passes. `to_beat` is the time of the best route so far."""
         gains = self._gains()
         if self._passes([]) or not gains:
             return
+        # Keeping layers only adds time, so a recipe that is behind already cannot win.
         if to_beat and not self._slower and self._whole.timed.low > to_beat:
             return
         for _ in range(_MOST_AIMS):
-            units = self._units = self._by_cost_for_gain(gains)
-            count = fewest(len(units), lambda count: self._fits(self._units[:count]))
-            if count > len(units):
+            self._units = self._by_cost_for_gain(gains)
+            count = fewest(len(self._units), lambda count: self._fits(self._units[:count]))
+            if count > len(self._units):
                 return
-            kept = self._released(units[:count])
+            kept = self._without_needless(self._units[:count])
             share = self._row(kept).projected or 0
             if self._passes(kept):
                 return
             # The holdout wants more than the margin gave it. Its loss is not used, or the search would be fitted to it.
             self._aim = share * _TIGHTER
-        while count < len(units):
-            count = min(len(units), count + 1 + count // 4)
-            if self._passes(units[:count]):
+        # No aim satisfied the holdout, so keep a quarter more each time.
+        while count < len(self._units):
+            count = min(len(self._units), count + 1 + count // 4)
+            if self._passes(self._units[:count]):
                 return
 
     def led_to(self, route: Route) -> bool:
@@ -83,10 +96,14 @@ class LayerSearch:
         return {(knob, self._wider(knob)): why for knob, why in self._reasons.items()}
 
     def losses(self) -> list[LayerLoss]:
+        """The share of the tolerance that each layer or family takes by itself, to three digits."""
         return [LayerLoss(unit.knob, float(f"{min(unit.cost, _MOST_SHARE):.3g}")) for unit in self._units]
 
     def _gains(self) -> dict[str, float]:
-        """Time the graph with each family left in the wider type. One that is faster so stays there."""
+        """The time that each family saves in low precision, found by timing the graph without it.
+
+        A family that saves none is left out, and stays in the wider type.
+        """
         whole = self._whole
         assert whole.ratio is not None
         if len(self._families) < 2:
@@ -95,7 +112,9 @@ class LayerSearch:
             [{**self._recipe, family: self._wider(family), **self._floor} for family in self._families]
         )
         # A small family's gain is lost in the noise, so each layer counts for a part of the average at least.
-        least = max(1 - whole.ratio.value, 0.1) / sum(map(len, self._families.values())) / 3
+        whole_gain = max(1 - whole.ratio.value, 0.1)
+        layer_count = sum(map(len, self._families.values()))
+        least = whole_gain / layer_count / 3
         gains = {}
         for (family, members), row in zip(self._families.items(), rows, strict=True):
             ratio = row.ratio or whole.ratio
@@ -109,11 +128,13 @@ class LayerSearch:
         return gains
 
     def _by_cost_for_gain(self, gains: dict[str, float]) -> list[_Unit]:
-        """The families, dearest first. Those that must give way are split into their layers."""
+        """The families, with the most loss for their gain first. Those that must give way are split into layers."""
         families = self._priced(gains)
         total = sum(unit.cost for unit in families)
         # Losses do not quite add up, so the sum is scaled to what the whole graph measured.
-        scale = self._whole.projected / total if self._whole.projected and 0 < total < math.inf else 1.0
+        scale = 1.0
+        if self._whole.projected and 0 < total < math.inf:
+            scale = self._whole.projected / total
         singles: dict[str, float] = {}
         kept = []
         for index, family in enumerate(families):
@@ -123,41 +144,59 @@ class LayerSearch:
                 singles.update(dict.fromkeys(members, family.gain / len(members)))
             else:
                 kept.append(family)
-        return _dearest_first([*kept, *self._priced(singles)])
+        return _costliest_first([*kept, *self._priced(singles)])
 
     def _priced(self, gains: dict[str, float]) -> list[_Unit]:
-        if (units := self._priced_smoothly(gains)) is None:
-            units = []
-            rows = self._evaluator.measure(list(map(self._alone, gains)), timed=False)
-            for (knob, gain), row in zip(gains.items(), rows, strict=True):
-                cost = math.inf if row.typical is None else row.typical
-                effect = f"it takes {row.share:.0%} of the tolerance" if cost < math.inf else row.message
-                self._reasons[knob] = f"alone in {self._precision(knob)}, {effect}"
-                units.append(_Unit(knob, gain, cost))
-        return _dearest_first(units)
+        """These layers or families with what each costs in accuracy, the costliest first."""
+        units = self._priced_by_smooth_loss(gains)
+        if units is None:
+            units = self._priced_by_real_loss(gains)
+        return _costliest_first(units)
 
-    def _priced_smoothly(self, gains: dict[str, float]) -> list[_Unit] | None:
-        """Each takes as much of its part's real loss as it has of its part's smooth one."""
+    def _priced_by_real_loss(self, gains: dict[str, float]) -> list[_Unit]:
+        rows = self._evaluator.measure([self._alone(knob) for knob in gains], timed=False)
+        units = []
+        for (knob, gain), row in zip(gains.items(), rows, strict=True):
+            cost = typical_loss(row)
+            effect = row.message
+            if cost < math.inf:
+                effect = f"it takes {row.share:.0%} of the tolerance"
+            self._reasons[knob] = f"alone in {self._precision(knob)}, {effect}"
+            units.append(_Unit(knob, gain, cost))
+        return units
+
+    def _priced_by_smooth_loss(self, gains: dict[str, float]) -> list[_Unit] | None:
+        """Each costs as much of its part's real loss as it has of its part's smooth one.
+
+        None if the workload has no smooth loss, because its real one serves.
+        """
         units = []
         for knob, gain in gains.items():
-            if (loss := self._evaluator.smooth_loss(self._alone(knob))) is None:
+            loss = self._evaluator.smooth_loss(self._alone(knob))
+            if loss is None:
                 return None
-            whole, share = self._scale(split(knob)[0])
-            fraction = loss / whole if 0 < whole < math.inf else loss
+            part, _ = split(knob)
+            whole, share = self._losses_of_part(part)
+            fraction = loss
+            if 0 < whole < math.inf:
+                fraction = loss / whole
             self._reasons[knob] = f"alone in {self._precision(knob)}, it gives {fraction:.0%} of the error in a call"
             units.append(_Unit(knob, gain, fraction * share))
         return units
 
-    def _scale(self, part: str) -> tuple[float, float]:
+    def _losses_of_part(self, part: str) -> tuple[float, float]:
         """The smooth loss and the share of the tolerance, with this part alone in low precision."""
-        if part not in self._scales:
+        if part not in self._part_losses:
             route = self._alone(of_part(part, "-precision"))
             (row,) = self._evaluator.measure([route], timed=False)
-            share = min(max(_MOST_SHARE if row.share is None else row.share, _LEAST_SHARE), _MOST_SHARE)
-            self._scales[part] = self._evaluator.smooth_loss(route) or 0.0, share
-        return self._scales[part]
+            share = _MOST_SHARE
+            if row.share is not None:
+                share = min(max(row.share, _LEAST_SHARE), _MOST_SHARE)
+            self._part_losses[part] = self._evaluator.smooth_loss(route) or 0.0, share
+        return self._part_losses[part]
 
     def _alone(self, knob: str) -> Route:
+        """The route in which only this layer, family or part is in low precision."""
         recipe = {name: value for name, value in self._recipe.items() if split(name)[1] != REST}
         floats = {of_part(part, "-precision"): "fp32" for part in self._precisions}
         return {**recipe, **floats, knob: self._precision(knob)}
@@ -166,13 +205,16 @@ class LayerSearch:
         return self._precisions[split(knob)[0]]
 
     def _wider(self, knob: str) -> str:
-        return self._recipe.get(of_part(split(knob)[0], REST), "fp32")
+        """The type that a layer has if it is kept out of low precision."""
+        part, _ = split(knob)
+        return self._recipe.get(of_part(part, REST), "fp32")
 
-    def _released(self, kept: list[_Unit]) -> list[_Unit]:
-        """The last unit may have made an earlier one needless."""
+    def _without_needless(self, kept: list[_Unit]) -> list[_Unit]:
+        """Drop each unit that the mix fits without. The last one may have made an earlier one needless."""
         for unit in sorted(kept[:-1], key=lambda unit: unit.cost)[:_MOST_RELEASES]:
             fewer = [other for other in kept if other != unit]
-            kept = fewer if self._fits(fewer) else kept
+            if self._fits(fewer):
+                kept = fewer
         return kept
 
     def _fits(self, kept: list[_Unit]) -> bool:
@@ -190,34 +232,47 @@ class LayerSearch:
         return self._evaluator.fits(row) and self._evaluator.admit(row)
 
     def _route(self, kept: list[_Unit]) -> Route:
+        """The recipe, with these units and the slower families in the wider type."""
         knobs = {*self._slower, *(unit.knob for unit in kept)}
         route = dict(self._recipe)
         for family, members in self._families.items():
             own = [knob for knob in members if knob in knobs]
-            whole = family in knobs or len(own) == len(members)
-            route.update(dict.fromkeys([family] if whole else own, self._wider(family)))
-        for part in filter(None, self._precisions):  # A part that keeps every layer is simply left as it is.
-            if all(route.get(of_part(part, family)) == "fp32" for family in within(part, self._families)):
-                route = {knob: v for knob, v in route.items() if not knob.startswith(of_part(part, "-precision"))}
+            if family in knobs or len(own) == len(members):
+                own = [family]
+            route.update(dict.fromkeys(own, self._wider(family)))
+        for part in self._precisions:
+            families = [of_part(part, family) for family in within(part, self._families)]
+            # A part that keeps every layer is simply left as it is.
+            if part and all(route.get(family) == "fp32" for family in families):
+                prefix = of_part(part, "-precision")
+                route = {knob: value for knob, value in route.items() if not knob.startswith(prefix)}
         return route | self._floor
 
 
 def fewest(most: int, will_do: Callable[[int], bool]) -> int:
     """The least count above 0 that will do, by doubling and then halving. One more than `most` if none will."""
-    low, high = 0, min(1, most)
-    while not will_do(high):
-        if high == most:
-            return high + 1
-        low, high = high, min(2 * high, most)
-    return bisect.bisect_left(range(high), True, low + 1, key=will_do) if high else 0
+    too_few = 0
+    count = min(1, most)
+    while not will_do(count):
+        if count == most:
+            return most + 1
+        too_few = count
+        count = min(2 * count, most)
+    if count == 0:
+        return 0
+    return bisect.bisect_left(range(count), True, lo=too_few + 1, key=will_do)
 
 
 def _families(part: str, names: list[str]) -> dict[str, list[str]]:
-    """A part without layers of its own counts as one."""
-    found = {knob: list(map(layers.knob, members)) for knob, members in layers.families(names).items()}
-    found = found or ({"-precision": ["-precision"]} if part else {})
-    return {of_part(part, knob): [of_part(part, member) for member in members] for knob, members in found.items()}
+    """The knob of each family in a part, with the knobs of its layers."""
+    families = {}
+    for knob, members in layers.families(names).items():
+        families[of_part(part, knob)] = [of_part(part, layers.knob(member)) for member in members]
+    if part and not families:  # A part without layers of its own counts as one layer.
+        whole = of_part(part, "-precision")
+        return {whole: [whole]}
+    return families
 
 
-def _dearest_first(units: list[_Unit]) -> list[_Unit]:
+def _costliest_first(units: list[_Unit]) -> list[_Unit]:
     return sorted(units, key=lambda unit: -unit.cost / unit.gain)

@@ -12,7 +12,7 @@ from pytest_gpt.search.strategy import Evaluator, Strategy
 from pytest_gpt.store.journal import Measurement
 
 _MOST_KNOBS = {"mixed": 10, "mixed-fast": 7}
-"""That phase 2 combines, as in trtexec."""
+"""How many knobs phase 2 combines at most, as in trtexec."""
 
 
 class ListedSearch(Strategy):
@@ -20,7 +20,9 @@ class ListedSearch(Strategy):
     adaptive = False
 
     def __init__(self, space: Space, order: str, most_routes: int) -> None:
-        self._space, self._order, self._most_routes = space, order, most_routes
+        self._space = space
+        self._order = order
+        self._most_routes = most_routes
         self._left_out: list[str] = []
         self.default_route = space.default(order)
         self.baseline = space.baseline
@@ -34,8 +36,9 @@ class ListedSearch(Strategy):
 
     def plan(self) -> tuple[list[Route], list[str]]:
         routes = self._space.first_phase(self._order)
-        note = f"this is phase 1 of the {self._order} search; phase 2 depends on what it measures"
-        return routes, [note] if self.needs_gains and len(routes) > 2 else []
+        if self.needs_gains and len(routes) > 2:
+            return routes, [f"this is phase 1 of the {self._order} search; phase 2 depends on what it measures"]
+        return routes, []
 
     def run(self, evaluator: Evaluator, pinned_route: str | None) -> None:
         evaluator.measure(self._space.first_phase(self._order), early=pinned_route)
@@ -50,22 +53,31 @@ class ListedSearch(Strategy):
     def _best_values(self, evaluator: Evaluator) -> Route:
         """Each knob that gained in phase 1, at its best value. The greatest gain is first."""
         best: Route = {}
-        for row in filter(_gains, evaluator.ranked()):
+        for row in evaluator.ranked():
+            if not _gains(row):
+                continue
             for knob, value in parse_route(row.route).items():
                 if value != self.baseline[knob]:
                     best.setdefault(knob, value)
         return best
 
     def _second_phase(self, gains: Route) -> list[Route]:
-        space, crosses = self._space, self._order == "mixed"
+        """Combine as many of the knobs that gained as the limit on routes allows."""
         for count in range(min(len(gains), _MOST_KNOBS[self._order]), 1, -1):
             kept = dict(list(gains.items())[:count])
-            if (space.size(kept) if crosses else 2**count - count - 1) <= self._most_routes:
+            if self._order == "mixed":
+                size = self._space.size(kept)
+                routes = self._space.full(kept)
+            else:
+                size = 2**count - count - 1  # The subsets of two or more.
+                routes = self._space.subsets(kept)
+            if size <= self._most_routes:
                 self._left_out = list(gains)[count:]
-                return list(space.full(kept) if crosses else space.subsets(kept))
+                return list(routes)
         self._left_out = list(gains)[1:]
         return []
 
 
 def _gains(row: Measurement) -> bool:
+    """Whether a route is faster than the default one, beyond noise."""
     return row.timed.high < 1 and row.timed.value < 1 / GAIN

@@ -1,7 +1,7 @@
 """`search="screen"`: change many knobs in each build, and halve only the groups that made a difference.
 
-A `Step` is two builds and the changes between them. A build halfway splits it into two steps, so a knob's effect is
-always the measured difference of two builds, and does not assume that effects add up.
+A `Comparison` is two builds and the changes between them. A build halfway splits it into two comparisons, so a knob's
+effect is always the measured difference of two builds, and does not assume that effects add up.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN, Ratio
@@ -19,15 +20,15 @@ from pytest_gpt.search.space import Space
 from pytest_gpt.search.strategy import Evaluator, Strategy
 from pytest_gpt.store.journal import Measurement
 
-Change = tuple[str, str]
+Setting = tuple[str, str]
 """A knob and a value."""
 
 _MOVED = 1.04
-"""A step of less is taken for noise."""
+"""A smaller difference between two builds is taken for noise."""
 _SURELY_MOVED = 1.06
-"""A step of more is followed up, however wide its interval."""
+"""A larger one is followed up, however wide its interval."""
 _LINKS_AT_ONCE = 4
-"""Enough to build side by side, and few are wasted after one that breaks."""
+"""How many links of a chain are built side by side. Those after one that breaks are wasted."""
 
 
 class ScreenSearch(Strategy):
@@ -37,19 +38,24 @@ class ScreenSearch(Strategy):
 
     def __init__(self, space: Space) -> None:
         self._space = space
-        self._changes = [(t.knob, value) for t in space.terms for value in t.values if value != space.baseline[t.knob]]
+        self._changes: list[Setting] = []
+        for term in space.terms:
+            self._changes += [(term.knob, value) for value in term.values if value != space.baseline[term.knob]]
         self._screen: Screen | None = None
-        self.default_route = self.baseline = space.baseline
+        self.default_route = space.baseline
+        self.baseline = space.baseline
 
     def plan(self) -> tuple[list[Route], list[str]]:
+        if not self._changes:
+            return [self.baseline], []
         routes = [self.baseline, *(self.baseline | dict(group) for group in _groups(self._changes))]
-        return routes, ["the screen starts with these; the rest depends on what it measures"] if self._changes else []
+        return routes, ["the screen starts with these; the rest depends on what it measures"]
 
     def run(self, evaluator: Evaluator, pinned_route: str | None) -> None:
-        pinned = [] if pinned_route is None else [parse_route(pinned_route)]
-        start, *_ = evaluator.measure([self.baseline, *filter(self._space.allows, pinned)])
+        start, *_ = evaluator.measure([self.baseline, *self._space.pinned_if_allowed(pinned_route)])
         # Nothing can be compared with a baseline that fails, so look for a route that passes.
-        for routes in (self.plan()[0], list(self._space.fast())):
+        planned, _ = self.plan()
+        for routes in (planned, list(self._space.fast())):
             if not evaluator.fits(start):
                 start = next(filter(evaluator.fits, evaluator.measure(routes)), start)
         if evaluator.fits(start):
@@ -57,18 +63,22 @@ class ScreenSearch(Strategy):
             self._screen.run()
 
     def reasons(self, route: str) -> list[str]:
-        return self._screen.reasons(route) if self._screen else []
+        if self._screen is None:
+            return []
+        return self._screen.reasons(route)
 
 
 @dataclass(frozen=True)
-class Step:
+class Comparison:
+    """Two builds, and the changes that lead from one to the other."""
+
     before: Measurement
     """Always a route that passes."""
-    changes: Sequence[Change]
+    changes: Sequence[Setting]
     after: Measurement
     broken: bool = False
     """Whether `after` does not run, or is not accurate enough."""
-    partners: Sequence[Change] = ()
+    partners: Sequence[Setting] = ()
     """Changes in `before` that gain only together with one of `changes`."""
 
     @property
@@ -78,7 +88,8 @@ class Step:
             return Ratio(math.inf, math.inf, math.inf)
         if self.after.identity == self.before.identity:
             return Ratio(1, 1, 1)
-        after, before = self.after.timed, self.before.timed
+        after = self.after.timed
+        before = self.before.timed
         high = after.high / before.low if before.low else math.inf
         return Ratio(after.value / before.value, after.low / before.high, high)
 
@@ -88,195 +99,268 @@ class Step:
 
     @property
     def noise(self) -> float:
-        """The factor within which `effect` means nothing. Its interval adds up two, so half of that is enough."""
-        spread = 1 if self.broken else math.sqrt(self.effect.high / self.factor)
+        """The factor within which `effect` means nothing."""
+        if self.broken:
+            return _MOVED
+        spread = math.sqrt(self.effect.high / self.factor)  # The interval adds up two builds', so half is enough.
         return min(max(_MOVED, spread), _SURELY_MOVED)
 
     @property
     def gains(self) -> bool:
         return self.factor * self.noise < 1
 
+    @property
+    def harms(self) -> bool:
+        """Whether `after` is clearly slower, or broken."""
+        return self.factor > self.noise
+
+    @property
+    def with_partners(self) -> list[Setting]:
+        """All that a route needs for this effect."""
+        return [*self.partners, *self.changes]
+
 
 class Screen:
     """Finds which of some changes make a route faster. It has no randomness, so it resumes where it was cut."""
 
-    def __init__(self, evaluator: Evaluator, start: Measurement, changes: Sequence[Change]) -> None:
+    def __init__(self, evaluator: Evaluator, start: Measurement, changes: Sequence[Setting]) -> None:
         """`start` is timed and passes. A knob's values are next to each other in `changes`."""
         self._evaluator = evaluator
-        self._start = self.best = start
+        self._start = start
+        self.best = start
         route = parse_route(start.route)
         self._changes = [(knob, value) for knob, value in changes if route.get(knob) != value]
         self._order = list(dict.fromkeys([*route, *(knob for knob, _ in changes)]))
+        """Knobs are always written in this order, so that a route has one text and is built once."""
         self._kept: Route = {}
         """What `best` adds to `start`."""
-        self._found: dict[Change, Step] = {}
-        self._untried: set[Change] = set()
-        """The second halves of steps whose first half broke. Few of them matter, so they share a build."""
+        self._found: dict[Setting, Comparison] = {}
+        """The changes whose effect was measured singly."""
+        self._untried: set[Setting] = set()
+        """The second halves of groups whose first half broke. Few of them matter, so they share a build."""
         self._finished = False
 
     def run(self) -> None:
         groups = _groups(self._changes)
-        self._narrow(self._steps([(self._start, group) for group in groups]))
+        self._narrow(self._compare([(self._start, group) for group in groups]))
         # A gain and a harm in one group can cancel, and two knobs may gain only together.
         chain = self._chain(_across(groups))
         self._narrow(chain)
-        if any(link.factor > link.noise for link in chain):  # That link may have held one of such a pair.
+        if any(link.harms for link in chain):  # That link may have held one of such a pair.
             self._narrow(self._chain([self._changes]))
         # A harm can turn into a gain beside the gains.
         harms = {knob: value for knob, value in self._harms() if knob not in self._kept}
         if harms and self._kept:
-            self._narrow(self._steps([(self.best, list(harms.items()))]))
+            self._narrow(self._compare([(self.best, list(harms.items()))]))
         self._finished = True
 
     def reasons(self, route: str) -> list[str]:
-        """What each change did that did anything, the greatest gain first."""
+        """A line for each change that had an effect, the greatest gain first, and one for all the others."""
         winner = parse_route(route)
-        clear = {change: step for change, step in self._found.items() if step.gains or step.factor > step.noise}
-        lines = [_described(step, winner) for step in sorted(clear.values(), key=lambda step: step.factor)]
-        if rest := [change for change in self._changes if change not in clear]:
-            end = "made no clear difference" if self._finished else "had shown no effect when the screen was cut"
-            taken = sum(change in winner.items() for change in rest)
-            line = f"{counted(len(rest), 'other value' if lines else 'value')} {end}"
-            lines.append(f"{line}; the winner has {taken} of them" if taken else line)
-        return lines
+        clear = {change: found for change, found in self._found.items() if found.gains or found.harms}
+        lines = [_described(found, winner) for found in _best_first(clear.values())]
+        rest = [change for change in self._changes if change not in clear]
+        if not rest:
+            return lines
+        summary = counted(len(rest), "other value" if lines else "value")
+        if self._finished:
+            summary += " made no clear difference"
+        else:
+            summary += " had shown no effect when the screen was cut"
+        taken = sum(change in winner.items() for change in rest)
+        if taken:
+            summary += f"; the winner has {taken} of them"
+        return [*lines, summary]
 
-    def _narrow(self, steps: list[Step]) -> None:
-        """Halve the steps that moved, down to single changes. Gains go first, so a search that is cut has most."""
-        lonely = []
-        while steps := list(filter(self._moved, steps)):
-            gaining = list(filter(self._surprises, steps))
-            chosen = [step for step in gaining or steps if len(step.changes) > 1] or gaining or steps
-            steps = [step for step in steps if step not in chosen]
-            if len(chosen[0].changes) > 1:
-                steps += self._halves(chosen)
+    def _narrow(self, comparisons: list[Comparison]) -> None:
+        """Halve the comparisons that show a difference, down to single changes, and adopt the gains among those."""
+        not_adopted = []
+        waiting = comparisons
+        while True:
+            waiting = [one for one in waiting if self._has_news(one)]
+            if not waiting:
+                break
+            gaining = [one for one in waiting if self._gains_unexpectedly(one)]
+            chosen = gaining or waiting  # Gains go first, so a search that is cut has most of them.
+            groups = [one for one in chosen if len(one.changes) > 1]
+            if groups:
+                waiting = [one for one in waiting if one not in groups] + self._halves(groups)
                 continue
-            singles = chosen if gaining else list(map(self._apart_from_gains, chosen))
-            self._found |= {step.changes[0]: step for step in singles}
-            lonely += self._adopt(sorted((step for step in singles if step.gains), key=lambda step: step.factor))
-        if untried := [change for change in self._changes if change in self._untried]:
+            waiting = [one for one in waiting if one not in chosen]
+            if not gaining:
+                chosen = [self._apart_from_gains(harm) for harm in chosen]
+            self._found |= {single.changes[0]: single for single in chosen}
+            not_adopted += self._adopt(_best_first(single for single in chosen if single.gains))
+        untried = [change for change in self._changes if change in self._untried]
+        if untried:
             self._untried.clear()
-            self._narrow(self._steps([(self.best, group) for group in _dealt(untried, 1)]))
-        for step in lonely:  # Last, when no harm can hide the partner.
-            self._find_partner(step)
+            self._narrow(self._compare([(self.best, group) for group in _dealt(untried, 1)]))
+        for gain in not_adopted:  # Last, when no harm can hide the partner.
+            self._find_partner(gain)
 
-    def _halves(self, steps: Sequence[Step]) -> list[Step]:
-        firsts = self._steps([(step.before, step.changes[: len(step.changes) // 2]) for step in steps])
+    def _halves(self, comparisons: Sequence[Comparison]) -> list[Comparison]:
+        """Split each comparison in two, by a build with the first half of its changes."""
+        firsts = self._compare([(whole.before, whole.changes[: len(whole.changes) // 2]) for whole in comparisons])
         halves = []
-        for step, first in zip(steps, firsts, strict=True):
-            halves.append(replace(first, partners=step.partners))
-            rest = step.changes[len(first.changes) :]
+        for whole, first in zip(comparisons, firsts, strict=True):
+            halves.append(replace(first, partners=whole.partners))
+            rest = whole.changes[len(first.changes) :]
             if first.broken:
                 self._untried.update(rest)
             else:
-                halves.append(replace(step, before=first.after, changes=rest))
+                halves.append(replace(whole, before=first.after, changes=rest))
         return halves
 
-    def _chain(self, groups: Iterable[Sequence[Change]]) -> list[Step]:
-        """Add the quiet changes to the best route, group upon group, so that any two of them meet."""
-        waiting = [quiet for group in groups if (quiet := list(filter(self._is_quiet, group)))]
-        steps, last = [], self.best
+    def _chain(self, groups: Iterable[Sequence[Setting]]) -> list[Comparison]:
+        """Add the changes of no known effect to the best route, group upon group, so that any two of them meet."""
+        waiting: list[list[Setting]] = []
+        for group in groups:
+            quiet = [change for change in group if self._is_quiet(change)]
+            if quiet:
+                waiting.append(quiet)
+        links = []
+        last = self.best
         while waiting:
-            counts = range(1, min(len(waiting), _LINKS_AT_ONCE) + 1)
-            for link in self._steps([(last, [change for group in waiting[:n] for change in group]) for n in counts]):
-                steps.append(replace(link, before=last, changes=waiting.pop(0)))
+            piled_up = accumulate(waiting[:_LINKS_AT_ONCE])
+            for link in self._compare([(last, changes) for changes in piled_up]):
+                links.append(replace(link, before=last, changes=waiting.pop(0)))
                 if link.broken:
                     break
                 last = link.after
-        return steps
+        return links
 
-    def _apart_from_gains(self, harm: Step) -> Step:
-        """What looks like a harm beside a gain may be a greater gain that clashes with it."""
+    def _apart_from_gains(self, harm: Comparison) -> Comparison:
+        """Measure a harm again without the adopted gains, since it may be a greater gain that clashes with one."""
         if self._kept.items().isdisjoint(parse_route(harm.before.route).items()):
             return harm
-        (alone,) = self._steps([(self._start, harm.changes)])
-        return alone if alone.gains else harm
+        (alone,) = self._compare([(self._start, harm.changes)])
+        if alone.gains:
+            return alone
+        return harm
 
-    def _adopt(self, gains: Sequence[Step]) -> list[Step]:
-        """Add gains to the best route: together if they add up, else in this order. Return those that were none."""
-        together = [change for step in gains for change in (*step.partners, *step.changes)]
-        if len(gains) > 1 and len(dict(together)) == len(together):
-            kept = self._kept | dict(together)
-            if self._keep(kept, math.prod(step.factor for step in gains) * _MOVED):
+    def _adopt(self, gains: Sequence[Comparison]) -> list[Comparison]:
+        """Add gains to the best route: together if they add up, else one by one. Return those that did not help it."""
+        together = [change for gain in gains for change in gain.with_partners]
+        knobs_differ = len(dict(together)) == len(together)
+        if len(gains) > 1 and knobs_differ:
+            expected = math.prod(gain.factor for gain in gains)
+            if self._keep(self._kept | dict(together), most=expected * _MOVED):
                 return []
-        return [step for step in gains if not self._adopt_one(step)]
+        return [gain for gain in gains if not self._adopt_one(gain)]
 
-    def _adopt_one(self, step: Step) -> bool:
-        """If need be, in place of a smaller gain that it was not seen with."""
-        kept, seen_with = self._kept | dict([*step.partners, *step.changes]), parse_route(step.after.route).items()
+    def _adopt_one(self, gain: Comparison) -> bool:
+        """Add one gain to the best route; if need be, in place of a smaller gain that it was not measured with."""
+        kept = self._kept | dict(gain.with_partners)
+        seen_with = parse_route(gain.after.route).items()
         rivals = [change for change in self._kept.items() if change in self._found and change not in seen_with]
-        smaller = [change for change in rivals if step.factor < self._found[change].factor]
-        return any(self._keep(dict(kept.items() - {dropped})) for dropped in [None, *smaller])
+        smaller = [change for change in rivals if gain.factor < self._found[change].factor]
+        if self._keep(kept):
+            return True
+        return any(self._keep(dict(kept.items() - {dropped})) for dropped in smaller)
 
-    def _find_partner(self, step: Step) -> None:
-        """For a gain that is none on the best route: it may need one of the changes that it was seen with."""
-        gain, seen_with = [*step.partners, *step.changes], parse_route(step.before.route).items()
-        company = [c for c in self._changes if c in seen_with and c not in gain and self._is_quiet(c)]
-        added = self._build(self._kept | dict(gain))
-        alone = Step(self.best, gain, added, not self._evaluator.fits(added))
-        if company and alone.factor <= alone.noise:  # Else it clashes with a gain.
-            self._narrow([replace(wider, partners=gain) for wider in self._steps([(added, company)])])
+    def _find_partner(self, gain: Comparison) -> None:
+        """Look for a change that a gain needs beside it, among those that it was measured with."""
+        changes = gain.with_partners
+        seen_with = parse_route(gain.before.route).items()
+        company = [one for one in self._changes if one in seen_with and one not in changes and self._is_quiet(one)]
+        alone = self._against_best(self._kept | dict(changes))
+        if company and not alone.harms:  # If it harms, it lacks no partner but clashes with a gain.
+            (wider,) = self._compare([(alone.after, company)])
+            self._narrow([replace(wider, partners=changes)])
 
     def _keep(self, kept: Route, most: float = 1.0) -> bool:
-        """Make that the best route if it is clearly faster, and takes at most `most` times as long."""
-        evaluator, row = self._evaluator, self._build(kept)
-        effect = Step(self.best, (), row, not evaluator.fits(row)).effect
-        if effect.value >= min(most, 1 / GAIN):
+        """Make the start with these changes the best route, if it is clearly faster and passes the holdout.
+
+        It must also take under `most` times as long as the best route so far.
+        """
+        tried = self._against_best(kept)
+        if tried.factor >= min(most, 1 / GAIN):
             return False
-        if not ((effect.high * _MOVED < 1 or evaluator.is_faster(row, self.best)) and evaluator.admit(row)):
+        needs_race = tried.effect.high * _MOVED >= 1
+        if needs_race and not self._evaluator.is_faster(tried.after, self.best):
             return False
-        self._kept, self.best = kept, row
+        if not self._evaluator.admit(tried.after):
+            return False
+        self._kept = kept
+        self.best = tried.after
         return True
 
-    def _build(self, kept: Route) -> Measurement:
-        return self._steps([(self._start, list(kept.items()))])[0].after
+    def _against_best(self, kept: Route) -> Comparison:
+        """Build the start with these changes, and compare it with the best route."""
+        (built,) = self._compare([(self._start, list(kept.items()))])
+        return Comparison(self.best, (), built.after, built.broken)
 
-    def _steps(self, wanted: Sequence[tuple[Measurement, Sequence[Change]]]) -> list[Step]:
+    def _compare(self, wanted: Sequence[tuple[Measurement, Sequence[Setting]]]) -> list[Comparison]:
         """Build each row's route with these changes, in one batch."""
-        routes = [parse_route(before.route) | dict(changes) for before, changes in wanted]
-        rows = self._evaluator.measure([{knob: r[knob] for knob in self._order if knob in r} for r in routes])
-        return [Step(*asked, row, not self._evaluator.fits(row)) for asked, row in zip(wanted, rows, strict=True)]
+        routes = []
+        for before, changes in wanted:
+            route = parse_route(before.route) | dict(changes)
+            routes.append({knob: route[knob] for knob in self._order if knob in route})
+        rows = self._evaluator.measure(routes)
+        return [
+            Comparison(before, changes, after, broken=not self._evaluator.fits(after))
+            for (before, changes), after in zip(wanted, rows, strict=True)
+        ]
 
-    def _is_quiet(self, change: Change) -> bool:
-        return change not in self._found and change[0] not in self._kept
+    def _is_quiet(self, change: Setting) -> bool:
+        """Whether a change has shown no effect so far, and the best route leaves its knob free."""
+        knob, _ = change
+        return change not in self._found and knob not in self._kept
 
-    def _moved(self, step: Step) -> bool:
-        """A known harm that has grown is of no interest."""
-        return self._surprises(step) or (step.factor > step.noise and self._found.keys().isdisjoint(step.changes))
+    def _has_news(self, comparison: Comparison) -> bool:
+        """Whether it shows a gain or a new harm. A known harm that has grown is of no interest."""
+        if self._gains_unexpectedly(comparison):
+            return True
+        return comparison.harms and self._found.keys().isdisjoint(comparison.changes)
 
-    def _surprises(self, step: Step) -> bool:
+    def _gains_unexpectedly(self, comparison: Comparison) -> bool:
         """Whether it gains, beyond the harm that its changes are known to do. Each of those adds its own noise."""
-        known = [factor for change, factor in self._harms().items() if change in step.changes]
-        return step.factor * math.pow(step.noise, math.sqrt(len(known) or 1)) < math.prod(known)
+        known = [factor for change, factor in self._harms().items() if change in comparison.changes]
+        noise = math.pow(comparison.noise, math.sqrt(len(known) or 1))
+        return comparison.factor * noise < math.prod(known)
 
-    def _harms(self) -> dict[Change, float]:
-        return {change: step.factor for change, step in self._found.items() if step.factor > 1 and not step.broken}
+    def _harms(self) -> dict[Setting, float]:
+        """The changes that are known to slow a route down, each with its factor."""
+        return {change: found.factor for change, found in self._found.items() if found.factor > 1 and not found.broken}
 
 
-def _groups(changes: Sequence[Change]) -> list[Sequence[Change]]:
-    """In simulations of 200 knobs, groups of 8 took the fewest builds."""
+def _best_first(comparisons: Iterable[Comparison]) -> list[Comparison]:
+    return sorted(comparisons, key=lambda comparison: comparison.factor)
+
+
+def _groups(changes: Sequence[Setting]) -> list[Sequence[Setting]]:
+    """The groups that a screen starts with. In simulations of 200 knobs, groups of 8 took the fewest builds."""
     return _dealt(changes, min(len(changes), math.ceil(math.sqrt(3 * len(changes)))))
 
 
-def _dealt(changes: Sequence[Change], fewest: int) -> list[Sequence[Change]]:
-    """Like cards, so that neighbours, and above all the values of one knob, are in different groups."""
+def _dealt(changes: Sequence[Setting], fewest: int) -> list[Sequence[Setting]]:
+    """Deal changes into groups like cards, so that neighbours, and above all the values of one knob, are apart."""
     count = max([fewest, *Counter(knob for knob, _ in changes).values()])
     return [changes[first::count] for first in range(count)]
 
 
-def _across(groups: Sequence[Sequence[Change]]) -> list[list[Change]]:
+def _across(groups: Sequence[Sequence[Setting]]) -> list[list[Setting]]:
     """New groups, in which no two changes are together that were before."""
-    crossed: list[list[Change]] = [[] for _ in range(max(map(len, groups), default=0))]
+    crossed: list[list[Setting]] = [[] for _ in range(max(map(len, groups), default=0))]
     for row, group in enumerate(groups):
         for column, change in enumerate(group):
             crossed[(row + column) % len(crossed)].append(change)
     return crossed
 
 
-def _described(step: Step, winner: Route) -> str:
-    ((knob, value),), effect = step.changes, step.effect
-    if step.broken:
-        fault = "does not run" if step.after.status in DID_NOT_RUN else "is not accurate enough"
-        return ": ".join(filter(None, [f"{knob}={value} {fault}", step.after.message]))
+def _described(found: Comparison, winner: Route) -> str:
+    """What a single change does, in a line."""
+    ((knob, value),) = found.changes
+    if found.broken:
+        fault = "does not run" if found.after.status in DID_NOT_RUN else "is not accurate enough"
+        line = f"{knob}={value} {fault}"
+        if found.after.message:
+            line += f": {found.after.message}"
+        return line
+    effect = found.effect
     line = f"{knob}={value} takes {effect.value:.2f} ({effect.low:.2f}-{effect.high:.2f}) times as long"
-    line += "".join(f", with {partner}={setting}" for partner, setting in step.partners)
-    return f"{line}, but is not in the winner" if step.gains and winner.get(knob) != value else line
+    for partner, setting in found.partners:
+        line += f", with {partner}={setting}"
+    if found.gains and winner.get(knob) != value:
+        line += ", but is not in the winner"
+    return line

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from pytest_gpt.core.routes import Knob, Route, Term, of_part, split
+from pytest_gpt.core.routes import Knob, Route, Term, for_parts, of_part, parse_route, split
 
 SEARCHES = ("fast", "mixed", "mixed-fast", "full", "screen")
 
@@ -23,22 +23,21 @@ class Space:
 
     @classmethod
     def of(cls, terms: list[Term], knobs: Mapping[str, Knob], auto: bool = False) -> Space:
+        """The space of one model's expression."""
         fixed = {term.knob: term.values[0] for term in terms if not term.variable}
-
-        def default(term: Term) -> str:
-            knob = knobs[term.knob]
-            # A group that is not set follows the whole graph, so that the baseline is the default route's engine.
-            value = fixed.get("-precision", knob.default) if knob is knobs.get("-precision") else knob.default
-            return next((listed for listed in term.values if knob.meaning(listed) == value), value or term.values[0])
-
-        baseline = {term.knob: fixed.get(term.knob) or default(term) for term in terms}
-        return cls(tuple(terms), baseline, ("",) if auto else ())
+        baseline = {term.knob: fixed.get(term.knob) or _default_value(term, knobs, fixed) for term in terms}
+        if auto:
+            return cls(tuple(terms), baseline, auto=("",))
+        return cls(tuple(terms), baseline)
 
     @classmethod
     def joined(cls, parts: Mapping[str, Space]) -> Space:
-        """One search of several parts."""
-        terms = [replace(term, knob=of_part(part, term.knob)) for part, own in parts.items() for term in own.terms]
-        baseline = {of_part(part, knob): value for part, own in parts.items() for knob, value in own.baseline.items()}
+        """The spaces of several parts as one, in which each knob has its part's name in front."""
+        terms: list[Term] = []
+        baseline: Route = {}
+        for part, own in parts.items():
+            terms += [replace(term, knob=of_part(part, term.knob)) for term in own.terms]
+            baseline |= for_parts([part], own.baseline)
         return cls(tuple(terms), baseline, tuple(part for part, own in parts.items() if own.auto))
 
     @property
@@ -47,14 +46,26 @@ class Space:
 
     def default(self, search: str) -> Route:
         """The default route, spelled as the baseline where the search visits that."""
-        listed = search != "full" or all(self.baseline[term.knob] in term.values for term in self.terms)
-        return self.baseline if listed and not self.auto else self.fixed
+        if self.auto:
+            return self.fixed
+        if search == "full" and any(self.baseline[term.knob] not in term.values for term in self.terms):
+            return self.fixed
+        return self.baseline
 
     def allows(self, route: Route) -> bool:
         """Whether a search of this space could have chosen an engine with these settings."""
         values = {term.knob: {*term.values, self.baseline[term.knob]} for term in self.terms}
         listed = all(split(knob)[0] in self.auto or value in values.get(knob, ()) for knob, value in route.items())
         return self.fixed.items() <= route.items() and listed
+
+    def pinned_if_allowed(self, pinned_route: str | None) -> list[Route]:
+        """A list of the pinned route, or an empty one if there is no pin or this space does not allow its route."""
+        if pinned_route is None:
+            return []
+        route = parse_route(pinned_route)
+        if not self.allows(route):
+            return []
+        return [route]
 
     def fast(self) -> Iterator[Route]:
         """The baseline, then one change at a time, last knob first."""
@@ -78,7 +89,9 @@ class Space:
         if search != "full":
             return list(self.fast())
         default = self.default(search)
-        return list(self.full()) if default == self.baseline else [default, *self.full()]
+        if default == self.baseline:
+            return list(self.full())
+        return [default, *self.full()]
 
     def subsets(self, changes: Route) -> Iterator[Route]:
         """Two or more of these changes together: all of them first, and the first change is the last to be dropped."""
@@ -87,4 +100,24 @@ class Space:
                 yield {**self.baseline, **dict(itertools.compress(changes.items(), taken))}
 
     def _lists(self, knobs: Collection[str] | None) -> list[tuple[str, ...]]:
-        return [t.values if knobs is None or t.knob in knobs else (self.baseline[t.knob],) for t in self.terms]
+        """The values to visit for each term. One that is not among `knobs` has only its baseline."""
+        lists = []
+        for term in self.terms:
+            if knobs is None or term.knob in knobs:
+                lists.append(term.values)
+            else:
+                lists.append((self.baseline[term.knob],))
+        return lists
+
+
+def _default_value(term: Term, knobs: Mapping[str, Knob], fixed: Route) -> str:
+    """The value that a variable knob has in the default route, spelled as the expression spells it."""
+    knob = knobs[term.knob]
+    value = knob.default
+    if knob is knobs.get("-precision"):
+        # A group that is not set follows the whole graph, so that the baseline is the default route's engine.
+        value = fixed.get("-precision", value)
+    for listed in term.values:
+        if knob.meaning(listed) == value:
+            return listed
+    return value or term.values[0]

@@ -18,13 +18,20 @@ class Evaluator(Protocol):
     """All that a strategy sees of a sweep."""
 
     @property
-    def default(self) -> Measurement: ...
+    def default(self) -> Measurement:
+        """The default route's row."""
 
     def measure(self, routes: Sequence[Route], timed: bool = True, early: str | None = None) -> list[Measurement]:
-        """A route that is known costs nothing. `early` goes first, so that a search that is cut still has it."""
+        """Build these routes, check them on `data` and time them. One that was measured before costs nothing.
+
+        The route `early` goes first, so that a search that is cut still has it.
+        """
 
     def smooth_loss(self, route: Route) -> float | None:
-        """To compare routes by, where their losses move in jumps; else None. Such a route is no candidate."""
+        """A loss to compare routes by, where the real one moves in jumps; else None.
+
+        Asking for it does not make the route a candidate.
+        """
 
     def fits(self, row: Measurement) -> bool:
         """Whether it is accurate on `data`, with the strategy's margin."""
@@ -36,13 +43,13 @@ class Evaluator(Protocol):
         """Whether `load()` would take its engine on an x86 CPU without VNNI."""
 
     def is_deterministic(self, row: Measurement) -> bool:
-        """As far as `determinism=` asks."""
+        """Whether its outputs repeat as exactly as `determinism=` asks."""
 
     def ranked(self) -> list[Measurement]:
         """The timed rows that fit, fastest first. A tie keeps the earlier."""
 
     def is_faster(self, row: Measurement, other: Measurement) -> bool:
-        """Beyond noise, in a race of the two."""
+        """Race the two, and say whether `row` is faster beyond noise."""
 
 
 class Strategy(Protocol):
@@ -54,12 +61,13 @@ class Strategy(Protocol):
     adaptive: bool
     """Whether it steers by every route's whole loss and time, and so cannot say how many routes it will try."""
     needs_gains: bool
-    """Whether it must know of each route if that beats the default, and not only if it leads."""
+    """Whether it must know which routes beat the default one, and not only which is the fastest."""
 
     def plan(self) -> tuple[list[Route], list[str]]:
         """The routes that it starts with, and notes on what follows them."""
 
-    def run(self, evaluator: Evaluator, pinned_route: str | None) -> None: ...
+    def run(self, evaluator: Evaluator, pinned_route: str | None) -> None:
+        """Have the evaluator measure routes. The finals then choose among them."""
 
     def reasons(self, route: str) -> list[str]:
         """Why the winner is as it is."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-from pytest_gpt.core.routes import REST, Route, of_part, split
+from pytest_gpt.core.routes import REST, Route, of_part, split, within
 from pytest_gpt.core.trials import LayerLoss
 from pytest_gpt.models import layers
 from pytest_gpt.search.layer_search import fewest
@@ -12,42 +12,62 @@ from pytest_gpt.search.strategy import Evaluator
 
 _MOST_RELEASES = 2
 _MOST_GROWTH = 0.5
-"""Of the loss that the pinned mix left in low precision. If more must go, the old order says too little."""
+"""The share of the pinned mix's loss that may be removed by keeping more. Past it, the old order says too little."""
 
 
 def adjust(evaluator: Evaluator, pinned: Route, losses: list[LayerLoss]) -> bool:
-    """Whether that gave a mix that passes."""
-
-    def passes(route: Route) -> bool:
-        (row,) = evaluator.measure([route], timed=False)
-        return evaluator.fits(row) and evaluator.admit(row)
-
-    if passes(pinned):
-        route = pinned
-        for kept in [one.knob for one in reversed(losses) if one.knob in pinned][:_MOST_RELEASES]:
-            fewer = {knob: value for knob, value in route.items() if knob != kept}
-            if not passes(fewer):
-                break
-            route = fewer
+    """Measure mixes near the pinned one, and say whether one passes. `losses` are the pin's, the costliest first."""
+    route: Route | None
+    if _passes(evaluator, pinned):
+        route = _with_fewer_kept(evaluator, pinned, losses)
     else:
-        low = [one for one in losses if not _is_kept(one.knob, pinned)]
-        *before, total = accumulate((one.share for one in low), initial=0.0)
-        low = [one for one, share in zip(low, before, strict=True) if share <= total * _MOST_GROWTH]
-        count = fewest(len(low), lambda count: passes(_keeping(pinned, low[:count])))
-        if count > len(low):
-            return False
-        route = _keeping(pinned, low[:count])
-    return evaluator.fits(evaluator.measure([route])[0])
+        route = _with_more_kept(evaluator, pinned, losses)
+    if route is None:
+        return False
+    (timed,) = evaluator.measure([route])
+    return evaluator.fits(timed)
+
+
+def _passes(evaluator: Evaluator, route: Route) -> bool:
+    (row,) = evaluator.measure([route], timed=False)
+    return evaluator.fits(row) and evaluator.admit(row)
+
+
+def _with_fewer_kept(evaluator: Evaluator, pinned: Route, losses: list[LayerLoss]) -> Route:
+    """Put the kept layers that lose least in low precision, for as long as the mix passes."""
+    cheapest_first = [layer.knob for layer in reversed(losses) if layer.knob in pinned]
+    route = pinned
+    for released in cheapest_first[:_MOST_RELEASES]:
+        fewer = {knob: value for knob, value in route.items() if knob != released}
+        if not _passes(evaluator, fewer):
+            break
+        route = fewer
+    return route
+
+
+def _with_more_kept(evaluator: Evaluator, pinned: Route, losses: list[LayerLoss]) -> Route | None:
+    """Keep as few more layers as make the mix pass. None if that takes too many."""
+    low = [layer for layer in losses if not _is_kept(layer.knob, pinned)]
+    *before, total = accumulate((layer.share for layer in low), initial=0.0)
+    keepable = [layer for layer, share in zip(low, before, strict=True) if share <= total * _MOST_GROWTH]
+    count = fewest(len(keepable), lambda count: _passes(evaluator, _keeping(pinned, keepable[:count])))
+    if count > len(keepable):
+        return None
+    return _keeping(pinned, keepable[:count])
 
 
 def _is_kept(knob: str, route: Route) -> bool:
+    """Whether a route sets this layer, by itself or with its family."""
     part, own = split(knob)
-    kept = [name for of, name in map(split, route) if of == part and name.startswith(layers.PREFIX)]
+    kept = [name for name in within(part, route) if name.startswith(layers.PREFIX)]
     return knob in route or any(layers.covers(name, layers.name_in(own)) for name in kept)
 
 
 def _keeping(pinned: Route, more: list[LayerLoss]) -> Route:
-    """The pin's own layers go last, so that they win."""
+    """The pinned route with these layers in the wider type too."""
     own = {knob: value for knob, value in pinned.items() if layers.PREFIX in knob}
-    added = {one.knob: pinned.get(of_part(split(one.knob)[0], REST), "fp32") for one in more}
-    return {knob: value for knob, value in pinned.items() if knob not in own} | added | own
+    route = {knob: value for knob, value in pinned.items() if knob not in own}
+    for layer in more:
+        part, _ = split(layer.knob)
+        route[layer.knob] = pinned.get(of_part(part, REST), "fp32")
+    return route | own  # The pin's own layers go last, so that they win.
