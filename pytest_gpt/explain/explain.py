@@ -1,4 +1,4 @@
-"""Both questions, within one timeout."""
+"""Find the layers that lose accuracy and the operators that cost time."""
 
 from __future__ import annotations
 
@@ -14,9 +14,13 @@ from pytest_gpt.gates.accuracy import result_of
 
 
 def explain(subject: Subject) -> Explanation:
-    """The question that the failure raises goes first, in case the time runs out."""
-    found, workers = Findings(), list(filter(None, [subject.bench.worker, subject.pinned_worker]))
-    found.set(about_accuracy=subject.moved or subject.failed_against is not None, moved=subject.moved)
+    """Explain as much as one timeout allows. What could not be found out is listed in the result's gaps."""
+    inaccurate = subject.failed_against is not None
+    found = Findings()
+    found.set(about_accuracy=subject.moved or inaccurate, moved=subject.moved)
+    workers = [subject.bench.worker]
+    if subject.pinned_worker:
+        workers.append(subject.pinned_worker)
     with ExitStack() as stack:
         for worker in workers:
             stack.enter_context(worker.one_timeout())
@@ -25,7 +29,9 @@ def explain(subject: Subject) -> Explanation:
                 subject = _rebuilt(subject)
         questions = [("the layers are not ranked", explain_layers)]
         if subject.engine:
-            questions.insert(1 if subject.failed_against else 0, ("the engine is not profiled", explain_operators))
+            questions.append(("the engine is not profiled", explain_operators))
+        if not inaccurate:  # The question that the failure raises goes first, in case the time runs out.
+            questions.reverse()
         for lack, question in questions:
             with found.attempt(lack):
                 question(subject, found)
@@ -37,6 +43,7 @@ def explain(subject: Subject) -> Explanation:
 
 
 def _rebuilt(subject: Subject) -> Subject:
+    """The subject with its route built and checked again, since a search keeps no engine that failed."""
     bench = subject.bench
     assert subject.failed_against is not None
     engine = bench.build(subject.route, bench.workload.paths.scratch)

@@ -1,4 +1,4 @@
-"""An explanation in the making. Whatever goes wrong leaves a gap in it, and nothing else."""
+"""Collects an explanation piece by piece. A step that fails leaves a note of what is missing, and raises nothing."""
 
 from __future__ import annotations
 
@@ -23,17 +23,21 @@ class Findings:
         self.explanation = replace(self.explanation, **fields)
 
     def gap(self, text: str) -> None:
+        """Note something that the explanation lacks, unless that is noted already."""
         self.set(gaps=list(dict.fromkeys([*self.explanation.gaps, text])))
 
     @contextmanager
     def attempt(self, lack: str) -> Iterator[None]:
-        """`lack` says what is missing if the block fails."""
+        """Turn any error in the block into a gap. `lack` says what is then missing."""
         try:
             yield
         except CannotTell as error:
             self.gap(f"{lack}: {error}")
         except WorkerError as fault:
-            self.gap(f"{lack}: {fault}" + (f" ({Term.TIMEOUT})" if fault.status is Verdict.TIMEOUT else ""))
+            text = f"{lack}: {fault}"
+            if fault.status is Verdict.TIMEOUT:
+                text += f" ({Term.TIMEOUT})"
+            self.gap(text)
         except Problem as problem:
             self.gap(f"{lack}: {problem.headline}")
         except Exception as error:  # A verdict stands, whatever a graph or a profiler's output does to this code.

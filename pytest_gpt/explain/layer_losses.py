@@ -22,24 +22,32 @@ RELATIVE_ERROR = "relative error"
 
 _MOST_CALLS = 3
 _MOST_SINGLES = 200
+"""With more layers than this, blocks of neighbours are measured first."""
 _BLOCKS_OPENED = 3
 
 
 @dataclass(frozen=True, order=True)
 class Loss:
+    """How far some layers move the outputs. Losses are ordered by `share`, then by `error`."""
+
     share: float
     """Of the tolerance; 0 where that cannot judge a single call."""
     error: float
+    """The relative error of the worst output."""
     loss: float
     metric: str
     limit: float | None
 
 
 class Meter:
-    """By the guard's tolerance. Where that needs a whole set or a whole loop, by the error of single calls."""
+    """Measures the loss of chosen layers on a few calls.
+
+    It uses the guard's tolerance, or the relative error if that can judge only a whole set or a whole loop.
+    """
 
     def __init__(self, subject: Subject, part: str, running: Running) -> None:
-        workload, self._running = subject.bench.workload, running
+        workload = subject.bench.workload
+        self._running = running
         self.label, self._calls = telling_calls(subject, part)
         self._expected = [running.call(inputs, ()) for inputs in self._calls]
         by_sample = not workload.moves_in_jumps and self._expected[0].keys() >= set(workload.outputs)
@@ -47,24 +55,32 @@ class Meter:
         self._rules = workload.rules if by_sample and not pooled else []
 
     def __call__(self, on: Collection[str]) -> Loss:
-        """With these layers as in the suspect version."""
-        return max(map(self._loss, (self._running.call(x, set(on)) for x in self._calls), self._expected, self._calls))
+        """The worst call's loss, with these layers as in the suspect version."""
+        losses = []
+        for inputs, expected in zip(self._calls, self._expected, strict=True):
+            outputs = self._running.call(inputs, set(on))
+            losses.append(self._loss(outputs, expected, inputs))
+        return max(losses)
 
     def each(self, layers: Sequence[str]) -> Iterator[tuple[str, Loss]]:
-        """Of very many layers, only those in the worst stretches."""
+        """Each layer with the loss that it causes alone. Of very many layers, only those in the worst blocks."""
         if len(layers) > _MOST_SINGLES:
             size = math.isqrt(len(layers))
             blocks = [layers[start : start + size] for start in range(0, len(layers), size)]
-            layers = [layer for block in sorted(blocks, key=self, reverse=True)[:_BLOCKS_OPENED] for layer in block]
-        return ((layer, self([layer])) for layer in layers)
+            worst = sorted(blocks, key=self, reverse=True)[:_BLOCKS_OPENED]
+            layers = [layer for block in worst for layer in block]
+        for layer in layers:
+            yield layer, self([layer])
 
     def fewest_to_restore(self, worst_first: Sequence[str], every: Collection[str]) -> int:
-        """An estimate, from these few calls."""
+        """Estimate how many of the worst layers must go back to fp32 for the rest to fit the tolerance."""
+        if not self._rules:
+            return 1
 
         def fits(count: int) -> bool:
             return self(set(every) - set(worst_first[:count])).share <= SAFE_SHARE
 
-        return bisect.bisect_left(range(len(worst_first)), True, 1, key=fits) if self._rules else 1
+        return bisect.bisect_left(range(len(worst_first)), True, lo=1, key=fits)
 
     def _loss(self, outputs: Arrays, expected: Arrays, inputs: Arrays) -> Loss:
         error = max(_relative_error(outputs[name], array) for name, array in expected.items())
@@ -88,12 +104,15 @@ def telling_calls(subject: Subject, part: str) -> tuple[str, list[Arrays]]:
 
 
 def _relative_error(output: Array, expected: Array) -> float:
-    """Squared, over the expected values' own spread, which a large common offset would hide."""
+    """The mean squared error over the expected values' variance. Their mean square would let an offset hide it."""
     if output.shape != expected.shape:
         return math.inf
-    counts = np.isfinite(expected)
-    ours, theirs = output[counts].astype(np.float64), expected[counts].astype(np.float64)
+    finite = np.isfinite(expected)
+    ours = output[finite].astype(np.float64)
+    theirs = expected[finite].astype(np.float64)
     if not np.isfinite(ours).all():
         return math.inf
-    scale = (theirs.var() or np.square(theirs).mean() or 1.0) if theirs.size else 1.0
-    return float(np.square(ours - theirs).sum() / max(theirs.size, 1) / scale)
+    if not theirs.size:
+        return 0.0
+    scale = theirs.var() or np.square(theirs).mean() or 1.0  # A constant has no variance, and zeros have no size.
+    return float(np.square(ours - theirs).sum() / theirs.size / scale)

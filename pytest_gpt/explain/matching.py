@@ -16,25 +16,40 @@ from pytest_gpt.models import layers
 if TYPE_CHECKING:
     import onnx
 
-PRODUCT = re.compile("matmul|gemm|conv(?!ert)|correlation|fullyconnected|attention|lstm|(?<![a-z])(add|b)?mm", re.I)
-"""The kinds of operator that multiply, in any runtime's words."""
+_PRODUCT = re.compile("matmul|gemm|conv(?!ert)|correlation|fullyconnected|attention|lstm|(?<![a-z])(add|b)?mm", re.I)
+
+
+def is_product(kind: str) -> bool:
+    """Whether this kind of operator multiplies matrices, in any runtime's words."""
+    return _PRODUCT.search(kind) is not None
 
 
 @dataclass(frozen=True)
 class Matched:
+    """An operator of a profile, with its place in the model."""
+
     timed: Timed
     name: str
-    """Of the model's node, or else its own."""
+    """The name of the model's node, or else the operator's own."""
     nodes: frozenset[str]
-    """All of the model's that it is known to stand for."""
+    """All of the model's nodes that it is known to stand for."""
     layers: tuple[str, ...]
     """More than one, if it is a fusion of their products."""
     unplaced: bool = False
     """It is some layer's product, and only counts toward the layer that ran before it."""
 
+    @property
+    def operator(self) -> OperatorTime:
+        return self.timed.operator
+
+    @property
+    def layer(self) -> str:
+        """The layer that its time counts toward."""
+        return self.layers[0]
+
 
 @dataclass(frozen=True)
-class Names:
+class ModelNames:
     """The names in a model, each with the node that it belongs to."""
 
     nodes: dict[str, str] = field(default_factory=dict)
@@ -47,51 +62,73 @@ class Names:
     """The layers, if the order in which they follow each other is known."""
 
     @classmethod
-    def of_graph(cls, graph: onnx.GraphProto) -> Names:
+    def of_graph(cls, graph: onnx.GraphProto) -> ModelNames:
         uses = Counter(node.name for node in graph.node)
         readers = Counter(name for node in graph.node for name in node.input)
         weights = {tensor.name for tensor in graph.initializer if readers[tensor.name] == 1}
         nodes: dict[str, str] = {}
-        owners, kinds = {}, {}
+        owners = {}
+        kinds = {}
         for node, owner in zip(graph.node, layers.owners(graph), strict=True):
-            own = node.name if node.name and uses[node.name] == 1 else node.output[0]
-            nodes |= dict.fromkeys(filter(None, [*weights.intersection(node.input), *node.output]), own)
-            owners[own], kinds[own] = owner or HEAD, node.op_type
+            own = node.name
+            if not own or uses[own] > 1:
+                own = node.output[0]
+            for name in (*weights.intersection(node.input), *node.output):
+                if name:
+                    nodes[name] = own
+            owners[own] = owner or HEAD
+            kinds[own] = node.op_type
         undotted = {name.replace(".", "_"): name for name in owners}  # As a compiler spells them.
         order = tuple(name for name, owner in owners.items() if name == owner)
         return cls(undotted | nodes | {name: name for name in owners}, owners, kinds, order)
 
     @classmethod
-    def of_modules(cls, modules: Iterable[str]) -> Names:
+    def of_modules(cls, modules: Iterable[str]) -> ModelNames:
+        """For a PyTorch model, in which each module is its own layer."""
         own = {name: name for name in modules}
         return cls(own, own)
 
     def match(self, profile: Sequence[Timed]) -> Iterator[Matched]:
-        """An operator that names nothing in the model belongs to the layer that ran before it."""
+        """Find each operator's nodes and layer. One that names nothing belongs to the layer that ran before it."""
+        operators = [timed.operator for timed in profile]
+        named = [self._nodes(operator.nodes or (operator.name,)) for operator in operators]
+        for index, layer in self._by_place(operators, named).items():
+            named[index] = [layer]
         latest: tuple[str, ...] = (HEAD,)
-        named = [self._nodes(timed.operator.nodes or (timed.operator.name,)) for timed in profile]
-        by_place = self._by_place([timed.operator for timed in profile], named)
-        for index, timed in enumerate(profile):
-            operator, nodes = timed.operator, [by_place[index]] if index in by_place else named[index]
-            heads = [node for node in nodes if self.layers[node] == node]
-            multiplies = bool(PRODUCT.search(operator.kind))
-            if heads and (multiplies or heads[0] == nodes[0]):
-                name, latest = heads[0], tuple(heads) if multiplies or not operator.kind else (heads[0],)
-            elif nodes:
-                latest = (self.layers[nodes[0]],)
-                # A product that goes by the name of what was fused into it.
-                misnamed = multiplies and not PRODUCT.search(self.kinds.get(nodes[0], operator.kind))
-                name = latest[0] if misnamed else nodes[0]
+        for timed, nodes in zip(profile, named, strict=True):
+            operator = timed.operator
+            if nodes:
+                name, latest = self._name_and_layers(operator, nodes)
+                if not operator.kind:
+                    timed = replace(timed, operator=replace(operator, kind=self.kinds.get(name, "")))
             elif self.nodes:
-                name, latest = f"{operator.kind or operator.name} in {latest[-1]}", latest[-1:]
-            else:
-                name, latest = operator.name, (operator.name,)
-            if nodes and not operator.kind:
-                timed = replace(timed, operator=replace(operator, kind=self.kinds.get(name, "")))
-            yield Matched(timed, name, frozenset(nodes), latest, not nodes and self._is_a_layer(operator))
+                latest = latest[-1:]
+                name = f"{operator.kind or operator.name} in {latest[0]}"
+            else:  # The model has no names at all, so each operator stands for itself.
+                name = operator.name
+                latest = (name,)
+            yield Matched(timed, name, frozenset(nodes), latest, unplaced=not nodes and self._is_a_layer(operator))
+
+    def _name_and_layers(self, operator: OperatorTime, nodes: list[str]) -> tuple[str, tuple[str, ...]]:
+        """What to call an operator that stands for these nodes, and the layers whose work it does."""
+        first = nodes[0]
+        heads = tuple(node for node in nodes if self.layers[node] == node)  # A layer is named after its product.
+        multiplies = is_product(operator.kind)
+        if heads and (multiplies or heads[0] == first):
+            if multiplies or not operator.kind:  # It may be a fusion of all these layers' products.
+                return heads[0], heads
+            return heads[0], heads[:1]
+        layer = self.layers[first]
+        if multiplies and not is_product(self.kinds.get(first, operator.kind)):
+            return layer, (layer,)  # A product that goes by the name of what was fused into it.
+        return first, (layer,)
 
     def _by_place(self, operators: Sequence[OperatorTime], named: Sequence[list[str]]) -> dict[int, str]:
-        """Products that name no node are the layers that nothing names, in each stretch that has as many of both."""
+        """The layers of products that name no node, by their index in the profile.
+
+        Where a stretch of the profile has as many such products as the model has layers that nothing names, they are
+        paired in order.
+        """
         places = {layer: place for place, layer in enumerate(self.order)}
         claimed = {node for nodes in named for node in nodes}
         ahead = deque(layer for layer in self.order if layer not in claimed)
@@ -109,20 +146,30 @@ class Names:
             if reached >= 0 and 0 < len(waiting) <= len(passed):
                 if len(waiting) == len(passed):
                     found.update(zip(waiting, passed, strict=True))
-                waiting, passed = [], []
+                waiting = []
+                passed = []
         return found
 
     def _is_a_layer(self, operator: OperatorTime) -> bool:
-        """Attention multiplies, but as a rule not by weights."""
-        return bool(self.order and PRODUCT.search(operator.kind)) and "attention" not in operator.kind.lower()
+        """Whether it must be some layer's product. Attention multiplies, but as a rule not by weights."""
+        return bool(self.order) and is_product(operator.kind) and "attention" not in operator.kind.lower()
 
     def _nodes(self, texts: Sequence[str]) -> list[str]:
-        """A helper that is only named after a node of another layer does not bring that node in."""
-        found = [(text, node) for text in texts if (node := self._node(text))]
-        layer = self.layers[found[0][1]] if found else None
-        return list(dict.fromkeys(node for text, node in found if text in self.nodes or self.layers[node] == layer))
+        """The model's nodes that these names from a profiler stand for."""
+        nodes: list[str] = []
+        for text in texts:
+            node = self._node(text)
+            if not node or node in nodes:
+                continue
+            # A helper that is only named after a node of another layer does not bring that node in.
+            if not nodes or text in self.nodes or self.layers[node] == self.layers[nodes[0]]:
+                nodes.append(node)
+        return nodes
 
     def _node(self, text: str) -> str | None:
-        """Runtimes add suffixes, so the longest start of the text that is a name."""
-        ends = [len(text), *(found.start() for found in reversed(list(re.finditer(r"[\W_]", text))))]
-        return next((self.nodes[text[:end]] for end in ends if text[:end] in self.nodes), None)
+        """The node that is named by the longest start of this text, since runtimes add suffixes."""
+        ends = [separator.start() for separator in re.finditer(r"[\W_]", text)]
+        for end in [len(text), *reversed(ends)]:
+            if text[:end] in self.nodes:
+                return self.nodes[text[:end]]
+        return None

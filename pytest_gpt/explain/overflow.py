@@ -9,36 +9,51 @@ import numpy as np
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.explanation import Overflow
 from pytest_gpt.core.routes import of_part
+from pytest_gpt.explain.ablation_graph import LayerNode
 from pytest_gpt.explain.versions import Versions
 
-_FP16_LIMIT, _FP32_LIMIT = (float(np.finfo(kind).max) for kind in (np.float16, np.float32))
+_FP16_LIMIT = float(np.finfo(np.float16).max)
+_FP32_LIMIT = float(np.finfo(np.float32).max)
 
 
 def first_overflow(versions: Versions, suspects: Collection[str], inputs: Arrays) -> Overflow | None:
-    """Among the tensors of these layers. Showing them changes what is fused, so this takes a build of its own."""
-    nodes = [node for node in versions.layout.nodes if node.layer in suspects]
-    with versions.running(dict.fromkeys(name for node in nodes for name in (*node.inputs, *node.outputs))) as running:
-        source, engine = running.call(inputs, ()), running.call(inputs, running.layers)
+    """The first tensor of these layers that is finite in the good version and not in the suspect one."""
+    nodes = [node for node in versions.layer_map.nodes if node.layer in suspects]
+    tensors = dict.fromkeys(name for node in nodes for name in (*node.inputs, *node.outputs))
+    # Showing tensors changes what is fused, so this takes a build of its own.
+    with versions.running(tensors) as running:
+        source = running.call(inputs, ())
+        engine = running.call(inputs, running.layers)
     expected = {name: source[good] for name, (good, _) in running.watched.items()}
     found = {name: engine[suspect] for name, (_, suspect) in running.watched.items()}
     for node in nodes:
-        for name in (name for name in node.outputs if name in found and found[name].shape == expected[name].shape):
-            broken = found[name][~np.isfinite(found[name]) & np.isfinite(expected[name])]
-            if not broken.size:
+        for name in node.outputs:
+            if name not in found or found[name].shape != expected[name].shape:
                 continue
-            # An input that is too large overflows in its conversion, which has no name in the model.
-            large = [one for one in (*node.inputs, name) if one in expected and _extent(expected[one]) > _FP16_LIMIT]
-            precision = versions.precisions.get(node.name, "")
-            if large and precision not in ("bf16", "fp32"):
-                name, precision = large[0], "fp16"
-            fault = "overflows" if large or not np.isnan(broken).any() else "turns NaN"
-            finite = expected[name][np.isfinite(expected[name])]
-            limit = _FP16_LIMIT if precision == "fp16" else _FP32_LIMIT
-            layer, low, high = of_part(versions.part, node.layer), float(finite.min()), float(finite.max())
-            return Overflow(
-                name, layer, fault, low, high, precision if precision in ("fp16", "bf16") else "fp32", limit
-            )
+            broken = found[name][~np.isfinite(found[name]) & np.isfinite(expected[name])]
+            if broken.size:
+                return _overflow(versions, node, name, broken, expected)
     return None
+
+
+def _overflow(versions: Versions, node: LayerNode, output: str, broken: Array, expected: Arrays) -> Overflow:
+    """Describe the fault of a node whose output has these `broken` values."""
+    name = output
+    precision = versions.precisions.get(node.name, "")
+    # An input that is too large overflows in its conversion, which has no name in the model.
+    large = [one for one in (*node.inputs, output) if one in expected and _extent(expected[one]) > _FP16_LIMIT]
+    if large and precision not in ("bf16", "fp32"):
+        name = large[0]
+        precision = "fp16"
+    if precision not in ("fp16", "bf16"):
+        precision = "fp32"
+    fault = "overflows"
+    if not large and np.isnan(broken).any():
+        fault = "turns NaN"
+    finite = expected[name][np.isfinite(expected[name])]
+    limit = _FP16_LIMIT if precision == "fp16" else _FP32_LIMIT
+    layer = of_part(versions.part, node.layer)
+    return Overflow(name, layer, fault, float(finite.min()), float(finite.max()), precision, limit)
 
 
 def _extent(array: Array) -> float:

@@ -19,9 +19,10 @@ from pytest_gpt.workloads.workload import Workload
 
 Side = tuple[Worker, Engine]
 
-_FEWEST_TURNS, _MOST_TURNS = 7, 30
+_FEWEST_TURNS = 7
+_MOST_TURNS = 30
 _SECONDS = 1.5
-"""For the turns of one replay, beyond the fewest."""
+"""After this long, no more than the fewest turns are taken."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,11 @@ def call_times(workload: Workload, sides: Sequence[Side], steps: Sequence[Step])
         times: list[list[float]] = [[] for _ in sides]
 
         def call(side: int) -> None:
-            worker, handle = loads[side].worker, loads[side].handle
-            times[side].append(sum(s.weight * worker.ask("time_once", handle, s.part, x).ms for s, x in calls))
+            loaded = loads[side]
+            total = 0.0
+            for step, inputs in calls:
+                total += step.weight * loaded.worker.ask("time_once", loaded.handle, step.part, inputs).ms
+            times[side].append(total)
 
         _in_turns(call, len(sides), _SECONDS)
     return list(map(_usual, times))
@@ -56,7 +60,12 @@ def operator_times(workload: Workload, sides: Sequence[Side], step: Step, share:
             worker.ask("start_profile", engine.split()[step.part], workload.plugins, Path(tempfile.mkdtemp(dir=name)))
             for worker, engine in sides
         ]
-        _in_turns(lambda side: sides[side][0].ask("run_profiled", handles[side], inputs), len(sides), _SECONDS * share)
+
+        def call(side: int) -> None:
+            worker, _ = sides[side]
+            worker.ask("run_profiled", handles[side], inputs)
+
+        _in_turns(call, len(sides), _SECONDS * share)
         profiles = [worker.ask("end_profile", handle) for (worker, _), handle in zip(sides, handles, strict=True)]
     if not all(profiles):
         raise CannotTell("the profiler reported no operator")
@@ -64,6 +73,7 @@ def operator_times(workload: Workload, sides: Sequence[Side], step: Step, share:
 
 
 def _in_turns(call: Callable[[int], None], sides: int, seconds: float) -> None:
+    """Call the sides one after the other, again and again, so that a machine's drift is the same for all."""
     end = time.monotonic() + seconds
     for turn in range(_MOST_TURNS):
         if turn >= _FEWEST_TURNS and time.monotonic() > end:
@@ -78,6 +88,7 @@ def _usual(times: Sequence[float]) -> float:
 
 
 def _summed_up(profile: Sequence[OperatorTime], weight: float) -> list[Timed]:
+    """One entry for each operator of a profile that has many calls of each."""
     by_name: dict[str, list[OperatorTime]] = {}
     for operator in profile:
         by_name.setdefault(operator.name, []).append(operator)

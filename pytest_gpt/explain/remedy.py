@@ -18,12 +18,18 @@ _MOST_BUILDS = 5
 def confirm(
     subject: Subject, worst_first: Sequence[tuple[str, str]], precisions: Mapping[str, dict[str, str]], start: int
 ) -> Remedy:
-    """`worst_first` are parts and layers, of which `start` are restored at first. `precisions` are by both."""
-    bench, workload = subject.bench, subject.bench.workload
-    every = [(part, layer) for part, own in precisions.items() for layer in own if own[layer] != "fp32"]
+    """Build with more and more of the worst layers in fp32, from `start` of them, until an engine passes.
+
+    `worst_first` are pairs of a part and a layer. `precisions` are each layer's under the route, by part.
+    """
+    bench = subject.bench
+    workload = bench.workload
     assert subject.failed_against is not None
-    for count in _counts(start, len(worst_first), len(every)):
-        restored = worst_first[:count] if count < len(every) else every
+    lowered = []
+    for part, own in precisions.items():
+        lowered += [(part, layer) for layer, precision in own.items() if precision != "fp32"]
+    for count in _counts(start, len(worst_first), len(lowered)):
+        restored = worst_first[:count] if count < len(lowered) else lowered
         route = {knob: value for knob, value in subject.route.items() if split(knob)[0] not in precisions}
         for part, own in precisions.items():
             kept = {layer for owner, layer in restored if owner == part}
@@ -42,8 +48,8 @@ def restoring(route: Route, precisions: Mapping[str, str], kept: Collection[str]
     """The route with these layers in fp32. `precisions` are every layer's under it."""
     wanted = {layer: "fp32" if layer in kept else precision for layer, precision in precisions.items()}
     if HEAD in kept or set(wanted.values()) == {"fp32"}:  # No knob names it, so it is the other layers that are named.
-        gone = [knob for knob in route if knob.startswith(PRECISION)]
-        route = {**{knob: value for knob, value in route.items() if knob not in gone}, PRECISION: "fp32"}
+        route = {knob: value for knob, value in route.items() if not knob.startswith(PRECISION)}
+        route[PRECISION] = "fp32"
         kept = {layer for layer in wanted if wanted[layer] != "fp32"}
     knobs: Route = {}
     for family, members in layers.families(layer for layer in wanted if layer != HEAD).items():
@@ -51,11 +57,12 @@ def restoring(route: Route, precisions: Mapping[str, str], kept: Collection[str]
             knobs[family] = wanted[members[0]]
         else:
             knobs |= {layers.knob(layer): wanted[layer] for layer in members if layer in kept}
-    return {**{knob: value for knob, value in route.items() if knob not in knobs}, **knobs}  # The later knob wins.
+    others = {knob: value for knob, value in route.items() if knob not in knobs}
+    return others | knobs  # The later knob wins.
 
 
 def _counts(start: int, ranked: int, every: int) -> Iterator[int]:
-    """More and more, and at last all."""
+    """How many layers each build restores: more and more of the `ranked` ones, and at last `every` one."""
     count = start
     for attempt in range(_MOST_BUILDS - 1):
         if count > ranked or count >= every:

@@ -16,22 +16,25 @@ PRECISION = "-precision"
 
 
 class CannotTell(Exception):
-    """The text says why."""
+    """A part of the explanation cannot be given. The text says why."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
+    """An engine or a model that a guard has judged, with what it was compared with."""
+
     bench: Bench
     figures: Figures
-    """They name the worst samples and the slowest shape."""
+    """The gates' figures, which name the worst samples and the slowest shape."""
     route: Route
     engine: Engine | None
     """None where the model `moved`, and for a search's nearest miss, whose engine is gone."""
     moved: bool = False
+    """Whether it is today's model that is explained, because its outputs moved from the pinned ones."""
     supplied: frozenset[str] = frozenset()
     """The parts that the user built."""
     failed_against: References | None = None
-    """Set if the engine is inaccurate."""
+    """The references, if the engine is inaccurate against them."""
     pinned: Engine | None = None
     pinned_worker: Worker | None = None
     """Where the pinned engine runs, if not beside the other."""
@@ -42,28 +45,41 @@ class Subject:
         """What the part's engine is built from, or would be."""
         workload = self.bench.workload
         model = workload.parts[part].variant(within(part, self.route))
-        return workload.graph(part, model) if workload.format(model) else None
+        if not workload.format(model):
+            return None
+        return workload.graph(part, model)
 
     def is_built_here(self, part: str) -> bool:
+        """Whether the part's engine was built from the route, which then says how it differs from the model."""
         return not self.moved and part not in self.supplied
 
     def other_version(self, part: str) -> Engine | None:
         """The file that the model is compared with, where no route says how it differs."""
         engine = self.pinned if self.moved else self.engine
-        return engine.split().get(part) if engine and not self.is_built_here(part) else None
+        if engine is None or self.is_built_here(part):
+            return None
+        return engine.split().get(part)
 
     def why_no_layers(self, part: str) -> str | None:
-        """This costs nothing, so that a failure can offer an explanation only where there is one."""
-        workload, backend, route = self.bench.workload, self.bench.worker.describe(), within(part, self.route)
-        format, other = workload.format(workload.parts[part].variant(route)), self.other_version(part)
+        """Why the part's layers cannot be ranked, or None if they can.
+
+        It builds nothing, so that a failure can offer an explanation only where there is one.
+        """
+        workload = self.bench.workload
+        backend = self.bench.worker.describe()
+        route = within(part, self.route)
+        format = workload.format(workload.parts[part].variant(route))
         if self.is_built_here(part):
             asked, _ = precisions(route, workload.parts[part].groups)
             if set(asked.values()) <= {"fp32"}:
                 return "the route lowers no layer's precision"
             if format != ONNX or not backend.by_layer:
                 return f"{backend.name} cannot give each layer of an ONNX graph a precision of its own"
-        elif format != ONNX:
+            return None
+        if format != ONNX:
             return "there is no ONNX form of model= to compare with"
-        elif not (other and other.files[0].suffix == f".{ONNX}"):
-            return f"the {'pinned ' if self.moved else ''}engine is no ONNX graph, so it shows only its outputs"
+        other = self.other_version(part)
+        if other is None or other.files[0].suffix != f".{ONNX}":
+            which = "the pinned engine" if self.moved else "the engine"
+            return f"{which} is no ONNX graph, so it shows only its outputs"
         return None

@@ -17,48 +17,60 @@ from pytest_gpt.explain.versions import Versions
 from pytest_gpt.models import layers
 
 _WATCHED = 3
+"""How many of the worst layers are searched for an overflow."""
 _HIDDEN_OVERFLOW = "the engine is accurate all the same, as its runtime skips that rounding; another device may not"
 
 
 @dataclass
-class _Part:
+class _Ranking:
+    """The losses of one part's layers."""
+
     versions: Versions
     losses: dict[str, Loss] = field(default_factory=dict)
     """In the graph's order."""
     enough: int = 1
-    """How many layers it looks as if it must keep in fp32."""
+    """An estimate of how many of them must stay in fp32."""
 
     def worst_first(self) -> list[str]:
         return sorted(self.losses, key=self.losses.__getitem__, reverse=True)
 
 
+@dataclass(frozen=True)
+class _Ranked:
+    versions: Versions
+    layer: str
+    loss: Loss
+
+
 def explain_layers(subject: Subject, found: Findings) -> None:
-    parts: list[_Part] = []
+    """Add the layers' losses to the findings, with any overflow, and a route that passes if the engine failed."""
+    parts: list[_Ranking] = []
     for name in subject.bench.workload.parts:
-        with found.attempt(f"the layers of {name} are not ranked" if name else "the layers are not ranked"):
-            parts.append(_Part(Versions(subject, name)))
-            _measure(subject, parts[-1], found)
-    ranked = sorted(
-        ((part.versions, layer, loss) for part in parts for layer, loss in part.losses.items()),
-        key=lambda entry: entry[2],
-        reverse=True,
-    )
-    found.set(layers=[_entry(subject, *entry) for entry in ranked])
+        lack = f"the layers of {name} are not ranked" if name else "the layers are not ranked"
+        with found.attempt(lack):
+            part = _Ranking(Versions(subject, name))
+            parts.append(part)
+            _measure(subject, part, found)
+    ranked = [_Ranked(part.versions, layer, loss) for part in parts for layer, loss in part.losses.items()]
+    ranked.sort(key=lambda one: one.loss, reverse=True)
+    found.set(layers=[_entry(subject, one.versions, one.layer, one.loss) for one in ranked])
     for part in parts:
-        if found.explanation.overflow is None and (suspects := _may_overflow(subject, part)):
-            with found.attempt("no overflow was looked for"):
-                inputs = telling_calls(subject, part.versions.part)[1][0]
-                found.set(overflow=first_overflow(part.versions, suspects, inputs))
+        if found.explanation.overflow is None:
+            _look_for_overflow(subject, part, found)
     if subject.failed_against is None:
         if found.explanation.overflow:
             found.gap(_HIDDEN_OVERFLOW)
-    elif culprits := [(versions.part, layer) for versions, layer, _ in ranked if versions.by_route]:
+        return
+    # Only a part that was built from the route can be built again with other precisions.
+    culprits = [(one.versions.part, one.layer) for one in ranked if one.versions.by_route]
+    if culprits:
         precisions = {part.versions.part: part.versions.layer_precisions for part in parts if part.versions.by_route}
         with found.attempt("no route that passes was found"):
             found.set(remedy=confirm(subject, culprits, precisions, max(part.enough for part in parts)))
 
 
-def _measure(subject: Subject, part: _Part, found: Findings) -> None:
+def _measure(subject: Subject, part: _Ranking, found: Findings) -> None:
+    """Fill in the losses of a part's layers."""
     versions = part.versions
     with versions.running() as running:
         meter = Meter(subject, versions.part, running)
@@ -70,31 +82,50 @@ def _measure(subject: Subject, part: _Part, found: Findings) -> None:
             found.gap(f"of {len(lowered):,} layers, only the {len(part.losses)} in the worst stretches are ranked")
         if subject.failed_against and versions.by_route:
             part.enough = meter.fewest_to_restore(part.worst_first(), lowered)
-    every = dict.fromkeys(node.layer for node in versions.layout.nodes)
-    if not versions.by_route and (unseen := [of_part(versions.part, n) for n in every if n not in running.layers]):
+    if versions.by_route:
+        return
+    every = dict.fromkeys(node.layer for node in versions.layer_map.nodes)
+    unseen = [of_part(versions.part, layer) for layer in every if layer not in running.layers]
+    if unseen:
         found.gap(
             f"the engine shows no result of {counted(len(unseen), 'layer')}, whose loss counts toward the next: "
             + listing(unseen, 3)
         )
 
 
-def _may_overflow(subject: Subject, part: _Part) -> list[str]:
-    """An infinity may end in finite outputs, as in a norm, so the worst layers of an fp16 route are looked at too."""
+def _look_for_overflow(subject: Subject, part: _Ranking, found: Findings) -> None:
+    suspects = _may_overflow(subject, part)
+    if suspects:
+        with found.attempt("no overflow was looked for"):
+            _, calls = telling_calls(subject, part.versions.part)
+            found.set(overflow=first_overflow(part.versions, suspects, calls[0]))
+
+
+def _may_overflow(subject: Subject, part: _Ranking) -> list[str]:
+    """The layers whose tensors are worth a look."""
     broken = [layer for layer, loss in part.losses.items() if loss.error == math.inf]
     if subject.failed_against is None:
-        return [] if subject.moved else broken[:1]
-    if broken or subject.figures.loss == math.inf or "fp16" in subject.route.values() or not part.versions.by_route:
+        if subject.moved:
+            return []
+        return broken[:1]
+    # An infinity may end in finite outputs, as in a norm, so whatever may run in fp16 is looked at too.
+    may_be_fp16 = "fp16" in subject.route.values() or not part.versions.by_route
+    if broken or subject.figures.loss == math.inf or may_be_fp16:
         return [*broken[:1], *part.worst_first()[:_WATCHED]]
     return []
 
 
 def _entry(subject: Subject, versions: Versions, layer: str, loss: Loss) -> LayerLoss:
+    """A layer's row in the explanation."""
     share = subject.searched_shares.get(of_part(versions.part, layers.knob(layer)))
+    searched_loss = None
+    if share is not None and loss.limit:
+        searched_loss = share * loss.limit
     return LayerLoss(
         of_part(versions.part, layer),
-        loss.loss if math.isfinite(loss.loss) else None,
+        loss.loss if math.isfinite(loss.loss) else None,  # A record has no infinity.
         loss.metric,
         loss.limit,
         versions.layer_precisions.get(layer, ""),
-        share * loss.limit if share is not None and loss.limit else None,
+        searched_loss,
     )
