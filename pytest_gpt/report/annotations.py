@@ -26,41 +26,54 @@ def commands(records: Sequence[Record], places: Mapping[str, Place]) -> Iterator
         if record.outcome is Outcome.PASSED:
             continue
         fields = {"title": _cut(printable(f"pytest-gpt, {status_of(record)}: {record.test}"), _MOST_IN_TITLE)}
-        if place := places.get(record.test):
+        place = places.get(record.test)
+        if place:
             fields = {"file": place.file, "line": str(place.line), **fields}
         listed = ",".join(f"{name}={printable(text).translate(_IN_PROPERTY)}" for name, text in fields.items())
         level = "error" if record.outcome is Outcome.FAILED else "warning"
         start = f"::{level} {listed}::"
-        yield start + _message(record, _MOST - _units(start)).translate(_IN_MESSAGE)
+        yield start + _message(record, _MOST - _utf16_units(start)).translate(_IN_MESSAGE)
 
 
 def _message(record: Record, room: int) -> str:
-    """The details give way first. The headline and the next steps are cut only if they alone are too long."""
+    """A guard's message in so much room.
+
+    The details give way first. The headline and the next steps are cut only if they alone are too long.
+    """
     whole = printable(full_message(record))
     if _length(whole) <= room:
         return whole
     steps = [printable(step) for step in record.next_steps]
     headline = printable(record.message).strip().partition("\n")[0] + _CUT
     for_steps = room - min(_length(headline), room // 2)
-    left = for_steps - _length("\n" * (len(steps) + 1))
-    for place, index in enumerate(sorted(range(len(steps)), key=lambda index: _length(steps[index]))):
-        steps[index] = _cut(steps[index], left // (len(steps) - place))
-        left -= _length(steps[index])
+    steps = _sharing(steps, for_steps - _length("\n" * (len(steps) + 1)))
     end = _cut("\n".join(["", "", *steps]).rstrip(), for_steps)
     return _cut(printable(record.message).strip(), room - _length(end)) + end
 
 
+def _sharing(texts: list[str], room: int) -> list[str]:
+    """Cut texts to equal shares of the room. What a short one does not need goes to the longer ones."""
+    cut = list(texts)
+    shortest_first = sorted(range(len(texts)), key=lambda index: _length(texts[index]))
+    for done, index in enumerate(shortest_first):
+        cut[index] = _cut(texts[index], room // (len(texts) - done))
+        room -= _length(cut[index])
+    return cut
+
+
 def _cut(text: str, room: int) -> str:
-    """Text is cut before it is escaped, so no escape is split."""
+    """The start of a text that fits the room once it is escaped. It is cut first, so no escape is split."""
     if _length(text) <= room:
         return text
     ends = range(1, min(len(text), room) + 1)
-    return text[: bisect.bisect(ends, room - len(_CUT), key=lambda end: _length(text[:end]))] + _CUT
+    fitting = bisect.bisect(ends, room - len(_CUT), key=lambda end: _length(text[:end]))
+    return text[:fitting] + _CUT
 
 
 def _length(text: str) -> int:
-    return _units(text.translate(_IN_MESSAGE))
+    """The room that a text takes once it is escaped."""
+    return _utf16_units(text.translate(_IN_MESSAGE))
 
 
-def _units(text: str) -> int:
+def _utf16_units(text: str) -> int:
     return len(text.encode("utf-16-le")) // 2

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.text import rounded
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.guard.record import Record
 
 COLUMNS = ("loss / limit", "ms", "speed-up", "time over pin (98% interval)")
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None else rounded(value)
+    if value is None:
+        return "-"
+    return rounded(value)
 
 
 def speedup(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}x"
+    if value is None:
+        return "-"
+    return f"{value:.2f}x"
 
 
 def measured_loss(value: float | None) -> str:
-    """A record has no infinity, so a loss that was measured and is absent is one that no number describes."""
-    return "inf" if value is None else number(value)
+    """A loss that is known to have been measured. A record holds an infinite one as None."""
+    if value is None:
+        return "inf"
+    return number(value)
 
 
 def loss(record: Record) -> str:
@@ -35,4 +45,19 @@ def columns(record: Record) -> list[str]:
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(seconds, 1):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+def shared_knobs(trials: Sequence[Trial]) -> list[str]:
+    """The settings that all of several trials have, which a table of them gives only once."""
+    if len(trials) < 2:
+        return []
+    first, *others = (trial.route.split() for trial in trials)
+    return [knob for knob in first if all(knob in other for other in others)]
+
+
+def own_knobs(trial: Trial, shared: Sequence[str]) -> str:
+    """A trial's route without the settings that all share."""
+    return route_label(" ".join(knob for knob in trial.route.split() if knob not in shared))

@@ -24,12 +24,12 @@ class Change:
     route: str | None = None
     loss: float | None = None
     threshold: float | None = None
-    """Where the guard has one limit only, so that `loss` is under that."""
+    """The limit on `loss`, if the guard has one tolerance only."""
     speedup: float | None = None
     race: Ratio | None = None
     """The engine's time over that of the pin before it, at the worst shape."""
     relative_speed: float | None = None
-    """Over the engine of `since`, as a product of races."""
+    """Its speed over that of the engine in the commit `since`, as a product of the races between them."""
     since: str | None = None
 
     @property
@@ -44,12 +44,17 @@ class History:
     """Newest first."""
     uncommitted: Change | None
     gaps: list[str]
-    """Why it may not be whole."""
+    """The reasons why entries may be missing."""
 
     @property
     def changes(self) -> list[Change]:
-        return [*filter(None, [self.uncommitted]), *self.entries]
+        """The entries, after the work tree's change if it has one."""
+        if self.uncommitted is None:
+            return list(self.entries)
+        return [self.uncommitted, *self.entries]
 
 
 def short(commit: str | None) -> str:
-    return commit[:7] if commit else "work tree"
+    if not commit:
+        return "work tree"
+    return commit[:7]

@@ -17,5 +17,10 @@ def entry(record: Record) -> dict[str, object]:
 
 
 def document(run: Run) -> str:
-    found = {"guards": list(map(entry, run.records)), "orphans": to_plain(run.orphans)}
-    return json.dumps({"format": FORMAT, "pytest_gpt": __version__, **found}, indent=2, sort_keys=True) + "\n"
+    content = {
+        "format": FORMAT,
+        "pytest_gpt": __version__,
+        "guards": [entry(record) for record in run.records],
+        "orphans": to_plain(run.orphans),
+    }
+    return json.dumps(content, indent=2, sort_keys=True) + "\n"

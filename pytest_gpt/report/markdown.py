@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.text import one_line, printable
@@ -13,8 +13,9 @@ from pytest_gpt.report import explanation, figures, terminal
 from pytest_gpt.report.run import NOTHING_RAN, Run, full_message, remarks, status_of, totals_of, worst_first
 
 _MOST_BYTES = 400_000
-"""For the rows, and again for the details. GitHub drops a step's whole summary past 1 MiB."""
+"""The room for the rows, and again for the details. GitHub drops a step's whole summary past 1 MiB."""
 _MOST_CHARACTERS = 8000
+"""The room for one guard's details."""
 _SIGNS = {Status.FAILED: "❌", Status.PASSED: "✅", Status.UNDECIDED: "❔", Status.NOT_CHECKED: "⚠️"}
 _HEAD = f"| result | verdict | test | {' | '.join(figures.COLUMNS)} |\n|---|---|---|---|--:|--:|---|"
 
@@ -27,17 +28,23 @@ def summary(run: Run) -> str:
         parts.append(f"**The run fails for {counted(len(run.orphans), 'pin')} without a test.**")
         parts.append(code_block("\n".join(one_line(str(orphan)) for orphan in run.orphans[:100])))
     if records:
-        rows = list(_fitting([_row(record) for record in records]))
-        details = [_details(record) for record in records if record.message or remarks(record) or record.explanation]
-        shown = list(_fitting(details))
-        parts += [f"Mode: {_code(terminal.title(records).removeprefix('pytest-gpt: '))}", "\n".join([_HEAD, *rows])]
-        parts += shown
-        if len(rows) < len(records) or len(shown) < len(details):
-            left = f"{counted(len(records) - len(rows), 'row')} and the details of {len(details) - len(shown):,}"
-            parts.append(f"Left out for size: {left}. `--trt-html` has every guard.")
+        parts += _guards(records)
     else:
         parts.append(NOTHING_RAN)
     return "\n" + "\n\n".join(parts) + "\n"
+
+
+def _guards(records: Sequence[Record]) -> Iterator[str]:
+    """The table of guards, then the details of those that have any, as far as there is room."""
+    yield f"Mode: {_code(terminal.mode_and_targets(records))}"
+    rows = list(_fitting([_row(record) for record in records]))
+    yield "\n".join([_HEAD, *rows])
+    details = [_details(record) for record in records if record.message or remarks(record) or record.explanation]
+    shown = list(_fitting(details))
+    yield from shown
+    if len(rows) < len(records) or len(shown) < len(details):
+        left = f"{counted(len(records) - len(rows), 'row')} and the details of {len(details) - len(shown):,}"
+        yield f"Left out for size: {left}. `--trt-html` has every guard."
 
 
 def _fitting(parts: list[str]) -> Iterator[str]:
@@ -51,20 +58,19 @@ def _fitting(parts: list[str]) -> Iterator[str]:
 
 def _row(record: Record) -> str:
     loss, *speed = figures.columns(record)
-    cells = [
-        f"{_SIGNS[status_of(record)]} {status_of(record)}",
-        record.verdict,
-        _code(record.test),
-        "-" if record.threshold is None else _code(loss),
-        *speed,
-    ]
+    if record.threshold is not None:
+        loss = _code(loss)  # It has the name of a metric, which may be the user's.
+    status = status_of(record)
+    cells = [f"{_SIGNS[status]} {status}", record.verdict, _code(record.test), loss, *speed]
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
 def _details(record: Record) -> str:
-    labelled = "\n".join(f"{label:<8} {text}" for label, text in remarks(record))
-    explained = "\n".join(explanation.lines(record.explanation)) if record.explanation else ""
-    text = printable("\n\n".join(filter(None, [full_message(record), explained, labelled])))
+    paragraphs = [full_message(record)]
+    if record.explanation:
+        paragraphs.append("\n".join(explanation.lines(record.explanation)))
+    paragraphs.append("\n".join(f"{label:<8} {text}" for label, text in remarks(record)))
+    text = printable("\n\n".join(paragraph for paragraph in paragraphs if paragraph))
     if len(text) > _MOST_CHARACTERS:
         text = text[:_MOST_CHARACTERS] + " [...]"
     return f"### {status_of(record)}: {_code(record.test)}\n\n{code_block(text)}"
@@ -78,7 +84,9 @@ def code_block(text: str) -> str:
 def _code(text: str) -> str:
     text = one_line(text)
     ticks = _ticks(text, 1)
-    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+    if "`" in text:  # The spaces keep a backtick at either end from joining the ticks.
+        text = f" {text} "
+    return f"{ticks}{text}{ticks}"
 
 
 def _ticks(text: str, least: int) -> str:

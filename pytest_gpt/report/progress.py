@@ -12,6 +12,7 @@ from pytest_gpt.search.progress import Position
 
 _QUIET_SECONDS = 5
 _SHORT_SWEEP = 64
+"""A sweep of more routes gets a line only every _QUIET_SECONDS."""
 
 
 class ProgressLines:
@@ -22,9 +23,13 @@ class ProgressLines:
 
     def route(self, position: Position) -> None:
         recent = self._last is not None and time.monotonic() - self._last < _QUIET_SECONDS
-        if position.total == 1 or (recent and (position.total or position.number) > _SHORT_SWEEP):
+        is_long = (position.total or position.number) > _SHORT_SWEEP
+        if position.total == 1 or (is_long and recent):
             return
-        parts = [f"route {position.number}" + (f" of {position.total}" if position.total else "")]
+        place = f"route {position.number}"
+        if position.total:
+            place += f" of {position.total}"
+        parts = [place]
         if position.seconds_left is not None:
             parts.append(f"about {figures.duration(position.seconds_left)} left")
         if position.best is not None:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from pytest_gpt.core.problem import counted
-from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import DID_NOT_RUN, Status, Verdict
 from pytest_gpt.guard.record import Record
@@ -17,52 +16,68 @@ from pytest_gpt.report.html.markup import Child, badge, table, tag
 from pytest_gpt.report.run import full_message, remarks, status_of
 
 _MOST_OPEN = 24
+"""A table of more routes starts folded."""
+_PAIRED = "Each time is of its own moment in the sweep; compare the speed-ups, which are paired."
 
 
 def section(record: Record, anchor: str) -> Element:
-    platform = record.platform
-    where = [platform.runtime, platform.device, platform.driver] if platform else []
-    labelled = [(name, text) for name, text in remarks(record) if name not in ("budget", "size", "race")]
-    beside = [
-        interval.race(record.race) if record.race else None,
-        interval.budget(record.budget) if record.budget else None,
-        *(interval.race(race, name) for name, race in record.races.items()),
-        *(interval.budget(budget, name) for name, budget in record.budgets.items()),
-        tag("h3", "Gates"),
-        table([], ([gate.name, badge(gate.status), gate.message] for gate in record.gates)),
-    ]
-    return tag(
-        "section",
-        tag("h2", badge(status_of(record)), " ", record.test),
-        tag("p", " · ".join(filter(None, [record.mode, *where])), class_="quiet"),
-        tag("pre", full_message(record), class_="why") if record.message else None,
-        explanation.section(record.explanation) if record.explanation else None,
-        tag("div", scatter.figure(record), tag("div", *beside), class_="columns"),
-        tag("dl", *(part for name, text in labelled for part in (tag("dt", name), _remark(name, text)))),
-        _samples(record),
-        _routes(record),
-        id=anchor,
-        class_="guard",
-    )
+    parts: list[Child] = [tag("h2", badge(status_of(record)), " ", record.test), _mode_and_platform(record)]
+    if record.message:
+        parts.append(tag("pre", full_message(record), class_="why"))
+    if record.explanation:
+        parts.append(explanation.section(record.explanation))
+    gates = table([], ([gate.name, badge(gate.status), gate.message] for gate in record.gates))
+    beside = tag("div", *_intervals(record), tag("h3", "Gates"), gates)
+    parts.append(tag("div", scatter.figure(record), beside, class_="columns"))
+    parts += [_remarks(record), _samples(record), _routes(record)]
+    return tag("section", *parts, id=anchor, class_="guard")
 
 
-def _remark(name: str, text: str) -> Element:
-    return tag("dd", _knobs(text) if name == "route" else text)
+def _mode_and_platform(record: Record) -> Element:
+    facts = [record.mode]
+    if record.platform:
+        facts += [record.platform.runtime, record.platform.device, record.platform.driver]
+    return tag("p", " · ".join(fact for fact in facts if fact), class_="quiet")
+
+
+def _intervals(record: Record) -> Iterator[Element]:
+    """A drawing of each race and each budget."""
+    if record.race:
+        yield interval.race(record.race)
+    if record.budget:
+        yield interval.budget(record.budget)
+    for name, race in record.races.items():
+        yield interval.race(race, name)
+    for name, budget in record.budgets.items():
+        yield interval.budget(budget, name)
+
+
+def _remarks(record: Record) -> Element:
+    entries = []
+    for name, text in remarks(record):
+        if name in ("budget", "size", "race"):  # The drawings and the gates show these.
+            continue
+        shown = _knobs(text) if name == "route" else text
+        entries += [tag("dt", name), tag("dd", shown)]
+    return tag("dl", *entries)
 
 
 def _knobs(route: str) -> Element:
-    """A line may break between knobs, but not after a knob's dash."""
-    return tag("code", *(part for knob in route.split() for part in (tag("span", knob), " ")))
+    """A route as code, in which a line may break between knobs but not after a knob's dash."""
+    parts: list[Child] = []
+    for knob in route.split():
+        parts += [tag("span", knob), " "]
+    return tag("code", *parts)
 
 
 def _samples(record: Record) -> Element | None:
     if not record.worst_samples:
         return None
     head = ["sample", "output", "loss", "limit", "share of the limit", "worst element"]
-    rows: list[list[Child]] = [
-        [s.sample, s.subject, figures.measured_loss(s.loss), f"{s.limit:g} {s.metric}", _share(s), s.element]
-        for s in record.worst_samples
-    ]
+    rows: list[list[Child]] = []
+    for one in record.worst_samples:
+        loss = figures.measured_loss(one.loss)
+        rows.append([one.sample, one.subject, loss, f"{one.limit:g} {one.metric}", _share(one), one.element])
     return tag("details", tag("summary", "Worst samples"), table(head, rows, (2,)), open="", class_="samples")
 
 
@@ -76,37 +91,38 @@ def _share(sample: SampleLoss) -> Element:
 def _routes(record: Record) -> Element | None:
     if not record.trials:
         return None
-    tokens = [trial.route.split() for trial in record.trials]
-    shared = [token for token in tokens[0] if len(tokens) > 1 and all(token in other for other in tokens)]
-    rows = [[str(number), *_route(record, trial, shared)] for number, trial in enumerate(record.trials, 1)]
-    return tag(
-        "details",
-        tag("summary", counted(len(rows), "route") + (", as pinned" if record.from_pin else "")),
-        tag("p", "All with ", _knobs(" ".join(shared)), class_="quiet") if shared else None,
-        tag(
-            "p", "Each time is of its own moment in the sweep; compare the speed-ups, which are paired.", class_="quiet"
-        )
-        if len(rows) > 1
-        else None,
-        table(["#", "status", "loss", "ms", "speed-up", "route"], rows, (0, 2, 3, 4)),
-        class_="routes",
-        **({"open": ""} if len(rows) <= _MOST_OPEN else {}),
-    )
+    summary = counted(len(record.trials), "route")
+    if record.from_pin:
+        summary += ", as pinned"
+    parts = [tag("summary", summary)]
+    shared = figures.shared_knobs(record.trials)
+    if shared:
+        parts.append(tag("p", "All with ", _knobs(" ".join(shared)), class_="quiet"))
+    if len(record.trials) > 1:
+        parts.append(tag("p", _PAIRED, class_="quiet"))
+    rows = [[str(number), *_trial_cells(record, trial, shared)] for number, trial in enumerate(record.trials, 1)]
+    parts.append(table(["#", "status", "loss", "ms", "speed-up", "route"], rows, (0, 2, 3, 4)))
+    details = tag("details", *parts, class_="routes")
+    if len(rows) <= _MOST_OPEN:
+        details.set("open", "")
+    return details
 
 
-def _route(record: Record, trial: Trial, shared: list[str]) -> Iterator[Child]:
-    roles = [scatter.chosen_word(record)] if trial.route == record.route else []
-    roles += ["pin"] if record.pinned and trial.route == record.pinned.route else []
-    yield badge(Status.PASSED if trial.status is Verdict.OK else Status.FAILED, trial.status)
+def _trial_cells(record: Record, trial: Trial, shared: list[str]) -> list[Child]:
+    status = Status.PASSED if trial.status is Verdict.OK else Status.FAILED
     ran = trial.status not in DID_NOT_RUN
-    yield figures.measured_loss(trial.loss) if ran else "-"
-    yield figures.number(trial.latency_ms)
-    yield figures.speedup(trial.speedup)
-    own = " ".join(token for token in trial.route.split() if token not in shared)
-    yield tag(
-        "div",
-        _knobs(route_label(own)),
-        tag("strong", f"◇ {', '.join(roles)}") if roles else None,
-        tag("div", trial.message, class_="quiet") if trial.message else None,
-        tag("details", tag("summary", "log"), tag("pre", trial.log)) if trial.log and not ran else None,
-    )
+    loss = figures.measured_loss(trial.loss) if ran else "-"
+    about = [_knobs(figures.own_knobs(trial, shared))]
+    roles = []
+    if trial.route == record.route:
+        roles.append(scatter.chosen_word(record))
+    if record.pinned and trial.route == record.pinned.route:
+        roles.append("pin")
+    if roles:
+        about.append(tag("strong", f"◇ {', '.join(roles)}"))
+    if trial.message:
+        about.append(tag("div", trial.message, class_="quiet"))
+    if trial.log and not ran:
+        about.append(tag("details", tag("summary", "log"), tag("pre", trial.log)))
+    times = [figures.number(trial.latency_ms), figures.speedup(trial.speedup)]
+    return [badge(status, trial.status), loss, *times, tag("div", *about)]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 from xml.etree.ElementTree import Element
 
 from pytest_gpt.core.problem import counted
@@ -19,21 +19,30 @@ _MARKED = " ✗: the baseline's answer was wrong."
 
 def section(test: str, grid: Grid) -> Element:
     whole = Comparison(grid.cells)
-    result = badge(Status.PASSED) if grid.limited else badge(Status.NOT_CHECKED, "no limit on speed")
+    parts = [
+        tag("h2", _result(grid), " ", test),
+        tag("p", f"top-k · {grid.candidate} against {grid.baseline} · {grid.method}", class_="quiet"),
+    ]
+    if grid.missed:
+        parts.append(tag("pre", f"the candidate is too slow: {'; '.join(grid.missed)}", class_="why"))
     totals = (
         f"Geometric mean {whole.geomean:.3f}, floor {whole.floor:.3f}, win rate {whole.win_rate:.0%}, "
         f"{counted(whole.slower, 'cell')} over 10% slower."
     )
-    return tag(
-        "section",
-        tag("h2", badge(Status.FAILED) if grid.missed else result, " ", test),
-        tag("p", f"top-k · {grid.candidate} against {grid.baseline} · {grid.method}", class_="quiet"),
-        tag("pre", f"the candidate is too slow: {'; '.join(grid.missed)}", class_="why") if grid.missed else None,
-        tag("p", totals),
-        *(scrolling(_table(part.cells)) for part in whole.by("k").values()),
-        tag("p", _LEGEND + (_MARKED if whole.marked else ""), class_="quiet"),
-        class_="grid",
-    )
+    parts.append(tag("p", totals))
+    parts += [scrolling(_table(of_one_k.cells)) for of_one_k in whole.by("k").values()]
+    legend = _LEGEND
+    if whole.marked:
+        legend += _MARKED
+    return tag("section", *parts, tag("p", legend, class_="quiet"), class_="grid")
+
+
+def _result(grid: Grid) -> Element:
+    if grid.missed:
+        return badge(Status.FAILED)
+    if grid.limited:
+        return badge(Status.PASSED)
+    return badge(Status.NOT_CHECKED, "no limit on speed")
 
 
 def _table(cells: Sequence[Cell]) -> Element:
@@ -41,29 +50,33 @@ def _table(cells: Sequence[Cell]) -> Element:
     columns = sorted({(cell.width, cell.batch) for cell in cells})
     rows: dict[tuple[str, str], dict[tuple[int, int], list[Cell]]] = {}
     for cell in cells:
-        rows.setdefault((cell.family, cell.lengths), {}).setdefault((cell.width, cell.batch), []).append(cell)
-    widths = [tag("th", f"width {w:,}", colspan=len(list(same))) for w, same in groupby(w for w, _ in columns)]
+        row = rows.setdefault((cell.family, cell.lengths), {})
+        row.setdefault((cell.width, cell.batch), []).append(cell)
+    spans = Counter(width for width, _ in columns)
+    widths = [tag("th", f"width {width:,}", colspan=span) for width, span in spans.items()]
     batches = [tag("th", f"batch {batch:,}") for _, batch in columns]
     head = tag("thead", tag("tr", tag("th", f"k = {cells[0].k:,}", rowspan=2), *widths), tag("tr", *batches))
-    body = [
-        tag(
-            "tr",
-            tag("th", ", ".join(name), scope="row"),
-            *(tag("td", *map(_cell, row[column])) if column in row else tag("td", "-") for column in columns),
-        )
-        for name, row in rows.items()
-    ]
+    body = []
+    for name, row in rows.items():
+        places = [_place(row.get(column, [])) for column in columns]
+        body.append(tag("tr", tag("th", ", ".join(name), scope="row"), *places))
     return tag("table", head, tag("tbody", *body), class_="heat")
 
 
+def _place(cells: Sequence[Cell]) -> Element:
+    if not cells:
+        return tag("td", "-")
+    return tag("td", *map(_cell, cells))
+
+
 def _cell(cell: Cell) -> Element:
-    """The shade is deepest at four times as fast, or as slow."""
+    """A cell's ratio, on a shade that is deepest at four times as fast, or as slow."""
     depth = min(abs(math.log2(cell.ratio)) / 2, 1)
     sign, side = ("▲", "gain") if cell.ratio > 1 else ("▼", "loss")
-    return tag(
-        "div",
-        f"{sign} {cell.ratio:.2f}" + (" ✗" if cell.wrong else ""),
-        title=str(cell),
-        style=f"--depth:{0.08 + 0.5 * depth:.2f}",
-        class_=f"cell {side} slower" if cell.ratio < SLOWER else f"cell {side}",
-    )
+    text = f"{sign} {cell.ratio:.2f}"
+    if cell.wrong:
+        text += " ✗"
+    classes = f"cell {side}"
+    if cell.ratio < SLOWER:
+        classes += " slower"
+    return tag("div", text, title=str(cell), style=f"--depth:{0.08 + 0.5 * depth:.2f}", class_=classes)

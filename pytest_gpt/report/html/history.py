@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
 from pytest_gpt.core.problem import counted
@@ -25,22 +26,29 @@ _SPEED = (
 )
 
 
+@dataclass(frozen=True)
+class _Dot:
+    """A commit's figure in a chart."""
+
+    x: float
+    change: Change
+    value: float
+
+
 def document(history: History) -> str:
     changes = history.changes[::-1]
-    rows: list[list[Child]] = [[*listings.change_cells(change), _details(change)] for change in history.changes]
-    charts = [
-        _chart("loss", "Loss", f"The dashed line is the limit. {_RINGED}", changes, lambda one: one.loss, limits=True),
-        _chart("speed", "Relative speed", _SPEED, changes, lambda one: one.relative_speed),
+    parts = [
+        tag("header", tag("h1", "pytest-gpt log"), tag("p", f"{history.title}: {counted(len(changes), 'change')}."))
     ]
-    return whole(
-        f"pytest-gpt log: {history.title}",
-        tag("header", tag("h1", "pytest-gpt log"), tag("p", f"{history.title}: {counted(len(changes), 'change')}.")),
-        *(tag("p", badge(Status.WAIVED, gap), class_="caveat") for gap in history.gaps),
-        tag("section", tag("div", *charts, class_="columns"))
-        if any(one.route is not None for one in changes)
-        else None,
-        tag("section", table([*listings.CHANGE_COLUMNS, "what changed"], rows, (3, 4)), id="changes"),
-    )
+    parts += [tag("p", badge(Status.WAIVED, gap), class_="caveat") for gap in history.gaps]
+    if any(one.route is not None for one in changes):
+        caption = f"The dashed line is the limit. {_RINGED}"
+        loss = _chart("loss", "Loss", caption, changes, lambda one: one.loss, is_loss=True)
+        speed = _chart("speed", "Relative speed", _SPEED, changes, lambda one: one.relative_speed)
+        parts.append(tag("section", tag("div", loss, speed, class_="columns")))
+    rows: list[list[Child]] = [[*listings.change_cells(change), _details(change)] for change in history.changes]
+    parts.append(tag("section", table([*listings.CHANGE_COLUMNS, "what changed"], rows, (3, 4)), id="changes"))
+    return whole(f"pytest-gpt log: {history.title}", *parts)
 
 
 def _details(change: Change) -> Element:
@@ -54,35 +62,45 @@ def _chart(
     caption: str,
     changes: Sequence[Change],
     figure: Callable[[Change], float | None],
-    limits: bool = False,
+    is_loss: bool = False,
 ) -> Element | None:
+    """One figure over the commits, oldest first. None if no commit has it."""
     step = (_RIGHT - _LEFT) / len(changes)
-    places = [_LEFT + step * (index + 0.5) for index in range(len(changes))]
-    points = [(x, one, max(v, 0)) for x, one in zip(places, changes, strict=True) if (v := figure(one)) is not None]
-    if not points:
+    places = [(_LEFT + step * (index + 0.5), change) for index, change in enumerate(changes)]
+    dots = []
+    limits = []
+    for x, change in places:
+        value = figure(change)
+        if value is None:
+            continue
+        dots.append(_Dot(x, change, max(value, 0)))
+        if is_loss and change.threshold is not None:
+            limits.append((x, change.threshold))
+    if not dots:
         return None
-    thresholds = [(x, one.threshold) for x, one, _ in points if limits and one.threshold is not None]
-    y = scale.linear([*(value for *_, value in points), *(value for _, value in thresholds)], _BOTTOM, _TOP)
-    every = math.ceil(len(changes) / _MOST_LABELS)
-
-    def marks() -> Iterator[Element]:
-        for (x1, first, before), (x2, second, after) in itertools.pairwise(points):
-            if limits or first.since == second.since:
-                yield line(x1, y(before), x2, y(after), "level")
-        for x, one, value in points:
-            if one.accepted or one.weaker:
-                yield tag("circle", cx=x, cy=y(value), r=8, class_="mark inaccurate")
-            hint = tag("title", f"{one.label} {one.subject}: {figures.number(value)}")
-            yield tag("circle", hint, cx=x, cy=y(value), r=4, class_="mark ok")
-
+    y = scale.linear([dot.value for dot in dots] + [limit for _, limit in limits], _BOTTOM, _TOP)
+    labelled = places[:: -math.ceil(len(changes) / _MOST_LABELS)]  # From the newest, so that it always has its label.
     chart = drawing(
         _WIDTH,
         _HEIGHT,
         f"{title} over the commits, oldest first",
         *(line(_LEFT, y(tick), _RIGHT, y(tick), "grid") for tick in y.ticks),
         *(label(_LEFT - 8, y(tick) + 4, f"{tick:g}", "end") for tick in y.ticks),
-        *(label(x, _BOTTOM + 20, one.label) for x, one in list(zip(places, changes, strict=True))[::-every]),
-        *(line(x - step / 2, y(value), x + step / 2, y(value), "limit") for x, value in thresholds),
-        *marks(),
+        *(label(x, _BOTTOM + 20, change.label) for x, change in labelled),
+        *(line(x - step / 2, y(limit), x + step / 2, y(limit), "limit") for x, limit in limits),
+        *_marks(dots, y, is_loss),
     )
     return tag("figure", tag("h3", title), chart, tag("figcaption", caption), id=name)
+
+
+def _marks(dots: Sequence[_Dot], y: scale.Scale, is_loss: bool) -> Iterator[Element]:
+    for before, after in itertools.pairwise(dots):
+        # Two speeds can be compared only if both are relative to the same engine.
+        if is_loss or before.change.since == after.change.since:
+            yield line(before.x, y(before.value), after.x, y(after.value), "level")
+    for dot in dots:
+        change = dot.change
+        if change.accepted or change.weaker:
+            yield tag("circle", cx=dot.x, cy=y(dot.value), r=8, class_="mark inaccurate")
+        hint = tag("title", f"{change.label} {change.subject}: {figures.number(dot.value)}")
+        yield tag("circle", hint, cx=dot.x, cy=y(dot.value), r=4, class_="mark ok")

@@ -20,23 +20,26 @@ def race(result: Race, name: str = "") -> Element:
         f"{result}. The bar is the 98% interval, from {result.pairs} pairs in {result.loads} loads at shape "
         f"{result.shape}, by {result.clock} time. At 1 the engines are level."
     )
-    title = f"Race{f' of {name}' if name else ''}: time over the pin's"
+    title = f"{_titled('Race', name)}: time over the pin's"
     return _figure(title, caption, (ratio.low, ratio.value, ratio.high), result.limit, level=1)
 
 
 def budget(result: Budget, name: str = "") -> Element:
     caption = f"{result}. From {result.calls} calls at shape {result.shape}."
-    return _figure(
-        f"Budget{f' of {name}' if name else ''}, ms",
-        caption,
-        (result.low_ms, result.ms, result.high_ms),
-        result.limit_ms,
-    )
+    title = f"{_titled('Budget', name)}, ms"
+    return _figure(title, caption, (result.low_ms, result.ms, result.high_ms), result.limit_ms)
+
+
+def _titled(kind: str, name: str) -> str:
+    if not name:
+        return kind
+    return f"{kind} of {name}"
 
 
 def _figure(
     title: str, caption: str, span: tuple[float, float, float], limit: float, level: float | None = None
 ) -> Element:
+    """Draw a `span` of low, value and high beside its limit. `level` marks where two engines are equal."""
     x = scale.linear([*span, limit, level or limit], _LEFT, _RIGHT)
     low, value, high = map(x, span)
     chart = drawing(

@@ -14,7 +14,7 @@ _SIGNS = {Status.PASSED: "✓", Status.FAILED: "✗", Status.UNDECIDED: "?", Sta
 
 
 def tag(name: str, /, *children: Child, **attributes: str | float) -> Element:
-    """`class_` is written as class and `text_anchor` as text-anchor. A child that is None is left out."""
+    """An element. `class_` is written as class and `text_anchor` as text-anchor. A child that is None is left out."""
     element = Element(name)
     for key, value in attributes.items():
         text = printable(value) if isinstance(value, str) else f"{round(value, 1):g}"
@@ -22,7 +22,7 @@ def tag(name: str, /, *children: Child, **attributes: str | float) -> Element:
     for child in children:
         if isinstance(child, Element):
             element.append(child)
-        elif child and len(element):
+        elif child and len(element):  # ElementTree keeps text that follows a child on that child.
             element[-1].tail = (element[-1].tail or "") + printable(child)
         elif child:
             element.text = (element.text or "") + printable(child)
@@ -30,12 +30,20 @@ def tag(name: str, /, *children: Child, **attributes: str | float) -> Element:
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[Child]], numeric: tuple[int, ...] = ()) -> Element:
-    def row(cell: str, cells: Sequence[Child]) -> Element:
-        kinds = [{"class_": "number"} if index in numeric else {} for index in range(len(cells))]
-        return tag("tr", *(tag(cell, child, **kind) for child, kind in zip(cells, kinds, strict=True)))
+    """A table that scrolls if it is too wide. The columns whose index is in `numeric` are aligned to the right."""
 
-    body = tag("tbody", *(row("td", cells) for cells in rows))
-    return scrolling(tag("table", tag("thead", row("th", head)) if head else None, body))
+    def row(kind: str, children: Sequence[Child]) -> Element:
+        cells = [tag(kind, child) for child in children]
+        for index, cell in enumerate(cells):
+            if index in numeric:
+                cell.set("class", "number")
+        return tag("tr", *cells)
+
+    parts = []
+    if head:
+        parts.append(tag("thead", row("th", head)))
+    parts.append(tag("tbody", *(row("td", cells) for cells in rows)))
+    return scrolling(tag("table", *parts))
 
 
 def scrolling(wide: Element) -> Element:
@@ -43,7 +51,7 @@ def scrolling(wide: Element) -> Element:
 
 
 def badge(status: Status, text: str = "") -> Element:
-    """A sign and a word, so that colour adds nothing that they lack."""
+    """A status as a sign and a word, so that it can be read without its colour."""
     return tag("span", f"{_SIGNS[status]} {text or status}", class_=f"badge {status.replace(' ', '-')}")
 
 

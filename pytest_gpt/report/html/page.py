@@ -20,23 +20,29 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 def document(run: Run) -> str:
     records = worst_first(run.records)
-    totals = [f"Guards: {totals_of(records)}." if records else NOTHING_RAN]
-    if run.grids:
-        missed = sum(bool(grid.missed) for _, grid in run.grids)
-        totals.append(f"Top-k: {counted(len(run.grids), 'grid')}" + (f", {missed} too slow." if missed else "."))
-    return whole(
-        f"pytest-gpt: {totals_of(records) or 'no guard ran'}",
-        tag("header", tag("h1", "pytest-gpt"), tag("p", " ".join(totals), id="totals")),
-        *(tag("p", badge(Status.FAILED, str(orphan)), class_="caveat") for orphan in run.orphans),
-        *(tag("p", badge(Status.WAIVED, caveat), class_="caveat") for caveat in run.caveats),
-        _overview(records) if records else None,
-        *(guard.section(record, f"guard-{number}") for number, record in enumerate(records, 1)),
-        *(heat_map.section(test, grid) for test, grid in run.grids),
-    )
+    parts = [tag("header", tag("h1", "pytest-gpt"), tag("p", _totals(run, records), id="totals"))]
+    parts += [tag("p", badge(Status.FAILED, str(orphan)), class_="caveat") for orphan in run.orphans]
+    parts += [tag("p", badge(Status.WAIVED, caveat), class_="caveat") for caveat in run.caveats]
+    if records:
+        parts.append(_overview(records))
+    parts += [guard.section(record, f"guard-{number}") for number, record in enumerate(records, 1)]
+    parts += [heat_map.section(test, grid) for test, grid in run.grids]
+    return whole(f"pytest-gpt: {totals_of(records) or 'no guard ran'}", *parts)
+
+
+def _totals(run: Run, records: Sequence[Record]) -> str:
+    guards = f"Guards: {totals_of(records)}." if records else NOTHING_RAN
+    if not run.grids:
+        return guards
+    grids = counted(len(run.grids), "grid")
+    missed = sum(bool(grid.missed) for _, grid in run.grids)
+    if missed:
+        grids += f", {missed} too slow"
+    return f"{guards} Top-k: {grids}."
 
 
 def whole(title: str, *parts: Child) -> str:
-    """One file, with no script and no request."""
+    """A page of these parts, as one file that runs no script and makes no request."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),

@@ -32,25 +32,19 @@ _SHAPES = {
 @dataclass(frozen=True)
 class _Point:
     kind: str
+    """A key of _SHAPES."""
     name: str
+    """A route's number, or the word for the pin or the chosen engine."""
     trial: Trial
     """Its loss is infinite if None."""
 
 
 def figure(record: Record) -> Element | None:
+    """The chart with its legend, or None if nothing was measured."""
     points = list(_points(record))
     if not points:
         return None
     axes = _Axes([point.trial for point in points], record.threshold)
-    limit = []
-    if record.threshold is not None:
-        y = axes.y(record.threshold)
-        x, anchor = (_LEFT + 4, "start") if record.route is None else (_RIGHT - 4, "end")  # Clear of the untimed mark.
-        limit = [
-            tag("rect", x=_LEFT, y=_TOP, width=_RIGHT - _LEFT, height=y - _TOP, class_="beyond"),
-            line(_LEFT, y, _RIGHT, y, "limit"),
-            label(x, y - 6, f"limit {record.threshold:g}", anchor, "strong"),
-        ]
     marks = [_mark(point.kind, *axes.place(point.trial), _describe(point)) for point in points]
     loss = f"{record.metric or ''} loss".strip()
     chart = drawing(
@@ -58,38 +52,61 @@ def figure(record: Record) -> Element | None:
         _HEIGHT,
         f"{loss} against latency; the table of routes has the figures",
         *axes.lines(loss),
-        *limit,
+        *_limit(record, axes),
         *marks,
         *_names(points, axes),
     )
-    words = {"ok": "accurate", "inaccurate": "inaccurate", "chosen": chosen_word(record), "pin": "pin, as recorded"}
-    kinds = {point.kind for point in points}
-    keys = [
-        tag("span", tag("svg", _mark(kind, 14, 14), viewBox="0 0 28 28", aria_hidden="true"), word)
-        for kind, word in words.items()
-        if kind in kinds
-    ]
-    caption = tag("figcaption", tag("div", *keys, class_="legend"), " ".join(_cautions(record)))
+    caption = tag("figcaption", _legend(record, points), " ".join(_cautions(record)))
     return tag("figure", tag("h3", "Loss against latency"), chart, caption, class_="scatter")
 
 
 def chosen_word(record: Record) -> str:
+    """What to call the engine that the guard judged."""
     if record.route is None:
         return "moved"
-    return "winner" if record.mode in ("tune", "update") and not record.from_pin else "under test"
+    if record.mode in ("tune", "update") and not record.from_pin:
+        return "winner"
+    return "under test"
+
+
+def _limit(record: Record, axes: _Axes) -> Iterator[Element]:
+    """The line of the tolerance, and the shade above it."""
+    if record.threshold is None:
+        return
+    y = axes.y(record.threshold)
+    yield tag("rect", x=_LEFT, y=_TOP, width=_RIGHT - _LEFT, height=y - _TOP, class_="beyond")
+    yield line(_LEFT, y, _RIGHT, y, "limit")
+    text = f"limit {record.threshold:g}"
+    if record.route is None:  # A model that moved is not timed, so its mark is at the right.
+        yield label(_LEFT + 4, y - 6, text, "start", "strong")
+    else:
+        yield label(_RIGHT - 4, y - 6, text, "end", "strong")
+
+
+def _legend(record: Record, points: Sequence[_Point]) -> Element:
+    words = {"ok": "accurate", "inaccurate": "inaccurate", "chosen": chosen_word(record), "pin": "pin, as recorded"}
+    kinds = {point.kind for point in points}
+    keys = []
+    for kind, word in words.items():
+        if kind in kinds:
+            keys.append(tag("span", tag("svg", _mark(kind, 14, 14), viewBox="0 0 28 28", aria_hidden="true"), word))
+    return tag("div", *keys, class_="legend")
 
 
 def _points(record: Record) -> Iterator[_Point]:
     trials = _without_drift(record.trials)
     for number, trial in enumerate(trials, 1):
-        if trial.status not in DID_NOT_RUN:
-            yield _Point("ok" if trial.status is Verdict.OK else "inaccurate", str(number), trial)
+        if trial.status is Verdict.OK:
+            yield _Point("ok", str(number), trial)
+        elif trial.status not in DID_NOT_RUN:
+            yield _Point("inaccurate", str(number), trial)
     if record.pinned:
         yield _Point("pin", "pin", record.pinned)
     if record.threshold is not None and (record.route is not None or record.worst_samples):
-        own = Trial(record.route or "", Verdict.OK, record.loss, record.latency_ms)
-        ranked = (t for t in trials if t.route == record.route and not record.from_pin)
-        yield _Point("chosen", chosen_word(record), next(ranked, own))
+        chosen = Trial(record.route or "", Verdict.OK, record.loss, record.latency_ms)
+        if not record.from_pin:  # The winner of today's search is marked where its trial is.
+            chosen = next((trial for trial in trials if trial.route == record.route), chosen)
+        yield _Point("chosen", chosen_word(record), chosen)
 
 
 def _without_drift(trials: list[Trial]) -> list[Trial]:
@@ -98,7 +115,12 @@ def _without_drift(trials: list[Trial]) -> list[Trial]:
     if not defaults:
         return trials
     default_ms = statistics.median(defaults)
-    return [replace(trial, latency_ms=default_ms / trial.speedup) if trial.speedup else trial for trial in trials]
+    placed = []
+    for trial in trials:
+        if trial.speedup:
+            trial = replace(trial, latency_ms=default_ms / trial.speedup)
+        placed.append(trial)
+    return placed
 
 
 def _cautions(record: Record) -> Iterator[str]:
@@ -106,50 +128,84 @@ def _cautions(record: Record) -> Iterator[str]:
         yield "A route's time is the default route's over its paired speed-up."
     if record.from_pin and record.trials:
         yield "The routes are as pinned, not measured today."
-    if broken := sum(trial.status in DID_NOT_RUN for trial in record.trials):
+    broken = sum(trial.status in DID_NOT_RUN for trial in record.trials)
+    if broken:
         yield f"Not drawn: {counted(broken, 'route')} that did not run."
     limit = record.threshold
-    if limit and any(t.loss and (t.loss < limit) != (t.status is Verdict.OK) for t in record.trials):
+    if limit and any(_is_on_the_wrong_side(trial, limit) for trial in record.trials):
         yield "A route on the unexpected side of the limit was decided by another tolerance, or by a fault."
 
 
+def _is_on_the_wrong_side(trial: Trial, limit: float) -> bool:
+    if not trial.loss:
+        return False
+    return (trial.loss < limit) != (trial.status is Verdict.OK)
+
+
 class _Axes:
+    """The scales of time and loss. Each gives up a lane at its end for the figures that it cannot hold."""
+
     def __init__(self, trials: Sequence[Trial], limit: float | None) -> None:
-        losses = [trial.loss for trial in trials] + ([] if limit is None else [limit])
-        times = [trial.latency_ms for trial in trials if trial.latency_ms]
+        losses = [trial.loss for trial in trials]
+        if limit is not None:
+            losses.append(limit)
         self._zero = any(loss is not None and loss <= 0 for loss in losses)
         self._infinite = None in losses
+        bottom = _BOTTOM - _LANE * self._zero
+        top = _TOP + _LANE * self._infinite
+        positive = [loss for loss in losses if loss is not None and loss > 0]
+        self._y = scale.logarithmic(positive or [1], bottom, top)
+
+        times = [trial.latency_ms for trial in trials if trial.latency_ms]
         self._untimed = len(times) < len(trials)
-        bottom, top = _BOTTOM - _LANE * self._zero, _TOP + _LANE * self._infinite
-        self._y = scale.logarithmic([loss for loss in losses if loss and loss > 0] or [1], bottom, top)
-        fit = scale.logarithmic if times and max(times) > 30 * min(times) else scale.linear
-        self._x = fit(times, _LEFT, _RIGHT - 3 * _LANE * self._untimed) if times else None
+        right = _RIGHT - 3 * _LANE * self._untimed
+        self._x: scale.Scale | None = None
+        if times:
+            fit = scale.logarithmic if max(times) > 30 * min(times) else scale.linear
+            self._x = fit(times, _LEFT, right)
 
     def place(self, trial: Trial) -> tuple[float, float]:
-        return self._x(trial.latency_ms) if self._x and trial.latency_ms else _RIGHT - _LANE, self.y(trial.loss)
+        return self.x(trial.latency_ms), self.y(trial.loss)
+
+    def x(self, ms: float | None) -> float:
+        if self._x is None or not ms:
+            return _RIGHT - _LANE
+        return self._x(ms)
 
     def y(self, loss: float | None) -> float:
         if loss is None:
             return _TOP + _LANE / 3
-        return self._y(loss) if loss > 0 else _BOTTOM - _LANE / 2
+        if loss > 0:
+            return self._y(loss)
+        return _BOTTOM - _LANE / 2
 
     def lines(self, loss: str) -> Iterator[Element]:
+        """The grid and its labels. `loss` is the title of the vertical axis."""
         levels = {f"{tick:g}": self.y(tick) for tick in self._y.ticks}
-        levels |= {"0": self.y(0)} if self._zero else {}
-        levels |= {"inf": self.y(None)} if self._infinite else {}
+        if self._zero:
+            levels["0"] = self.y(0)
+        if self._infinite:
+            levels["inf"] = self.y(None)
         for text, y in levels.items():
-            yield from (line(_LEFT, y, _RIGHT, y, "grid"), label(_LEFT - 8, y + 4, text, "end"))
-        columns = {f"{tick:g}": self._x(tick) for tick in self._x.ticks} if self._x else {}
-        columns |= {"not timed": _RIGHT - _LANE} if self._untimed else {}
+            yield line(_LEFT, y, _RIGHT, y, "grid")
+            yield label(_LEFT - 8, y + 4, text, "end")
+        columns = {}
+        if self._x:
+            columns = {f"{tick:g}": self._x(tick) for tick in self._x.ticks}
+        if self._untimed:
+            columns["not timed"] = self.x(None)
         for text, x in columns.items():
-            yield from (line(x, _TOP, x, _BOTTOM, "grid"), label(x, _BOTTOM + 18, text))
+            yield line(x, _TOP, x, _BOTTOM, "grid")
+            yield label(x, _BOTTOM + 18, text)
         yield label((_LEFT + _RIGHT) / 2, _HEIGHT - 6, "latency, ms")
         yield tag("g", label(0, 0, loss), transform=f"translate(12 {(_TOP + _BOTTOM) / 2}) rotate(-90)")
 
 
 def _mark(kind: str, x: float, y: float, title: str = "") -> Element:
-    at = f"translate({x:.1f} {y:.1f})"
-    return tag("path", tag("title", title) if title else None, d=_SHAPES[kind], transform=at, class_=f"mark {kind}")
+    mark = tag("path", d=_SHAPES[kind], transform=f"translate({x:.1f} {y:.1f})", class_=f"mark {kind}")
+    if title:
+        mark.append(tag("title", title))
+    return mark
 
 
 def _describe(point: _Point) -> str:
@@ -164,11 +220,23 @@ def _names(points: Sequence[_Point], axes: _Axes) -> Iterator[Element]:
     taken = list(places)
     for point, (x, y) in zip(points, places, strict=True):
         if point.kind in ("pin", "chosen"):
-            level = y + (-17 if point.kind == "pin" else 27 if y < _BOTTOM - _LANE else -30)
-            taken += [(x + 12, y), *((x + shift, level - 4) for shift in (-24, -12, 0, 12, 24))]
+            level = _level_of_word(point, y)
+            taken.append((x + 12, y))
+            taken += [(x + shift, level - 4) for shift in (-24, -12, 0, 12, 24)]
             yield label(x, level, point.name, kind="strong")
-    if len(points) <= _MOST_NUMBERED:
-        for point, (x, y) in zip(points, places, strict=True):
-            if point.name.isdigit() and all(abs(x + 14 - a) > 12 or abs(y - b) > 10 for a, b in taken):
-                taken.append((x + 14, y))
-                yield label(x + 8, y + 4, point.name, "start")
+    if len(points) > _MOST_NUMBERED:
+        return
+    for point, (x, y) in zip(points, places, strict=True):
+        is_free = all(abs(x + 14 - other_x) > 12 or abs(y - other_y) > 10 for other_x, other_y in taken)
+        if point.kind in ("ok", "inaccurate") and is_free:
+            taken.append((x + 14, y))
+            yield label(x + 8, y + 4, point.name, "start")
+
+
+def _level_of_word(point: _Point, y: float) -> float:
+    """The pin's word goes above its mark. The chosen engine's goes below, or above the pin's if it has no room."""
+    if point.kind == "pin":
+        return y - 17
+    if y < _BOTTOM - _LANE:
+        return y + 27
+    return y - 30
