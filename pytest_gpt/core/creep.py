@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from pytest_gpt.core.problem import counted
+
 _NOISE = 0.01
+"""A move of the references by less than this share of the tolerance is not counted."""
 
 
 @dataclass(frozen=True)
@@ -24,17 +27,23 @@ class Creep:
         return max(self.over_best.values(), default=1.0)
 
     def after(self, ratios: Mapping[str, float], pinned_speedup: float | None) -> Creep:
-        """For the next engine, whose times over this one's are `ratios`. A shape that was not raced keeps its sum."""
-        sums = {
-            shape: self.over_best.get(shape, 1.0) * ratios.get(shape, 1.0) for shape in {**self.over_best, **ratios}
-        }
-        behind = {shape: round(ratio, 4) for shape, ratio in sums.items() if round(ratio, 4) > 1}
-        best = max(filter(None, [self.best_speedup, pinned_speedup]), default=None)
-        return Creep(behind, self.updates + bool(ratios) if behind else 0, best)
+        """The next engine's creep, given its times over this one's. A shape that was not raced keeps its figure."""
+        behind = {}
+        for shape in {**self.over_best, **ratios}:
+            ratio = round(self.over_best.get(shape, 1.0) * ratios.get(shape, 1.0), 4)
+            if ratio > 1:
+                behind[shape] = ratio
+        updates = self.updates
+        if not behind:  # It is the fastest yet, so the count starts again.
+            updates = 0
+        elif ratios:
+            updates += 1
+        speedups = [speedup for speedup in (self.best_speedup, pinned_speedup) if speedup]
+        return Creep(behind, updates, max(speedups, default=None))
 
     def __str__(self) -> str:
         shape = max(self.over_best, key=self.over_best.__getitem__, default="")
-        steps = "1 step" if self.updates == 1 else f"{self.updates} steps"
+        steps = counted(self.updates, "step")
         return (
             f"{self.worst - 1:.0%} slower than the fastest earlier pin at shape {shape}, in {steps} ({self.worst:.2f}x)"
         )
@@ -49,12 +58,14 @@ class Drift:
     updates: int = 0
 
     def after(self, step: float, squared: bool) -> Drift:
-        """A loss that is `squared`, as `cos` and `l2` are, adds up by its roots."""
+        """The drift after one more move. A loss that is `squared`, as `cos` and `l2` are, adds up by its roots."""
         if step < _NOISE:
             return self
-        total = (self.share**0.5 + step**0.5) ** 2 if squared else self.share + step
+        total = self.share + step
+        if squared:
+            total = (self.share**0.5 + step**0.5) ** 2
         return Drift(round(total, 4), self.updates + 1)
 
     def __str__(self) -> str:
-        steps = "1 update" if self.updates == 1 else f"{self.updates} updates"
+        steps = counted(self.updates, "update")
         return f"the references have moved by up to {self.share:.0%} of the tolerance, in {steps}"

@@ -33,14 +33,16 @@ class BadRoute(Problem):
 
 @dataclass(frozen=True)
 class Term:
-    """One token of an expression."""
+    """One knob of an expression, with its values. It is `variable` if they are written in brackets."""
 
     knob: str
     values: tuple[str, ...]
     variable: bool
 
     def __str__(self) -> str:
-        return f"{self.knob}=[{'|'.join(self.values)}]" if self.variable else f"{self.knob}={self.values[0]}"
+        if self.variable:
+            return f"{self.knob}=[{'|'.join(self.values)}]"
+        return f"{self.knob}={self.values[0]}"
 
 
 @dataclass(frozen=True)
@@ -63,16 +65,21 @@ class Knob:
 
     @classmethod
     def switch(cls, default: bool, help: str, promising: bool = False) -> Knob:
+        """A knob that is on or off. If it is `promising`, `routes="auto"` tries the other value."""
         usual, other = ("on", "off") if default else ("off", "on")
-        return cls(usual, tuple(_SWITCH), help, is_switch=True, promising=(other,) if promising else ())
+        tried = (other,) if promising else ()
+        return cls(usual, tuple(_SWITCH), help, is_switch=True, promising=tried)
 
     @classmethod
     def count(cls, default: int, help: str, digits: int = 3, promising: tuple[str, ...] = ()) -> Knob:
+        """A knob that takes a whole number of up to so many digits."""
         return cls(str(default), (), help, pattern=f"0|[1-9][0-9]{{0,{digits - 1}}}", promising=promising)
 
     def meaning(self, value: str) -> str:
         """The value in its one spelling: a switch takes `on`, `true` and `1` alike."""
-        return _SWITCH[value] if self.is_switch else value
+        if self.is_switch:
+            return _SWITCH[value]
+        return value
 
 
 def parse(expression: str) -> list[Term]:
@@ -87,8 +94,10 @@ def parse(expression: str) -> list[Term]:
 
 
 def parse_route(text: str) -> Route:
-    """The inverse of `text_of`."""
-    return {term.knob: term.values[0] for term in parse(text)} if text.strip() else {}
+    """Read a route from the text that `text_of` wrote. The default route's is empty."""
+    if not text.strip():
+        return {}
+    return {term.knob: term.values[0] for term in parse(text)}
 
 
 def fixed_terms(route: Route) -> list[Term]:
@@ -101,16 +110,21 @@ def text_of(route: Route) -> str:
 
 def of_part(part: str, knob: str) -> str:
     """A part's knob, as in `decoder:-precision`. A lone model is the part without a name."""
-    return f"{part}:{knob}" if part else knob
+    if not part:
+        return knob
+    return f"{part}:{knob}"
 
 
 def split(knob: str) -> tuple[str, str]:
-    """The inverse of `of_part`."""
+    """The part that a knob belongs to, and its name within that part."""
     found = _OF_PART.fullmatch(knob)
-    return (found[1], found[2]) if found else ("", knob)
+    if found is None:
+        return "", knob
+    return found[1], found[2]
 
 
 def for_parts(parts: Iterable[str], by_knob: Mapping[str, T]) -> dict[str, T]:
+    """The same entries for each of these parts, with the part's name in front."""
     return {of_part(part, knob): value for part in parts for knob, value in by_knob.items()}
 
 
@@ -136,6 +150,7 @@ def check(terms: list[Term], knobs: Mapping[str, Knob], backend: str) -> None:
 
 
 def _tokens(expression: str) -> list[str]:
+    """Split an expression at the spaces that are outside brackets."""
     tokens = [""]
     inside = False
     for character in expression:
@@ -144,9 +159,10 @@ def _tokens(expression: str) -> list[str]:
             continue
         tokens[-1] += character
         if character in "[]":
-            if inside == (character == "["):
+            opens = character == "["
+            if opens == inside:
                 raise _malformed(tokens[-1], "has an unpaired bracket")
-            inside = not inside
+            inside = opens
     if inside:
         raise _malformed(tokens[-1], "has an unpaired bracket")
     return [token for token in tokens if token]
@@ -163,18 +179,20 @@ def _term(token: str) -> Term:
     variable = "[" in value
     if variable and not (value.startswith("[") and value.index("]") == len(value) - 1):
         raise _malformed(token, 'has text before "[" or after "]"')
-    values = tuple(filter(None, (part.strip() for part in value[1:-1].split("|")))) if variable else (value,)
+    values = [value]
+    if variable:
+        values = [listed.strip() for listed in value[1:-1].split("|") if listed.strip()]
     if not values:
         raise _malformed(token, "has an empty list")
     if len(set(values)) < len(values):
         raise _malformed(token, "repeats a value")
-    if variable and any("..." in part for part in values):
+    if variable and any("..." in listed for listed in values):
         raise _malformed(token, 'has "..." in its list; write every value out')
     if "int32_t" in values:
         raise _malformed(token, "has the type name int32_t in place of a number")
-    if any(len(part.split()) > 1 for part in values):
+    if any(len(listed.split()) > 1 for listed in values):
         raise _malformed(token, 'has a space inside a value; separate values with "|"')
-    return Term(knob, values, variable)
+    return Term(knob, tuple(values), variable)
 
 
 def _malformed(token: str, fault: str) -> BadRoute:
@@ -182,9 +200,12 @@ def _malformed(token: str, fault: str) -> BadRoute:
 
 
 def precisions(route: Route, groups: Collection[str]) -> tuple[Route, str]:
-    """Those of the graph, its groups and its layers; and the type of what quantising leaves."""
+    """A route's precision knobs, for the graph, its groups and its layers; and the type of what is not quantised."""
     asked = {knob: value for knob, value in route.items() if knob.partition(":")[0] == "-precision"}
-    return asked, "fp32" if "rest" in groups else asked.pop(REST, "fp32")
+    if "rest" in groups:  # Then REST is the knob of the user's group.
+        return asked, "fp32"
+    rest = asked.pop(REST, "fp32")
+    return asked, rest
 
 
 SUPPLIED_ROUTE = "(supplied)"

@@ -12,6 +12,7 @@ RISK = 0.01
 CONTENDED = 1.1
 """A machine is busy if its `contention` is over this."""
 
+_FEWEST_LOADS = 3
 _FLOOR_MS = 1e-6  # A coarse clock can read zero.
 
 
@@ -25,13 +26,18 @@ class Call:
 
     @property
     def unhindered_ms(self) -> float:
-        """Too low if an engine's threads waited for each other."""
+        """The call's time on an idle machine. It is too low if an engine's threads waited for each other."""
         return self.ms - self.waited
 
 
 def weighted_sum(calls: Sequence[Call], weights: Sequence[float]) -> Call:
-    columns = zip(*((call.ms, call.cpu_ms, call.waited) for call in calls), strict=True)
-    return Call(*(sum(ms * weight for ms, weight in zip(column, weights, strict=True)) for column in columns))
+    """Several calls as one, each counted `weight` times."""
+    weighted = list(zip(calls, weights, strict=True))
+    return Call(
+        ms=sum(call.ms * weight for call, weight in weighted),
+        cpu_ms=sum(call.cpu_ms * weight for call, weight in weighted),
+        waited=sum(call.waited * weight for call, weight in weighted),
+    )
 
 
 def rank(count: int, share: float) -> int:
@@ -48,8 +54,11 @@ def rank(count: int, share: float) -> int:
 def bounds(values: Sequence[float], share: float = 0.5) -> tuple[float, float]:
     """An interval for a quantile that assumes nothing about the distribution. Too few values leave it open."""
     ordered = sorted(values)
-    below, above = rank(len(ordered), share), rank(len(ordered), 1 - share)
-    return ordered[below - 1] if below else -math.inf, ordered[-above] if above else math.inf
+    below = rank(len(ordered), share)
+    above = rank(len(ordered), 1 - share)
+    low = ordered[below - 1] if below else -math.inf
+    high = ordered[-above] if above else math.inf
+    return low, high
 
 
 def calls_needed(share: float) -> int:
@@ -63,8 +72,12 @@ def quantile(values: Sequence[float], share: float) -> float:
 
 def log_ratios(candidate: Sequence[float], reference: Sequence[float], block: int) -> list[float]:
     """One value per block of pairs: the log of the candidate's least time over the reference's."""
-    blocks = [slice(start, start + block) for start in range(0, len(candidate) - block + 1, block)]
-    return [math.log(max(min(candidate[b]), _FLOOR_MS) / max(min(reference[b]), _FLOOR_MS)) for b in blocks]
+    values = []
+    for start in range(0, len(candidate) - block + 1, block):
+        ours = max(min(candidate[start : start + block]), _FLOOR_MS)
+        theirs = max(min(reference[start : start + block]), _FLOOR_MS)
+        values.append(math.log(ours / theirs))
+    return values
 
 
 def side_of(loads: Sequence[Sequence[float]], margin: float) -> int:
@@ -75,7 +88,7 @@ def side_of(loads: Sequence[Sequence[float]], margin: float) -> int:
     """
     low, high = bounds([value for load in loads for value in load])
     medians = [statistics.median(load) for load in loads]
-    needed = max(3, len(loads) // 2 + 1)
+    needed = _loads_needed(len(loads))
     if high < margin and sum(median < margin for median in medians) >= needed:
         return -1
     if low > margin and sum(median > margin for median in medians) >= needed:
@@ -86,24 +99,52 @@ def side_of(loads: Sequence[Sequence[float]], margin: float) -> int:
 def tails(
     loads: Sequence[tuple[Sequence[Call], Sequence[Call]]], share: float, limit: float, by_cpu: bool
 ) -> tuple[int, tuple[float, float, float]]:
-    """As `side_of`, for the ratio of the two sides' quantiles; and that ratio, with its interval.
+    """Compare a quantile of the candidate's calls with the reference's. Each load has the calls of both.
+
+    Return -1 if their ratio is under the limit, 1 if over, 0 if that is open; and the ratio, with its interval.
 
     No sane number of calls can show that two noisy tails are within 5%. So it is under the limit if the candidate's
     quantile is within the limit of the top of the reference's interval, on a machine that is not too busy to tell.
     """
-    times = [[[max(c.cpu_ms if by_cpu else c.ms, _FLOOR_MS) for c in load[side]] for load in loads] for side in (0, 1)]
-    ours, theirs = ([ms for load in side for ms in load] for side in times)
-    (our_low, our_high), (their_low, their_high) = bounds(ours, share), bounds(theirs, share)
-    ratio = quantile(ours, share) / quantile(theirs, share), our_low / their_high, our_high / their_low
-    slow_loads = sum(quantile(a, share) > limit * quantile(b, share) for a, b in zip(*times, strict=True))
-    if ratio[1] > limit:
-        return int(slow_loads >= max(3, len(loads) // 2 + 1)), ratio
-    masked = not by_cpu and contention([call for load in loads for call in load[1]]) > CONTENDED
-    under = ratio[2] <= limit or (quantile(ours, share) <= limit * their_high and not masked)
-    return -(under and len(loads) >= 3), ratio
+    our_loads = [_times(calls, by_cpu) for calls, _ in loads]
+    their_loads = [_times(calls, by_cpu) for _, calls in loads]
+    ours = [ms for load in our_loads for ms in load]
+    theirs = [ms for load in their_loads for ms in load]
+    our_low, our_high = bounds(ours, share)
+    their_low, their_high = bounds(theirs, share)
+    low = our_low / their_high
+    high = our_high / their_low
+    ratio = quantile(ours, share) / quantile(theirs, share), low, high
+
+    if low > limit:
+        pairs = zip(our_loads, their_loads, strict=True)
+        slow_loads = sum(quantile(our, share) > limit * quantile(their, share) for our, their in pairs)
+        if slow_loads >= _loads_needed(len(loads)):
+            return 1, ratio
+        return 0, ratio
+    # Other work on the machine lengthens the reference's tail, which could then hide the candidate's.
+    masked = not by_cpu and contention([call for _, calls in loads for call in calls]) > CONTENDED
+    within_noise = quantile(ours, share) <= limit * their_high and not masked
+    if (high <= limit or within_noise) and len(loads) >= _FEWEST_LOADS:
+        return -1, ratio
+    return 0, ratio
 
 
 def contention(calls: Sequence[Call]) -> float:
     """How many times longer the calls took than they would have on an idle machine."""
     total = sum(call.ms for call in calls)
-    return total / max(total - sum(call.waited for call in calls), total / 1000) if total else 1.0
+    if not total:
+        return 1.0
+    unhindered = total - sum(call.waited for call in calls)
+    return total / max(unhindered, total / 1000)  # The waits of several threads can add up to the whole time.
+
+
+def _loads_needed(count: int) -> int:
+    """How many of so many loads must agree on a verdict."""
+    return max(_FEWEST_LOADS, count // 2 + 1)
+
+
+def _times(calls: Sequence[Call], by_cpu: bool) -> list[float]:
+    if by_cpu:
+        return [max(call.cpu_ms, _FLOOR_MS) for call in calls]
+    return [max(call.ms, _FLOOR_MS) for call in calls]

@@ -14,13 +14,16 @@ from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.worker.client import Worker
 
 _QUIET_SECONDS = 3.0
+"""After a wait this long, the user is told of it."""
 _LEAST_WAIT = 15.0
 """A short limit for one's own routes says nothing of how long another run's turn takes."""
 
 
 @contextmanager
 def timing(worker: Worker) -> Iterator[None]:
-    lock, limit = files.machine_lock(f"timing on {worker.describe().device.lock}"), max(worker.timeout, _LEAST_WAIT)
+    """Hold the worker's device, so that no other run times anything on it meanwhile."""
+    lock = files.machine_lock(f"timing on {worker.describe().device.lock}")
+    limit = max(worker.timeout, _LEAST_WAIT)
     try:
         lock.acquire(timeout=_QUIET_SECONDS)
     except Timeout:
@@ -41,5 +44,7 @@ def timing(worker: Worker) -> Iterator[None]:
 
 
 def untimed_use(worker: Worker) -> AbstractContextManager[object]:
-    """On a GPU, any work would spoil another process's timing."""
-    return timing(worker) if worker.describe().device.exclusive else nullcontext()
+    """Hold the device for work that is not timed, if it is a GPU: there any work spoils another run's timing."""
+    if worker.describe().device.exclusive:
+        return timing(worker)
+    return nullcontext()

@@ -55,14 +55,14 @@ def surroundings() -> Hashable:
 
 class Process:
     def __init__(self, python: str, variables: dict[str, str]) -> None:
-        """`variables` are defaults for its environment."""
+        """Start a worker under this interpreter. `variables` are defaults for its environment."""
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as the process
         self._read_to = 0
         # A process that is killed deletes nothing, so its temporary files go in a folder of ours.
         self._temporary = Scratch()
         command = [python, "-c", _BOOTSTRAP, pytest_gpt.__file__]
         if python == sys.executable:  # Build tools and conftest files extend the path in this process only.
-            command += map(str, filter(None, sys.path))
+            command += [str(folder) for folder in sys.path if folder]
         try:
             self._popen = subprocess.Popen(
                 command,
@@ -81,43 +81,42 @@ class Process:
 
     def send(self, request: object) -> None:
         assert self._popen.stdin is not None
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # If the process has died, `receive` says so.
             wire.send(self._popen.stdin, request)
 
     def receive(self, seconds: float) -> Any:
-        """The reply, or None if the process died."""
+        """The next reply, or None if the process died. Raises `queue.Empty` if none comes in time."""
         return self._replies.get(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
 
     def ended(self) -> bool:
         return self._popen.poll() is not None
 
     def exit_reason(self) -> str:
+        """Why no reply came, with the last line that the process printed."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._popen.wait(10)
-        code = self._popen.returncode
-        if code is None:
-            cause = "sent a reply that cannot be read"
-        elif code >= 0:
-            cause = f"exited with status {code}"
-        else:
-            name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-            cause = f"was killed by {name}" + (", most likely for lack of memory" if name == "SIGKILL" else "")
-        self._log.seek(max(0, self._log.seek(0, 2) - 2000))
-        last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        return f"the worker {cause}" + (f"; its last words: {last[0][-300:]}" if last else "")
+        reason = f"the worker {_ending(self._popen.returncode)}"
+        end = self._log.seek(0, os.SEEK_END)
+        self._log.seek(max(0, end - 2000))
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        if lines:
+            reason += f"; its last words: {lines[-1][-300:]}"
+        return reason
 
     def new_output(self) -> str:
-        end = self._log.seek(0, 2)
+        """What the process has printed since this was last asked, up to LOG_CHARACTERS of its end."""
+        end = self._log.seek(0, os.SEEK_END)
         self._log.seek(max(self._read_to, end - LOG_CHARACTERS))
         text = self._log.read().decode(errors="replace")
         self._read_to = self._log.tell()
         return text
 
     def stop(self) -> None:
+        """Kill the process without waiting for it. `kill` must still clean up."""
         self._popen.kill()
 
     def kill(self) -> str:
-        """Returns the output that had not been read."""
+        """Kill the process, delete its temporary files, and return the output that had not been read."""
         self._popen.kill()
         self._popen.wait()
         self._temporary.close()
@@ -135,3 +134,18 @@ class Process:
                     self._replies.put(wire.receive(pipe))
         finally:
             self._replies.put(None)
+
+
+def _ending(code: int | None) -> str:
+    """What a process's return code says of it. One that has none is still running."""
+    if code is None:
+        return "sent a reply that cannot be read"
+    if code >= 0:
+        return f"exited with status {code}"
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    if name == "SIGKILL":
+        return "was killed by SIGKILL, most likely for lack of memory"
+    return f"was killed by {name}"

@@ -25,7 +25,7 @@ from pytest_gpt.worker.locks import untimed_use
 
 @dataclass(frozen=True)
 class BuildRequest:
-    """The job's paths start at the sweep's folder on the worker."""
+    """One route to build and run on `data`. The job's paths start at the sweep's folder on the Dask worker."""
 
     sweep: str
     backend: str
@@ -48,6 +48,7 @@ class BuildReply:
 
 
 def describe(backend: str, timeout: float) -> str:
+    """The versions and the target of this machine, to compare with those of the one that runs the guard."""
     with closing(Worker(registry.find(backend), timeout)) as worker:
         try:
             platform = worker.describe().device.platform
@@ -57,6 +58,7 @@ def describe(backend: str, timeout: float) -> str:
 
 
 def append(sweep: str, name: str, chunk: bytes, dask_worker: Any) -> None:
+    """Receive the next chunk of one of a sweep's files."""
     path = _folder(dask_worker, sweep) / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
@@ -64,17 +66,19 @@ def append(sweep: str, name: str, chunk: bytes, dask_worker: Any) -> None:
 
 
 def forget(sweep: str, dask_worker: Any) -> None:
-    for key in [key for key in _warm(dask_worker) if key[0] == sweep]:
-        _warm(dask_worker).pop(key).close()
+    """End a sweep's processes and delete its files."""
+    for key in [key for key in _processes(dask_worker) if key[0] == sweep]:
+        _processes(dask_worker).pop(key).close()
     shutil.rmtree(_folder(dask_worker, sweep), ignore_errors=True)
 
 
 def build_and_run(request: BuildRequest) -> BuildReply:
+    """Build a route and run it on `data`. The outputs are judged where the guard runs."""
     from distributed import get_worker
 
     host = get_worker()
     home = _folder(host, request.sweep)
-    worker = _warm(host).setdefault(
+    worker = _processes(host).setdefault(
         (request.sweep, threading.get_ident()), Worker(registry.find(request.backend), request.timeout)
     )
     with tempfile.TemporaryDirectory(dir=home) as name:
@@ -99,14 +103,15 @@ def build_and_run(request: BuildRequest) -> BuildReply:
 def _outputs(worker: Worker, engine: Engine, job: Job, inputs: list[str]) -> Iterator[tuple[str, Arrays]]:
     with Archive(job.samples[0]) as data, worker.load(engine, job.plugins) as loaded:
         for key in data.entries:
-            yield key, worker.ask("run", loaded.handle, {name: a for name, a in data[key].items() if name in inputs})
+            arrays = {name: array for name, array in data[key].items() if name in inputs}
+            yield key, worker.ask("run", loaded.handle, arrays)
 
 
 def _folder(host: Any, sweep: str) -> Path:
     return Path(host.local_directory) / f"pytest-gpt-{sweep}"
 
 
-def _warm(host: Any) -> dict[tuple[str, int], Worker]:
+def _processes(host: Any) -> dict[tuple[str, int], Worker]:
     """Our processes on this Dask worker, by sweep and thread."""
-    warm: dict[tuple[str, int], Worker] = vars(host).setdefault("pytest_gpt_workers", {})
-    return warm
+    processes: dict[tuple[str, int], Worker] = vars(host).setdefault("pytest_gpt_workers", {})
+    return processes

@@ -29,7 +29,7 @@ def await_greeting(pipe: IO[bytes]) -> None:
 
 
 def send(pipe: IO[bytes], message: object) -> None:
-    _Pickler(pipe, protocol=5).dump(message)
+    _PortablePickler(pipe, protocol=5).dump(message)
     pipe.flush()
 
 
@@ -37,20 +37,21 @@ def receive(pipe: IO[bytes]) -> Any:
     return pickle.load(pipe)
 
 
-class _Pickler(pickle.Pickler):
+class _PortablePickler(pickle.Pickler):
     """Arrays and paths pickle by private names that differ between versions, so they travel in parts."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Path):
             return _path, (str(value),)
         if isinstance(value, np.ndarray):
-            content = value.reshape(-1).tolist() if value.dtype.kind == "O" else _bytes(value)
-            return _array, (content, value.dtype.name, value.shape)
+            return _array, (_content(value), value.dtype.name, value.shape)
         return NotImplemented
 
 
-def _bytes(array: Array) -> pickle.PickleBuffer:
-    """It arrives as `bytes`, and is written without a copy."""
+def _content(array: Array) -> pickle.PickleBuffer | list[str]:
+    """An array's strings, or else its memory, which is written without a copy and arrives as `bytes`."""
+    if array.dtype.kind == "O":
+        return list(array.flat)
     return pickle.PickleBuffer(array.ravel().view(np.uint8).data.toreadonly())
 
 
@@ -59,5 +60,6 @@ def _path(text: str) -> Path:
 
 
 def _array(content: bytes | list[str], kind: str, shape: tuple[int, ...]) -> Array:
-    flat = np.array(content, object) if isinstance(content, list) else np.frombuffer(content, dtype_named(kind))
-    return flat.reshape(shape)
+    if isinstance(content, list):
+        return np.array(content, object).reshape(shape)
+    return np.frombuffer(content, dtype_named(kind)).reshape(shape)
