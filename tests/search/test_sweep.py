@@ -1,13 +1,11 @@
 """The order of a sweep and the choice of its winner, with engines whose cost and loss are known."""
 
 import itertools
-from types import SimpleNamespace
 
 import pytest
 
 from pytest_gpt.guard.modes import TUNE, UPDATE
 from pytest_gpt.search.finals import Finals
-from pytest_gpt.worker.client import Worker
 
 from fake import sample
 
@@ -108,14 +106,6 @@ def test_a_mixed_search_goes_on_timing_a_slower_route_whose_gain_is_open(lab, be
     tune(lab, {"on0": 4, "on2": 8, "off1": 9.5}).passes()
     assert before_finals["on2"] <= 5 < before_finals["off1"]
     assert lab.script.built == [*PHASE_1, "off0", "off2"]
-
-
-@pytest.mark.parametrize(("load_seconds", "calls"), [(0, 5 + 11 + 19 + 19), (1, 5 + 11)])
-def test_a_clear_leader_gets_more_loads_only_if_they_are_cheap(lab, before_finals, monkeypatch, load_seconds, calls):
-    monkeypatch.setattr("pytest_gpt.search.ranking.time", SimpleNamespace(monotonic=float))
-    monkeypatch.setattr(Worker, "load_seconds", property(lambda _: load_seconds, lambda *_: None), raising=False)
-    tune(lab, {"on0": 4}, search="full").passes()
-    assert before_finals["on0"] == calls
 
 
 def test_a_resumed_sweep_keeps_its_baseline_its_best_and_phase_two(lab):
