@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.runtime import Runtime
-from pytest_gpt.store.pin import _seal
+from pytest_gpt.store.pin_json import _seal
 
 import warm
 

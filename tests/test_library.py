@@ -19,7 +19,7 @@ import pytest
 from pytest_gpt import GuardFailed, Latency, Tolerance, load, tune
 from pytest_gpt.cli import main
 from pytest_gpt.core import files
-from pytest_gpt.store.pin import _seal
+from pytest_gpt.store.pin_json import _seal
 
 from support import ONE_THREAD, batch, endless, mlp
 

@@ -12,7 +12,7 @@ from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.samples import is_repeat
 from pytest_gpt.report import figures
-from pytest_gpt.store import matched
+from pytest_gpt.store import matched, pin_json, upgrade
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.names import composed
 from pytest_gpt.store.pin import Pin
@@ -56,12 +56,12 @@ def of_pair(old: Pin | Answers, new: Pin | Answers, keys: SampleKeys) -> Differe
     if isinstance(old, Pin) and isinstance(new, Pin):
         gone, doubts = _samples_gone(old, new, keys)
         before, after = old.matched, new.matched
-        if old.format != new.format or (
-            old.format > 1 and (old.references, before.probed) != (new.references, after.probed)
-        ):
+        if not upgrade.know_functions_alike(old, new):
             before, after = before.unprobed(), after.unprobed()
             # An update has compared the functions, unless the pin was deleted first.
-            if old.lineage != new.lineage and (before.scores or any(rule.has_function for rule in before.tolerance)):
+            if pin_json.lineage(old) != pin_json.lineage(new) and (
+                before.scores or any(rule.has_function for rule in before.tolerance)
+            ):
                 doubts.append("the pin was made anew on other references, so it is unknown if a function was loosened")
         weaker = [*matched.weakenings(before, after, gone), *doubts]
         accepted = list((Counter(new.accepted) - Counter(old.accepted)).elements())

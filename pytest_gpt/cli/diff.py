@@ -18,8 +18,7 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.text import one_line
 from pytest_gpt.guard.record import Orphan
 from pytest_gpt.report.markdown import code_block
-from pytest_gpt.store import answers, documents, git, orphans
-from pytest_gpt.store import pin as pin_format
+from pytest_gpt.store import answers, documents, git, orphans, pin_json
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.git import Revision
@@ -125,7 +124,7 @@ def _target(path: Path, revision: Revision) -> Path:
 
 
 def _decode(content: bytes, name: str) -> Pin | Answers:
-    return answers.decode(content, name) if answers.looks_like(content) else pin_format.decode(content, name)
+    return answers.decode(content, name) if answers.looks_like(content) else pin_json.decode(content, name)
 
 
 def _sample_keys(pin: Pin, stores: list[PinStore], revision: Revision | None) -> set[str] | None:

@@ -16,8 +16,7 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.report import listings
 from pytest_gpt.report.history import Change, History, short
 from pytest_gpt.report.html import history as page
-from pytest_gpt.store import answers, documents, git
-from pytest_gpt.store import pin as pin_format
+from pytest_gpt.store import answers, documents, git, pin_json
 from pytest_gpt.store.git import Checkout, Commit
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PIN_NAME
@@ -119,7 +118,8 @@ def _former(checkout: Checkout, before: str, after: str | None, new: Stored) -> 
     kin = [
         (name, old)
         for name, old in gone
-        if isinstance(old, Pin) and (old.lineage == new.lineage or (old.test, old.target) == (new.test, new.target))
+        if isinstance(old, Pin)
+        and (pin_json.lineage(old) == pin_json.lineage(new) or (old.test, old.target) == (new.test, new.target))
     ]
 
     def likeness(entry: tuple[str, Pin]) -> tuple[bool, bool]:
@@ -133,7 +133,7 @@ def _read(content: bytes | Problem | None, name: str) -> Stored:
     if isinstance(content, Problem):
         return content
     try:
-        return None if content is None else pin_format.decode(content, name)
+        return None if content is None else pin_json.decode(content, name)
     except Problem as problem:
         return problem
 

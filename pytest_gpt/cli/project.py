@@ -10,8 +10,7 @@ from pathlib import Path
 from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem, listing, nearest
 from pytest_gpt.hooks import query_pytest
-from pytest_gpt.store import answers
-from pytest_gpt.store import pin as pin_format
+from pytest_gpt.store import answers, pin_json
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.names import composed
 from pytest_gpt.store.pin import Pin
@@ -71,7 +70,7 @@ class Project:
         if wanted.endswith(".json") and "::" not in wanted:
             if not os.path.isfile(wanted):
                 raise Problem(f"{wanted} is not a file", "See the pins with:  pytest-gpt list")
-            pins = [pin_format.load(Path(wanted), wanted)]
+            pins = [pin_json.load(Path(wanted), wanted)]
         else:
             pins = self._of_test(wanted)
         chosen = [pin for pin in pins if target in (None, pin.target)]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from argparse import Namespace
 
 from pytest_gpt.cli import output
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem, counted
-from pytest_gpt.store.pin import Blob, encode
+from pytest_gpt.store.pin import Blob
+from pytest_gpt.store.pin_json import encode
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure, cached
 
@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> int:
         with store.lock():
             if not pin.in_store and store.load(path) == pin:
                 with files.atomic(path) as file:
-                    file.write(encode(dataclasses.replace(pin, in_store=True)))
+                    file.write(encode(pin.placed(in_store=True)))
                 moved.append(store.name(path))
 
     uploaded = [name for name, sent in done.items() if sent]

@@ -13,7 +13,8 @@ from pytest_gpt.core.problem import Problem, counted, nearest
 from pytest_gpt.store import answers
 from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.names import composed
-from pytest_gpt.store.pin import Pin, encode
+from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.pin_json import encode
 
 
 def run(arguments: Namespace) -> int:
@@ -35,7 +36,7 @@ def run(arguments: Namespace) -> int:
                         f"{test} is not the id of a test in a file under {store.root}",
                         "Rename the test first, then give its id from the rootdir, as pytest prints it.",
                     )
-                moved = dataclasses.replace(pin, test=test)
+                moved = pin.renamed(test) if isinstance(pin, Pin) else dataclasses.replace(pin, test=test)
                 place = path.with_name(store.path(test, pin.target).name)
                 # An equal pin there is from a rename that was cut short.
                 if pins.get(place, moved) != moved:

@@ -12,10 +12,8 @@ from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
-FORMAT_2 = {"since": 2}
-"""The metadata of a field that format 1 lacks."""
-UNLESS_EMPTY = {**FORMAT_2, "optional": True}
-"""The same, for a field that is stored only where it is set, so that a pin that does not use it is as it was."""
+UNLESS_EMPTY = {"optional": True}
+"""The metadata of a field that is stored only where it is set, so that a file that does not use it stays as it was."""
 
 _hints = functools.cache(get_type_hints)
 
@@ -25,18 +23,18 @@ def _stored_fields(kind: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(kind) if field.compare]
 
 
-def to_plain(value: Any, format: float = math.inf) -> Any:
-    """With the fields of this `format`. Strict JSON has no infinity, so a number that is not finite becomes null."""
+def to_plain(value: Any) -> Any:
+    """Strict JSON has no infinity, so a number that is not finite becomes null."""
     if dataclasses.is_dataclass(value):
-        fields = [field for field in _stored_fields(value) if field.metadata.get("since", 1) <= format]
+        fields = _stored_fields(value)
         fields = [field for field in fields if getattr(value, field.name) or not field.metadata.get("optional")]
-        return {field.name: to_plain(getattr(value, field.name), format) for field in fields}
+        return {field.name: to_plain(getattr(value, field.name)) for field in fields}
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, dict):
-        return {key: to_plain(item, format) for key, item in value.items()}
+        return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [to_plain(item, format) for item in value]
+        return [to_plain(item) for item in value]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     return value
@@ -55,15 +53,6 @@ def unknown_keys(data: Any, known: Any, where: str) -> Iterator[str]:
     elif isinstance(data, list) and isinstance(known, list):
         for index, pair in enumerate(zip(data, known, strict=False)):
             yield from unknown_keys(*pair, f"{where}[{index}]")
-
-
-def overlaid(data: Any, known: Any) -> Any:
-    """`known`, with the keys that only `data` has."""
-    if isinstance(data, dict) and isinstance(known, dict):
-        return {**data, **{key: overlaid(data.get(key), item) for key, item in known.items()}}
-    if isinstance(data, list) and isinstance(known, list) and len(data) == len(known):
-        return list(map(overlaid, data, known))
-    return known
 
 
 def _read(kind: Any, data: object, where: str) -> Any:

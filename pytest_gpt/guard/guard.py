@@ -258,7 +258,7 @@ class Guard:
         pending = None
         if self._store and status.references and self._settings.mode.pins and stem(pin.test) != stem(self._test):
             pending = PendingPin(self._store, status.references.path, pin)
-        pin, receipt = replace(pin, test=self._test), self._case.receipt(status.engine)
+        pin, receipt = pin.renamed(self._test), self._case.receipt(status.engine)
         return Passed(pin, status.engine, self._case.workload, self._bench.worker, pending, receipt)
 
     def _pin_if_the_loop_changed(self) -> Pin | None:

@@ -13,6 +13,7 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.limits.accuracy import judging
 from pytest_gpt.limits.accuracy.findings import AccuracySummary
+from pytest_gpt.store import upgrade
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.workloads.loop import call_tally
@@ -59,7 +60,7 @@ def moved(workload: Workload, pin: Pin, pinned: Archive, rules_changed: bool) ->
             today = model.eager(inputs)
             if key == sample.key:
                 today = {**today, **{output: before[output] for output in supplied}}
-            if pin.format > 1 and not agree(today, before):
+            if upgrade.knows_module_outputs(pin) and not agree(today, before):
                 return f"{model.fingerprint.name} gives other outputs"
             if not rules_changed and before.keys() == set(workload.outputs):
                 summary.add(sample.label, judging.judge(workload.rules, today, before, inputs), sample.split)

@@ -96,8 +96,9 @@ class PinStatus:
 def _comparable(pin: Pin, case: Case, pinned: Archive | None) -> MatchedSet:
     """Today's matched set, with its functions known in the same way as the pin's."""
     rules = case.workload.rules
-    if pin.format == 1:
-        return replace(case.matched, tolerance=list(map(upgrade.spec, rules)))
+    by_source = upgrade.rules_by_source(pin, rules)
+    if by_source is not None:
+        return replace(case.matched, tolerance=by_source)
     samples = references.probed(case.workload, pinned, pin.matched.probed) if pinned else {}
     tolerance = [fingerprint.spec(rule, list(samples.values())) for rule in rules]
     return replace(case.matched, tolerance=tolerance, scores=scoring.probed_specs(case.workload, pinned))

@@ -22,6 +22,7 @@ from pytest_gpt.guard.references import probed
 from pytest_gpt.limits.accuracy import fingerprint
 from pytest_gpt.models import outline
 from pytest_gpt.models.source import Traced
+from pytest_gpt.store import pin_json
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.matched import MatchedSet
 from pytest_gpt.store.pin import Outline, Pin, PinRace
@@ -66,7 +67,7 @@ def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, re
         accepted=accepted[-_MOST_ACCEPTED:],
         creep=figures.creep or Creep(),
         outlines=_outlines(case, candidate, evidence),
-        first_seal=evidence.pin_status.pin.lineage if evidence.pin_status else "",
+        first_seal=pin_json.lineage(evidence.pin_status.pin) if evidence.pin_status else "",
         spread=figures.spread,
         drift=figures.drift or Drift(),
         reasons=candidate.reasons,

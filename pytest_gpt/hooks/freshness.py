@@ -19,7 +19,7 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.hooks import marker, options, receipts
 from pytest_gpt.hooks.naming import pin_id
 from pytest_gpt.report.spelling import UPKEEP
-from pytest_gpt.store import pin as pin_format
+from pytest_gpt.store import pin_json
 from pytest_gpt.store.names import composed
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.remote import without_secrets
@@ -39,7 +39,7 @@ def objection(pin: Pin, root: Path, pytest_options: Sequence[str]) -> str | None
         return f"has no test: {file.name} is gone"
     with tempfile.TemporaryDirectory(prefix="pytest-gpt-") as name:
         question, answer = Path(name, "pin.json"), Path(name, "answer.json")
-        question.write_bytes(pin_format.encode(pin))
+        question.write_bytes(pin_json.encode(pin))
         command = [sys.executable, "-m", __name__, str(question), str(answer), *pytest_options, str(file)]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         environment.pop("GITHUB_STEP_SUMMARY", None)  # This is no run for the job's summary.
@@ -117,5 +117,5 @@ class _Comparer:
 
 if __name__ == "__main__":
     pin_file, answer_file, *arguments = sys.argv[1:]
-    comparer = _Comparer(pin_format.load(Path(pin_file), "the pin"), Path(answer_file))
+    comparer = _Comparer(pin_json.load(Path(pin_file), "the pin"), Path(answer_file))
     sys.exit(pytest.main([*arguments, "--assert=plain"], plugins=[comparer]))

@@ -17,7 +17,7 @@ from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.guard.record import Orphan
 from pytest_gpt.hooks.naming import pin_id
-from pytest_gpt.store import answers, orphans, pin
+from pytest_gpt.store import answers, orphans, pin, pin_json
 from pytest_gpt.store.names import composed, stem
 
 
@@ -133,7 +133,7 @@ class PinWatch:
         return sorted(found, key=lambda orphan: orphan.pin)
 
     def _load(self, path: Path) -> pin.Pin | answers.Answers:
-        kind = pin.load if path.parent == self._folder else answers.load
+        kind = pin_json.load if path.parent == self._folder else answers.load
         return kind(path, path.name)
 
     @cached_property

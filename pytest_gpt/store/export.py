@@ -14,7 +14,8 @@ from pytest_gpt.core.engine import PIN_FILE, SUMS_FILE, Engine, refuse_reserved
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import documents
-from pytest_gpt.store.pin import Pin, decode, encode
+from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.pin_json import decode, encode
 
 _AGAIN = "Copy the whole folder again as binary files, or export it again."
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import counted, listing
-from pytest_gpt.core.schema import FORMAT_2, UNLESS_EMPTY
+from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.specs import Footprint, LatencySpec, ThroughputSpec
 from pytest_gpt.limits.accuracy.score import ScoreSpec
 from pytest_gpt.limits.accuracy.tolerance import RuleSpec
@@ -26,7 +26,7 @@ class Source:
     name: str
     sha256: str
     count: int = 1
-    identity: str = field(default="", metadata=FORMAT_2)
+    identity: str = ""
     """A digest without what `sha256` has by accident: the order of samples, or what earlier calls left in a module."""
 
     def same_as(self, other: Source) -> bool:
@@ -52,11 +52,11 @@ class MatchedSet:
     """A runtime's plugin libraries, which count as part of the model."""
     footprint: Footprint = field(default_factory=Footprint)
     """The budgets for size and memory. `trt_stale_on` counts them with that for latency."""
-    supplied: bool = field(default=False, metadata=FORMAT_2)
+    supplied: bool = False
     """Whether the user builds the engine. `trt_stale_on` counts it with the routes."""
-    determinism: str | None = field(default=None, metadata=FORMAT_2)
+    determinism: str | None = None
     """`trt_stale_on` counts it with the tolerance."""
-    probed: list[str] = field(default_factory=list, metadata=FORMAT_2)
+    probed: list[str] = field(default_factory=list)
     """The keys of the samples that the rules' `probes` are of."""
     scores: list[ScoreSpec] = field(default_factory=list, metadata=UNLESS_EMPTY)
     """`trt_stale_on` counts them with the tolerance."""

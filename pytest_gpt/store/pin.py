@@ -1,4 +1,4 @@
-"""The pin's file format."""
+"""A pin: an engine, all that it was checked against, and what was measured. `pin_json.py` reads and writes it."""
 
 from __future__ import annotations
 
@@ -12,23 +12,16 @@ from typing import Any
 from pytest_gpt.core import files
 from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.engine import MOST_FILES, by_part, check_names, exported_names
-from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.race import Ratio
 from pytest_gpt.core.routes import PART_NAME
-from pytest_gpt.core.schema import FORMAT_2, UNLESS_EMPTY, from_plain, overlaid, to_plain, unknown_keys
+from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.trials import LayerLosses, Trial
-from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.limits.accuracy.findings import ScoreResult
-from pytest_gpt.store import documents
 from pytest_gpt.store.matched import MatchedSet
 
-FORMAT = 2
-"""Of a new pin. One that was read is written back in its own format."""
 ENGINES, REFERENCES = "engines", "references"
 MOST_BLOB_BYTES = 10**12
 
-_SEALED = ("matched", "route", "recipe", "engine", "engine_names", "references")
-_SEALED_IF_THERE = ("engine_parts", "most_calls")
 
 BLOB_NAME = re.compile(r"[0-9a-f]{64}\.[a-z0-9]{1,16}")
 
@@ -128,12 +121,12 @@ class Pin:
     """Why the automatic search kept each layer in a wider type."""
     cut: bool = False
     """Whether the time for the search ran out."""
-    engine_names: list[str] = field(default_factory=list, metadata=FORMAT_2)
+    engine_names: list[str] = field(default_factory=list)
     """What each file of `engine` is called. Empty if they need no names but their hashes."""
-    spread: float | None = field(default=None, metadata=FORMAT_2)
+    spread: float | None = None
     """How far the engine's outputs varied from call to call, if at all."""
-    drift: Drift = field(default_factory=Drift, metadata=FORMAT_2)
-    first_seal: str = field(default="", metadata=FORMAT_2)
+    drift: Drift = field(default_factory=Drift)
+    first_seal: str = ""
     """Of the earliest pin that this one follows by updates alone. Empty if that is itself."""
     engine_parts: list[str] = field(default_factory=list, metadata=UNLESS_EMPTY)
     """The part that each file of `engine` belongs to."""
@@ -146,8 +139,8 @@ class Pin:
     """As `latency_ms`, for each further latency and for the throughput."""
     race: PinRace | None = field(default=None, metadata=UNLESS_EMPTY)
     layer_losses: LayerLosses | None = field(default=None, metadata=UNLESS_EMPTY)
-    document: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """As it was read, so that a later release's notes are written back."""
+    document: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+    """The JSON that it was read from. Empty for a new pin, and for any copy that `replace` makes."""
 
     def __post_init__(self) -> None:
         if not self.engine:
@@ -172,14 +165,21 @@ class Pin:
             raise ValueError('"latency_ms" has a time that is not above 0')
         check_target(self.target)
 
-    @property
-    def format(self) -> int:
-        return int(self.document.get("format", FORMAT))
+    def stored_as(self, document: dict[str, Any]) -> Pin:
+        pin = replace(self)
+        object.__setattr__(pin, "document", document)
+        return pin
 
-    @property
-    def lineage(self) -> str:
-        """The same for pins of which each was held to the one before."""
-        return self.first_seal or _seal(to_plain(self, self.format))[:16]
+    def renamed(self, test: str) -> Pin:
+        return self._patched(test=test)
+
+    def placed(self, in_store: bool) -> Pin:
+        return self._patched(in_store=in_store)
+
+    def _patched(self, **keys: Any) -> Pin:
+        """Change keys that no seal covers, and leave the rest of the stored JSON as it is."""
+        pin = replace(self, **keys)
+        return pin.stored_as({**self.document, **keys}) if self.document else pin
 
     @property
     def engine_digest(self) -> str:
@@ -200,7 +200,7 @@ class Pin:
         blobs, names = self._files_of(part)
         reference = next(name for name in self.matched.model if name.partition(":")[0] == part)
         matched = replace(self.matched, reference=reference)
-        return replace(self, matched=matched, engine=blobs, engine_names=names, engine_parts=[], document={})
+        return replace(self, matched=matched, engine=blobs, engine_names=names, engine_parts=[])
 
     def _files_of(self, part: str) -> tuple[list[Blob], list[str]]:
         if not part:
@@ -217,47 +217,6 @@ class Pin:
     def blobs(self) -> list[tuple[str, Blob]]:
         """Each file with the name of its folder: the engine's, then the references."""
         return [*((ENGINES, blob) for blob in self.engine), (REFERENCES, self.references)]
-
-
-def encode(pin: Pin) -> bytes:
-    document = {**overlaid(pin.document, to_plain(pin, pin.format)), "format": pin.format}
-    if pin.format > 1:
-        document["seal"] = _seal(document)
-    text = json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False)
-    # A shape reads better on one line. No string can match, since JSON escapes the newlines in strings.
-    text = re.sub(r"\[\n[\d,\s]+\]", lambda found: json.dumps(json.loads(found[0])), text)
-    return (text + "\n").encode(errors="backslashreplace")
-
-
-def decode(content: bytes, name: str) -> Pin:
-    """Read a pin, or raise a Problem that says what is wrong with it."""
-    pin = documents.decode(lambda data: replace(from_plain(Pin, data), document=data), FORMAT, content, name)
-    unknown = next(unknown_keys(pin.document["matched"], to_plain(pin.matched), "matched"), None)
-    if unknown and pin.format > 1:
-        raise Problem(
-            f"{name} has {unknown[:80]!r}, which this pytest-gpt does not know and so cannot check",
-            "Upgrade pytest-gpt. The pin was left as it is.",
-            verdict=Verdict.BROKEN_PIN,
-        )
-    if (pin.format > 1 or "seal" in pin.document) and pin.document.get("seal") != _seal(pin.document):
-        raise Problem(
-            f"{name} is not whole: its parts do not match its seal, as after an edit or a merge of two branches' lines",
-            "Take one side's file whole, with git checkout BRANCH -- FILE, and update. Or delete it and pin again.",
-            "To have git refuse such merges, run:  pytest-gpt doctor",
-            verdict=Verdict.BROKEN_PIN,
-        )
-    return pin
-
-
-def _seal(document: dict[str, Any]) -> str:
-    """Of what is stored, so that a later release's new fields do not break it. A tool may rewrite 50.0 as 50."""
-    keys = [*_SEALED, *(key for key in _SEALED_IF_THERE if key in document)]
-    parts = json.loads(json.dumps([document.get(key) for key in keys]), parse_int=float)
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-def load(path: Path, name: str) -> Pin:
-    return decode(documents.content_of(path, name), name)
 
 
 def check_target(target: str) -> None:

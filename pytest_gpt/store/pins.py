@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 import shlex
 from collections.abc import Sequence
@@ -22,7 +21,8 @@ from pytest_gpt.store import git
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.matched import MatchedSet
 from pytest_gpt.store.names import folder_name, stem
-from pytest_gpt.store.pin import ENGINES, REFERENCES, Blob, Pin, decode, encode, load
+from pytest_gpt.store.pin import ENGINES, REFERENCES, Blob, Pin
+from pytest_gpt.store.pin_json import decode, encode, load
 from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure, check_url
 
 LARGE_BYTES = 50_000_000
@@ -133,7 +133,7 @@ class PinStore:
 
     def write(self, pin: Pin, engine: Sequence[Path], references: Path, replaces: Pin | None) -> None:
         """Store the files, then the pin. `replaces` is the pin that the guard judged against, under any test's id."""
-        pin = dataclasses.replace(pin, in_store=self.remote is not None)
+        pin = pin.placed(in_store=self.remote is not None)
         path, content = self.path(pin.test, pin.target), encode(pin)
         decode(content, f"the new {self.name(path)}")
         if replaces and replaces.in_store:

@@ -1,4 +1,8 @@
-"""How format 1 knew a function: by its source and the values bound to it. This is only to read such pins."""
+"""How pins of format 1 differ from today's. Nothing else knows that format, and no new pin needs this code.
+
+They lack keys, whose defaults in `Pin` stand for them. They have no seal. And they know a function by a digest of its
+source and of the values bound to it, which must stay as it is to the byte.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -16,12 +20,39 @@ import numpy as np
 from pytest_gpt.core.identity import arrays_digest, digest, function_name, plain, source_of
 from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.tolerance import RuleSpec
+from pytest_gpt.store.pin import Pin
 
 _MOST_DEPTH = 6
 _CHANGING = r"\.(append|extend|insert|add|update|setdefault|pop|clear)\(|(\[.*\])?\s*[-+]=|\[.*\]\s*=(?!=)"
 
 
-def spec(rule: Rule) -> RuleSpec:
+def _is_format_1(pin: Pin) -> bool:
+    return pin.document.get("format") == 1
+
+
+def predates_seals(pin: Pin) -> bool:
+    """Such a pin needs no seal, and may have keys that nobody knows."""
+    return _is_format_1(pin)
+
+
+def knows_module_outputs(pin: Pin) -> bool:
+    """Whether a module that moves by more than rounding makes it stale. If not, only the tolerance counts."""
+    return not _is_format_1(pin)
+
+
+def rules_by_source(pin: Pin, rules: Sequence[Rule]) -> list[RuleSpec] | None:
+    """Today's rules as this pin would have stored them. None if it knows functions by their probes."""
+    return list(map(_spec, rules)) if _is_format_1(pin) else None
+
+
+def know_functions_alike(old: Pin, new: Pin) -> bool:
+    """Whether what the two hold of their functions can be compared: two digests, or probes of the same references."""
+    if _is_format_1(old) or _is_format_1(new):
+        return _is_format_1(old) and _is_format_1(new)
+    return (old.references, old.matched.probed) == (new.references, new.matched.probed)
+
+
+def _spec(rule: Rule) -> RuleSpec:
     t, named = rule.tolerance, rule.spec()
     return replace(
         named,

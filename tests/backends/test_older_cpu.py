@@ -17,7 +17,7 @@ from pytest_gpt import Tolerance, load, tune
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.ort import saturation
 from pytest_gpt.core import files
-from pytest_gpt.store.pin import _seal
+from pytest_gpt.store.pin_json import _seal
 
 from support import ONE_THREAD, model_of
 

@@ -13,7 +13,7 @@ from pytest_gpt.explain import layer_losses
 from pytest_gpt.explain.ablation_graph import HEAD
 from pytest_gpt.explain.remedy import restoring
 from pytest_gpt.guard.modes import CHECK, REPLAY, TUNE, UPDATE
-from pytest_gpt.store.pin import encode
+from pytest_gpt.store.pin_json import encode
 
 from explain.planted import DATA, INT8, WIDTH, explained, in_fp16, name, stack, supply
 from support import model_of

@@ -10,7 +10,7 @@ import sys
 
 from pytest_gpt import cli
 from pytest_gpt.cli import project as _project  # noqa: F401  pytester would forget it after each test.
-from pytest_gpt.store.pin import encode
+from pytest_gpt.store.pin_json import encode
 from pytest_gpt.store.pins import PinStore
 
 TEST = "test_guard.py::test_model"

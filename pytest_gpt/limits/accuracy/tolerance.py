@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import checked_number, listing, nearest
-from pytest_gpt.core.schema import FORMAT_2
 
 POOLED_METRICS = ("labels", "overlap")
 """These are averaged over all rows of a set. Under any other the worst sample decides."""
@@ -128,7 +127,7 @@ class RuleSpec:
     on: str | None = None
     k: int | None = None
     scores: str | None = None
-    probes: str | None = field(default=None, metadata=FORMAT_2)
+    probes: str | None = None
     """For a rule with a function: its losses on fixed perturbations of the references."""
 
     def __str__(self) -> str:
