@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_gpt.api import GuardFailed, load, tune
     from pytest_gpt.backends.protocol import Backend
-    from pytest_gpt.core.limits import Latency, Throughput
     from pytest_gpt.guard.declaration import Part
     from pytest_gpt.limits.accuracy.score import Score
     from pytest_gpt.limits.accuracy.tolerance import Tolerance
+    from pytest_gpt.limits.latency import Latency
+    from pytest_gpt.limits.throughput import Throughput
     from pytest_gpt.topk.harness.check import check_topk, replay_topk
     from pytest_gpt.topk.harness.infer import infer_topk_options
     from pytest_gpt.topk.oracle.assertion import assert_topk
@@ -40,10 +41,10 @@ __all__ = [
 _HOMES = {
     "Backend": "backends.protocol",
     "GuardFailed": "api",
-    "Latency": "core.limits",
+    "Latency": "limits.latency",
     "Part": "guard.declaration",
     "Score": "limits.accuracy.score",
-    "Throughput": "core.limits",
+    "Throughput": "limits.throughput",
     "Tolerance": "limits.accuracy.tolerance",
     "assert_topk": "topk.oracle.assertion",
     "check_topk": "topk.harness.check",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 import sys
@@ -11,12 +12,15 @@ from contextlib import ExitStack
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from pytest_gpt.core.keywords import NAMES, Keywords
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.report.spelling import PYTHON
 from pytest_gpt.serving.export import open_export
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from pytest_gpt.report.result import Result
 
 
@@ -27,30 +31,7 @@ class GuardFailed(AssertionError):
     result: Result
 
 
-def tune(
-    *,
-    model: object = None,
-    parts: object = None,
-    run: object = None,
-    data: object = None,
-    tolerance: object = None,
-    holdout: object = None,
-    latency: object = None,
-    throughput: object = None,
-    determinism: str | None = None,
-    routes: object = None,
-    engine: object = None,
-    search: str | None = None,
-    groups: object = None,
-    shapes: object = None,
-    backend: str | Sequence[str] | None = None,
-    plugins: object = None,
-    max_engine_mb: float | None = None,
-    max_memory_mb: float | None = None,
-    max_load_ms: float | None = None,
-    budget: float | None = None,
-    timeout: float = 1800,
-) -> Result:
+def tune(*, budget: float | None = None, timeout: float = 1800, **keywords: Unpack[Keywords]) -> Result:
     """Find the fastest engine that is within the tolerance, or check one's own `engine`. No pin is written.
 
     The keywords are those of the marker `trt_tune`, with paths from the working folder.
@@ -64,20 +45,24 @@ def tune(
         GuardFailed: No engine passed, or the backend cannot run here.
         ValueError: An argument is wrong. The message says which, and what to do.
     """
-    keywords = {name: value for name, value in locals().items() if name not in ("budget", "timeout")}
+    for name in keywords:
+        if name not in NAMES:
+            raise TypeError(f"tune() got an unexpected keyword argument {name!r}")
     from pytest_gpt.guard import standalone
     from pytest_gpt.report.progress import ProgressLines
-    from pytest_gpt.report.result import Found, Result
+    from pytest_gpt.report.result import Result, ResultData
 
     seconds = None if budget is None else _seconds("budget", budget), _seconds("timeout", timeout)
     progress = ProgressLines(standalone.NAME, lambda line: print(line, file=sys.stderr, flush=True))
     with ExitStack() as stack:
         outcome = stack.enter_context(standalone.run(keywords, *seconds, progress))
-        problem, passed = outcome.problem, outcome.passed
+        problem, winner = outcome.problem, outcome.winner
         if problem and problem.verdict is Verdict.INVALID:
             raise ValueError(PYTHON.in_full(problem, verdict=False))
-        winner = (passed.pin, passed.engine) if passed else None
-        found = Found(PYTHON.record(outcome.record, problem), winner, lambda: PYTHON.explained(outcome.explain()))
+        exportable = (winner.pin, winner.engine) if winner else None
+        found = ResultData(
+            PYTHON.record(outcome.record, problem), exportable, lambda: PYTHON.explained(outcome.explain())
+        )
         weakref.finalize(found, stack.pop_all().close)  # The files stay, for an export or an explanation.
     result = Result.of(found)
     if problem is None:
@@ -85,6 +70,16 @@ def tune(
     failure = GuardFailed(PYTHON.in_full(problem))
     failure.verdict, failure.result = problem.verdict.value, result
     raise failure
+
+
+def _with_each_keyword(signature: inspect.Signature) -> inspect.Signature:
+    """So that `help` and a notebook's completion show them."""
+    declaring = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in NAMES]
+    own = [one for one in signature.parameters.values() if one.kind is one.KEYWORD_ONLY]
+    return signature.replace(parameters=[*declaring, *own])
+
+
+tune.__signature__ = _with_each_keyword(inspect.signature(tune))  # type: ignore[attr-defined]
 
 
 def load(folder: str | os.PathLike[str], *, plugins: Sequence[str | os.PathLike[str]] = ()) -> Any:

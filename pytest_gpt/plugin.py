@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_gpt.core import keywords
+
 if TYPE_CHECKING:
     from pytest_gpt.hooks.fixtures import Engine, Engines
     from pytest_gpt.hooks.topk_case import TopkCase
@@ -56,11 +58,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers",
-        f"{_MARKER}(model=, data=, tolerance=, holdout=, latency=, determinism=, routes=, engine=, groups=, shapes=, "
-        "search=, backend=, plugins=, max_engine_mb=, max_memory_mb=): guard the accuracy and speed of a pinned engine",
-    )
+    listed = ", ".join(f"{keyword}=" for keyword in keywords.NAMES)
+    config.addinivalue_line("markers", f"{_MARKER}({listed}): guard the accuracy and speed of a pinned engine")
     config.addinivalue_line(
         "markers",
         f"{_TOPK_MARKER}(k=, pin=False, ...): one test for each hard input of a top-k kernel, as the fixture "

@@ -137,7 +137,7 @@ def test_the_action_pins_then_turns_red_and_leaves_its_reports(project, runner):
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        ({"mode": "Replay"}, "mode takes one of: check, replay"),
+        ({"mode": "CallMix"}, "mode takes one of: check, replay"),
         ({"args": '-k "open'}, "cannot be split"),
         ({"args": "--trt-dry-run"}, "No guard checked an engine"),
     ],

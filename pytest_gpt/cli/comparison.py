@@ -14,9 +14,9 @@ from pytest_gpt.data.samples import is_repeat
 from pytest_gpt.report import figures
 from pytest_gpt.store import matched, pin_json, upgrade
 from pytest_gpt.store.answers import Answers
+from pytest_gpt.store.matched import same_subject
 from pytest_gpt.store.names import composed
 from pytest_gpt.store.pin import Pin
-from pytest_gpt.store.pins import same_subject
 
 STATUSES = ("broken", "deleted", "weaker", "accepted", "changed", "renamed", "added", "same")
 """Worst first."""
@@ -68,7 +68,7 @@ def of_pair(old: Pin | Answers, new: Pin | Answers, keys: SampleKeys) -> Differe
         kind = f"{Verdict.WEAKER}: "
         weaker = weaker or [text.removeprefix(kind) for text in accepted if text.startswith(kind)]
         accepted = [text for text in accepted if not text.startswith(kind)]
-        changes = [*matched.changes(before, after).values(), *_result_changes(old, new)]
+        changes = [*(one.text for one in matched.changes(before, after).values()), *_result_changes(old, new)]
     else:
         assert isinstance(old, Answers)
         assert isinstance(new, Answers)

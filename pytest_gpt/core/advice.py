@@ -62,3 +62,5 @@ class Step:
     action: Action | None = None
     accepts: Verdict | None = None
     """For an action that accepts: what, and no more."""
+    otherwise: bool = False
+    """Whether it is another way out than the step before. It then starts with "Or", if that step is shown."""

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
+from typing import Final
 
 from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.verdicts import Verdict
@@ -24,10 +25,10 @@ class Problem(Exception):
         details: Iterable[tuple[str, str]] = (),
     ) -> None:
         super().__init__(headline)
-        self.headline = headline
-        self.verdict = verdict
-        self.details = list(details)
-        self.steps = [Step(step) if isinstance(step, str) else step for step in steps]
+        self.headline: Final = headline
+        self.verdict: Final = verdict
+        self.details: Final = tuple(details)
+        self.steps: Final = tuple(Step(step) if isinstance(step, str) else step for step in steps)
 
     def but(
         self,
@@ -49,13 +50,17 @@ def undeclared(headline: str, keyword: str, example: str) -> Problem:
     return Problem(headline, f"Add {keyword}={example} to {Term.DECLARATION}.", fixture)
 
 
-def disk_problem(error: OSError) -> Problem:
-    return Problem(
-        f"a file could not be read or written: {error.strerror or error}",
-        "Check the free space and the permissions, then run it again. No pin was harmed.",
-        verdict=Verdict.ERROR,
-        details=[("file", str(error.filename))] if error.filename else [],
-    )
+class DiskProblem(Problem):
+    """A file could not be read or written, which says nothing about the guard or its engine."""
+
+    @classmethod
+    def of(cls, error: OSError) -> DiskProblem:
+        return cls(
+            f"a file could not be read or written: {error.strerror or error}",
+            "Check the free space and the permissions, then run it again. No pin was harmed.",
+            verdict=Verdict.ERROR,
+            details=[("file", str(error.filename))] if error.filename else [],
+        )
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -95,7 +100,7 @@ def checked_number(what: str, value: object, signed: bool = False) -> float:
 
 
 @contextmanager
-def user_code(what: str) -> Iterator[None]:
+def user_code(what: str, kind: type[Problem] = Problem) -> Iterator[None]:
     """Turn an exception from a user's function into a Problem that names the line it came from."""
     try:
         yield
@@ -106,4 +111,4 @@ def user_code(what: str) -> Iterator[None]:
         theirs = [frame for frame in frames if "pytest_gpt" not in frame.filename]
         own = [frame for frame in theirs if "site-packages" not in frame.filename] or theirs
         place = [("at", f"{own[-1].filename}:{own[-1].lineno}")] if own else []
-        raise Problem(f"{what} raised {reason(error)}", "Fix it and run it again.", details=place) from None
+        raise kind(f"{what} raised {reason(error)}", "Fix it and run it again.", details=place) from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
@@ -18,6 +18,11 @@ UNLESS_EMPTY = {"optional": True}
 _hints = functools.cache(get_type_hints)
 
 
+def one_of_each(kinds: Sequence[type]) -> dict[str, Sequence[type]]:
+    """The metadata of a list with one dataclass of each kind. Their fields are stored as their owner's own."""
+    return {"kinds": kinds}
+
+
 def _stored_fields(kind: Any) -> list[dataclasses.Field[Any]]:
     """A field that takes no part in comparisons is not stored either."""
     return [field for field in dataclasses.fields(kind) if field.compare]
@@ -26,9 +31,7 @@ def _stored_fields(kind: Any) -> list[dataclasses.Field[Any]]:
 def to_plain(value: Any) -> Any:
     """Strict JSON has no infinity, so a number that is not finite becomes null."""
     if dataclasses.is_dataclass(value):
-        fields = _stored_fields(value)
-        fields = [field for field in fields if getattr(value, field.name) or not field.metadata.get("optional")]
-        return {field.name: to_plain(getattr(value, field.name)) for field in fields}
+        return _fields_to_plain(value)
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, dict):
@@ -40,6 +43,18 @@ def to_plain(value: Any) -> Any:
     return value
 
 
+def _fields_to_plain(owner: Any) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for field in _stored_fields(owner):
+        value = getattr(owner, field.name)
+        if "kinds" in field.metadata:
+            for item in value:
+                plain |= _fields_to_plain(item)
+        elif value or not field.metadata.get("optional"):
+            plain[field.name] = to_plain(value)
+    return plain
+
+
 def from_plain(kind: type[T], data: object) -> T:
     """Raise ValueError, naming the field, if `data` does not fit. Unknown fields are ignored."""
     return cast(T, _read(kind, data, ""))
@@ -49,10 +64,13 @@ def unknown_keys(data: Any, known: Any, where: str) -> Iterator[str]:
     """The places that `data` has and `known` lacks, where `known` is what was read from it, as plain data."""
     if isinstance(data, dict) and isinstance(known, dict):
         for key, item in data.items():
-            yield from unknown_keys(item, known[key], f"{where}.{key}") if key in known else [f"{where}.{key}"]
+            if key in known:
+                yield from unknown_keys(item, known[key], f"{where}.{key}")
+            else:
+                yield f"{where}.{key}"
     elif isinstance(data, list) and isinstance(known, list):
-        for index, pair in enumerate(zip(data, known, strict=False)):
-            yield from unknown_keys(*pair, f"{where}[{index}]")
+        for index, (item, known_item) in enumerate(zip(data, known, strict=False)):
+            yield from unknown_keys(item, known_item, f"{where}[{index}]")
 
 
 def _read(kind: Any, data: object, where: str) -> Any:
@@ -61,14 +79,7 @@ def _read(kind: Any, data: object, where: str) -> Any:
         (inner,) = (argument for argument in arguments if argument is not NoneType)
         return None if data is None else _read(inner, data, where)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        values = {}
-        for field in _stored_fields(kind):
-            place = f"{where}.{field.name}".lstrip(".")
-            if field.name in data:
-                values[field.name] = _read(_hints(kind)[field.name], data[field.name], place)
-            elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
-                raise ValueError(f'"{place}" is missing')
-        return kind(**values)
+        return _read_fields(kind, data, where)
     if origin is list and isinstance(data, list):
         return [_read(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(data)]
     if origin is dict and isinstance(data, dict):
@@ -80,3 +91,16 @@ def _read(kind: Any, data: object, where: str) -> Any:
     if kind in (str, int, bool) and type(data) is kind:
         return data
     raise ValueError(f'"{where or "the top level"}" cannot be {repr(data)[:60]}')
+
+
+def _read_fields(kind: Any, data: dict[str, object], where: str) -> Any:
+    values = {}
+    for field in _stored_fields(kind):
+        place = f"{where}.{field.name}".lstrip(".")
+        if "kinds" in field.metadata:
+            values[field.name] = [_read_fields(inner, data, where) for inner in field.metadata["kinds"]]
+        elif field.name in data:
+            values[field.name] = _read(_hints(kind)[field.name], data[field.name], place)
+        elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
+            raise ValueError(f'"{place}" is missing')
+    return kind(**values)

@@ -65,18 +65,6 @@ class Timing(Word):
         return list(Timing).index(self)
 
 
-class GateName(Word):
-    """In the order of the reports."""
-
-    PIN = "pin"
-    ACCURACY = "accuracy"
-    DETERMINISM = "determinism"
-    SIZE = "size"
-    BUDGET = "budget"
-    SPEED = "speed"
-    THROUGHPUT = "throughput"
-
-
 class Status(Word):
     """Of a gate, worst first. `WAIVED` is a miss that failed no test."""
 

@@ -50,7 +50,7 @@ class Meter:
         self._running = running
         self.label, self._calls = telling_calls(subject, part)
         self._expected = [running.call(inputs, ()) for inputs in self._calls]
-        by_sample = not workload.moves_in_jumps and self._expected[0].keys() >= set(workload.outputs)
+        by_sample = not workload.has_stepwise_loss and self._expected[0].keys() >= set(workload.outputs)
         pooled = any(rule.tolerance.metric in POOLED_METRICS for rule in workload.rules)
         self._rules = workload.rules if by_sample and not pooled else []
 

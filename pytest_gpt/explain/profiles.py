@@ -14,7 +14,7 @@ from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.explain.subject import CannotTell
 from pytest_gpt.worker.client import Worker
-from pytest_gpt.workloads.traffic import Step
+from pytest_gpt.workloads.traffic import WeightedCall
 from pytest_gpt.workloads.workload import Workload
 
 Side = tuple[Worker, Engine]
@@ -34,7 +34,7 @@ class Timed:
     """The distance between its quartiles."""
 
 
-def call_times(workload: Workload, sides: Sequence[Side], steps: Sequence[Step]) -> list[float]:
+def call_times(workload: Workload, sides: Sequence[Side], steps: Sequence[WeightedCall]) -> list[float]:
     """Each side's usual time for the steps, without a profiler. Waits count, since one thread may wait for another."""
     with ExitStack() as stack:
         loads = [stack.enter_context(worker.load(engine, workload.plugins, fresh=False)) for worker, engine in sides]
@@ -52,7 +52,7 @@ def call_times(workload: Workload, sides: Sequence[Side], steps: Sequence[Step])
     return list(map(_usual, times))
 
 
-def operator_times(workload: Workload, sides: Sequence[Side], step: Step, share: float) -> list[list[Timed]]:
+def operator_times(workload: Workload, sides: Sequence[Side], step: WeightedCall, share: float) -> list[list[Timed]]:
     """Each side's operators, in the order in which they ran. The step gets this `share` of the time."""
     inputs: Arrays = step.inputs()
     with tempfile.TemporaryDirectory(dir=workload.paths.scratch, ignore_cleanup_errors=True) as name:

@@ -16,7 +16,7 @@ from pytest_gpt.explain.subject import Subject
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.source import ONNX
 from pytest_gpt.worker import locks
-from pytest_gpt.workloads.traffic import Replay, Step
+from pytest_gpt.workloads.traffic import CallMix, WeightedCall
 
 _NO_COMPARISON = "the operators are not compared with the pinned engine's"
 _NO_PRECISION = "the profiler tells no operator's precision, so a fallback to fp32 shows only as a slowdown"
@@ -75,7 +75,7 @@ def _share_explained(explanation: Explanation, rows: Sequence[OperatorChange]) -
     return min(max(accounted / (ours - theirs), 0.0), 1.0)
 
 
-def _slowest(subject: Subject) -> tuple[str, Replay]:
+def _slowest(subject: Subject) -> tuple[str, CallMix]:
     """Where the worst race or budget was decided."""
     figures, bench = subject.figures, subject.bench
     races, budgets = {"": figures.race, **figures.races}, {"": figures.budget, **figures.budgets}
@@ -89,7 +89,7 @@ def _slowest(subject: Subject) -> tuple[str, Replay]:
 
 
 def _of_part(
-    subject: Subject, found: Findings, sides: Sequence[Side], steps: Sequence[Step], share: float
+    subject: Subject, found: Findings, sides: Sequence[Side], steps: Sequence[WeightedCall], share: float
 ) -> list[OperatorChange]:
     """Profile the steps of one part. Each gets this `share` of the time for profiling."""
     part = steps[0].part

@@ -11,16 +11,18 @@ from pathlib import Path
 from pytest_gpt.backends.runtime import BackendInfo
 from pytest_gpt.core import files, routes
 from pytest_gpt.core.engine import Engine
-from pytest_gpt.core.identity import digest, function_name
+from pytest_gpt.core.identity import digest
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.core.routes import SUPPLIED_ROUTE, Knob, Route, for_parts, of_part, within
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.guard import expression
-from pytest_gpt.guard.budgets import Budgets
 from pytest_gpt.guard.declaration import Declaration, Part
 from pytest_gpt.guard.runtimes import Runtimes
-from pytest_gpt.guard.supplied import SuppliedEngine
+from pytest_gpt.limits import kinds, latency
+from pytest_gpt.limits.latency import LatencyLimit
+from pytest_gpt.limits.limit import Scope
+from pytest_gpt.limits.resources import ResourceLimit
 from pytest_gpt.models import groups as grouping
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx.precision.knobs import smallest
@@ -31,18 +33,20 @@ from pytest_gpt.search.auto import AutoSearch
 from pytest_gpt.search.choice import strategy_for
 from pytest_gpt.search.space import SEARCHES, Space
 from pytest_gpt.search.strategy import Strategy
-from pytest_gpt.store.matched import DETERMINISM, MatchedSet, Source
+from pytest_gpt.store.matched import MatchedSet, Source
 from pytest_gpt.store.pin import Outline, Pin
 from pytest_gpt.worker.client import Worker
 from pytest_gpt.workloads import scoring
-from pytest_gpt.workloads.reading import WorkloadReader
+from pytest_gpt.workloads.reading import ReadWorkload, WorkloadReader
 from pytest_gpt.workloads.source_models import SourceModels
+from pytest_gpt.workloads.supplied_engine import SuppliedEngine
 from pytest_gpt.workloads.workload import PartSource, Workload
 
 
 @dataclass(frozen=True)
 class Case:
     workload: Workload
+    worker: Worker
     matched: MatchedSet
     backend: BackendInfo
     knobs: dict[str, Knob]
@@ -50,7 +54,6 @@ class Case:
     max_routes: int
     own_engines: dict[str, SuppliedEngine]
     """By part."""
-    source_models: SourceModels
     with_declared_shapes: set[str]
     """The parts that have `shapes=`."""
 
@@ -58,6 +61,11 @@ class Case:
     def supplied(self) -> SuppliedEngine | None:
         """The user's own engine, if there is nothing left for us to build."""
         return SuppliedEngine.joined(self.own_engines) if self.matched.supplied else None
+
+    @property
+    def max_regression(self) -> float:
+        """How much slower than the pinned engine a new one may be, over all calls."""
+        return self.matched.limit(LatencyLimit).latency.max_regression
 
     def has_other_engines_than(self, pinned: Engine) -> bool:
         """Whether an `engine=` gives other bytes than its part of the pinned engine."""
@@ -75,8 +83,8 @@ class Case:
     def strategy(self, before_retraining: LayerLosses | None = None) -> Strategy:
         """A new one, which has measured nothing."""
         if self.space.auto:
-            recipes, footprint = self.backend.recipes, self.matched.footprint
-            if self.backend.by_layer and (footprint.engine_mb or footprint.memory_mb):
+            recipes = self.backend.recipes
+            if self.backend.by_layer and self.matched.limit(ResourceLimit).limits_bytes:
                 recipes = list(map(smallest, recipes))
             return AutoSearch(self.space, self.knobs, recipes, self._layers, before_retraining)
         return strategy_for(self.space, self.matched.search, self.max_routes)
@@ -128,68 +136,89 @@ def prepare(
 ) -> Case:
     """What `pin` says of an unchanged model is not worked out again."""
     backend, declared_parts = worker.describe(), declared.by_part()
-    budgets, search = Budgets.of(declared, declared_parts), _search(declared.search)
+    selections, search = latency.selections(declared.keywords, declared_parts), _search(declared["search"])
     supplied = own_engines.keys() == declared_parts.keys()
     parts = {}
     for name, part in declared_parts.items():
         with _naming(name):
             known = _outlines_of(name, pin.outlines if pin else {})
-            variants = _variants(part, paths, backend, known, declared.run is not None)
+            variants = _variants(part, paths, backend, known, needs_model=declared["run"] is not None)
             parts[name] = _read_part(part, variants, None if supplied else own_engines.get(name), paths, backend)
-    plugins = _plugins(declared.plugins, paths) if backend.takes_plugins else []
+    plugins = _plugins(declared["plugins"], paths) if backend.takes_plugins else []
     if plugins:  # A library cannot be unloaded, and the next guard must not pass on it.
         stack.callback(worker.close)
 
-    models, sources = SourceModels(worker, runtimes, paths, plugins), {name: one.source for name, one in parts.items()}
-    read = WorkloadReader(declared, declared_parts, sources, budgets.selections, models, pin, stack).read(
-        own_engines.get("")
-    )
-    workload = read.workload
-    latency, latencies = budgets.specs(read.selected)
-    matched = MatchedSet(
-        model={name: model.fingerprint for name, (_, model) in workload.models.items()},
-        reference=next(iter(workload.models)),
-        data=workload.data.source,
-        holdout=workload.holdout.source if workload.holdout else None,
-        tolerance=[rule.spec() for rule in workload.rules],
-        latency=latency,
-        routes=" ".join(of_part(name, word) for name, one in parts.items() for word in one.words),
-        search=search,
-        groups={of_part(name, group): globs for name, one in sources.items() for group, globs in one.groups.items()},
-        shapes=read.shapes,
-        platform=backend.device.platform,
-        plugins=[Source(paths.shown(path), files.sha256(path)) for path in plugins],
-        footprint=budgets.footprint,
-        supplied=supplied,
-        determinism=_determinism(declared, workload),
-        scores=list(map(scoring.spec, workload.scores)),
-        latencies=latencies,
-        throughput=budgets.throughput,
-        run=function_name(declared.run) if callable(declared.run) else "",
-        parts=list(filter(None, parts)),
-        witnesses=read.witnesses,
-    )
-    knobs = {knob: one for name, part in parts.items() for knob, one in for_parts([name], part.knobs).items()}
-    space = Space.joined({name: part.space for name, part in parts.items()})
-    shaped = {name for name, part in declared_parts.items() if part.shapes}
-    case = Case(workload, matched, backend, knobs, space, max_routes, own_engines, models, shaped)
+    shapes = {name: part.shapes for name, part in declared_parts.items()}
+    sources = {name: one.source for name, one in parts.items()}
+    models = SourceModels(worker, runtimes.worker, paths, plugins)
+    read = WorkloadReader(declared.keywords, shapes, sources, selections, models, pin, stack).read(own_engines.get(""))
+    matched = _matched_set(declared, read, parts, search, backend, supplied)
+    knobs: dict[str, Knob] = {}
+    for name, one in parts.items():
+        knobs |= for_parts([name], one.knobs)
+    space = Space.joined({name: one.space for name, one in parts.items()})
+    shaped = {name for name, given in shapes.items() if given}
+    case = Case(read.workload, worker, matched, backend, knobs, space, max_routes, own_engines, shaped)
     case.strategy()  # It refuses too large a search.
-    checked = pin and all(
-        getattr(pin.matched, part) == getattr(matched, part) for part in ("model", "groups", "routes")
-    )
-    # For a module it waits for a build, which needs the export anyway.
-    if not checked and not any(model.eager for _, model in workload.models.values()):
+    # For a module the check of its groups waits for a build, which needs the export anyway.
+    has_module = any(model.eager for _, model in read.workload.models.values())
+    if not has_module and not (pin and _has_the_groups_of(pin.matched, matched)):
         case.check_groups()
     return case
 
 
+def _matched_set(
+    declared: Declaration,
+    read: ReadWorkload,
+    parts: Mapping[str, _ReadPart],
+    search: str,
+    backend: BackendInfo,
+    supplied: bool,
+) -> MatchedSet:
+    workload = read.workload
+    scope = Scope(
+        parts=list(parts),
+        rules=[rule.spec() for rule in workload.rules],
+        scores=[scoring.spec(score) for score in workload.scores],
+        choices=read.choices,
+        has_rows=workload.judges_raw_outputs,
+    )
+    groups: dict[str, list[str]] = {}
+    for name, one in parts.items():
+        groups |= for_parts([name], one.source.groups)
+    return MatchedSet(
+        model={name: model.fingerprint for name, (_, model) in workload.models.items()},
+        reference=next(iter(workload.models)),
+        data=workload.data.source,
+        holdout=workload.holdout.source if workload.holdout else None,
+        limits=kinds.declared(declared.keywords, scope),
+        routes=" ".join(of_part(name, word) for name, one in parts.items() for word in one.words),
+        search=search,
+        groups=groups,
+        shapes=read.shapes,
+        platform=backend.device.platform,
+        plugins=[Source(workload.paths.shown(path), files.sha256(path)) for path in workload.plugins],
+        supplied=supplied,
+        run=read.run,
+        parts=[name for name in parts if name],
+        witnesses=read.spot_checked,
+    )
+
+
+def _has_the_groups_of(pinned: MatchedSet, today: MatchedSet) -> bool:
+    """Whether the check of the groups and layers would come out as it did for the pin."""
+    return (pinned.model, pinned.groups, pinned.routes) == (today.model, today.groups, today.routes)
+
+
 @contextmanager
 def _naming(part: str) -> Iterator[None]:
+    """Say which part a Problem is about."""
     try:
         yield
     except Problem as problem:
-        problem.headline = f'part "{part}": {problem.headline}' if part else problem.headline
-        raise
+        if not part:
+            raise
+        raise problem.but(headline=f'part "{part}": {problem.headline}') from None
 
 
 def _read_part(
@@ -198,10 +227,13 @@ def _read_part(
     groups = grouping.declared_groups(part.groups)
     auto, terms = expression.declared_terms(part.routes, backend.name, paths, groups)
     knobs = _knobs(backend, terms, groups, list(variants))
-    words = [SUPPLIED_ROUTE] if own else [*(["auto"] if auto else []), *map(str, terms)]
-    return _ReadPart(
-        PartSource(variants, groups, own.engine if own else None), knobs, Space.of(terms, knobs, auto), words
-    )
+    space = Space.of(terms, knobs, auto)
+    if own:
+        return _ReadPart(PartSource(variants, groups, own.engine), knobs, space, [SUPPLIED_ROUTE])
+    words = [str(term) for term in terms]
+    if auto:
+        words.insert(0, "auto")
+    return _ReadPart(PartSource(variants, groups), knobs, space, words)
 
 
 def _outlines_of(part: str, outlines: Mapping[str, Outline]) -> Mapping[str, Outline]:
@@ -211,10 +243,10 @@ def _outlines_of(part: str, outlines: Mapping[str, Outline]) -> Mapping[str, Out
 
 
 def _variants(
-    part: Part, paths: Paths, backend: BackendInfo, known: Mapping[str, Outline], in_a_loop: bool
+    part: Part, paths: Paths, backend: BackendInfo, known: Mapping[str, Outline], needs_model: bool
 ) -> dict[str, ModelSource]:
     if part.model is None and part.engine is not None:
-        if in_a_loop:
+        if needs_model:
             raise Problem(
                 "run= needs the model too, for the references", "Give the one that the engine was built from."
             )
@@ -249,18 +281,6 @@ def _check_layers(knobs: list[str], known: list[str]) -> None:
             raise Problem(f"routes: {knob} matches no layer", advice)
 
 
-def _determinism(declared: Declaration, workload: Workload) -> str | None:
-    level = declared.determinism
-    if level is not None and not (isinstance(level, str) and level in DETERMINISM):
-        raise Problem(f"determinism: there is no level {level!r}", nearest(str(level), filter(None, DETERMINISM)))
-    if level == "batch" and (declared.run is not None or not workload.rules):
-        raise Problem(
-            'determinism: "batch" compares the rows of single calls by a Tolerance, and this guard has no such pair',
-            'Use "repeat" here, and "batch" in a guard with a Tolerance and without run=.',
-        )
-    return level
-
-
 def _search(declared: object) -> str:
     search = "mixed" if declared is None else str(declared)
     if search not in SEARCHES:
@@ -269,7 +289,9 @@ def _search(declared: object) -> str:
 
 
 def _plugins(declared: object, paths: Paths) -> list[Path]:
-    listed = [] if declared is None else [declared] if isinstance(declared, str | os.PathLike) else declared
+    if declared is None:
+        return []
+    listed = [declared] if isinstance(declared, str | os.PathLike) else declared
     if not isinstance(listed, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in listed):
         raise Problem(f"plugins: {declared!r} is not a list of paths", 'Write plugins=["libmy_plugin.so"].')
     resolved = [paths.resolve(os.fspath(path)) for path in listed]

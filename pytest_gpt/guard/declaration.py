@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
 
+from pytest_gpt.core import keywords
 from pytest_gpt.core.engine import refuse_reserved
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.core.routes import PART_NAME
@@ -15,88 +16,82 @@ _RUN = "Write run=my_loop, where my_loop(engine, sample) returns a dict of what 
 
 @dataclass(frozen=True)
 class Declaration:
-    """The keywords of the marker or of `tune`, as the user gave them."""
+    """The keywords of the marker or of `tune`, as the user gave them. Each limit reads its own."""
 
-    model: object = None
-    parts: object = None
-    run: object = None
-    data: object = None
-    holdout: object = None
-    tolerance: object = None
-    latency: object = None
-    throughput: object = None
-    determinism: object = None
-    routes: object = None
-    engine: object = None
-    search: object = None
-    groups: object = None
-    shapes: object = None
-    backend: object = None
-    plugins: object = None
-    max_engine_mb: object = None
-    max_memory_mb: object = None
-    max_load_ms: object = None
+    keywords: Mapping[str, object]
 
     @classmethod
-    def of(cls, keywords: Mapping[str, object]) -> Declaration:
-        known = [field.name for field in fields(cls)]
-        for keyword in keywords:
-            if keyword not in known:
-                raise Problem(f"trt_tune has no keyword {keyword}", nearest(keyword, known))
-        declared = cls(**keywords)
-        if declared.run is not None and not callable(declared.run):
-            raise Problem(f"run: {repr(declared.run)[:60]} is not a function", _RUN)
-        return declared
+    def of(cls, given: Mapping[str, object]) -> Declaration:
+        for keyword in given:
+            if keyword not in keywords.NAMES:
+                raise Problem(f"trt_tune has no keyword {keyword}", nearest(keyword, keywords.NAMES))
+        run = given.get("run")
+        if run is not None and not callable(run):
+            raise Problem(f"run: {repr(run)[:60]} is not a function", _RUN)
+        return cls(given)
+
+    def __getitem__(self, keyword: str) -> object:
+        """None for a keyword that was not given."""
+        return self.keywords.get(keyword)
 
     def by_part(self) -> dict[str, Part]:
         """In the order of their names. A lone model is the part without a name."""
-        if self.parts is None:
-            lone = Part(self.model, routes=self.routes, groups=self.groups, shapes=self.shapes, engine=self.engine)
-            return {"": _checked(lone, "")}
-        self._check_parts()
-        assert isinstance(self.parts, Mapping)
-        parts = {name: value if isinstance(value, Part) else Part(value) for name, value in sorted(self.parts.items())}
-        return {
-            name: replace(part, routes=self._routes_of(name))
-            if part.routes is part.engine is None
-            else _checked(part, name)
-            for name, part in parts.items()
-        }
+        if self["parts"] is None:
+            lone = Part(
+                self["model"],
+                routes=self["routes"],
+                groups=self["groups"],
+                shapes=self["shapes"],
+                engine=self["engine"],
+            )
+            _refuse_engine_with_routes(lone, "")
+            return {"": lone}
+        declared, parts = self._checked_parts(), {}
+        for name, value in sorted(declared.items()):
+            part = value if isinstance(value, Part) else Part(value)
+            _refuse_engine_with_routes(part, f'part "{name}": ')
+            if part.routes is None and part.engine is None:
+                part = replace(part, routes=_routes_of(name, self["routes"], declared))
+            parts[name] = part
+        return parts
 
-    def _routes_of(self, part: str) -> object:
-        """A knob with a part's name before it, as in a reported route, is for that part alone."""
-        if not (isinstance(self.routes, str) and isinstance(self.parts, Mapping)):
-            return self.routes
-        named = re.compile(rf"(?<!\S)({'|'.join(self.parts)}):(-(?:[^\s\[]|\[[^\]]*\])+)")
-        own = named.sub(lambda found: found[2] if found[1] == part else "", self.routes)
-        return own if own.strip() or own == self.routes else None
-
-    def _check_parts(self) -> None:
-        if not isinstance(self.parts, Mapping) or not self.parts:
+    def _checked_parts(self) -> Mapping[str, object]:
+        parts = self["parts"]
+        if not isinstance(parts, Mapping) or not parts:
             raise Problem("parts: not a dict of models by name", 'Write parts={"encoder": ..., "decoder": ...}.')
-        for name in self.parts:
+        for name in parts:
             if not (isinstance(name, str) and re.fullmatch(PART_NAME, name)):
                 raise Problem(f"parts: {name!r} cannot name a part", "Use up to 64 ASCII letters, digits, _ and -.")
-        refuse_reserved(self.parts)
-        if len({name.lower() for name in self.parts}) < len(self.parts):
+        refuse_reserved(parts)
+        if len({name.lower() for name in parts}) < len(parts):
             raise Problem("parts: two names differ only in letter case", "Each becomes a folder, so rename one.")
-        if self.model is not None:
+        if self["model"] is not None:
             raise Problem("model= and parts= cannot be combined", "Give the model as one of the parts.")
         for keyword in ("groups", "shapes", "engine"):
-            if getattr(self, keyword) is not None:
+            if self[keyword] is not None:
                 raise Problem(f"with parts=, {keyword}= belongs to one part", f"Write Part(model, {keyword}=...).")
-        if self.run is None:
+        if self["run"] is None:
             raise Problem("parts= needs run=, the function that calls them", _RUN.replace("engine,", "engines,"))
+        return parts
 
 
-def _checked(part: Part, name: str) -> Part:
+def _routes_of(part: str, routes: object, parts: Iterable[str]) -> object:
+    """The guard's `routes=` for one part. A knob with a part's name before it is for that part alone."""
+    if not isinstance(routes, str):
+        return routes
+    named = re.compile(rf"(?<!\S)({'|'.join(parts)}):(-(?:[^\s\[]|\[[^\]]*\])+)")
+    own = named.sub(lambda found: found[2] if found[1] == part else "", routes)
+    if own != routes and not own.strip():  # Every knob was another part's.
+        return None
+    return own
+
+
+def _refuse_engine_with_routes(part: Part, where: str) -> None:
     if part.engine is not None and part.routes is not None:
         raise Problem(
-            (f'part "{name}": ' if name else "")
-            + "engine= and routes= cannot be combined: an engine that you built has no routes to search",
+            f"{where}engine= and routes= cannot be combined: an engine that you built has no routes to search",
             "Remove routes= to guard your engine, or engine= to have one tuned.",
         )
-    return part
 
 
 @dataclass(frozen=True)

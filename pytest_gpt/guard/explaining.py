@@ -7,76 +7,84 @@ from dataclasses import dataclass, replace
 
 from pytest_gpt.core.advice import Action, Step
 from pytest_gpt.core.explanation import Explanation
-from pytest_gpt.core.routes import SUPPLIED_ROUTE, parse_route, split
-from pytest_gpt.core.verdicts import GateName, Origin, Status, Verdict
+from pytest_gpt.core.routes import SUPPLIED_ROUTE, Route, parse_route, split
+from pytest_gpt.core.verdicts import Origin, Status, Verdict
 from pytest_gpt.explain.subject import Subject
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.evidence import Evidence
+from pytest_gpt.limits import kinds
+from pytest_gpt.limits.bench import Candidate, Timed
 from pytest_gpt.measure.bench import Bench
+from pytest_gpt.workloads.references import References
 
 NO_ENGINE = Explanation(gaps=["there is nothing to explain: the guard ended before it had an engine"])
-
-_TIMED = (GateName.BUDGET, GateName.SPEED, GateName.THROUGHPUT)
 
 
 @dataclass(frozen=True)
 class Explainer:
     case: Case
-    bench: Bench
     evidence: Evidence
+    verdict: Verdict
 
-    def explain(self, verdict: Verdict) -> Explanation:
+    def explain(self) -> Explanation:
         from pytest_gpt.explain.explain import explain  # It imports ONNX, which a plain check does without.
 
-        subject = self._subject(verdict)
+        subject = self._subject()
         return explain(subject) if subject else NO_ENGINE
 
-    def offer(self, verdict: Verdict, mode: modes.Mode) -> Step | None:
-        """For a failure that an explanation can say more about."""
-        subject, candidate = self._subject(verdict), self.evidence.candidate
+    def offer(self, mode: modes.Mode) -> Step | None:
+        """The step that asks for an explanation, for a failure that one can say more about."""
+        subject, candidate = self._subject(), self.evidence.candidate
         if subject is None:
             return None
-        # Without an update's flag, only a search comes to the same engine.
-        searches = mode in (modes.UPDATE, modes.UPDATE_BY_SEARCH) and not (
-            candidate and candidate.origin is Origin.PINNED
-        )
-        action = Action.SEARCH_AND_EXPLAIN if searches else Action.EXPLAIN
-        if subject.moved or subject.failed_against:
-            return (
-                None if all(map(subject.why_no_layers, self.case.workload.parts)) else Step("See which layer:", action)
-            )
-        slow = any(one.gate in _TIMED and one.status is Status.FAILED for one in self.evidence.results)
-        return Step("See which operator:", action) if slow and self.case.backend.profiles else None
+        action = Action.EXPLAIN
+        is_pinned = candidate is not None and candidate.origin is Origin.PINNED
+        if mode in (modes.UPDATE, modes.UPDATE_BY_SEARCH) and not is_pinned:
+            action = Action.SEARCH_AND_EXPLAIN  # Without an update's flag, only a search comes to the same engine.
+        if subject.moved or subject.is_inaccurate:
+            if all(subject.why_no_layers(part) for part in self.case.workload.parts):
+                return None
+            return Step("See which layer:", action)
+        failed = {result.gate for result in self.evidence.results if result.status is Status.FAILED}
+        if failed.intersection(kinds.gates(timed=True)) and self.case.backend.profiles:
+            return Step("See which operator:", action)
+        return None
 
-    def _subject(self, verdict: Verdict) -> Subject | None:
-        evidence, candidate, status = self.evidence, self.evidence.candidate, self.evidence.pin_status
-        verdicts = {verdict, *(result.verdict for result in evidence.results if result.is_open)}
+    def _subject(self) -> Subject | None:
+        case, evidence, status = self.case, self.evidence, self.evidence.pin_status
+        verdicts = {self.verdict, *(result.verdict for result in evidence.results if result.is_open)}
         subject = Subject(
-            bench=self.bench,
+            # A model that moved ends the guard before it has a bench. Its explanation needs no references.
+            bench=evidence.bench or Bench(case.workload, case.worker, References([]), Timed()),
             figures=evidence.figures(),
             route={},
             engine=None,
-            supplied=frozenset(self.case.own_engines),
-            failed_against=evidence.references if Verdict.INACCURATE in verdicts else None,
+            supplied=frozenset(case.own_engines),
+            is_inaccurate=Verdict.INACCURATE in verdicts and evidence.bench is not None,
             pinned=status.engine if status else None,
-            pinned_worker=evidence.old_runtime,
+            pinned_worker=evidence.incumbent.old_runtime if evidence.incumbent else None,
         )
+        candidate = evidence.candidate
         if candidate:
-            knobs = self.case.backend.knobs
-            recipe = {
-                knob: value
-                for knob, value in candidate.engine.recipe.items()
-                if split(knob)[1] in knobs and value != knobs[split(knob)[1]].default
-            }
-            route = {} if candidate.route == SUPPLIED_ROUTE else {**recipe, **parse_route(candidate.route)}
             searched = candidate.layer_losses.dearest_first if candidate.layer_losses else []
             shares = {one.knob: one.share for one in searched}
-            return replace(subject, route=route, engine=candidate.engine, searched_shares=shares)
+            return replace(subject, route=self._full_route(candidate), engine=candidate.engine, searched_shares=shares)
         if Verdict.MOVED in verdicts:
             return replace(subject, moved=True)
         misses = [trial for trial in evidence.trials if trial.status is Verdict.INACCURATE]
-        if subject.failed_against and misses:
+        if subject.is_inaccurate and misses:
             nearest = min(misses, key=lambda trial: math.inf if trial.loss is None else trial.loss)
             return replace(subject, route=parse_route(nearest.route))
         return None
+
+    def _full_route(self, candidate: Candidate) -> Route:
+        """Its route, with those settings of its recipe that are no longer the defaults."""
+        if candidate.route == SUPPLIED_ROUTE:
+            return {}
+        knobs, recipe = self.case.backend.knobs, {}
+        for knob, value in candidate.engine.recipe.items():
+            _, name = split(knob)
+            if name in knobs and value != knobs[name].default:
+                recipe[knob] = value
+        return {**recipe, **parse_route(candidate.route)}

@@ -32,7 +32,7 @@ def why_stale(pin: Pin, keywords: Mapping[str, object], base: Path, settings: Se
         paths = Paths(base, settings.root, stack.enter_context(closing(Scratch())).path)
 
         def read(declared: Declaration) -> Case:
-            worker, own = supplied.resolve_parts(declared.by_part(), declared.backend, paths, runtimes)
+            worker, own = supplied.resolve_parts(declared.by_part(), declared["backend"], paths, runtimes)
             return cases.prepare(declared, paths, worker, own, pin, settings.max_routes, runtimes, stack)
 
         if _runs_here(pin.target, declared, runtimes):
@@ -57,7 +57,7 @@ def why_stale(pin: Pin, keywords: Mapping[str, object], base: Path, settings: Se
 
 def _runs_here(target: str, declared: Declaration, runtimes: Runtimes) -> bool:
     try:
-        return runtimes.choose(declared.backend).describe().device.platform.target == target
+        return runtimes.choose(declared["backend"]).describe().device.platform.target == target
     except Problem as problem:
         if problem.verdict is Verdict.INVALID:
             raise
@@ -69,7 +69,7 @@ def _without_a_backend(declared: Declaration, target: str) -> Declaration:
     parts = declared.by_part()
     if any(part.engine is not None for part in parts.values()):
         raise Problem(f"its engine= can be read only on {target}")
-    plain = replace(declared, backend=registry.REFERENCE, routes=None, groups=None, plugins=None)
-    if declared.parts is None:
-        return plain
-    return replace(plain, parts={name: replace(part, routes=None, groups=None) for name, part in parts.items()})
+    keywords = {**declared.keywords, "backend": registry.REFERENCE, "routes": None, "groups": None, "plugins": None}
+    if declared["parts"] is not None:
+        keywords["parts"] = {name: replace(part, routes=None, groups=None) for name, part in parts.items()}
+    return Declaration(keywords)

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pytest_gpt.core.advice import Action, Step
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.guard import modules, references
 from pytest_gpt.guard.case import Case
-from pytest_gpt.limits.accuracy import fingerprint
-from pytest_gpt.store import matched, orphans, upgrade
+from pytest_gpt.limits.limit import Changed
+from pytest_gpt.store import matched, orphans
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.store.matched import MatchedSet
+from pytest_gpt.store.matched import MatchedSet, same_subject
 from pytest_gpt.store.pin import Pin
-from pytest_gpt.store.pins import DamagedBlob, PinStore, same_subject
-from pytest_gpt.workloads import scoring
-from pytest_gpt.workloads.loop.loop import Loop
+from pytest_gpt.store.pins import DamagedBlob, PinStore
+from pytest_gpt.workloads import known_functions
+from pytest_gpt.workloads.references import other_outputs, samples_gone
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,10 @@ class PinStatus:
     engine: Engine | None
     references: Archive | None
     damage: list[Problem]
-    changes: dict[str, str]
+    changes: dict[str, Changed]
+    """By the word of `trt_stale_on`."""
     stale: list[str]
-    """The parts among `changes` that make the pin stale."""
+    """The words among `changes` that make the pin stale."""
     weakenings: list[str]
 
     @classmethod
@@ -49,74 +48,77 @@ class PinStatus:
         except DamagedBlob as problem:
             damage.append(problem)
 
-        workload, stale_on = case.workload, set(stale_on)
-        other = references.other_outputs(pinned, workload) if pinned else None
-        before, today = pin.matched, _comparable(pin, case, None if other else pinned)
+        workload, before = case.workload, pin.matched
+        misfit = other_outputs(pinned, workload) if pinned else None
+        today = case.matched.with_limit(known_functions.as_known_by(pin, workload, None if misfit else pinned))
         changes = matched.changes(before, today)
-        if not other and (before.parts != today.parts or bool(before.run) != bool(today.run)):
-            other = changes.get("model", "it has other parts")
-        if not other and isinstance(workload, Loop):
-            workload.hold_to(pin)
-            other = None if workload.pinned else f"{workload.driver.name} calls it with other arguments"
-        if other:
+        misfit = misfit or _other_structure(before, today, changes) or workload.hold_to(pin)
+        if misfit:
             # The pinned engine cannot be called or judged as today's would be, whatever trt_stale_on says.
-            changes["model"] = f"model ({other})"
-            stale_on.add("model")
-        elif (
-            pinned and "model" not in changes and (how := modules.moved(workload, pin, pinned, "tolerance" in changes))
-        ):
-            changes["model"] = f"model ({how})"
-        gone = references.gone_from(pinned, workload) if pinned else {}
-        stale = [part for part in changes if part in stale_on]
+            changes["model"] = Changed(f"model ({misfit})", needs_verb=True)
+            stale_on = {*stale_on, "model"}
+        elif pinned and "model" not in changes:
+            unseen = workload.changed_since(pin, pinned, rules_changed="tolerance" in changes)
+            if unseen:
+                changes["model"] = Changed(f"model ({unseen})", needs_verb=True)
+        stale = [word for word in changes if word in stale_on]
+        gone = samples_gone(pinned, workload) if pinned else {}
         return cls(pin, engine, pinned, damage, changes, stale, matched.weakenings(before, today, gone))
 
     @property
+    def change_texts(self) -> list[str]:
+        return [change.text for change in self.changes.values()]
+
+    @property
     def staleness(self) -> str:
-        texts = [self.changes[part] for part in self.stale]
-        return "; ".join(f"{text} changed" if text.endswith(")") else text for text in texts)
+        """Why it is stale, as a sentence."""
+        changes = [self.changes[word] for word in self.stale]
+        return "; ".join(f"{one.text} changed" if one.needs_verb else one.text for one in changes)
 
     def summary(self) -> str:
         """Everything that changed, and the main things that did not."""
-        same = [part for part in ("model", "data", "runtime") if part not in self.changes]
-        return "; ".join([*self.changes.values(), *([f"same {', '.join(same)}"] if same else [])])
+        texts = self.change_texts
+        same = [word for word in ("model", "data", "runtime") if word not in self.changes]
+        if same:
+            texts.append(f"same {', '.join(same)}")
+        return "; ".join(texts)
 
     def warnings(self) -> list[str]:
-        return [f"changed since the pin: {text}" for part, text in self.changes.items() if part not in self.stale]
+        """For the changes that do not make it stale."""
+        return [f"changed since the pin: {one.text}" for word, one in self.changes.items() if word not in self.stale]
 
     def weaker(self) -> Problem | None:
         if not self.weakenings:
             return None
+        what = "stale, and weaker" if self.stale else "weaker"
         return Problem(
-            f"the guard is {'stale, and ' if self.stale else ''}weaker than its pin: {'; '.join(self.weakenings)}",
+            f"the guard is {what} than its pin: {'; '.join(self.weakenings)}",
             Step("Undo that, or accept it:", Action.ACCEPT, Verdict.WEAKER),
             verdict=Verdict.WEAKER,
         )
 
 
-def _comparable(pin: Pin, case: Case, pinned: Archive | None) -> MatchedSet:
-    """Today's matched set, with its functions known in the same way as the pin's."""
-    rules = case.workload.rules
-    by_source = upgrade.rules_by_source(pin, rules)
-    if by_source is not None:
-        return replace(case.matched, tolerance=by_source)
-    samples = references.probed(case.workload, pinned, pin.matched.probed) if pinned else {}
-    tolerance = [fingerprint.spec(rule, list(samples.values())) for rule in rules]
-    return replace(case.matched, tolerance=tolerance, scores=scoring.probed_specs(case.workload, pinned))
+def _other_structure(before: MatchedSet, today: MatchedSet, changes: dict[str, Changed]) -> str | None:
+    if before.parts == today.parts and bool(before.run) == bool(today.run):
+        return None
+    return changes["model"].text if "model" in changes else "it has other parts"
 
 
 def pin_of_renamed(test: str, today: MatchedSet, store: PinStore, is_uncollected: Callable[[str], bool]) -> Pin | None:
     """Of the pins whose test is gone, the one that is most like this test: by parameters, name and declaration."""
-    gone = [
-        pin
-        for pin in store.lookalikes(test, today)
-        if orphans.why_gone(pin.test, store.root) or (is_uncollected(pin.test) and same_subject(pin.matched, today))
-    ]
 
-    def distance(pin: Pin) -> tuple[int, ...]:
-        other_names = map(operator.ne, _parameters_and_function(pin.test), _parameters_and_function(test))
-        return *other_names, len(matched.changes(pin.matched.unprobed(), today))
+    def is_gone(pin: Pin) -> bool:
+        if orphans.why_gone(pin.test, store.root):
+            return True
+        return is_uncollected(pin.test) and same_subject(pin.matched, today)
 
-    return min(gone, key=distance, default=None)
+    def distance(pin: Pin) -> tuple[bool, bool, int]:
+        its_parameters, its_function = _parameters_and_function(pin.test)
+        parameters, function = _parameters_and_function(test)
+        changes = matched.changes(pin.matched.unprobed(), today)
+        return its_parameters != parameters, its_function != function, len(changes)
+
+    return min(filter(is_gone, store.lookalikes(test, today)), key=distance, default=None)
 
 
 def _parameters_and_function(test: str) -> tuple[str, str]:

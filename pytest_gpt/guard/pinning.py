@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import re
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from pytest_gpt.core import routes
@@ -15,85 +15,80 @@ from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.race import Race, Ratio
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Origin, Verdict
-from pytest_gpt.gates.gate import Candidate
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.evidence import Evidence
-from pytest_gpt.guard.references import probed
-from pytest_gpt.limits.accuracy import fingerprint
+from pytest_gpt.limits.bench import Candidate
 from pytest_gpt.models import outline
 from pytest_gpt.models.source import Traced
 from pytest_gpt.store import pin_json
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.store.matched import MatchedSet
 from pytest_gpt.store.pin import Outline, Pin, PinRace
 from pytest_gpt.store.pins import blob_of
-from pytest_gpt.workloads.loop.loop import Loop
-from pytest_gpt.workloads.scoring import probed_specs
+from pytest_gpt.workloads import known_functions
 
 _MOST_TRIALS = 256
 _MOST_ACCEPTED = 32
 
 
-def make_pin(test: str, case: Case, candidate: Candidate, evidence: Evidence, references: Archive) -> Pin:
+def make_pin(
+    test: str, case: Case, candidate: Candidate, evidence: Evidence, references: Archive
+) -> tuple[Pin, tuple[str, ...]]:
+    """Also returns warnings for what the pin will not be able to see."""
     figures, workload = evidence.figures(), case.workload
     assert figures.loss is not None
+    earlier = evidence.pin_status.pin if evidence.pin_status else None
     places = [workload.paths.scratch, workload.paths.root, Path(sys.prefix), Path(tempfile.gettempdir()), Path.home()]
-    trials = [
-        dataclasses.replace(
-            trial,
-            loss=trial.loss and _rounded(trial.loss),
-            latency_ms=trial.latency_ms and _rounded(trial.latency_ms),
-            speedup=trial.speedup and _rounded(trial.speedup),
-            message=_without_paths(trial.message, places),
-            log="",
-        )
-        for trial in _telling(evidence.trials, candidate.route)
-    ]
     # Earlier entries stay, or a second update on a branch would hide the first from its reviewer.
-    earlier = evidence.pin_status.pin.accepted if evidence.pin_status else []
-    accepted = [*earlier, *(_without_paths(text, places) for text in evidence.accepted)]
-    return Pin(
+    accepted = list(earlier.accepted) if earlier else []
+    accepted += [_without_paths(text, places) for text in evidence.accepted]
+    accuracy, warnings = known_functions.for_a_new_pin(workload, references)
+    limits = [limit.for_a_pin() for limit in case.matched.limits]
+    pin = Pin(
         test=test,
-        matched=_with_probes(case, references, evidence),
+        matched=replace(case.matched, limits=limits).with_limit(accuracy),
         route=candidate.route,
         recipe=candidate.engine.recipe,
         engine=[blob_of(path) for path in candidate.engine.files],
         engine_names=candidate.engine.names,
+        engine_parts=candidate.engine.parts,
         references=blob_of(references.path),
         loss=_rounded(figures.loss),
-        latency_ms={shape: _rounded(ms) for shape, ms in figures.shape_ms.items()},
-        speedup=candidate.speedup and _rounded(candidate.speedup),
-        trials=trials,
+        latency_ms=_rounded_times(figures.shape_ms),
+        named_ms={name: _rounded_times(times) for name, times in figures.named_ms.items()},
+        speedup=_rounded_if_any(candidate.speedup),
+        trials=[_for_a_pin(trial, places) for trial in _telling(evidence.trials, candidate.route)],
         accepted=accepted[-_MOST_ACCEPTED:],
         creep=figures.creep or Creep(),
-        outlines=_outlines(case, candidate, evidence),
-        first_seal=pin_json.lineage(evidence.pin_status.pin) if evidence.pin_status else "",
-        spread=figures.spread,
         drift=figures.drift or Drift(),
+        outlines=_outlines(case, candidate, earlier),
+        first_seal=pin_json.lineage(earlier) if earlier else "",
+        spread=figures.spread,
         reasons=candidate.reasons,
         cut=candidate.cut,
         layer_losses=candidate.layer_losses,
-        engine_parts=candidate.engine.parts,
-        most_calls=workload.source_pass.most_calls if isinstance(workload, Loop) else 0,
+        most_calls=workload.most_calls,
+        engine_calls=evidence.engine_calls or "",
         scores=figures.scores,
-        named_ms={name: {at: _rounded(ms) for at, ms in times.items()} for name, times in figures.named_ms.items()},
-        race=_race(figures.race, evidence),
+        race=_race(figures.race, earlier),
     )
+    return pin, tuple(warnings)
 
 
-def _outlines(case: Case, candidate: Candidate, evidence: Evidence) -> dict[str, Outline]:
+def _outlines(case: Case, candidate: Candidate, earlier: Pin | None) -> dict[str, Outline]:
     """The outline of each part's reference has the conditions of its engine, whichever variant that is built from."""
     workload, outlines = case.workload, {}
+    only_own_parts_are_new = bool(case.own_engines) and candidate.origin is Origin.SUPPLIED
     for name, (part, model) in workload.models.items():
         made = outline.of(model.fingerprint.sha256, model.stated or workload.signature(part), model.weight_files)
-        is_reference = model is workload.parts[part].reference
-        if is_reference and part not in case.own_engines and case.own_engines and candidate.origin is Origin.SUPPLIED:
-            # Only another part is new. This one's engine is the pinned one.
-            assert evidence.pin_status is not None
-            pinned = evidence.pin_status.pin.outlines.get(name)
+        source = workload.parts[part]
+        if model is not source.reference:
+            outlines[name] = made
+            continue
+        if earlier and only_own_parts_are_new and part not in case.own_engines:
+            pinned = earlier.outlines.get(name)
             if pinned and pinned.conditions_seal:
                 made = made.with_conditions(pinned.conditions)
-        elif is_reference and any(isinstance(one, Traced) for one in workload.parts[part].variants.values()):
+        elif any(isinstance(variant, Traced) for variant in source.variants.values()):
             made = made.with_conditions(_conditions(case, candidate, part))
         outlines[name] = made
     return outlines
@@ -114,44 +109,46 @@ def _conditions(case: Case, candidate: Candidate, part: str) -> list[str]:
     return model.conditions(format, usage.example(), usage.spans, list(checked.values()))
 
 
-def _race(race: Race | None, evidence: Evidence) -> PinRace | None:
-    ends = [round(end, 5) for end in dataclasses.astuple(race.ratio)] if race else []
-    if not (ends and evidence.pin_status and all(0 < end < math.inf for end in ends)):
+def _race(race: Race | None, earlier: Pin | None) -> PinRace | None:
+    if race is None or earlier is None:
         return None
-    return PinRace(evidence.pin_status.pin.engine_digest, Ratio(*ends))
+    ends = [round(end, 5) for end in astuple(race.ratio)]
+    if not all(0 < end < math.inf for end in ends):  # JSON cannot hold an open interval.
+        return None
+    return PinRace(earlier.engine_digest, Ratio(*ends))
 
 
-def _with_probes(case: Case, references: Archive, evidence: Evidence) -> MatchedSet:
-    samples, specs = probed(case.workload, references), []
-    for rule in case.workload.rules:
-        spec, repeats = fingerprint.repeatable_spec(rule, list(samples.values()))
-        specs.append(spec)
-        if not repeats:
-            evidence.warnings.append(f"{spec} gives other losses each time, so a change to its function cannot be seen")
-    first, again = (probed_specs(case.workload, references) for _ in range(2))
-    scores = [
-        one if one == other else dataclasses.replace(one, probes="") for one, other in zip(first, again, strict=True)
-    ]
-    return dataclasses.replace(
-        case.matched,
-        tolerance=specs,
-        probed=list(samples),
-        scores=scores,
-        latencies=[one.shortened() for one in case.matched.latencies],
-    )
-
-
-def _telling(trials: list[Trial], winner: str) -> list[Trial]:
+def _telling(trials: Sequence[Trial], winner: str) -> list[Trial]:
     """A pin is read in a pull request, so of a huge sweep it keeps the winner, the default and the fastest."""
-    ranked = sorted(
-        trials, key=lambda t: (t.route != winner, t.speedup != 1, t.status is not Verdict.OK, -(t.speedup or 0))
-    )
-    kept = {trial.route for trial in ranked[:_MOST_TRIALS]}
+
+    def rank(trial: Trial) -> tuple[bool, bool, bool, float]:
+        return trial.route != winner, trial.speedup != 1, trial.status is not Verdict.OK, -(trial.speedup or 0)
+
+    kept = {trial.route for trial in sorted(trials, key=rank)[:_MOST_TRIALS]}
     return [trial for trial in trials if trial.route in kept]
+
+
+def _for_a_pin(trial: Trial, places: Sequence[Path]) -> Trial:
+    return replace(
+        trial,
+        loss=_rounded_if_any(trial.loss),
+        latency_ms=_rounded_if_any(trial.latency_ms),
+        speedup=_rounded_if_any(trial.speedup),
+        message=_without_paths(trial.message, places),
+        log="",
+    )
 
 
 def _rounded(value: float) -> float:
     return float(f"{value:.4g}")
+
+
+def _rounded_if_any(value: float | None) -> float | None:
+    return _rounded(value) if value else value
+
+
+def _rounded_times(times: Mapping[str, float]) -> dict[str, float]:
+    return {shape: _rounded(ms) for shape, ms in times.items()}
 
 
 def _without_paths(text: str, places: Sequence[Path]) -> str:

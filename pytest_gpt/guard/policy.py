@@ -19,50 +19,50 @@ from pytest_gpt.limits.figures import GateResult
 @dataclass(frozen=True)
 class Policy:
     settings: Settings
-    evidence: Evidence
 
-    def apply(self, result: GateResult, pinning: bool) -> None:
-        """Add a gate's result to the evidence, and raise its Problem if the guard ends there.
-
-        A doubt ends only a run that is `pinning`. In any other, a pinned engine that cannot be raced is a warning.
-        """
-        objects = result.verdict is not Verdict.OK and (pinning or result.status is Status.FAILED)
-        if not objects:
-            doubt = result.status is Status.NOT_CHECKED and result.verdict is not Verdict.OK
-            self.evidence.add(replace(result, warnings=(result.message,)) if doubt else result)
-            return
-        accepted = pinning and self.accepts(result.verdict)
-        self.evidence.add(replace(result, status=Status.WAIVED) if accepted else result)
+    def on_result(self, result: GateResult, pinning: bool) -> Evidence:
+        """A gate's result, with its Problem if the guard ends there. A doubt ends only a run that is `pinning`."""
+        if result.verdict is Verdict.OK:
+            return Evidence.of(result)
+        if not pinning and result.status is Status.NOT_CHECKED:  # A pinned engine that cannot be raced.
+            return Evidence.of(replace(result, warnings=(result.message,)))
+        if not pinning and result.status is not Status.FAILED:
+            return Evidence.of(result)
         if result.verdict not in ACCEPTABLE:
-            raise result.problem()
-        self.raise_unless_accepted(result.problem(), pinning)
+            return Evidence.of(result) + Evidence(problem=result.problem())
+        outcome = self.on_objection(result.problem(), can_accept=pinning)
+        if outcome.accepted:
+            result = replace(result, status=Status.WAIVED)
+        return Evidence.of(result) + outcome
 
-    def apply_drift(self, result: GateResult, so_far: Drift) -> None:
+    def on_drift(self, result: GateResult, so_far: Drift) -> Evidence:
         """`result` is of today's references against the pin's. A move that is accepted ends the count."""
-        evidence, figures = self.evidence, result.figures
         if result.status is Status.FAILED:
-            if not self.accepts(Verdict.MOVED):
-                evidence.add(result)
-            self.raise_unless_accepted(result.problem())
-            evidence.drift = Drift()
-        elif self.settings.mode.pins:
-            evidence.notes.append(result.message)
-            step = share_of(figures.loss or 0, figures.threshold or 0)
-            evidence.drift = so_far.after(step, squared=figures.metric in SQUARED_METRICS)
-            if evidence.drift.share >= 1 and self.accepts(Verdict.MOVED):
-                self.raise_unless_accepted(Problem(str(evidence.drift), verdict=Verdict.MOVED))
-                evidence.drift = Drift()
+            outcome = self.on_objection(result.problem())
+            if outcome.problem:
+                return Evidence.of(result) + outcome
+            return outcome + Evidence(drift=Drift())
+        if not self.settings.mode.pins:
+            return Evidence()
+        figures = result.figures
+        step = share_of(figures.loss or 0, figures.threshold or 0)
+        drift = so_far.after(step, squared=figures.metric in SQUARED_METRICS)
+        found = Evidence(notes=(result.message,), drift=drift)
+        if drift.share >= 1 and self._accepts(Verdict.MOVED):
+            found += self.on_objection(Problem(str(drift), verdict=Verdict.MOVED)) + Evidence(drift=Drift())
+        return found
 
-    def raise_unless_accepted(self, problem: Problem, can_accept: bool = True) -> None:
-        if can_accept and self.accepts(problem.verdict):
-            self.evidence.accepted.append(f"{problem.verdict}: {problem.headline}")
-            return
-        if not any(step.action in ACCEPTING for step in problem.steps):
-            # An update leaves a fresh pin alone, unless it is told to search.
-            as_it_ran = can_accept or self.settings.mode is modes.REPLAY
-            action = Action.ACCEPT if as_it_ran else Action.SEARCH_AND_ACCEPT
-            problem.steps.append(Step("If this is intended, accept it:", action, problem.verdict))
-        raise problem
+    def on_objection(self, problem: Problem, can_accept: bool = True) -> Evidence:
+        """Either it is accepted, or it ends the guard with advice on how to accept it."""
+        if can_accept and self._accepts(problem.verdict):
+            return Evidence(accepted=(f"{problem.verdict}: {problem.headline}",))
+        if any(step.action in ACCEPTING for step in problem.steps):
+            return Evidence(problem=problem)
+        action = Action.SEARCH_AND_ACCEPT  # An update leaves a fresh pin alone, unless it is told to search.
+        if can_accept or self.settings.mode is modes.REPLAY:
+            action = Action.ACCEPT
+        accept = Step("If this is intended, accept it:", action, problem.verdict)
+        return Evidence(problem=problem.but(steps=[*problem.steps, accept]))
 
-    def accepts(self, verdict: Verdict) -> bool:
+    def _accepts(self, verdict: Verdict) -> bool:
         return self.settings.mode.pins and verdict in self.settings.accept

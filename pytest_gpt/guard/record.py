@@ -7,24 +7,18 @@ from dataclasses import dataclass, field, replace
 from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.trials import Trial
-from pytest_gpt.core.verdicts import GateName, Outcome, Status, Verdict
+from pytest_gpt.core.verdicts import Outcome, Status, Verdict
 from pytest_gpt.limits.figures import Figures
 
-
-@dataclass
-class Remarks:
-    """What a run gathers beside the gates' results."""
-
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    trials: list[Trial] = field(default_factory=list)
+PIN = "pin"
+"""The name of the gate that the pin itself passes, by being fresh."""
 
 
 @dataclass(frozen=True)
 class GateSummary:
     """How a gate stands at the end of a run."""
 
-    name: GateName
+    name: str
     status: Status
     message: str
 

@@ -10,47 +10,46 @@ from pathlib import Path
 from pytest_gpt.backends.runtime import Runtime
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.explanation import Explanation
-from pytest_gpt.core.problem import Problem, disk_problem
-from pytest_gpt.core.verdicts import GateName, Outcome, Status
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.verdicts import Outcome, Status
+from pytest_gpt.guard.advice import as_problem
+from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.explaining import NO_ENGINE
-from pytest_gpt.guard.record import GateSummary, Record
+from pytest_gpt.guard.record import PIN, GateSummary, Record
 from pytest_gpt.models import outline
 from pytest_gpt.serving.loaded import LoadedEngine
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PinStore
-from pytest_gpt.worker.client import Worker
 from pytest_gpt.worker.locks import untimed_use
-from pytest_gpt.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
 class PendingPin:
+    """Where a pin is to be written, once the test's body has passed."""
+
     store: PinStore
     references: Path
     replaces: Pin | None
 
 
 @dataclass(frozen=True)
-class Passed:
+class Winner:
     """An engine that failed no gate, and the pin that describes it, whether that is stored or not."""
 
     pin: Pin
     engine: Engine
-    workload: Workload
-    worker: Worker
+    case: Case
     pending: PendingPin | None
     """Set if this run is to store the pin."""
-    receipt: str
-    """See `Case.receipt`."""
 
     def load(self, name: str, part: str = "") -> LoadedEngine:
         """In this process. The worker has shown that this is safe."""
-        workload, engine = self.workload, self.engine.split()[part]
-        runtime, valid = Runtime(self.worker.backend), outline.valid_shapes(self.pin, part)
+        workload, engine = self.case.workload, self.engine.split()[part]
+        runtime, valid = Runtime(self.case.worker.backend), outline.valid_shapes(self.pin, part)
         return LoadedEngine(runtime, engine, workload.plugins, workload.signature(part), name, valid=valid)
 
     def using_device(self) -> AbstractContextManager[object]:
-        return untimed_use(self.worker)
+        return untimed_use(self.case.worker)
 
 
 @dataclass(frozen=True)
@@ -58,23 +57,23 @@ class GuardResult:
     record: Record
     """Its `message` and `next_steps` are empty, and its texts have placeholders, until a way in spells them."""
     problem: Problem | None
-    """Why the verdict is not `OK`. Beside `passed`, it is a gate that could not decide."""
-    passed: Passed | None
+    """Why the verdict is not `OK`. Beside a winner, it is a gate that could not decide."""
+    winner: Winner | None
     explain: Callable[[], Explanation] = lambda: NO_ENGINE
     """It works for as long as the result's files last."""
 
     def committed(self) -> GuardResult:
         """Write the pin, if this run made one."""
-        passed, record = self.passed, self.record
-        if passed is None or passed.pending is None:
+        winner, record = self.winner, self.record
+        if winner is None or winner.pending is None:
             return self
-        pin, pending, store = passed.pin, passed.pending, passed.pending.store
+        pin, pending, store = winner.pin, winner.pending, winner.pending.store
         try:
-            store.write(pin, passed.engine.files, pending.references, pending.replaces)
-        except (Problem, OSError) as error:
-            problem = disk_problem(error) if isinstance(error, OSError) else error
+            store.write(pin, winner.engine.files, pending.references, pending.replaces)
+        except (Problem, OSError) as fault:
+            problem = as_problem(fault)
             return GuardResult(replace(record, verdict=problem.verdict, outcome=Outcome.FAILED), problem, None)
-        written = GateSummary(GateName.PIN, Status.PASSED, "a new pin was written")
-        gates = [written if gate.name is GateName.PIN else gate for gate in record.gates]
+        written = GateSummary(PIN, Status.PASSED, "a new pin was written")
+        gates = [written if gate.name == PIN else gate for gate in record.gates]
         warnings = [*record.warnings, *store.size_warnings(pin), *store.git_warnings(pin)]
         return replace(self, record=replace(record, pin_written=True, gates=gates, warnings=warnings))

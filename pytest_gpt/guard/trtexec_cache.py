@@ -16,13 +16,13 @@ from pytest_gpt.core.verdicts import DID_NOT_RUN
 from pytest_gpt.guard import supplied
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.settings import Import
-from pytest_gpt.guard.supplied import SuppliedEngine
 from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.tolerance import Tolerance
 from pytest_gpt.search.sweep import Sweep
 from pytest_gpt.store import tuning_cache
 from pytest_gpt.store.tuning_cache import CacheRow
 from pytest_gpt.worker.client import Worker
+from pytest_gpt.workloads.supplied_engine import SuppliedEngine
 
 
 def imported(case: Case, worker: Worker, source: Import) -> tuple[SuppliedEngine, str, list[Trial]]:

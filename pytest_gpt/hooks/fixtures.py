@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_gpt.hooks import marker
-from pytest_gpt.report.result import Found, Result
+from pytest_gpt.report.result import Result, ResultData
 
 if TYPE_CHECKING:
-    from pytest_gpt.guard.result import Passed
+    from pytest_gpt.guard.result import Winner
     from pytest_gpt.serving.loaded import LoadedEngine
 
-PASSED = pytest.StashKey[tuple["Passed", Found]]()
+WINNER = pytest.StashKey[tuple["Winner", ResultData]]()
 
 
-def _passed(node: pytest.Item, fixture: str) -> tuple[Passed, Found]:
-    if PASSED not in node.stash:
+def _winner(node: pytest.Item, fixture: str) -> tuple[Winner, ResultData]:
+    if WINNER not in node.stash:
         pytest.fail(
             f"{fixture} was used before the guard ran. It is filled in after all fixtures, just before the test's "
             "body: use it there, or let your fixture return a function that does.",
             pytrace=False,
         )
-    return node.stash[PASSED]
+    return node.stash[WINNER]
 
 
 class Engine:
@@ -37,10 +37,10 @@ class Engine:
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         __tracebackhide__ = True
-        passed, _ = _passed(self._node, "trt_engine")
-        with passed.using_device():
+        winner, _ = _winner(self._node, "trt_engine")
+        with winner.using_device():
             if self._loaded is None:
-                self._loaded = passed.load(repr(self).strip("<>"), self._part)
+                self._loaded = winner.load(repr(self).strip("<>"), self._part)
                 self._node.addfinalizer(self._loaded.close)
             return self._loaded(inputs, **named)
 
@@ -62,4 +62,4 @@ def engine_of(node: pytest.Item) -> Engine | Engines:
 
 
 def result_of(node: pytest.Item) -> Result:
-    return Result(lambda: _passed(node, "trt_result")[1], lambda: PASSED in node.stash)
+    return Result(lambda: _winner(node, "trt_result")[1], lambda: WINNER in node.stash)

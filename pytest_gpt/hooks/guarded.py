@@ -17,11 +17,11 @@ from pytest_gpt.guard.result import GuardResult
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.hooks import marker, naming, receipts
-from pytest_gpt.hooks.fixtures import PASSED
+from pytest_gpt.hooks.fixtures import WINNER
 from pytest_gpt.hooks.pin_watch import PinWatch, forbidden_skip, why_skipped
 from pytest_gpt.hooks.progress import PastCapture
 from pytest_gpt.report.progress import ProgressLines
-from pytest_gpt.report.result import Found
+from pytest_gpt.report.result import ResultData
 from pytest_gpt.report.run import full_message
 
 
@@ -40,10 +40,13 @@ class GuardedTest:
     def run(self) -> None:
         """Run the guard. If the body must not run, fail or skip the test."""
         result = self._result = self._run()
-        if passed := result.passed:
+        winner = result.winner
+        if winner:
             self._record = self._spelling.record(result.record, None)
-            found = Found(self._record, (passed.pin, passed.engine), lambda: self._spelling.explained(result.explain()))
-            self._item.stash[PASSED] = passed, found
+            found = ResultData(
+                self._record, (winner.pin, winner.engine), lambda: self._spelling.explained(result.explain())
+            )
+            self._item.stash[WINNER] = winner, found
             return
         self._record = self._spelling.record(result.record, result.problem)
         if self._record.verdict in NOTHING_CHECKED:
@@ -58,14 +61,14 @@ class GuardedTest:
             return
         if self._is_forbidden_excuse(report):
             self._fail_instead(report)
-        elif result and not result.passed:
+        elif result and not result.winner:
             if self._record.verdict in NOTHING_CHECKED and report.skipped:
                 self._skip(report)
         elif not report.passed or self._subtest_failed:
             self._note_body(report)
         elif result and result.problem:
-            result.problem.steps.append(Step("Forbid that skip:", Action.FORBID_SKIP))
-            self._record = self._spelling.record(result.record, result.problem)
+            steps = [*result.problem.steps, Step("Forbid that skip:", Action.FORBID_SKIP)]
+            self._record = self._spelling.record(result.record, result.problem.but(steps=steps))
             self._skip(report)
         elif result:
             result = result.committed()
@@ -75,8 +78,13 @@ class GuardedTest:
         self._record = self._record.ended(Outcome.FAILED if self._subtest_failed else Outcome(report.outcome))
         report.trt_record = to_plain(self._record)  # type: ignore[attr-defined]
         if result:
-            passed = result.passed if self._record.outcome is Outcome.PASSED else None
-            receipts.write(self._item, passed.receipt if passed else "")
+            self._leave_receipt(result)
+
+    def _leave_receipt(self, result: GuardResult) -> None:
+        receipt = ""
+        if result.winner and self._record.outcome is Outcome.PASSED:
+            receipt = result.winner.case.receipt(result.winner.engine)
+        receipts.write(self._item, receipt)
 
     def report_teardown(self, report: pytest.TestReport) -> None:
         if report.failed and self._record.outcome is not Outcome.FAILED:

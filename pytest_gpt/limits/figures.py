@@ -1,8 +1,8 @@
-"""What the gates measure, and what each comes to."""
+"""What a check of a limit comes to, and what it measured on the way."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from pytest_gpt.core.advice import Step
@@ -10,10 +10,21 @@ from pytest_gpt.core.budget import Budget
 from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.race import Race
-from pytest_gpt.core.specs import Footprint
+from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.text import rounded
-from pytest_gpt.core.verdicts import GateName, Status, Verdict
+from pytest_gpt.core.verdicts import Status, Verdict
 from pytest_gpt.limits.accuracy.findings import ScoreResult
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One thing that was measured, as reports show it."""
+
+    label: str
+    text: str
+    """Its line under the guard. A reading without one shows only as numbers."""
+    numbers: dict[str, float | None] = field(default_factory=dict)
+    """By name, for JUnit's properties. None is left out."""
 
 
 @dataclass(frozen=True)
@@ -30,20 +41,36 @@ class SampleLoss:
 
 @dataclass(frozen=True)
 class Rate:
-    """At the slowest of the timed shapes."""
+    """The samples served in a second, at the slowest of the timed shapes."""
 
     clients: int
     per_second: float
     floor: float | None
 
     def __str__(self) -> str:
-        floor = f", limit {self.floor:g}" if self.floor else ""
-        return f"{rounded(self.per_second)} a second with {counted(self.clients, 'client')}{floor}"
+        text = f"{rounded(self.per_second)} a second with {counted(self.clients, 'client')}"
+        if self.floor:
+            text += f", limit {self.floor:g}"
+        return text
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What an engine takes, or the most that it may. A megabyte is 10**6 bytes."""
+
+    engine_mb: float | None = None
+    memory_mb: float | None = None
+    load_ms: float | None = field(default=None, metadata=UNLESS_EMPTY)
+
+    def __str__(self) -> str:
+        sizes = [("engine", self.engine_mb, "MB"), ("memory", self.memory_mb, "MB"), ("load", self.load_ms, "ms")]
+        known = [f"{noun} {rounded(size, 4)} {unit}" for noun, size, unit in sizes if size is not None]
+        return ", ".join(known) or "none"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Figures:
-    """What gates measure, each with its limit. A figure that was not measured is None or empty."""
+    """The measured keys of a record. A figure that was not measured is None or empty."""
 
     metric: str | None = None
     loss: float | None = None
@@ -71,18 +98,32 @@ class Figures:
     scores: list[ScoreResult] = field(default_factory=list)
     throughput: Rate | None = None
     budgets: dict[str, Budget] = field(default_factory=dict)
-    """These three are as `budget`, `race` and `shape_ms`, for each further latency and the throughput, by name."""
+    """These three are as `budget`, `race` and `shape_ms`, for each further thing that is timed, by its name."""
     races: dict[str, Race] = field(default_factory=dict)
     named_ms: dict[str, dict[str, float]] = field(default_factory=dict)
+    readings: list[Reading] = field(default_factory=list, metadata=UNLESS_EMPTY)
+    """Of the limits that have no fields of their own here."""
 
     def measured(self) -> dict[str, Any]:
-        values = {part.name: getattr(self, part.name) for part in fields(Figures)}
+        values = {one.name: getattr(self, one.name) for one in fields(Figures)}
         return {name: value for name, value in values.items() if value not in (None, [], {})}
+
+    def updated_by(self, later: Figures) -> Figures:
+        """Of two values for one figure, the later counts. Those that go by name are gathered."""
+        return replace(
+            replace(self, **later.measured()),
+            budgets=self.budgets | later.budgets,
+            races=self.races | later.races,
+            named_ms=self.named_ms | later.named_ms,
+            readings=self.readings + later.readings,
+        )
 
 
 @dataclass(frozen=True)
 class GateResult:
-    gate: GateName
+    """What one check of a limit came to. `gate` is one of the limit's `gates`."""
+
+    gate: str
     status: Status
     message: str
     figures: Figures = field(default_factory=Figures)

@@ -6,7 +6,7 @@ import functools
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -15,19 +15,20 @@ from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.routes import Route
-from pytest_gpt.core.specs import ThroughputSpec
 from pytest_gpt.data.samples import Sample, Samples
+from pytest_gpt.limits.accuracy import judging
+from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.limits.accuracy.flat_columns import FlatColumns
+from pytest_gpt.limits.bench import Judgement, Steadiness, Timed
+from pytest_gpt.measure import repeats
+from pytest_gpt.measure.mixed_batches import MixedBatch, mixed_batches
+from pytest_gpt.store.pin import Pin
+from pytest_gpt.worker import locks
 from pytest_gpt.worker.client import Worker, WorkerError
-from pytest_gpt.worker.locks import timing, untimed_use
 from pytest_gpt.workloads.judge import Judge
-from pytest_gpt.workloads.loop.loop import Loop, RunFailed
 from pytest_gpt.workloads.references import References
-from pytest_gpt.workloads.timed_calls import TimedCalls, TimedRuns
-from pytest_gpt.workloads.workload import Workload
-
-THROUGHPUT = "throughput"
-"""Its name among those of the latencies."""
+from pytest_gpt.workloads.timed_calls import ShapeChoice, TimedCalls
+from pytest_gpt.workloads.workload import RunFailed, Workload
 
 _WORTH_SAVING = 0.1
 """In seconds."""
@@ -35,41 +36,53 @@ _KEPT_BUILDS = 3
 """Of each part, since a search changes one part at a time."""
 _LOAD_TRIES = 3
 
+_Identity = tuple[str, ...]
+
 
 class Bench:
-    """Any method can raise the worker's WorkerError."""
+    """The `Instruments` of limits, and what a search needs beside them. Any method can raise a WorkerError."""
 
     def __init__(
         self,
         workload: Workload,
         worker: Worker,
-        pinned_shapes: Mapping[str, Collection[str]],
-        throughput: ThroughputSpec | None = None,
+        references: References,
+        ranked_by: Timed,
+        pin: Pin | None = None,
+        only_pinned_shapes: bool = False,
     ) -> None:
-        """`pinned_shapes` are by the latency's name. With a `throughput`, engines are ranked by that."""
+        """The shapes that `pin` was timed at are timed again, so that its times can be compared."""
         self.workload = workload
         self.worker = worker
+        self.references = references
+        self.ranked_by = ranked_by
         self.device = worker.describe().device
         self.builds: list[tuple[float, int]] = []
         """The seconds and the engine's bytes, for each build so far."""
-        self._memory: dict[tuple[str, ...], int] = {}
-        self._hard: set[str] = set()
-        self._parts: dict[str, dict[str, Engine]] = {part: {} for part in workload.parts}
-        whole = TimedRuns if isinstance(workload, Loop) else TimedCalls
-        self.timings: dict[str, TimedCalls] = {"": whole(workload, worker, pinned_shapes.get("", ()))}
-        for name in workload.selections:
-            self.timings[name] = TimedCalls(workload, worker, pinned_shapes.get(name, ()), name)
-        if clients := throughput.clients if throughput else 0:
-            self.timings[THROUGHPUT] = TimedCalls(workload, worker, pinned_shapes.get(THROUGHPUT, ()), clients=clients)
-        self.ranking = self.timings[THROUGHPUT if clients else ""]
+        self._pin = pin
+        self._only_pinned_shapes = only_pinned_shapes
+        self._timers: dict[Timed, TimedCalls] = {}
+        self._failed_before: set[str] = set()
+        self._built_parts: dict[str, dict[str, Engine]] = {part: {} for part in workload.parts}
+        # A search and then its guard ask these of the same engine.
+        self._memory: dict[_Identity, int] = {}
+        self._steadiness: dict[_Identity, Steadiness] = {}
+        self._differences: dict[_Identity, tuple[str, float] | None] = {}
+        self._in_batches: dict[_Identity, tuple[AccuracySummary, list[str]]] = {}
 
     @property
     def platform(self) -> Platform:
         return self.device.platform
 
-    def timing(self, latency: str) -> TimedCalls:
-        """A latency that selects no calls is about all."""
-        return self.timings.get(latency) or self.timings[""]
+    @property
+    def recorded_time_slack(self) -> float:
+        return self.device.recorded_time_slack
+
+    @property
+    def has_holdout(self) -> bool:
+        return self.workload.holdout is not None
+
+    # Building
 
     def build(self, route: Route, engine_dir: Path) -> Engine:
         if "" in self.workload.parts:
@@ -77,33 +90,66 @@ class Bench:
         parts = {part: self._part(part, routes.within(part, route)) for part in self.workload.parts}
         return Engine.joined(parts).linked_to(engine_dir)
 
-    def accuracy(
-        self,
-        engine: Engine,
-        references: References,
-        sets: Sequence[Samples],
-        flat: FlatColumns | None = None,
-        stop_early: bool = False,
-    ) -> Judge:
+    def _part(self, part: str, route: Route) -> Engine:
+        """A part's engine, from among its latest few builds if it is there."""
+        supplied = self.workload.parts[part].supplied
+        if supplied:
+            return supplied
+        known, text = self._built_parts[part], routes.text_of(route)
+        engine = known.pop(text, None)
+        if engine is None:
+            try:
+                engine = self._build(part, route, Path(tempfile.mkdtemp(dir=self.workload.paths.scratch)))
+            except WorkerError as fault:
+                raise WorkerError(f"{part}: {fault}", fault.status) from None
+        known[text] = engine
+        if len(known) > _KEPT_BUILDS:
+            oldest = known.pop(next(iter(known)))
+            shutil.rmtree(oldest.files[0].parent)
+        return engine
+
+    def _build(self, part: str, route: Route, engine_dir: Path) -> Engine:
+        """Build in a folder of its own, then move the engine's files to `engine_dir`."""
+        with tempfile.TemporaryDirectory(dir=self.workload.paths.scratch) as folder:
+            job = self.workload.job(route, Path(folder), part)
+            with locks.untimed_use(self.worker):
+                start = time.monotonic()
+                engine: Engine = self.worker.ask("build", job)
+            self.builds.append((time.monotonic() - start, engine.size))
+            return engine.moved_to(engine_dir)
+
+    # Accuracy
+
+    def judge(self, engine: Engine, holdout_only: bool = False) -> Judgement:
+        sets = self.workload.sets[1:] if holdout_only else self.workload.sets
+        flat = FlatColumns()
+        judge = self._judge(engine, sets, flat, stop_early=False)
+        return Judgement(judge.summary, judge.scores, judge.unread, flat.warnings())
+
+    def accuracy(self, engine: Engine, sets: Sequence[Samples], stop_early: bool = False) -> AccuracySummary:
         """`stop_early` starts with samples that failed before, and ends at a failure if the rest would be slow."""
+        return self._judge(engine, sets, None, stop_early).summary
+
+    def _judge(self, engine: Engine, sets: Sequence[Samples], flat: FlatColumns | None, stop_early: bool) -> Judge:
         judge = Judge(self.workload)
         summary = judge.summary
-        samples = [sample for part in sets for sample in part.items]
+        samples = [sample for one in sets for sample in one.items]
         if stop_early:
-            samples.sort(key=lambda sample: sample.key not in self._hard)
+            samples.sort(key=lambda sample: sample.key not in self._failed_before)
         unjudged: list[tuple[Sample, Arrays, Arrays]] = []
 
         def catch_up() -> None:
+            """One sample is judged while the worker runs the next."""
             while unjudged:
                 sample, inputs, outputs = unjudged.pop()
-                failed, reference = summary.failed, references[sample]
+                failed, reference = summary.failed, self.references[sample]
                 judge.add(sample, outputs, reference, inputs)
                 if flat:
                     flat.add(outputs, reference)
                 if summary.failed > failed:
-                    self._hard.add(sample.key)
+                    self._failed_before.add(sample.key)
 
-        with untimed_use(self.worker), self.worker.load(engine, self.workload.plugins, fresh=False) as loaded:
+        with locks.untimed_use(self.worker), self.worker.load(engine, self.workload.plugins, fresh=False) as loaded:
             start = time.monotonic()
             for sample in samples:
                 inputs = self.workload.inputs(sample)
@@ -116,27 +162,90 @@ class Bench:
                     raise WorkerError(f"at {sample.label}: {fault}", fault.status) from None
                 if stop_early:
                     catch_up()
-                    rest = (time.monotonic() - start) * (len(samples) / summary.seen - 1)
-                    if summary.failed and rest > _WORTH_SAVING:
+                    seconds_left = (time.monotonic() - start) * (len(samples) / summary.seen - 1)
+                    if summary.failed and seconds_left > _WORTH_SAVING:
                         return judge
             catch_up()
         judge.finish()
         return judge
 
+    # Repeats
+
+    def steadiness(self, engine: Engine) -> Steadiness:
+        if engine.identity not in self._steadiness:
+            self._steadiness[engine.identity] = self._judge_repeats(engine)
+        return self._steadiness[engine.identity]
+
+    def _judge_repeats(self, engine: Engine) -> Steadiness:
+        spreads, workload = [], self.workload
+        for repeat in self._repeats(engine):
+            sample, summary = repeat.sample, AccuracySummary()
+            findings = judging.judge(workload.rules, repeat.outputs, self.references[sample], workload.inputs(sample))
+            summary.add(sample.label, findings, sample.split)
+            if summary.failed:
+                return Steadiness(failure=summary)
+            if repeat.spread is not None:
+                spreads.append(repeat.spread)
+        if not spreads:
+            return Steadiness()
+        summary = self.accuracy(engine, workload.sets)  # A loss over a whole set does not show in single samples.
+        if not summary.passed:
+            return Steadiness(failure=summary)
+        return Steadiness(spread=max(spreads))
+
+    def first_difference(self, engine: Engine) -> tuple[str, float] | None:
+        if engine.identity not in self._differences:
+            differing = ((one.sample.label, one.spread) for one in self._repeats(engine) if one.spread is not None)
+            self._differences[engine.identity] = next(differing, None)
+        return self._differences[engine.identity]
+
+    def alone_against_batched(self, engine: Engine) -> tuple[AccuracySummary, list[str]]:
+        if engine.identity not in self._in_batches:
+            batches = self._mixed_batches
+            with self._running(engine, fresh=False) as run:
+                self._in_batches[engine.identity] = repeats.alone_against_batched(self.workload, batches, run)
+        return self._in_batches[engine.identity]
+
+    @functools.cached_property
+    def _mixed_batches(self) -> list[MixedBatch]:
+        return mixed_batches(self.workload)
+
+    def _repeats(self, engine: Engine) -> Iterator[repeats.Repeat]:
+        return repeats.repeats(self.workload, functools.partial(self._running, engine))
+
     @contextmanager
-    def running(self, engine: Engine, fresh: bool = False) -> Iterator[Callable[[Arrays], Arrays]]:
+    def _running(self, engine: Engine, fresh: bool) -> Iterator[repeats.RunSample]:
         """Untimed runs of one load."""
-        with untimed_use(self.worker), self.worker.load(engine, self.workload.plugins, fresh) as loaded:
+        with locks.untimed_use(self.worker), self.worker.load(engine, self.workload.plugins, fresh) as loaded:
             yield functools.partial(self.workload.call, loaded)
 
+    # Time and memory
+
+    def timing(self, timed: Timed) -> TimedCalls:
+        if not timed.clients and timed.name not in self.workload.selections:
+            timed = Timed()  # A latency that selects no calls is about all.
+        if timed not in self._timers:
+            pinned = self._pin.times(timed.name) if self._pin else {}
+            choice = ShapeChoice(pinned, self._only_pinned_shapes)
+            self._timers[timed] = self.workload.timer(self.worker, timed, choice)
+        return self._timers[timed]
+
+    @property
+    def ranking(self) -> TimedCalls:
+        """Times what a search ranks routes by."""
+        return self.timing(self.ranked_by)
+
     def memory_bytes(self, engine: Engine) -> int:
-        """This takes a process of its own."""
         if engine.identity not in self._memory:
-            worker, whole = self.worker.twin(), self.timings[""]
-            replays = {**self.workload.largest_calls(), **whole.timed(engine)}
-            with closing(worker), untimed_use(self.worker), worker.load(engine, self.workload.plugins) as loaded:
-                for shape, replay in replays.items():
-                    whole.prepare(loaded, shape, replay)
+            whole = self.timing(Timed())
+            calls = {**self.workload.largest_calls(), **whole.timed(engine)}
+            with (
+                closing(self.worker.twin()) as worker,
+                locks.untimed_use(self.worker),
+                worker.load(engine, self.workload.plugins) as loaded,
+            ):
+                for shape, mix in calls.items():
+                    whole.prepare(loaded, shape, mix)
                 self._memory[engine.identity] = worker.ask("memory", loaded.handle)
         return self._memory[engine.identity]
 
@@ -146,31 +255,6 @@ class Bench:
         while len(times) < _LOAD_TRIES and not any(ms <= limit_ms for ms in times):
             with closing(self.worker.twin()) as worker:
                 worker.describe()
-                with timing(self.worker):
+                with locks.timing(self.worker):
                     times.append(worker.ask("time_load", engine, self.workload.plugins))
         return min(times)
-
-    def _part(self, part: str, route: Route) -> Engine:
-        if supplied := self.workload.parts[part].supplied:
-            return supplied
-        known, text = self._parts[part], routes.text_of(route)
-        if text not in known:
-            folder = Path(tempfile.mkdtemp(dir=self.workload.paths.scratch))
-            try:
-                known[text] = self._build(part, route, folder)
-            except WorkerError as fault:
-                raise WorkerError(f"{part}: {fault}", fault.status) from None
-        known[text] = known.pop(text)
-        if len(known) > _KEPT_BUILDS:
-            shutil.rmtree(known.pop(next(iter(known))).files[0].parent)
-        return known[text]
-
-    def _build(self, part: str, route: Route, engine_dir: Path) -> Engine:
-        """Build in a folder of its own, then move the engine's files to `engine_dir`."""
-        with tempfile.TemporaryDirectory(dir=self.workload.paths.scratch) as folder:
-            job = self.workload.job(route, Path(folder), part)
-            with untimed_use(self.worker):
-                start = time.monotonic()
-                engine: Engine = self.worker.ask("build", job)
-            self.builds.append((time.monotonic() - start, engine.size))
-            return engine.moved_to(engine_dir)

@@ -55,6 +55,10 @@ class Prebuilt:
 
 
 class Builders(Protocol):
+    notes: list[str]
+    """For the guard's record, once the builders are closed."""
+    warnings: list[str]
+
     def prebuild(self, routes: Sequence[str]) -> dict[str, Prebuilt]:
         """The first few of these routes, or none. It returns when all are done, so none is built during a timing."""
 
@@ -62,6 +66,8 @@ class Builders(Protocol):
 class LocalBuilders:
     def __init__(self, bench: Bench, hurried: bool) -> None:
         """A `hurried` sweep has a budget, which it checks only between batches."""
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
         self._bench = bench
         self._routes_a_process = 1 if hurried else _ROUTES_A_PROCESS
         self._workers: list[Worker] = []

@@ -17,7 +17,6 @@ from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem, counted, listing, reason
 from pytest_gpt.core.routes import parse_route
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.guard.record import Remarks
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Prebuilt
 from pytest_gpt.models.source import ONNX
@@ -25,7 +24,6 @@ from pytest_gpt.store.arrays import Archive
 from pytest_gpt.worker import remote
 from pytest_gpt.worker.client import WorkerError
 from pytest_gpt.workloads.judge import Judge
-from pytest_gpt.workloads.references import References
 
 _CONNECT_SECONDS = 10
 _CHUNK_BYTES = 64 << 20
@@ -34,7 +32,7 @@ _ROUTES_A_WORKER = 3
 
 
 @contextmanager
-def connect(address: str, bench: Bench, references: References, timeout: float, remarks: Remarks) -> Iterator[Cluster]:
+def connect(address: str, bench: Bench, timeout: float) -> Iterator[Cluster]:
     try:
         import distributed
     except ImportError:
@@ -48,19 +46,20 @@ def connect(address: str, bench: Bench, references: References, timeout: float, 
             verdict=Verdict.UNAVAILABLE,
         ) from None
     with client:
-        cluster = Cluster(client, bench, references, timeout)
+        cluster = Cluster(client, bench, timeout)
         try:
-            remarks.warnings += cluster.enlist()
+            cluster.warnings += cluster.enlist()
             yield cluster
         finally:
-            remarks.notes.append(cluster.finish())
+            cluster.notes.append(cluster.finish())
 
 
 class Cluster:
-    def __init__(self, client: Any, bench: Bench, references: References, timeout: float) -> None:
+    def __init__(self, client: Any, bench: Bench, timeout: float) -> None:
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
         self._client = client
         self._bench = bench
-        self._references = references
         self._timeout = timeout
         self._sweep = uuid.uuid4().hex
         self._workers: list[str] = []
@@ -174,6 +173,6 @@ class Cluster:
         (folder / "outputs.zip").write_bytes(reply.outputs)
         with Archive(folder / "outputs.zip") as outputs:
             for sample in workload.data.items:
-                judge.add(sample, outputs[sample.key], self._references[sample], workload.inputs(sample))
+                judge.add(sample, outputs[sample.key], self._bench.references[sample], workload.inputs(sample))
         (folder / "outputs.zip").unlink()
         return Prebuilt(dataclasses.replace(reply.engine, files=paths), judge.finish(), log=reply.log)

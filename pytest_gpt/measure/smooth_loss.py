@@ -34,7 +34,7 @@ class SmoothLoss:
 
     def _outputs(self, engine: Engine) -> Iterator[Arrays]:
         workload, worker = self._bench.workload, self._bench.worker
-        replays = [replay for label, replay in workload.traffic().every.items() if "holdout sample" not in label]
+        replays = [mix for mix in workload.traffic().every.values() if not any(call.is_held_out for call in mix)]
         with untimed_use(worker), worker.load(engine, workload.plugins, fresh=False) as loaded:
             for step in itertools.chain(*replays[:_MOST_REPLAYS]):
                 outputs, _ = worker.ask("serve", loaded.handle, step.part, step.inputs())

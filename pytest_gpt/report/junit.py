@@ -12,14 +12,15 @@ from pytest_gpt.core.text import printable
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Outcome, Status, Verdict
 from pytest_gpt.guard.record import Record
+from pytest_gpt.limits import kinds
 from pytest_gpt.report import figures
 from pytest_gpt.report.run import NOTHING_RAN, Run, full_message, headline, status_of
 
 
 def properties(record: Record) -> dict[str, str]:
     """A figure that was not measured is left out."""
-    race, budget, size = record.race, record.budget, record.footprint
-    found = {
+    race = record.race
+    found: dict[str, object] = {
         "verdict": record.verdict,
         "outcome": record.outcome,
         "mode": record.mode,
@@ -36,19 +37,9 @@ def properties(record: Record) -> dict[str, str]:
         "ratio_low": race and race.ratio.low,
         "ratio_high": race and race.ratio.high,
         "ratio_limit": race and race.limit,
-        "budget_measured_ms": budget and budget.ms,
-        "budget_ms": budget and budget.limit_ms,
-        "engine_mb": size and size.engine_mb,
-        "memory_mb": size and size.memory_mb,
-        "load_ms": size and size.load_ms,
-        "per_second": record.throughput and record.throughput.per_second,
-        "min_per_second": record.throughput and record.throughput.floor,
-        **{f"ratio[{name}]": one.ratio.value for name, one in record.races.items()},
-        **{f"budget_measured_ms[{name}]": one.ms for name, one in record.budgets.items()},
-        **{f"budget_ms[{name}]": one.limit_ms for name, one in record.budgets.items()},
-        **{f"score[{one.name}, {one.set}]": one.score for one in record.scores},
-        **{f"source_score[{one.name}, {one.set}]": one.source for one in record.scores},
     }
+    for reading in kinds.readings(record):
+        found |= reading.numbers
     return {printable(f"trt_{name}"): printable(str(value)) for name, value in found.items() if value is not None}
 
 

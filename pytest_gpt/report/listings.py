@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_gpt.core.routes import Knob, route_label
-from pytest_gpt.core.specs import Footprint
+from pytest_gpt.limits import kinds
 from pytest_gpt.report import figures
 from pytest_gpt.report.history import Change, History
 from pytest_gpt.report.terminal import trial_table
@@ -58,42 +58,57 @@ def tuning_cache(cache: TuningCache) -> Iterator[str]:
     yield "trtexec records the last sample's loss, not the worst, so a failed row can look within the limit."
 
 
-def pin(stored: Pin) -> Iterator[str]:
+def _inputs_of(stored: Pin) -> Iterator[list[str]]:
     matched, platform = stored.matched, stored.matched.platform
-    sources = {
-        **{f"model {name}".removesuffix(" default"): s for name, s in matched.model.items()},
-        "data": matched.data,
-    }
-    sources |= {"holdout": matched.holdout} if matched.holdout else {}
-    yield from table(
-        [
-            ["test", stored.test],
-            ["platform", "; ".join(filter(None, [platform.runtime, platform.device, platform.driver]))],
-            *([label, f"{source.name} ({source.sha256[:12]})"] for label, source in sources.items()),
-            *([["run", f"{matched.run}()"]] if matched.run else []),
-            ["route", route_label(stored.route)],
-            *(["why", text] for text in stored.reasons),
-            *([["search", "cut by --trt-budget"]] if stored.cut else []),
-            ["loss", f"{stored.loss:.3g}, under {matched.accuracy}"],
-            *(["score", str(score)] for score in stored.scores),
-            ["latency", ", ".join(f"{figures.number(ms)} ms at {shape}" for shape, ms in stored.latency_ms.items())],
-            *(
-                [name, ", ".join(f"{figures.number(ms)} ms at {at}" for at, ms in times.items())]
-                for name, times in stored.named_ms.items()
-            ),
-            ["speed-up", figures.speedup(stored.speedup)],
-            *([["creep", str(stored.creep)]] if stored.creep.over_best else []),
-            *([["drift", str(stored.drift)]] if stored.drift.updates else []),
-            *([["determinism", matched.determinism]] if matched.determinism else []),
-            ["limits", matched.speed + (f"; {matched.footprint}" if matched.footprint != Footprint() else "")],
-            ["files", "in a store" if stored.in_store else "beside the pin"],
-            *(
-                ["engine", f"{blob.file}, {blob.bytes:,} bytes, exported as {name}"]
-                for name, blob in stored.exported.items()
-            ),
-            *(["accepted", text] for text in stored.accepted),
-        ]
-    )
+    yield ["test", stored.test]
+    yield ["platform", "; ".join(text for text in (platform.runtime, platform.device, platform.driver) if text)]
+    sources = {f"model {name}".removesuffix(" default"): source for name, source in matched.model.items()}
+    sources["data"] = matched.data
+    if matched.holdout:
+        sources["holdout"] = matched.holdout
+    for label, source in sources.items():
+        yield [label, f"{source.name} ({source.sha256[:12]})"]
+    if matched.run:
+        yield ["run", f"{matched.run}()"]
+
+
+def _results_of(stored: Pin) -> Iterator[list[str]]:
+    yield ["route", route_label(stored.route)]
+    for text in stored.reasons:
+        yield ["why", text]
+    if stored.cut:
+        yield ["search", "cut by --trt-budget"]
+    yield ["loss", f"{stored.loss:.3g}, under {stored.matched.accuracy}"]
+    for score in stored.scores:
+        yield ["score", str(score)]
+    for name, times in [("latency", stored.latency_ms), *stored.named_ms.items()]:
+        yield [name, ", ".join(f"{figures.number(ms)} ms at {shape}" for shape, ms in times.items())]
+    yield ["speed-up", figures.speedup(stored.speedup)]
+    if stored.creep.over_best:
+        yield ["creep", str(stored.creep)]
+    if stored.drift.updates:
+        yield ["drift", str(stored.drift)]
+
+
+def _limits_of(stored: Pin) -> Iterator[list[str]]:
+    """Those on time and size share a row. Accuracy's stands beside the loss."""
+    limits = [limit for limit in stored.matched.limits if limit is not stored.matched.accuracy and str(limit)]
+    for limit in limits:
+        if limit.stale_on != "latency":
+            yield [limit.label, str(limit)]
+    yield ["limits", kinds.in_words([limit for limit in limits if limit.stale_on == "latency"])]
+
+
+def _files_of(stored: Pin) -> Iterator[list[str]]:
+    yield ["files", "in a store" if stored.in_store else "beside the pin"]
+    for name, blob in stored.exported.items():
+        yield ["engine", f"{blob.file}, {blob.bytes:,} bytes, exported as {name}"]
+    for text in stored.accepted:
+        yield ["accepted", text]
+
+
+def pin(stored: Pin) -> Iterator[str]:
+    yield from table([*_inputs_of(stored), *_results_of(stored), *_limits_of(stored), *_files_of(stored)])
     if stored.trials:
         yield ""
         yield from trial_table(stored.trials, stored.route, "trials")

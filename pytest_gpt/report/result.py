@@ -23,7 +23,7 @@ from pytest_gpt.store.pin import Pin
 
 
 @dataclass(frozen=True)
-class Found:
+class ResultData:
     record: Record
     winner: tuple[Pin, Engine] | None
     """None if no engine passed."""
@@ -55,13 +55,13 @@ class Result:
     trials: list[Trial]
     warnings: list[str]
 
-    def __init__(self, found: Callable[[], Found], is_ready: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, found: Callable[[], ResultData], is_ready: Callable[[], bool] = lambda: True) -> None:
         """A fixture's result is made before its guard has run."""
         self._found = found
         self._is_ready = is_ready
 
     @classmethod
-    def of(cls, found: Found) -> Result:
+    def of(cls, found: ResultData) -> Result:
         return cls(lambda: found)
 
     def __reduce__(self) -> tuple[object, ...]:

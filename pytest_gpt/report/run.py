@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from pytest_gpt.core.routes import route_label
-from pytest_gpt.core.specs import Footprint
 from pytest_gpt.core.verdicts import Outcome, Status, Verdict
 from pytest_gpt.guard.record import Orphan, Record
+from pytest_gpt.limits import kinds
 
 if TYPE_CHECKING:
     from pytest_gpt.topk.speed.recording import Grid
 
 NOTHING_RAN = "No guard ran, so no engine was checked."
+_LINES = {"score": 0, "budget": 1, "latency": 2, "rate": 3, "race": 4}
+"""The order of a guard's readings, by their labels. Any other comes after these."""
 _COUNTED = (Status.FAILED, Status.PASSED, Status.UNDECIDED, Status.NOT_CHECKED)
 
 
@@ -65,21 +67,15 @@ def full_message(record: Record) -> str:
 
 def remarks(record: Record) -> list[tuple[str, str]]:
     """Labelled lines for what a row of figures leaves out."""
-    limits = record.footprint_limits
-    unlimited = {name: ms for name, ms in record.named_ms.items() if name not in (*record.budgets, "throughput")}
-    labelled = [
-        ("route", "" if record.route is None else route_label(record.route)),
-        *(("score", str(score)) for score in record.scores),
-        ("budget", str(record.budget or "")),
-        *(("budget", f"{name}: {budget}") for name, budget in record.budgets.items()),
-        *(("latency", f"{name}: {max(times.values()):.3g} ms") for name, times in unlimited.items()),
-        ("rate", f"the throughput is {record.throughput}" if record.throughput else ""),
-        *(("race", f"{name}: the time over the pin's is {race}") for name, race in record.races.items()),
-        ("size", f"{record.footprint}; limits: {limits}" if record.footprint and limits != Footprint() else ""),
-        ("pinned", record.pin if record.pin_written else ""),
-        *(("accepted", text) for text in record.accepted if record.pin_written),
-        *(("warning", text) for text in record.warnings),
-        *(("note", text) for text in record.notes),
-        *((str(index), route_label(route)) for index, route in enumerate(record.planned)),
-    ]
+    labelled = []
+    if record.route is not None:
+        labelled.append(("route", route_label(record.route)))
+    readings = sorted(kinds.readings(record), key=lambda reading: _LINES.get(reading.label, len(_LINES)))
+    labelled += [(reading.label, reading.text) for reading in readings]
+    if record.pin_written:
+        labelled.append(("pinned", record.pin or ""))
+        labelled += [("accepted", text) for text in record.accepted]
+    labelled += [("warning", text) for text in record.warnings]
+    labelled += [("note", text) for text in record.notes]
+    labelled += [(str(index), route_label(route)) for index, route in enumerate(record.planned)]
     return [(label, text) for label, text in labelled if text]

@@ -60,7 +60,14 @@ class Spelling:
         return text
 
     def steps(self, problem: Problem) -> list[str]:
-        return [one_line(line) for line in map(self._step, problem.steps) if line]
+        lines: list[str] = []
+        for step in problem.steps:
+            line = self._step(step)
+            if line and step.otherwise and lines:
+                line = f"Or {line[0].lower()}{line[1:]}"
+            if line:
+                lines.append(one_line(line))
+        return lines
 
     def describe(self, problem: Problem, verdict: bool = True) -> str:
         """A line that stands alone, then the labelled details."""

@@ -6,16 +6,17 @@ import math
 from dataclasses import replace
 
 from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import parse_route, route_label
 from pytest_gpt.core.verdicts import Origin, Verdict
-from pytest_gpt.gates.determinism import UNSTEADY, SteadinessGate
-from pytest_gpt.gates.gate import Candidate
+from pytest_gpt.limits.bench import Candidate
+from pytest_gpt.limits.determinism import UNSTEADY, steadiness
 from pytest_gpt.search.sweep import Sweep
 from pytest_gpt.store.journal import Measurement
 
-MORE_TIME = Step(f"Or give each route more time, with {Term.TIMEOUT}.")
+MORE_TIME = Step(f"Give each route more time, with {Term.TIMEOUT}.", otherwise=True)
 
 _FINALISTS = 4
 _WORTH_VARYING = 1.1
@@ -25,14 +26,11 @@ _NOT_PORTABLE = "load() refuses its engine on an x86 CPU without VNNI"
 
 
 class Finals:
-    def __init__(
-        self, sweep: Sweep, pinned_route: str | None, max_regression: float, steadiness: SteadinessGate
-    ) -> None:
+    def __init__(self, sweep: Sweep, pinned_route: str | None, max_regression: float) -> None:
         """The pinned route keeps its place in a doubt, or noise could choose a winner that then loses to the pin."""
         self._sweep = sweep
         self._pinned_route = pinned_route
         self._max_regression = max_regression
-        self._steadiness = steadiness
         self.warnings: list[str] = []
 
     def winner(self) -> Candidate:
@@ -40,9 +38,9 @@ class Finals:
         sweep = self._sweep
         while True:
             candidate = self._fastest()
-            failure = sweep.first_failure(sweep.rows[candidate.route], [self._steadiness])
+            failure = self._failed_repeat(sweep.rows[candidate.route])
             if failure is None:
-                if self._steadiness.varies(candidate.engine):
+                if self._varies(candidate.engine):
                     candidate = self._steady_rival(candidate)
                 if not sweep.is_portable(sweep.rows[candidate.route]):
                     candidate = self._portable_rival(candidate)
@@ -50,15 +48,22 @@ class Finals:
             if failure is Verdict.INACCURATE:
                 self.warnings.append(f"{route_label(candidate.route)} was the fastest, but {UNSTEADY}")
 
+    def _failed_repeat(self, row: Measurement) -> Verdict | None:
+        sweep = self._sweep
+        return sweep.first_failure(row, [lambda: steadiness(sweep.bench, sweep.engine(row))])
+
+    def _varies(self, engine: Engine) -> bool:
+        return self._sweep.bench.steadiness(engine).spread is not None
+
     def _steady_rival(self, varying: Candidate) -> Candidate:
         """An engine whose outputs vary loses to a steady one that is only a little slower."""
         sweep, lead = self._sweep, self._sweep.rows[varying.route]
         for row in sweep.ranked():
             if row.identity == lead.identity or row.timed.low > lead.timed.high * _WORTH_VARYING * GAIN:
                 continue
-            if not sweep.admit(row) or sweep.first_failure(row, [self._steadiness]):
+            if not sweep.admit(row) or self._failed_repeat(row):
                 continue
-            if not self._steadiness.varies(sweep.engine(row)) and sweep.paired_timer(row, lead).beats(_WORTH_VARYING):
+            if not self._varies(sweep.engine(row)) and sweep.paired_timer(row, lead).beats(_WORTH_VARYING):
                 return self._runner_up(row, f"{route_label(lead.route)} was a little faster, but {UNSTEADY}")
         return varying
 
@@ -68,9 +73,9 @@ class Finals:
         for row in sweep.ranked():
             if row.timed.low > lead.timed.high * _WORTH_VNNI * GAIN or not sweep.is_portable(row):
                 continue
-            if not sweep.admit(row) or sweep.first_failure(row, [self._steadiness]):
+            if not sweep.admit(row) or self._failed_repeat(row):
                 continue
-            if self._steadiness.varies(sweep.engine(row)) and not self._steadiness.varies(winner.engine):
+            if self._varies(sweep.engine(row)) and not self._varies(winner.engine):
                 continue
             if self._is_about_as_fast(row, lead):
                 return self._runner_up(row, f"{route_label(lead.route)} was about as fast, but {_NOT_PORTABLE}")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,15 +16,15 @@ from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN, PairedTimer
 from pytest_gpt.core.routes import Route, parse_route, route_label, text_of
-from pytest_gpt.core.specs import Footprint
 from pytest_gpt.core.trials import Trial
-from pytest_gpt.core.verdicts import DID_NOT_RUN, GateName, Origin, Status, Verdict
-from pytest_gpt.gates import accuracy
-from pytest_gpt.gates.accuracy import AccuracyGate
-from pytest_gpt.gates.gate import Candidate, Gate
-from pytest_gpt.gates.resources import ResourceGate
+from pytest_gpt.core.verdicts import DID_NOT_RUN, Origin, Status, Verdict
+from pytest_gpt.limits import kinds
 from pytest_gpt.limits.accuracy.findings import AccuracySummary, share_of
+from pytest_gpt.limits.accuracy.limit import result_of
+from pytest_gpt.limits.bench import Candidate, Contender
+from pytest_gpt.limits.determinism import DeterminismLimit
 from pytest_gpt.limits.figures import GateResult
+from pytest_gpt.limits.limit import Limit
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Builders, Prebuilt
 from pytest_gpt.measure.smooth_loss import SmoothLoss
@@ -33,7 +34,6 @@ from pytest_gpt.search.strategy import OutOfTime, Strategy
 from pytest_gpt.store.journal import Journal, Measurement
 from pytest_gpt.store.kept import KeptEngines
 from pytest_gpt.worker.client import WorkerError
-from pytest_gpt.workloads.references import References
 
 _KEPT_ON_DISK = 8
 """How many of the fastest accurate engines stay. Any other is built again if it is needed."""
@@ -45,11 +45,11 @@ class SweepLimits:
     """The seconds for one route."""
     budget: float | None
     """The seconds after which no new route starts."""
-    footprint: Footprint
-    determinism: Gate | None
-    """The gate for `determinism=`."""
-    budgets: Sequence[Gate] = ()
-    """Those that the fastest route may miss and a slower one meet."""
+    declared: Sequence[Limit]
+    """The guard's limits, which a route must meet to be admitted."""
+
+
+Check = Callable[[], Iterable[GateResult]]
 
 
 class Sweep:
@@ -58,7 +58,6 @@ class Sweep:
     def __init__(
         self,
         bench: Bench,
-        references: References,
         strategy: Strategy,
         journal: Journal,
         limits: SweepLimits,
@@ -67,7 +66,6 @@ class Sweep:
         kept: KeptEngines | None = None,
     ) -> None:
         self.bench = bench
-        self.references = references
         self.rows: dict[str, Measurement] = {}
         """The default route is first."""
         self.planned: list[str] = []
@@ -130,7 +128,7 @@ class Sweep:
 
     def smooth_loss(self, route: Route) -> float | None:
         baseline = self._baseline()
-        if not self.bench.workload.moves_in_jumps or baseline is None:
+        if not self.bench.workload.has_stepwise_loss or baseline is None:
             return None
         if (text := text_of(route)) not in self._priced:
             self._priced[text] = self._price(route, baseline)
@@ -165,35 +163,37 @@ class Sweep:
             return True
         if self.rows[row.route].over_budget:
             return False
-        workload, footprint = self.bench.workload, self._limits.footprint
-        # Another machine's CPU can give other int8 results.
-        sets = workload.sets if row.elsewhere else workload.sets[1:]
-        gates: list[Gate] = [ResourceGate(footprint)] if footprint != Footprint() else []
-        settled = [self.default, *filter(None, [self.rows.get(self._pinned_route or "")])]
-        needs_room = self._strategy.margin < 1 and all(row.identity != one.identity for one in settled)
-        gates += [AccuracyGate(self.references, sets, reported=False, needs_room=needs_room)] if sets else []
-        gates += filter(None, [self._limits.determinism, *self._limits.budgets])
-        failure = self.first_failure(row, gates)
+        contender, limits = self._contender(row), kinds.for_a_search(self._limits.declared)
+        failure = self.first_failure(row, [partial(limit.admit, self.bench, contender) for limit in limits])
         if failure is None:
             self._admitted.add(row.route)
         elif failure is Verdict.INACCURATE and not row.elsewhere:
             self.held_back += 1
         return failure is None
 
+    def _contender(self, row: Measurement) -> Contender:
+        # The default and the pinned engine were not chosen for fitting `data`, so they need no room for other samples.
+        settled = [self.default, self.rows.get(self._pinned_route or "")]
+        is_settled = any(other and other.identity == row.identity for other in settled)
+        needs_room = self._strategy.margin < 1 and not is_settled
+        return Contender(lambda: Candidate(row.route, self.engine(row), Origin.SEARCHED), row.elsewhere, needs_room)
+
     def is_deterministic(self, row: Measurement) -> bool:
-        return self._limits.determinism is None or self.first_failure(row, [self._limits.determinism]) is None
+        limits = [limit for limit in self._limits.declared if isinstance(limit, DeterminismLimit)]
+        checks: list[Check] = [partial(limit.admit, self.bench, self._contender(row)) for limit in limits]
+        return self.first_failure(row, checks) is None
 
     def is_portable(self, row: Measurement) -> bool:
         if row.identity not in self._portable:
             self._portable[row.identity] = self.bench.worker.ask("is_portable", self.engine(row))
         return self._portable[row.identity]
 
-    def first_failure(self, row: Measurement, gates: Iterable[Gate]) -> Verdict | None:
-        """Put a row's engine through gates. If it fails one, so does every row with that engine."""
+    def first_failure(self, row: Measurement, checks: Iterable[Check]) -> Verdict | None:
+        """Put a row's engine through checks. If it fails one, so does every row with that engine."""
         twins = [other for other in self.rows.values() if other.identity == row.identity]
         try:
-            for gate in gates:
-                for result in gate.check(self.bench, Candidate(row.route, self.engine(row), Origin.SEARCHED), None):
+            for check in checks:
+                for result in check():
                     if result.status is Status.FAILED:
                         self._disqualify(judged(twin, result) for twin in twins)
                         return result.verdict
@@ -278,7 +278,7 @@ class Sweep:
         data = self.bench.workload.data
         # The whole loss is needed to name the nearest miss, and to steer an adaptive search.
         stop_early = bool(self.ranked()) and not self._strategy.adaptive
-        summary = from_elsewhere or self.bench.accuracy(engine, self.references, [data], stop_early=stop_early).summary
+        summary = from_elsewhere or self.bench.accuracy(engine, [data], stop_early)
         row = Measurement(
             text,
             Verdict.OK,
@@ -291,7 +291,7 @@ class Sweep:
             typical=summary.typical,
             projected=summary.projected,
         )
-        row = judged(row, accuracy.result_of(summary))
+        row = judged(row, result_of(summary))
         if summary.seen < len(data.items) and stop_early:
             return replace(row, message=f"{row.message}; stopped there, so the worst loss may be larger")
         return row
@@ -336,11 +336,9 @@ def judged(row: Measurement, result: GateResult) -> Measurement:
     """The row with a gate's result."""
     if result.verdict is Verdict.OVER_BUDGET:
         return replace(row, message=f"over budget: {result.message}", over_budget=True)
-    if result.gate is GateName.DETERMINISM:
-        return replace(row, status=result.verdict, message=result.message)
     figures = result.figures
-    assert figures.loss is not None
-    assert figures.threshold is not None
+    if figures.loss is None or figures.threshold is None:
+        return replace(row, status=result.verdict, message=result.message)
     row = replace(row, loss=figures.loss, share=share_of(figures.loss, figures.threshold), losses=figures.losses)
     if result.status is Status.PASSED:
         return row

@@ -136,7 +136,7 @@ class Pin:
     """A digest of the calls that `run` made of this engine. While they stay, a plain check needs no source pass."""
     scores: list[ScoreResult] = field(default_factory=list, metadata=UNLESS_EMPTY)
     named_ms: dict[str, dict[str, float]] = field(default_factory=dict, metadata=UNLESS_EMPTY)
-    """As `latency_ms`, for each further latency and for the throughput."""
+    """As `latency_ms`, for each further thing that is timed, by its name."""
     race: PinRace | None = field(default=None, metadata=UNLESS_EMPTY)
     layer_losses: LayerLosses | None = field(default=None, metadata=UNLESS_EMPTY)
     document: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
@@ -159,8 +159,6 @@ class Pin:
             raise ValueError('"engine_parts" has a part that has no model')
         if self.matched.reference not in self.matched.model:
             raise ValueError('"matched.reference" is none of the models')
-        if not (self.matched.tolerance or self.matched.scores):
-            raise ValueError('"matched.tolerance" is empty')
         if any(ms <= 0 for ms in [ms for times in (self.latency_ms, *self.named_ms.values()) for ms in times.values()]):
             raise ValueError('"latency_ms" has a time that is not above 0')
         check_target(self.target)
@@ -180,6 +178,10 @@ class Pin:
         """Change keys that no seal covers, and leave the rest of the stored JSON as it is."""
         pin = replace(self, **keys)
         return pin.stored_as({**self.document, **keys}) if self.document else pin
+
+    def times(self, name: str) -> dict[str, float]:
+        """The recorded median by shape: of all calls, or of what was timed under a name."""
+        return self.named_ms.get(name, {}) if name else self.latency_ms
 
     @property
     def engine_digest(self) -> str:

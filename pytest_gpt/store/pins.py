@@ -19,7 +19,7 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import git
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.store.matched import MatchedSet
+from pytest_gpt.store.matched import MatchedSet, likeness, same_subject
 from pytest_gpt.store.names import folder_name, stem
 from pytest_gpt.store.pin import ENGINES, REFERENCES, Blob, Pin
 from pytest_gpt.store.pin_json import decode, encode, load
@@ -59,6 +59,10 @@ class PinStore:
 
     def name(self, path: Path) -> str:
         return files.shown(path, self.root) if path.is_relative_to(self.root) else str(path)
+
+    def name_of(self, test: str, target: str) -> str:
+        """What messages call this test's pin."""
+        return self.name(self.path(test, target))
 
     def paths(self) -> list[Path]:
         """Every file that may be a pin. Names that start with a dot belong to editors and to macOS."""
@@ -208,13 +212,3 @@ class PinStore:
             verdict=Verdict.BROKEN_PIN,
             details=[("file", self.name(path))],
         )
-
-
-def same_subject(one: MatchedSet, other: MatchedSet) -> bool:
-    """Whether both guard the same model on the same data and target, whatever their files are called."""
-    return one.platform.target == other.platform.target and all(likeness(one, other))
-
-
-def likeness(one: MatchedSet, other: MatchedSet) -> tuple[bool, bool]:
-    """Whether they have the same model, and the same data."""
-    return one.model[one.reference].same_as(other.model[other.reference]), one.data.same_as(other.data)

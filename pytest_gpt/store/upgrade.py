@@ -49,7 +49,7 @@ def know_functions_alike(old: Pin, new: Pin) -> bool:
     """Whether what the two hold of their functions can be compared: two digests, or probes of the same references."""
     if _is_format_1(old) or _is_format_1(new):
         return _is_format_1(old) and _is_format_1(new)
-    return (old.references, old.matched.probed) == (new.references, new.matched.probed)
+    return (old.references, old.matched.accuracy.probed) == (new.references, new.matched.accuracy.probed)
 
 
 def _spec(rule: Rule) -> RuleSpec:

@@ -162,6 +162,14 @@ class Worker:
         while len(self._kept) > keep and self._is_alive():
             self.ask("unload", self._kept.pop(next(iter(self._kept))).handle)
 
+    @contextlib.contextmanager
+    def released_after(self) -> Iterator[None]:
+        """No engine stays loaded beyond the block."""
+        try:
+            yield
+        finally:
+            self.release()
+
     def take_log(self) -> str:
         """What the runtime has printed since the last call, also in a process that has since died."""
         text, self._log = self._log + (self._process.new_output() if self._process else ""), ""

@@ -12,11 +12,11 @@ from pytest_gpt.core.job import Job
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.signature import Signature, Tensor, as_array
-from pytest_gpt.guard.supplied import SuppliedEngine
 from pytest_gpt.models.opaque import OpaqueFile
 from pytest_gpt.models.source import ModelSource
 from pytest_gpt.worker.client import Worker, WorkerError
 from pytest_gpt.worker.locks import untimed_use
+from pytest_gpt.workloads.supplied_engine import SuppliedEngine
 
 
 def signature(

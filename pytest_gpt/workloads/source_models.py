@@ -13,7 +13,6 @@ from pytest_gpt.core.arrays import Arrays, Span
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.job import Job
 from pytest_gpt.data.paths import Paths
-from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.models.source import ONNX, ModelSource
 from pytest_gpt.worker.client import Loaded, Worker, WorkerError
 
@@ -28,7 +27,8 @@ class SourceModels:
     """A module runs here, and ONNX unoptimised on the reference runtime. Any other runs by its backend's default."""
 
     worker: Worker
-    runtimes: Runtimes
+    start_worker: Callable[[str], Worker]
+    """Gives that of the named backend."""
     paths: Paths
     plugins: list[Path]
     _built: dict[int, Engine] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class SourceModels:
     def _load(self, model: ModelSource, spans: dict[str, Span], stack: ExitStack) -> Loaded:
         worker, route, format = self.worker, {}, model.formats[0]
         if ONNX in model.formats:
-            worker, route, format = self.runtimes.worker(registry.REFERENCE), registry.REFERENCE_ROUTE, ONNX
+            worker, route, format = self.start_worker(registry.REFERENCE), registry.REFERENCE_ROUTE, ONNX
         try:
             if id(model) not in self._built:
                 path, scratch = model.export(format, {}, spans, []).path, self.paths.scratch

@@ -8,45 +8,54 @@ from typing import Any
 
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.identity import function_name
-from pytest_gpt.core.limits import Latency
 from pytest_gpt.core.problem import Problem, user_code
 from pytest_gpt.data.nesting import Named
 from pytest_gpt.data.shapes import ends_and_middle
+from pytest_gpt.limits.latency import Latency
+
+
+class BadSelection(Problem):
+    """A `when=` failed on a call, which the headline names."""
 
 
 @dataclass(frozen=True)
-class Step:
+class WeightedCall:
     """One call of a part, which stands for `weight` such calls."""
 
     part: str
     inputs: Callable[[], Arrays]
     weight: float = 1.0
+    is_held_out: bool = False
+    """Whether it is a sample of the holdout, which no search may steer by."""
 
 
-Replay = tuple[Step, ...]
+CallMix = tuple[WeightedCall, ...]
 """What is timed as one: a single call, or the recorded calls that stand for a whole run."""
 
 
 @dataclass(frozen=True)
 class Traffic:
-    by_shape: dict[str, Replay]
+    by_shape: dict[str, CallMix]
     """The first of each shape, smallest first."""
-    every: dict[str, Replay]
+    every: dict[str, CallMix]
     """By a label that says where each is from."""
 
     @property
-    def by_size(self) -> dict[str, Replay]:
+    def by_size(self) -> dict[str, CallMix]:
         """The smallest, the middle and the largest shape."""
         return {label: self.by_shape[label] for label in ends_and_middle(list(self.by_shape))}
 
 
 def is_selected(latency: Latency, part: str, inputs: Mapping[str, Any], label: str) -> bool:
-    if latency.part not in (None, part) or latency.when is None:
-        return latency.part in (None, part)
+    """Whether a latency is about this call."""
+    if latency.part not in (None, part):
+        return False
+    if latency.when is None:
+        return True
     views = Named({name: array.view() for name, array in inputs.items()})
     for view in views.values():
         view.flags.writeable = False
-    with user_code(f"latency: at {label}, when={function_name(latency.when)}()"):
+    with user_code(f"latency: at {label}, when={function_name(latency.when)}()", BadSelection):
         answer = latency.when(views)
         if answer is None:
             raise ValueError("it returned None, where True or False belongs")

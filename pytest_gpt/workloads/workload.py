@@ -1,4 +1,8 @@
-"""What engines are built from, what they are run on, and by which rules their outputs are judged."""
+"""What engines are built from, what they are run on, and by which rules their outputs are judged.
+
+There are two kinds: `OneCall`, where a sample is one call, and the `Loop` of a `run=`. All that differs between them is
+a member of `Workload`, so nothing outside this folder asks which it has.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +15,31 @@ from typing import Any, ClassVar
 from pytest_gpt.core.arrays import Arrays, Span
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.limits import Latency
 from pytest_gpt.core.routes import Route
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.samples import Sample, Samples
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.score import Score
+from pytest_gpt.limits.bench import Timed
+from pytest_gpt.limits.latency import Latency
 from pytest_gpt.models import groups as grouping
 from pytest_gpt.models.source import Graph, ModelSource
-from pytest_gpt.worker.client import Loaded
-from pytest_gpt.workloads.traffic import Replay, Traffic
+from pytest_gpt.store.arrays import Archive
+from pytest_gpt.store.pin import Pin
+from pytest_gpt.worker.client import Loaded, Worker, WorkerError
+from pytest_gpt.workloads.source_models import SourceModels
+from pytest_gpt.workloads.timed_calls import ShapeChoice, TimedCalls
+from pytest_gpt.workloads.traffic import CallMix, Traffic
+
+
+class RunFailed(WorkerError):
+    """The user's code works with the source models, and not with what these engines gave it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, Verdict.INACCURATE)
 
 
 @dataclass(frozen=True)
@@ -57,10 +74,21 @@ class Usage:
     """Of the samples or the recorded calls, by label."""
 
 
+@dataclass(frozen=True)
+class PinnedRun:
+    """The calls that stood for a whole run when a pin was made, beside today's."""
+
+    label: str
+    calls: CallMix
+    allowance_ms: float
+    """The time that today's added calls may take for their way to the worker alone."""
+
+
 @dataclass(kw_only=True)
 class Workload(ABC):
     paths: Paths
     parts: dict[str, PartSource]
+    source_models: SourceModels
     formats: Sequence[str]
     """Those that the backend builds from."""
     data: Samples
@@ -71,43 +99,15 @@ class Workload(ABC):
     selections: Mapping[str, Latency]
     """The latencies that select calls, by name."""
     plugins: list[Path]
-    feeds_outputs_back: ClassVar[bool] = False
+
+    feeds_outputs_back: ClassVar[bool]
     """Whether an engine's outputs can decide its next inputs."""
+    judges_raw_outputs: ClassVar[bool]
+    """Whether the rules see an engine's own outputs, so that a row can run alone, or on another machine."""
+    chooses_its_batch: ClassVar[bool]
+    """Whether calls of a single row are the user's own choice, and no accident of the samples."""
 
-    @abstractmethod
-    def signature(self, part: str) -> Signature: ...
-
-    @abstractmethod
-    def usage(self, part: str) -> Usage: ...
-
-    @abstractmethod
-    def inputs(self, sample: Sample) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def call(
-        self, loaded: Loaded, inputs: Arrays, sample: Sample | None = None, meanwhile: Callable[[], None] | None = None
-    ) -> Arrays:
-        """One sample's outputs. `sample` is given in a pass over a whole set. `meanwhile` is work for any wait."""
-
-    @abstractmethod
-    def traffic(self, selection: str = "") -> Traffic:
-        """The calls that may be timed: all, or those of one of the `selections`."""
-
-    def confirm_calls(self) -> str:
-        """Once an engine has run every sample: a digest of the calls that it got, where the samples do not fix them."""
-        return ""
-
-    def largest_calls(self) -> dict[str, Replay]:
-        """Among them are those that take the most memory."""
-        return self.traffic().by_size
-
-    @abstractmethod
-    def batch(self, sample: Sample) -> Batch: ...
-
-    @property
-    def moves_in_jumps(self) -> bool:
-        """Whether a small error may leave the loss as it is, or change it a lot."""
-        return bool(self.scores)
+    # Samples and models
 
     @property
     def sets(self) -> list[Samples]:
@@ -117,7 +117,7 @@ class Workload(ABC):
         return self.holdout if self.holdout and sample.split == "holdout" else self.data
 
     def each_sample(self) -> Iterator[tuple[Samples, Sample]]:
-        return ((part, sample) for part in self.sets for sample in part.items)
+        return ((samples, sample) for samples in self.sets for sample in samples.items)
 
     @property
     def models(self) -> dict[str, tuple[str, ModelSource]]:
@@ -127,6 +127,25 @@ class Workload(ABC):
             for part, source in self.parts.items()
             for name, model in source.variants.items()
         }
+
+    @abstractmethod
+    def inputs(self, sample: Sample) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def batch(self, sample: Sample) -> Batch:
+        """Where the sample's rows lie."""
+
+    @abstractmethod
+    def thin_data(self) -> Iterator[str]:
+        """Warnings for samples that say too little about an engine's accuracy."""
+
+    # Building
+
+    @abstractmethod
+    def signature(self, part: str) -> Signature: ...
+
+    @abstractmethod
+    def usage(self, part: str) -> Usage: ...
 
     def format(self, model: ModelSource) -> str | None:
         """The first of the backend's formats that the model has."""
@@ -153,6 +172,81 @@ class Workload(ABC):
             plugins=self.plugins,
         )
 
+    # Running and judging
+
+    @abstractmethod
+    def references(self) -> Iterator[tuple[str, Arrays]]:
+        """The entries of today's archive of references: first each sample's outputs, by its key."""
+
+    @abstractmethod
+    def call(
+        self, loaded: Loaded, inputs: Arrays, sample: Sample | None = None, meanwhile: Callable[[], None] | None = None
+    ) -> Arrays:
+        """One sample's outputs. `sample` is given in a pass over a whole set. `meanwhile` is work for any wait."""
+
+    def confirm_calls(self) -> str:
+        """Once an engine has run every sample: a digest of the calls that it got, where the samples do not fix them."""
+        return ""
+
+    @property
+    def has_stepwise_loss(self) -> bool:
+        """Whether a small error may leave the loss as it is, or change it a lot."""
+        return self.feeds_outputs_back or bool(self.scores)
+
+    def sources_of_variation(self) -> list[str]:
+        """What in the model is known to make two calls on one sample differ, in words."""
+        return []
+
+    @abstractmethod
+    def telling_calls(self, part: str, worst_samples: Sequence[str], most: int) -> tuple[str, list[Arrays]]:
+        """The inputs on which to look for the cause of a loss, and what to call them."""
+
+    # Timing
+
+    @abstractmethod
+    def traffic(self, selection: str = "") -> Traffic:
+        """The calls that may be timed: all, or those of one of the `selections`."""
+
+    def traffic_for(self, timed: Timed) -> Traffic:
+        return self.traffic(timed.name if timed.name in self.selections else "")
+
+    @abstractmethod
+    def timer(self, worker: Worker, timed: Timed, choice: ShapeChoice) -> TimedCalls: ...
+
+    def largest_calls(self) -> dict[str, CallMix]:
+        """Among them are those that take the most memory."""
+        return self.traffic().by_size
+
+    # Against a pin
+
+    @property
+    def most_calls(self) -> int:
+        """That the user's code made for one sample with the source models. 0 if none of it makes calls."""
+        return 0
+
+    def hold_to(self, pin: Pin) -> str | None:
+        """Rely on what the pin knows of the calls. Returns why not, if its engines could not take today's."""
+        return None
+
+    @abstractmethod
+    def changed_since(self, pin: Pin, pinned: Archive, rules_changed: bool) -> str | None:
+        """In words, a change of the user's code, which no digest covers and which shows only in what it does."""
+
+    def look_closer(self) -> bool:
+        """Make `changed_since` see every sample. Returns False if it always does."""
+        return False
+
+    def code_that_moved(self, pin: Pin) -> str | None:
+        """If references have moved and the models are the pinned ones: the name of the user's code that moved them."""
+        return None
+
+    def pinned_run(self, pin: Pin, pinned: Archive) -> PinnedRun | None:
+        """Set if the user's code makes other calls than it did."""
+        return None
+
 
 def stored_name(part: str, variant: str) -> str:
-    return variant if not part else part if variant == "default" else f"{part}:{variant}"
+    """A model's name in a pin."""
+    if not part:
+        return variant
+    return part if variant == "default" else f"{part}:{variant}"

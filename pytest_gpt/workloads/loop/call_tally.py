@@ -11,7 +11,7 @@ import numpy as np
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.identity import digest
 from pytest_gpt.store.arrays import Archive, dtype_named
-from pytest_gpt.workloads.traffic import Replay, Step
+from pytest_gpt.workloads.traffic import CallMix, WeightedCall
 
 _TALLY, _TIMED = "calls/", "timed/"
 _KEPT_BYTES = 1 << 16
@@ -37,7 +37,7 @@ class CallCounter:
         return Tally(self._calls.total(), digest(self._calls)[:16])
 
 
-def entries(tallies: Mapping[str, Tally], timed: Replay) -> Iterator[tuple[str, Arrays]]:
+def entries(tallies: Mapping[str, Tally], timed: CallMix) -> Iterator[tuple[str, Arrays]]:
     """For the archive of references: each sample's tally, and the calls that are timed in place of a run."""
     for key, tally in tallies.items():
         yield _TALLY + key, {"count": np.array(tally.count), "digest": np.array(tally.digest)}
@@ -59,7 +59,7 @@ def pinned_tally(references: Archive, sample_key: str) -> Tally | None:
     return Tally(int(entry["count"]), str(entry["digest"]))
 
 
-def pinned_run(references: Archive, today: Replay) -> Replay:
+def pinned_run(references: Archive, today: CallMix) -> CallMix:
     """The calls that were timed when the pin was made. Inputs that were kept as shapes get today's values."""
     steps = []
     for key in references.entries:
@@ -67,7 +67,7 @@ def pinned_run(references: Archive, today: Replay) -> Replay:
             entry = references[key]
             part = str(entry["part"])
             alike = [step.inputs() for step in today if step.part == part]
-            steps.append(Step(part, _inputs_of(entry, alike).copy, float(entry["weight"])))
+            steps.append(WeightedCall(part, _inputs_of(entry, alike).copy, float(entry["weight"])))
     return tuple(steps)
 
 

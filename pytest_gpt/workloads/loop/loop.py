@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.identity import digest
-from pytest_gpt.core.limits import Latency
-from pytest_gpt.core.problem import Problem, counted, listing
+from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.timing import Call, weighted_sum
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.signature import Signature
+from pytest_gpt.limits.accuracy import judging
+from pytest_gpt.limits.bench import Timed
 from pytest_gpt.models import outline
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
-from pytest_gpt.worker.client import Loaded, WorkerError
+from pytest_gpt.worker.client import Loaded, Worker, WorkerError
+from pytest_gpt.workloads import thin_data
+from pytest_gpt.workloads.agreement import agree
+from pytest_gpt.workloads.loop import call_tally
 from pytest_gpt.workloads.loop.call_tally import CallCounter, Tally
-from pytest_gpt.workloads.loop.recording import KeptCall, Kind, Recording
-from pytest_gpt.workloads.loop.run_thread import MOST_CALLS, Driver
-from pytest_gpt.workloads.traffic import Replay, Step, Traffic, is_selected, selects_nothing
-from pytest_gpt.workloads.workload import Usage, Workload, stored_name
+from pytest_gpt.workloads.loop.recording import KeptCall, Kind, Recorder, Recording
+from pytest_gpt.workloads.loop.run_thread import MOST_CALLS, WAKING_MS, Driver
+from pytest_gpt.workloads.loop.timed_runs import TimedRuns
+from pytest_gpt.workloads.timed_calls import ShapeChoice, TimedCalls
+from pytest_gpt.workloads.traffic import CallMix, Traffic, WeightedCall
+from pytest_gpt.workloads.workload import PinnedRun, RunFailed, Usage, Workload, stored_name
 
 WHOLE_RUN = "a whole run"
 
@@ -35,46 +41,6 @@ _COMMON_SHARE = 0.25
 
 def allowed_calls(most_by_the_source: int) -> int:
     return min(MOST_CALLS, _LONGER * most_by_the_source) + _MORE_CALLS
-
-
-class RunFailed(WorkerError):
-    """`run` works with the source models, and not with what these engines gave it."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message, Verdict.INACCURATE)
-
-
-class Recorder:
-    """The calls of one pass over all samples."""
-
-    def __init__(self, recordings: dict[str, Recording], selections: Mapping[str, Latency]) -> None:
-        self.recordings = recordings
-        self._selections = selections
-        self._numbers: dict[str, int] = {}
-        self._sample: Sample | None = None
-        self.samples = 0
-
-    def add(self, sample: Sample, part: str, inputs: Arrays) -> None:
-        if sample is not self._sample:
-            self._sample, self._numbers = sample, {}
-            self.samples += 1
-        number = self._numbers[part] = self._numbers.get(part, -1) + 1
-        label = f"call {number} of {sample.label}"
-        chosen = (name for name, latency in self._selections.items() if is_selected(latency, part, inputs, label))
-        self.recordings[part].add(sample, number, inputs, frozenset(chosen))
-
-    def require_every_call(self, run: str, first: Sample, count: int) -> None:
-        for part, recording in self.recordings.items():
-            if not recording.kinds:
-                raise Problem(
-                    f'{run} never calls the part "{part}", from {first.label} on, so nothing would check it',
-                    "Add samples that reach it to data=, or remove the part.",
-                )
-        kinds = [kind for recording in self.recordings.values() for kind in recording.kinds]
-        for name, latency in self._selections.items():
-            if not any(name in kind.selections for kind in kinds):
-                shapes = listing(list(dict.fromkeys(call.shape for kind in kinds for call in kind.ends)))
-                raise selects_nothing(name, latency, first.label, count, shapes)
 
 
 @dataclass(frozen=True)
@@ -93,7 +59,18 @@ class SourcePass:
 
 
 @dataclass(frozen=True)
-class Pinned:
+class SpotChecks:
+    """What `run` does today with the source models on a few samples, which every check can afford."""
+
+    results: dict[str, Arrays]
+    """By the sample's key."""
+    tallies: dict[str, Tally]
+    signatures: dict[str, list[Signature]]
+    """The ways in which it called each part."""
+
+
+@dataclass(frozen=True)
+class _PinnedPass:
     """What a pin knows of its source pass."""
 
     signatures: dict[str, Signature]
@@ -104,40 +81,134 @@ class Pinned:
 class Loop(Workload):
     """The source pass is taken when it is first needed. A plain check needs none: it records the pinned engines."""
 
-    feeds_outputs_back: ClassVar[bool] = True
     driver: Driver
+    spot_checks: SpotChecks
     take_source_pass: Callable[[Loop], SourcePass]
     repeat_with_sources: Callable[[Loop, Sequence[Sample]], None]
     """Refuses a `run` that does not make the same calls again."""
-    witnessed: dict[str, Arrays]
-    """What `run` returns today with the source models, for a few samples."""
-    witnessed_tallies: dict[str, Tally]
-    witnessed_calls: dict[str, list[Signature]]
-    """The ways in which it called each part then."""
-    pinned: Pinned | None = None
-    latest_ms: dict[str, float] = field(default_factory=dict)
-    """How long each sample's latest run took, by its key."""
-    _latest_tallies: dict[str, Tally] = field(default_factory=dict)
-    """Each sample's calls in its latest run with engines."""
     _source_pass: SourcePass | None = None
-    _own_pass: Recorder | None = None
+    _pinned: _PinnedPass | None = None
+    _pinned_engines_calls: Recorder | None = None
+    _latest_ms: dict[str, float] = field(default_factory=dict)
+    """How long each sample's latest run with engines took, by its key."""
+    _latest_tallies: dict[str, Tally] = field(default_factory=dict)
+
+    feeds_outputs_back: ClassVar[bool] = True
+    judges_raw_outputs: ClassVar[bool] = False
+    chooses_its_batch: ClassVar[bool] = True
+
+    # What `run` does with the source models
 
     @property
     def source_pass(self) -> SourcePass:
-        self._source_pass = self._source_pass or self.take_source_pass(self)
+        if self._source_pass is None:
+            self._source_pass = self.take_source_pass(self)
         return self._source_pass
 
     @property
-    def moves_in_jumps(self) -> bool:
-        return True
+    def _stand_in(self) -> _PinnedPass | None:
+        """The pin's word for the source pass, for as long as none has been taken."""
+        return None if self._source_pass else self._pinned
 
     def source_result(self, sample: Sample) -> Arrays | None:
         """What `run` returns today with the source models, if that is known."""
-        return self._source_pass.results[sample.key] if self._source_pass else self.witnessed.get(sample.key)
+        if self._source_pass:
+            return self._source_pass.results[sample.key]
+        return self.spot_checks.results.get(sample.key)
 
     def source_tally(self, sample: Sample) -> Tally | None:
         """The calls that `run` makes today with the source models, if that is known."""
-        return (self._source_pass.tallies if self._source_pass else self.witnessed_tallies).get(sample.key)
+        return (self._source_pass or self.spot_checks).tallies.get(sample.key)
+
+    def recorder(self) -> Recorder:
+        return Recorder({part: Recording(self.paths.scratch) for part in self.parts}, self.selections)
+
+    def references(self) -> Iterator[tuple[str, Arrays]]:
+        results = self.source_pass.results
+        for key in results.entries:
+            yield key, results[key]
+        yield from call_tally.entries(self.source_pass.tallies, self.traffic().by_shape[WHOLE_RUN])
+
+    @property
+    def most_calls(self) -> int:
+        return (self._stand_in or self.source_pass).most_calls
+
+    def signature(self, part: str) -> Signature:
+        return self._stand_in.signatures[part] if self._stand_in else self.usage(part).signature
+
+    def usage(self, part: str) -> Usage:
+        return self.source_pass.usages[part]
+
+    def inputs(self, sample: Sample) -> dict[str, Any]:
+        return self.set_of(sample).values(sample)
+
+    def batch(self, sample: Sample) -> Batch:
+        return Batch(0, {})
+
+    def thin_data(self) -> Iterator[str]:
+        return thin_data.of_runs(self)
+
+    # With engines
+
+    def call(
+        self, loaded: Loaded, inputs: Arrays, sample: Sample | None = None, meanwhile: Callable[[], None] | None = None
+    ) -> Arrays:
+        if meanwhile:
+            meanwhile()
+        if sample is None:
+            return self._run(loaded, inputs)[0]
+        recorder, counter = self._recorder_of_first_pass(), CallCounter()
+
+        def note(part: str, given: Arrays) -> None:
+            counter.add(part, given)
+            if recorder:
+                recorder.add(sample, part, given)
+
+        outputs, call = self._run(loaded, inputs, note)
+        self._latest_tallies[sample.key] = counter.tally()
+        self._latest_ms[sample.key] = call.unhindered_ms
+        return outputs
+
+    def _recorder_of_first_pass(self) -> Recorder | None:
+        """Without a source pass, the calls to time are those that the pinned engines get in their first pass."""
+        if self._stand_in is None:
+            return None
+        if self._pinned_engines_calls is None:
+            self._pinned_engines_calls = self.recorder()
+        is_whole = self._pinned_engines_calls.samples >= sum(len(one.items) for one in self.sets)
+        return None if is_whole else self._pinned_engines_calls
+
+    def _run(
+        self, loaded: Loaded, inputs: Arrays, note: Callable[[str, Arrays], None] | None = None, warm: bool = False
+    ) -> tuple[Arrays, Call]:
+        """The time is that of the engines and of `run`'s own code, without the way to the worker and back."""
+        calls: list[Call] = []
+        not_the_engines_fault: list[Problem] = []
+
+        def serve(part: str, arguments: Mapping[str, Any]) -> Arrays:
+            signature, where = self.signature(part), f"a call of {part or 'the engine'}"
+            given = signature.bind(signature.flat(arguments, where), where)
+            try:
+                if note:
+                    note(part, given)
+            except Problem as problem:
+                not_the_engines_fault.append(problem)
+                raise
+            outputs, call = loaded.worker.ask("serve", loaded.handle, part, signature.completed(given), warm)
+            calls.append(call)
+            return {name: array.copy() for name, array in outputs.items()}
+
+        most = self.most_calls
+        try:
+            finished = self.driver(copy.deepcopy(dict(inputs)), serve, allowed_calls(most))
+        except Problem as problem:
+            if problem in not_the_engines_fault:
+                raise
+            if problem.verdict is Verdict.TIMEOUT:
+                raise WorkerError(problem.headline, Verdict.TIMEOUT) from None
+            message = f"{problem.headline}; with the source models it works, in at most {counted(most, 'call')}"
+            raise RunFailed(message) from None
+        return finished.outputs, weighted_sum([*calls, finished.own], [1] * (len(calls) + 1))
 
     def confirm_calls(self) -> str:
         """An engine may lead `run` to other calls by other outputs. A `run` that skips calls by itself is refused."""
@@ -150,114 +221,123 @@ class Loop(Workload):
             self.repeat_with_sources(self, doubtful)
         return digest({key: tally.digest for key, tally in self._latest_tallies.items()})[:16]
 
-    def hold_to(self, pin: Pin) -> None:
-        """Take the pin's word for its source pass, if its engines could take today's calls."""
-        names = {part: stored_name(part, next(iter(source.variants))) for part, source in self.parts.items()}
-        if pin.most_calls and pin.outlines.keys() >= set(names.values()):
-            known = {part: outline.signature(pin.outlines[name]) for part, name in names.items()}
-            if all(
-                known[part].can_stand_in_for(call) for part, calls in self.witnessed_calls.items() for call in calls
-            ):
-                self.pinned = Pinned(known, pin.most_calls)
+    def telling_calls(self, part: str, worst_samples: Sequence[str], most: int) -> tuple[str, list[Arrays]]:
+        calls = [call for call in self.traffic().by_shape[WHOLE_RUN] if call.part == part]
+        commonest = sorted(calls, key=lambda call: -call.weight)[:most]
+        return "recorded calls", [call.inputs() for call in commonest]
 
-    def recorder(self) -> Recorder:
-        return Recorder({part: Recording(self.paths.scratch) for part in self.parts}, self.selections)
+    # Timing
 
-    def signature(self, part: str) -> Signature:
-        return self.pinned.signatures[part] if self.pinned and not self._source_pass else self.usage(part).signature
+    def timer(self, worker: Worker, timed: Timed, choice: ShapeChoice) -> TimedCalls:
+        if timed == Timed():
+            return TimedRuns(worker, self.plugins, self.traffic, choice, self._slowest_samples, self._time_run)
+        return TimedCalls(worker, self.plugins, lambda: self.traffic_for(timed), timed, choice, brief=True)
 
-    def usage(self, part: str) -> Usage:
-        return self.source_pass.usages[part]
+    def _slowest_samples(self) -> list[Sample]:
+        """Two, since the first run of a load is slow by itself, so the slowest may be the second."""
+        samples = [sample for _, sample in self.each_sample()]
+        return sorted(samples, key=lambda sample: self._latest_ms.get(sample.key, 0))[-2:]
 
-    def inputs(self, sample: Sample) -> dict[str, Any]:
-        return self.set_of(sample).values(sample)
-
-    def batch(self, sample: Sample) -> Batch:
-        return Batch(0, {})
-
-    def call(
-        self, loaded: Loaded, inputs: Arrays, sample: Sample | None = None, meanwhile: Callable[[], None] | None = None
-    ) -> Arrays:
-        if meanwhile:
-            meanwhile()
-        recorder = None
-        if sample and self.pinned and not self._source_pass:
-            self._own_pass = self._own_pass or self.recorder()
-            recorder = self._own_pass if self._own_pass.samples < sum(len(one.items) for one in self.sets) else None
-        counter = CallCounter()
-
-        def note(part: str, given: Arrays) -> None:
-            counter.add(part, given)
-            if recorder and sample:
-                recorder.add(sample, part, given)
-
-        outputs, call = self.timed_run(loaded, inputs, note)
-        if sample:
-            self._latest_tallies[sample.key] = counter.tally()
-            self.latest_ms[sample.key] = call.unhindered_ms
-        return outputs
-
-    def timed_run(
-        self, loaded: Loaded, inputs: Arrays, note: Callable[[str, Arrays], None] | None = None, warm: bool = False
-    ) -> tuple[Arrays, Call]:
-        """The time is that of the engines and of `run`'s own code, without the way to the worker and back."""
-        calls: list[Call] = []
-        ours: list[Problem] = []
-
-        def serve(part: str, arguments: Mapping[str, Any]) -> Arrays:
-            signature, where = self.signature(part), f"a call of {part or 'the engine'}"
-            given = signature.bind(signature.flat(arguments, where), where)
-            try:
-                if note:
-                    note(part, given)
-            except Problem as problem:
-                ours.append(problem)
-                raise
-            outputs, call = loaded.worker.ask("serve", loaded.handle, part, signature.completed(given), warm)
-            calls.append(call)
-            return {name: array.copy() for name, array in outputs.items()}
-
-        most = (self.pinned if self.pinned and not self._source_pass else self.source_pass).most_calls
-        try:
-            finished = self.driver(copy.deepcopy(dict(inputs)), serve, allowed_calls(most))
-        except Problem as problem:
-            if problem in ours:
-                raise
-            if problem.verdict is Verdict.TIMEOUT:
-                raise WorkerError(problem.headline, Verdict.TIMEOUT) from None
-            raise RunFailed(
-                f"{problem.headline}; with the source models it works, in at most {counted(most, 'call')}"
-            ) from None
-        return finished.outputs, weighted_sum([*calls, finished.own], [1] * (len(calls) + 1))
+    def _time_run(self, loaded: Loaded, sample: Sample) -> Call:
+        return self._run(loaded, self.inputs(sample), warm=True)[1]
 
     def traffic(self, selection: str = "") -> Traffic:
         kinds = self._kinds()
         if not selection:
-            calls = sum(kind.count for _, kind in kinds)
-            replay = tuple(step for part, kind in kinds for step in self._standing_for(part, kind, kind.count / calls))
-            return Traffic({WHOLE_RUN: replay}, {WHOLE_RUN: replay})
+            total = sum(kind.count for _, kind in kinds)
+            mix = tuple(call for part, kind in kinds for call in self._standing_for(part, kind, kind.count / total))
+            return Traffic({WHOLE_RUN: mix}, {WHOLE_RUN: mix})
         chosen = [(part, call) for part, kind in kinds if selection in kind.selections for call in kind.kept()]
         traffic = Traffic({}, {})
         for part, call in sorted(chosen, key=lambda entry: entry[1].rank()):
-            shape = f"{part} {call.shape}".strip()
-            replay = traffic.every[f"{shape}, {call.label}"] = (self._step(part, call, 1),)
-            traffic.by_shape.setdefault(shape, replay)
+            shape, alone = f"{part} {call.shape}".strip(), (self._weighted(part, call, 1),)
+            traffic.every[f"{shape}, {call.label}"] = alone
+            traffic.by_shape.setdefault(shape, alone)
         return traffic
 
-    def largest_calls(self) -> dict[str, Replay]:
-        return {"the largest": tuple(self._step(part, kind.ends[-1], 1) for part, kind in self._kinds())}
+    def largest_calls(self) -> dict[str, CallMix]:
+        return {"the largest": tuple(self._weighted(part, kind.ends[-1], 1) for part, kind in self._kinds())}
 
     def _kinds(self) -> list[tuple[str, Kind]]:
-        recorder = self._own_pass if self._own_pass and not self._source_pass else self.source_pass.recorder
+        if self._stand_in and self._pinned_engines_calls:
+            recorder = self._pinned_engines_calls
+        else:
+            recorder = self.source_pass.recorder
         recorder.require_every_call(self.driver.name, self.data.items[0], len(self.data.items))
         return [(part, kind) for part, recording in recorder.recordings.items() for kind in recording.kinds]
 
-    def _standing_for(self, part: str, kind: Kind, share: float) -> list[Step]:
-        """A common kind whose size varies gets a small, a middling and a large call."""
+    def _standing_for(self, part: str, kind: Kind, share: float) -> list[WeightedCall]:
+        """A common kind whose size varies gets a small, a middling and a large call. Any other gets the middling."""
         drawn = sorted(kind.drawn, key=KeptCall.rank)
-        places = (1, 3, 5) if share >= _COMMON_SHARE and drawn[0].bytes != drawn[-1].bytes else (3,)
-        weight = kind.count / len(places) / len(self.data.items)
-        return [self._step(part, drawn[len(drawn) * place // 6], weight) for place in places]
+        sixths = [3]
+        if share >= _COMMON_SHARE and drawn[0].bytes != drawn[-1].bytes:
+            sixths = [1, 3, 5]
+        weight = kind.count / len(sixths) / len(self.data.items)
+        return [self._weighted(part, drawn[len(drawn) * sixth // 6], weight) for sixth in sixths]
 
-    def _step(self, part: str, call: KeptCall, weight: float) -> Step:
-        return Step(part, lambda: self.signature(part).completed(call.inputs()), weight)
+    def _weighted(self, part: str, call: KeptCall, weight: float) -> WeightedCall:
+        return WeightedCall(part, lambda: self.signature(part).completed(call.inputs()), weight)
+
+    # Against a pin
+
+    def hold_to(self, pin: Pin) -> str | None:
+        names = {part: stored_name(part, next(iter(source.variants))) for part, source in self.parts.items()}
+        if pin.most_calls and pin.outlines.keys() >= set(names.values()):
+            known = {part: outline.signature(pin.outlines[name]) for part, name in names.items()}
+            today = self.spot_checks.signatures
+            if all(known[part].can_stand_in_for(call) for part, calls in today.items() for call in calls):
+                self._pinned = _PinnedPass(known, pin.most_calls)
+                return None
+        return f"{self.driver.name} calls it with other arguments"
+
+    def changed_since(self, pin: Pin, pinned: Archive, rules_changed: bool) -> str | None:
+        """At first on the spot checks only. Engines on the other samples are judged against the pin's references."""
+        for _, sample in self.each_sample():
+            if sample.key in pinned.entries and self._returns_something_else(sample, pinned, rules_changed):
+                return f"{self.driver.name} gives other outputs"
+        return self._other_calls(pin, pinned)
+
+    def _returns_something_else(self, sample: Sample, pinned: Archive, rules_changed: bool) -> bool:
+        today = self.source_result(sample)
+        if not today:
+            return False
+        before = pinned[sample.key]
+        findings = [] if rules_changed else judging.judge(self.rules, today, before, self.inputs(sample))
+        within_the_tolerance = all(one.passed for one in findings if one.rows is None)
+        return not (within_the_tolerance and agree(today, before, strict=True))
+
+    def _other_calls(self, pin: Pin, pinned: Archive) -> str | None:
+        """In words, how `run` calls the source models otherwise than it did, on the samples where that is known."""
+        for _, sample in self.each_sample():
+            today, before = self.source_tally(sample), call_tally.pinned_tally(pinned, sample.key)
+            if today is None or sample.key not in pinned.entries or today == before:
+                continue
+            if before and today.count == before.count:
+                was = "of other shapes"
+            elif before:
+                was = f"not {before.count:,}"
+            elif today.count > pin.most_calls:  # A pin without tallies knows only its longest run.
+                was = f"not {pin.most_calls:,} at most"
+            else:
+                continue
+            return f"{self.driver.name} makes other calls: {today.count:,} for {sample.label}, {was}"
+        return None
+
+    def look_closer(self) -> bool:
+        return self.source_pass is not None
+
+    def code_that_moved(self, pin: Pin) -> str | None:
+        pinned = pin.matched.model
+        if all(name in pinned and pinned[name].same_as(model.fingerprint) for name, (_, model) in self.models.items()):
+            return self.driver.name
+        return None
+
+    def pinned_run(self, pin: Pin, pinned: Archive) -> PinnedRun | None:
+        if not self._other_calls(pin, pinned):
+            return None
+        today = self.traffic().by_shape[WHOLE_RUN]
+        before = call_tally.pinned_run(pinned, today)
+        if not before:
+            return None
+        added_calls = sum(call.weight for call in today) - sum(call.weight for call in before)
+        return PinnedRun(WHOLE_RUN, before, max(0.0, added_calls) * WAKING_MS)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_gpt.core.arrays import Arrays
-from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.limits import Latency
+from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.store.arrays import Archive, write_archive
+from pytest_gpt.workloads.traffic import is_selected, selects_nothing
 
 KEPT_OF_A_KIND = 24
 KEPT_BYTES = 256 << 20
@@ -122,3 +124,36 @@ class Recording:
                     "Give an input the same rank in every call.",
                 )
             self.least[name], self.greatest[name] = tuple(map(min, least, shape)), tuple(map(max, greatest, shape))
+
+
+class Recorder:
+    """The calls of one pass over all samples."""
+
+    def __init__(self, recordings: dict[str, Recording], selections: Mapping[str, Latency]) -> None:
+        self.recordings = recordings
+        self._selections = selections
+        self._numbers: dict[str, int] = {}
+        self._sample: Sample | None = None
+        self.samples = 0
+
+    def add(self, sample: Sample, part: str, inputs: Arrays) -> None:
+        if sample is not self._sample:
+            self._sample, self._numbers = sample, {}
+            self.samples += 1
+        number = self._numbers[part] = self._numbers.get(part, -1) + 1
+        label = f"call {number} of {sample.label}"
+        chosen = (name for name, latency in self._selections.items() if is_selected(latency, part, inputs, label))
+        self.recordings[part].add(sample, number, inputs, frozenset(chosen))
+
+    def require_every_call(self, run: str, first: Sample, count: int) -> None:
+        for part, recording in self.recordings.items():
+            if not recording.kinds:
+                raise Problem(
+                    f'{run} never calls the part "{part}", from {first.label} on, so nothing would check it',
+                    "Add samples that reach it to data=, or remove the part.",
+                )
+        kinds = [kind for recording in self.recordings.values() for kind in recording.kinds]
+        for name, latency in self._selections.items():
+            if not any(name in kind.selections for kind in kinds):
+                shapes = listing(list(dict.fromkeys(call.shape for kind in kinds for call in kind.ends)))
+                raise selects_nothing(name, latency, first.label, count, shapes)

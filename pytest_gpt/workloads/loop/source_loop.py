@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -19,18 +20,18 @@ from pytest_gpt.data import shapes
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.guard.budgets import Choice
-from pytest_gpt.guard.modules import agree
 from pytest_gpt.limits.accuracy import broken_outputs, judging
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.workloads import find_signature
+from pytest_gpt.workloads.agreement import agree
 from pytest_gpt.workloads.judge import Judge
 from pytest_gpt.workloads.loop import recorded_usage
 from pytest_gpt.workloads.loop.call_tally import CallCounter, Tally
-from pytest_gpt.workloads.loop.loop import Loop, SourcePass, allowed_calls
+from pytest_gpt.workloads.loop.loop import Loop, SourcePass, SpotChecks, allowed_calls
 from pytest_gpt.workloads.loop.recording import Recording
 from pytest_gpt.workloads.loop.run_thread import Driver
 from pytest_gpt.workloads.source_models import RunSource, SourceModels
-from pytest_gpt.workloads.traffic import is_selected
+from pytest_gpt.workloads.traffic import BadSelection, is_selected
 from pytest_gpt.workloads.workload import PartSource, Usage
 
 _SAMPLES_TO_SPOIL = 8
@@ -39,15 +40,6 @@ _REMEMBERING: list[object] = []
 
 OnCall = Callable[[str, Arrays, Arrays], Arrays | None]
 """Sees a part's inputs and outputs, and may return other outputs."""
-
-
-@dataclass(frozen=True)
-class Witnessed:
-    results: dict[str, Arrays]
-    """By the sample's key."""
-    tallies: dict[str, Tally]
-    selected: dict[str, list[Choice]]
-    """For each latency that selects calls: what it says of each call of its part."""
 
 
 @dataclass
@@ -63,24 +55,29 @@ class SourceLoop:
     _lent: list[weakref.ref[Array]] = field(default_factory=list)
     _spoiled: bool = False
 
-    def witness(self, samples: Sequence[tuple[Sample, dict[str, Any]]], selections: Mapping[str, Latency]) -> Witnessed:
+    def spot_check(
+        self, samples: Sequence[tuple[Sample, dict[str, Any]]], selections: Mapping[str, Latency]
+    ) -> tuple[SpotChecks, dict[str, list[Choice]]]:
+        """Run a few samples. Also returns what each latency that selects calls says of the calls of its part."""
         if self.driver.run in _REMEMBERING:
             raise self._remembers("it did so earlier in this process")
-        found = Witnessed({}, {}, {name: [] for name in selections})
+        choices: dict[str, list[Choice]] = {name: [] for name in selections}
+
+        def note(label: str, part: str, inputs: Arrays, outputs: Arrays) -> Arrays:
+            for name, latency in selections.items():
+                if latency.part in (None, part):
+                    shape = [part, sorted((name, array.shape) for name, array in inputs.items())]
+                    chosen = is_selected(latency, part, inputs, label)
+                    choices[name].append(Choice(digest(shape), arrays_digest(inputs), chosen))
+            return self._lend(outputs)
+
+        results, tallies = {}, {}
         with self.models.running() as run_source:
             for sample, values in samples:
-
-                def note(part: str, inputs: Arrays, outputs: Arrays, label: str = sample.label) -> Arrays:
-                    for name, latency in selections.items():
-                        if latency.part in (None, part):
-                            chosen = is_selected(latency, part, inputs, label)
-                            shape = [part, sorted((name, array.shape) for name, array in inputs.items())]
-                            found.selected[name].append(Choice(digest(shape), arrays_digest(inputs), chosen))
-                    return self._lend(outputs)
-
-                found.results[sample.key], found.tallies[sample.key] = self._run(sample, values, run_source, note)
+                on_call = functools.partial(note, sample.label)
+                results[sample.key], tallies[sample.key] = self._run(sample, values, run_source, on_call)
         self._spoil_what_was_kept()
-        return found
+        return SpotChecks(results, tallies, {part: list(forms) for part, forms in self.forms.items()}), choices
 
     def repeat(self, loop: Loop, samples: Sequence[Sample]) -> None:
         with self.models.running() as run_source:
@@ -152,10 +149,10 @@ class SourceLoop:
 
         try:
             return self.driver(values, serve, most).outputs, counter.tally()
-        except Problem as problem:
-            if sample.label not in problem.headline:
-                problem.headline = f"at {sample.label}: {problem.headline}"
+        except BadSelection:
             raise
+        except Problem as problem:
+            raise problem.but(headline=f"at {sample.label}: {problem.headline}") from None
 
     def _run_again(self, loop: Loop, sample: Sample, run_source: RunSource, on_call: OnCall) -> tuple[Arrays, Tally]:
         """A run that must go as any earlier one of this sample did, with the source models."""
