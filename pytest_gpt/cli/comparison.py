@@ -59,9 +59,7 @@ def of_pair(old: Pin | Answers, new: Pin | Answers, keys: SampleKeys) -> Differe
         if not upgrade.know_functions_alike(old, new):
             before, after = before.unprobed(), after.unprobed()
             # An update has compared the functions, unless the pin was deleted first.
-            if pin_json.lineage(old) != pin_json.lineage(new) and (
-                before.scores or any(rule.has_function for rule in before.tolerance)
-            ):
+            if pin_json.lineage(old) != pin_json.lineage(new) and before.accuracy.has_function:
                 doubts.append("the pin was made anew on other references, so it is unknown if a function was loosened")
         weaker = [*matched.weakenings(before, after, gone), *doubts]
         accepted = list((Counter(new.accepted) - Counter(old.accepted)).elements())

@@ -110,8 +110,7 @@ def _pins(store: PinStore, contents: Contents, platforms: list[Platform]) -> Ite
             for kind, blob in [] if pin.in_store else pin.blobs:
                 store.beside_pins(blob, kind)
         except Problem as problem:
-            problem.headline = f"{store.name(path)}: {problem.headline}"
-            yield _failed("pins", problem)
+            yield _failed("pins", problem.but(headline=f"{store.name(path)}: {problem.headline}"))
 
 
 def _git(store: PinStore, contents: Contents) -> Iterator[Check]:

@@ -82,8 +82,8 @@ def _path(arguments: Namespace) -> Path:
     try:
         pin = project.choose(arguments.pin, arguments.target)
     except Problem as problem:
-        problem.steps.append(Step("For a broken or deleted pin, name its file:  pytest-gpt log FILE.json"))
-        raise
+        step = Step("For a broken or deleted pin, name its file:  pytest-gpt log FILE.json")
+        raise problem.but(steps=[*problem.steps, step]) from None
     return project.store.path(pin.test, pin.target)
 
 
@@ -160,12 +160,12 @@ def _change(step: _Step) -> Change:
         change = replace(change, commit=commit.id, date=commit.date, subject=commit.subject)
     if not isinstance(new, Pin):
         return replace(change, status="broken", changes=[new.headline]) if new else change
-    rules = new.matched.tolerance
+    rules = new.matched.accuracy.tolerance
     change = replace(
         change,
         route=new.route,
         loss=new.loss,
-        threshold=rules[0].threshold if len(rules) == 1 and not new.matched.scores else None,
+        threshold=rules[0].threshold if len(rules) == 1 and not new.matched.accuracy.scores else None,
         speedup=new.speedup,
         race=new.race.ratio if new.race and not (isinstance(old, Pin) and old.race == new.race) else None,
     )

@@ -10,7 +10,7 @@ from pytest_gpt.cli import output
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.report import listings
-from pytest_gpt.store import answers, documents, pin, tuning_cache
+from pytest_gpt.store import answers, documents, pin_json, tuning_cache
 from pytest_gpt.store.pins import PIN_NAME
 
 
@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> int:
         if answers.looks_like(content):
             pinned = answers.decode(content, name)
             return output.result(arguments, {"topk": pinned}, listings.answers(pinned))
-        stored = pin.decode(content, name)
+        stored = pin_json.decode(content, name)
     return output.result(arguments, {"pin": stored}, listings.pin(stored))
 
 

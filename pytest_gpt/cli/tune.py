@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> int:
         keywords[name] = given[0] if given and len(given) == 1 else given
     progress = ProgressLines(standalone.NAME, lambda line: print(line, file=sys.stderr, flush=True))
     with standalone.run(keywords, arguments.budget, arguments.timeout, progress) as result:
-        problem, passed = result.problem, result.passed
+        problem, passed = result.problem, result.winner
         sums = export.write(folder, passed.pin, passed.engine) if passed else {}
     record = COMMAND.record(result.record, problem)
     if problem and problem.verdict in (Verdict.INVALID, Verdict.UNAVAILABLE):

@@ -10,14 +10,13 @@ from pytest_gpt.explain.findings import Findings
 from pytest_gpt.explain.subject import Subject
 from pytest_gpt.explain.which_layer import explain_layers
 from pytest_gpt.explain.which_operator import explain_operators
-from pytest_gpt.gates.accuracy import result_of
+from pytest_gpt.limits.accuracy.limit import result_of
 
 
 def explain(subject: Subject) -> Explanation:
     """Explain as much as one timeout allows. What could not be found out is listed in the result's gaps."""
-    inaccurate = subject.failed_against is not None
     found = Findings()
-    found.set(about_accuracy=subject.moved or inaccurate, moved=subject.moved)
+    found.set(about_accuracy=subject.moved or subject.is_inaccurate, moved=subject.moved)
     workers = [subject.bench.worker]
     if subject.pinned_worker:
         workers.append(subject.pinned_worker)
@@ -30,7 +29,7 @@ def explain(subject: Subject) -> Explanation:
         questions = [("the layers are not ranked", explain_layers)]
         if subject.engine:
             questions.append(("the engine is not profiled", explain_operators))
-        if not inaccurate:  # The question that the failure raises goes first, in case the time runs out.
+        if not subject.is_inaccurate:  # The question that the failure raises goes first, in case the time runs out.
             questions.reverse()
         for lack, question in questions:
             with found.attempt(lack):
@@ -45,7 +44,6 @@ def explain(subject: Subject) -> Explanation:
 def _rebuilt(subject: Subject) -> Subject:
     """The subject with its route built and checked again, since a search keeps no engine that failed."""
     bench = subject.bench
-    assert subject.failed_against is not None
     engine = bench.build(subject.route, bench.workload.paths.scratch)
-    summary = bench.accuracy(engine, subject.failed_against, bench.workload.sets).summary
+    summary = bench.accuracy(engine, bench.workload.sets)
     return replace(subject, engine=engine, figures=result_of(summary).figures)

@@ -12,11 +12,10 @@ import numpy as np
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.explain.subject import Subject
 from pytest_gpt.explain.versions import Running
-from pytest_gpt.gates.accuracy import SAFE_SHARE
 from pytest_gpt.limits.accuracy import judging
 from pytest_gpt.limits.accuracy.findings import share_of
+from pytest_gpt.limits.accuracy.limit import SAFE_SHARE
 from pytest_gpt.limits.accuracy.tolerance import POOLED_METRICS
-from pytest_gpt.workloads.one_call import OneCall
 
 RELATIVE_ERROR = "relative error"
 
@@ -92,15 +91,8 @@ class Meter:
 
 def telling_calls(subject: Subject, part: str) -> tuple[str, list[Arrays]]:
     """The worst samples; or some of a loop's recorded calls. With what to call them."""
-    workload = subject.bench.workload
-    if isinstance(workload, OneCall):
-        by_label = {sample.label: sample for _, sample in workload.each_sample()}
-        worst = [by_label[one.sample] for one in subject.figures.worst_samples if one.sample in by_label]
-        samples = (worst or workload.data.items)[:_MOST_CALLS]
-        more = f" and {len(samples) - 1} more" if len(samples) > 1 else ""
-        return samples[0].label + more, [workload.inputs(sample) for sample in samples]
-    steps = [step for replay in workload.traffic().by_shape.values() for step in replay if step.part == part]
-    return "recorded calls", [step.inputs() for step in sorted(steps, key=lambda step: -step.weight)[:_MOST_CALLS]]
+    worst_samples = [one.sample for one in subject.figures.worst_samples]
+    return subject.bench.workload.telling_calls(part, worst_samples, _MOST_CALLS)
 
 
 def _relative_error(output: Array, expected: Array) -> float:

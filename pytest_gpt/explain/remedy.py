@@ -24,7 +24,6 @@ def confirm(
     """
     bench = subject.bench
     workload = bench.workload
-    assert subject.failed_against is not None
     lowered = []
     for part, own in precisions.items():
         lowered += [(part, layer) for layer, precision in own.items() if precision != "fp32"]
@@ -36,7 +35,7 @@ def confirm(
             route |= for_parts([part], restoring(within(part, subject.route), own, kept))
         with tempfile.TemporaryDirectory(dir=workload.paths.scratch, ignore_cleanup_errors=True) as folder:
             engine = bench.build(route, Path(folder))
-            summary = bench.accuracy(engine, subject.failed_against, workload.sets, stop_early=True).summary
+            summary = bench.accuracy(engine, workload.sets, stop_early=True)
         assert summary.worst is not None
         if summary.passed:
             texts = {part: text_of(within(part, route)) for part, _ in restored}

@@ -10,7 +10,6 @@ from pytest_gpt.limits.figures import Figures
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.models.source import ONNX, Graph
 from pytest_gpt.worker.client import Worker
-from pytest_gpt.workloads.references import References
 
 PRECISION = "-precision"
 
@@ -33,8 +32,7 @@ class Subject:
     """Whether it is today's model that is explained, because its outputs moved from the pinned ones."""
     supplied: frozenset[str] = frozenset()
     """The parts that the user built."""
-    failed_against: References | None = None
-    """The references, if the engine is inaccurate against them."""
+    is_inaccurate: bool = False
     pinned: Engine | None = None
     pinned_worker: Worker | None = None
     """Where the pinned engine runs, if not beside the other."""

@@ -57,7 +57,7 @@ def explain_layers(subject: Subject, found: Findings) -> None:
     for part in parts:
         if found.explanation.overflow is None:
             _look_for_overflow(subject, part, found)
-    if subject.failed_against is None:
+    if not subject.is_inaccurate:
         if found.explanation.overflow:
             found.gap(_HIDDEN_OVERFLOW)
         return
@@ -80,7 +80,7 @@ def _measure(subject: Subject, part: _Ranking, found: Findings) -> None:
             part.losses[layer] = loss
         if len(part.losses) < len(lowered):
             found.gap(f"of {len(lowered):,} layers, only the {len(part.losses)} in the worst stretches are ranked")
-        if subject.failed_against and versions.by_route:
+        if subject.is_inaccurate and versions.by_route:
             part.enough = meter.fewest_to_restore(part.worst_first(), lowered)
     if versions.by_route:
         return
@@ -104,7 +104,7 @@ def _look_for_overflow(subject: Subject, part: _Ranking, found: Findings) -> Non
 def _may_overflow(subject: Subject, part: _Ranking) -> list[str]:
     """The layers whose tensors are worth a look."""
     broken = [layer for layer, loss in part.losses.items() if loss.error == math.inf]
-    if subject.failed_against is None:
+    if not subject.is_inaccurate:
         if subject.moved:
             return []
         return broken[:1]

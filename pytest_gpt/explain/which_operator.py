@@ -13,6 +13,7 @@ from pytest_gpt.explain.findings import Findings
 from pytest_gpt.explain.matching import Matched, ModelNames
 from pytest_gpt.explain.profiles import Side
 from pytest_gpt.explain.subject import Subject
+from pytest_gpt.limits.bench import Timed
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.source import ONNX
 from pytest_gpt.worker import locks
@@ -47,7 +48,7 @@ def _is_the_pinned_engine(subject: Subject) -> bool:
     return subject.pinned.identity == subject.engine.identity
 
 
-def _time_calls(subject: Subject, found: Findings, steps: Sequence[Step]) -> list[Side]:
+def _time_calls(subject: Subject, found: Findings, steps: Sequence[WeightedCall]) -> list[Side]:
     """Time whole calls, and return the sides to profile: the engine, and the pinned one if that differs and runs."""
     assert subject.engine is not None
     bench = subject.bench
@@ -78,13 +79,17 @@ def _share_explained(explanation: Explanation, rows: Sequence[OperatorChange]) -
 def _slowest(subject: Subject) -> tuple[str, CallMix]:
     """Where the worst race or budget was decided."""
     figures, bench = subject.figures, subject.bench
-    races, budgets = {"": figures.race, **figures.races}, {"": figures.budget, **figures.budgets}
+    races = {"": figures.race, **figures.races}
+    budgets = {"": figures.budget, **figures.budgets}
     judged = [(name, one) for name, one in (*races.items(), *budgets.items()) if one]
     name, worst = max(judged, key=lambda entry: Timing(entry[1].verdict).severity, default=("", None))
-    traffic = bench.timing(name).traffic
+    traffic = bench.workload.traffic_for(Timed(name))
     known = {**traffic.every, **traffic.by_shape}
-    timed = [shape for shape in sorted(figures.shape_ms, key=figures.shape_ms.__getitem__) if shape in known]
-    label = worst.shape if worst and worst.shape in known else [*traffic.by_shape, *timed][-1]
+    if worst and worst.shape in known:
+        return worst.shape, known[worst.shape]
+    # Without a verdict it is the slowest shape that was timed, or else the largest.
+    timed = [shape for shape in figures.shape_ms if shape in known]
+    label = max(timed, key=figures.shape_ms.__getitem__, default=list(traffic.by_shape)[-1])
     return label, known[label]
 
 

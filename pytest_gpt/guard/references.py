@@ -14,7 +14,7 @@ from pytest_gpt.core.verdicts import Status, Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.pin_status import PinStatus
-from pytest_gpt.limits.accuracy import blind_spots
+from pytest_gpt.limits.accuracy import vacuity
 from pytest_gpt.limits.accuracy.limit import ACCURACY, result_of
 from pytest_gpt.limits.figures import GateResult
 from pytest_gpt.models.source import ONNX
@@ -37,10 +37,9 @@ def take(workload: Workload) -> Path:
 def doubts(case: Case, references: References) -> list[str]:
     """Refuse a tolerance that guards nothing. Returns warnings for whatever else makes a pass mean less."""
     workload, found = case.workload, []
-    # Where the rules do not see an engine's outputs, the workload has tried nonsense in their place itself.
-    scoring.refuse_vacuous(workload, references, try_nonsense=workload.judges_raw_outputs)
+    scoring.refuse_vacuous(workload, references)
     if workload.rules:
-        found += blind_spots.refuse_vacuous_tolerance(
+        found += vacuity.refuse_vacuous_tolerance(
             workload.rules, lambda: ((workload.inputs(one), references[one]) for _, one in workload.each_sample())
         )
     found += _quantised_models(workload)

@@ -66,7 +66,7 @@ class Timed:
     """Which calls are timed, and how. By default all, one at a time."""
 
     name: str = ""
-    """Under this name a pin records the times. If it is that of a `Latency` that selects calls, only those are timed."""
+    """A pin records the times under it. If it names a `Latency` that selects calls, only those are timed."""
     clients: int = 0
     """If set, a call's time is that of a burst from so many threads, over the number of its calls."""
 

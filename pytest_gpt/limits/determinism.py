@@ -45,7 +45,8 @@ class DeterminismLimit(Limit):
             raise Problem(f"determinism: there is no level {level!r}", nearest(str(level), ("repeat", "batch")))
         if level == "batch" and not (scope.has_rows and scope.rules):
             raise Problem(
-                'determinism: "batch" compares the rows of single calls by a Tolerance, and this guard has no such pair',
+                'determinism: "batch" compares the rows of single calls by a Tolerance, '
+                "and this guard has no such pair",
                 'Use "repeat" here, and "batch" in a guard with a Tolerance and without run=.',
             )
         return cls(level)

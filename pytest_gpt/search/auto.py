@@ -12,7 +12,7 @@ from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import REST, Knob, Route, for_parts, of_part, parse_route, split, text_of, within
 from pytest_gpt.core.trials import LayerLosses
-from pytest_gpt.gates.accuracy import SAFE_SHARE
+from pytest_gpt.limits.accuracy.limit import SAFE_SHARE
 from pytest_gpt.models import layers
 from pytest_gpt.search import recipes, warm_start
 from pytest_gpt.search.layer_search import LayerSearch

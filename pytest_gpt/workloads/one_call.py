@@ -114,7 +114,8 @@ class OneCall(Workload):
         summary.add(sample.label, judging.judge(self.rules, again, before, self.inputs(sample)))
         if not summary.passed:
             raise Problem(
-                "the model's own outputs vary from call to call by more than the tolerance, so no engine can match them",
+                "the model's own outputs vary from call to call by more than the tolerance, "
+                "so no engine can match them",
                 "Make the model repeat, or give each sample its references.",
                 verdict=Verdict.NONDETERMINISTIC,
                 details=[("again", f"{summary.worst}, at {sample.label}")],

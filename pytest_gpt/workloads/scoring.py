@@ -34,13 +34,11 @@ def spec(score: Score) -> ScoreSpec:
     return ScoreSpec(name_of(score), on, score.truth, score.max_drop, score.limit, score.lower_is_better)
 
 
-def refuse_vacuous(workload: Workload, references: References, try_nonsense: bool | None = None) -> None:
-    """Refuse a score that a constant answer would pass; with `try_nonsense`, also one that random outputs would.
+def refuse_vacuous(workload: Workload, references: References) -> None:
+    """Refuse a score that a constant answer or random outputs would pass.
 
-    That is for outputs which come straight from an engine. A loop's do not, so it tries nonsense inside its runs.
+    Random outputs are tried only where the score sees an engine's own. A loop tries them inside its runs.
     """
-    if try_nonsense is None:
-        try_nonsense = not workload.feeds_outputs_back
 
     def nonsense(sample: Sample, rng: np.random.Generator) -> Arrays:
         return broken_outputs.like(references[sample], rng)
@@ -52,7 +50,7 @@ def refuse_vacuous(workload: Workload, references: References, try_nonsense: boo
             outputs = references[sample]
             scored.add(sample.label, outputs, outputs, workload.data.values(sample))
         vacuity.refuse_vacuous_score(scored)
-        if try_nonsense and passes_nonsense(workload, references, nonsense, partial(_OneScore, score)):
+        if workload.judges_raw_outputs and passes_nonsense(workload, references, nonsense, partial(_OneScore, score)):
             raise Problem(
                 f"the score {spec(score)} guards nothing: outputs of nonsense would pass it",
                 "Make on= depend on the outputs. If the metric is an error or a loss, add lower_is_better=True.",

@@ -27,12 +27,6 @@ _ALIKE = 0.01
 """Samples are alike if they differ by less than this share of their size."""
 
 
-def warnings(workload: Workload) -> Iterator[str]:
-    if workload.feeds_outputs_back:
-        return of_runs(workload)
-    return of_calls(workload, workload.usage("").spans)
-
-
 def of_runs(workload: Workload) -> Iterator[str]:
     """The warnings where each sample is a run of the user's loop."""
     known = {sample.identity for sample in workload.data.items}

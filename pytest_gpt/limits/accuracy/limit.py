@@ -11,8 +11,8 @@ from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.verdicts import Origin, Status, Verdict
 from pytest_gpt.limits.accuracy.findings import AccuracySummary, ScoreResult
 from pytest_gpt.limits.accuracy.score import ScoredSet, ScoreSpec
-from pytest_gpt.limits.accuracy.score_checks import too_few_rows
 from pytest_gpt.limits.accuracy.tolerance import RuleSpec
+from pytest_gpt.limits.accuracy.vacuity import too_few_rows
 from pytest_gpt.limits.bench import Candidate, Contender, Incumbent, Instruments
 from pytest_gpt.limits.figures import Figures, GateResult, Reading, SampleLoss
 from pytest_gpt.limits.limit import Changed, Limit, Scope

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_gpt.core.arrays import Arrays
-from pytest_gpt.core.limits import Latency
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.data.samples import Sample
+from pytest_gpt.limits.latency import Latency
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.workloads.traffic import is_selected, selects_nothing
 

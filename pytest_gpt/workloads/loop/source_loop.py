@@ -13,16 +13,16 @@ import numpy as np
 
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.identity import arrays_digest, digest
-from pytest_gpt.core.limits import Latency
 from pytest_gpt.core.problem import Problem, counted, listing
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data import shapes
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.signature import Signature
-from pytest_gpt.guard.budgets import Choice
 from pytest_gpt.limits.accuracy import broken_outputs, judging
+from pytest_gpt.limits.latency import Latency
+from pytest_gpt.limits.limit import Choice
 from pytest_gpt.store.arrays import Archive, write_archive
-from pytest_gpt.workloads import find_signature
+from pytest_gpt.workloads import find_signature, scoring
 from pytest_gpt.workloads.agreement import agree
 from pytest_gpt.workloads.judge import Judge
 from pytest_gpt.workloads.loop import recorded_usage
@@ -30,11 +30,11 @@ from pytest_gpt.workloads.loop.call_tally import CallCounter, Tally
 from pytest_gpt.workloads.loop.loop import Loop, SourcePass, SpotChecks, allowed_calls
 from pytest_gpt.workloads.loop.recording import Recording
 from pytest_gpt.workloads.loop.run_thread import Driver
+from pytest_gpt.workloads.references import References
 from pytest_gpt.workloads.source_models import RunSource, SourceModels
 from pytest_gpt.workloads.traffic import BadSelection, is_selected
 from pytest_gpt.workloads.workload import PartSource, Usage
 
-_SAMPLES_TO_SPOIL = 8
 _REMEMBERING: list[object] = []
 """The functions that were refused for a cache. Once that is full, nothing in their runs would show it again."""
 
@@ -109,21 +109,18 @@ class SourceLoop:
 
     def _refuse_unchecked_parts(self, loop: Loop, results: Archive, most_calls: int, run_source: RunSource) -> None:
         def passes_nonsense(part: str, declared_only: bool) -> bool:
-            return all(
-                self._passes_nonsense(part, loop, results, most_calls, run_source, seed, Judge(loop, declared_only))
-                for seed in range(broken_outputs.TRIES)
-            )
+            return self._passes_nonsense(part, loop, results, most_calls, run_source, declared_only)
 
         tried = [("tried", f"{loop.data.items[0].label} and {len(loop.data.items) - 1:,} more")]
-        unheard = [part for part in self.parts if passes_nonsense(part, declared_only=True)]
-        if len(unheard) == len(self.parts):
+        unchecked = [part for part in self.parts if passes_nonsense(part, declared_only=True)]
+        if len(unchecked) == len(self.parts):
             raise Problem(
                 f"what {self.driver.name} returns would pass whatever its engines give, even nonsense",
                 "Judge what it computes from their outputs, within a tighter limit.",
                 *(["If a score is an error or a loss, add lower_is_better=True."] if loop.scores else []),
                 details=tried,
             )
-        for part in unheard:
+        for part in unchecked:
             if passes_nonsense(part, declared_only=False):
                 raise Problem(
                     f'nonsense from the part "{part}" would pass, so nothing would check it',
@@ -246,21 +243,19 @@ class SourceLoop:
         return recorded_usage.usage_of(signature, recording, declared, self.models.paths.scratch / f"calls-{part}.zip")
 
     def _passes_nonsense(
-        self, part: str, loop: Loop, results: Archive, calls: int, run: RunSource, seed: int, judge: Judge
+        self, part: str, loop: Loop, results: Archive, most_calls: int, run_source: RunSource, declared_only: bool
     ) -> bool:
-        """Whether `data` passes with nonsense from this part. Most guards fail it on the first few samples."""
-        rng = np.random.default_rng(seed)
+        """Whether `data` passes with nonsense from this part."""
 
-        def spoil(called: str, inputs: Arrays, outputs: Arrays) -> Arrays | None:
-            return broken_outputs.like(outputs, rng) if called == part else None
+        def run_with_nonsense(sample: Sample, rng: np.random.Generator) -> Arrays | None:
+            def spoil(called: str, inputs: Arrays, outputs: Arrays) -> Arrays | None:
+                return broken_outputs.like(outputs, rng) if called == part else None
 
-        for count, sample in enumerate(loop.data.items, 1):
             try:
                 with np.errstate(all="ignore"):
-                    outputs = self._run(sample, loop.inputs(sample), run, spoil, allowed_calls(calls))[0]
+                    return self._run(sample, loop.inputs(sample), run_source, spoil, allowed_calls(most_calls))[0]
             except Problem:
-                return False
-            judge.add(sample, outputs, results[sample.key], loop.inputs(sample))
-            if judge.summary.failed or (count == _SAMPLES_TO_SPOIL and judge.scores_have_dropped()):
-                return False
-        return judge.finish().passed
+                return None
+
+        new_judge = functools.partial(Judge, loop, declared_only)
+        return scoring.passes_nonsense(loop, References([results]), run_with_nonsense, new_judge)
