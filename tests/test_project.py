@@ -1,6 +1,7 @@
 """The layout and the example, as the docs describe them."""
 
 import ast
+import graphlib
 import importlib.util
 import re
 import shutil
@@ -19,7 +20,6 @@ LAYERS = [
     ["guard"],
     ["explain"],
     ["search"],
-    ["gates"],
     ["measure"],
     ["workloads"],
     ["worker"],
@@ -62,6 +62,27 @@ def ours(file):
 
 def test_imports_run_down_the_layers():
     assert [(file, name) for file in SOURCES for name in ours(file) if DEPTH.get(name[0], 99) < depth_of(file)] == []
+
+
+def test_no_files_import_each_other():
+    """Not even through others, nor inside a function."""
+
+    def file_of(name):
+        stems = ["/".join(name[:length]) for length in range(len(name), 0, -1)]
+        return next((f"{stem}.py" for stem in stems if f"{stem}.py" in SOURCES), None)
+
+    imported = {file: set(map(file_of, ours(file))) - {None} for file in SOURCES}
+    assert set(graphlib.TopologicalSorter(imported).static_order()) == SOURCES.keys()
+
+
+def test_only_workloads_know_their_kinds():
+    knowing = {
+        file.partition("/")[0]
+        for file in SOURCES
+        for name in ours(file)
+        if name[:2] in (["workloads", "loop"], ["workloads", "one_call"])
+    }
+    assert knowing == {"workloads"}
 
 
 def test_top_k_needs_no_backend_and_openvino_only_the_public_class():

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from pytest_gpt.core.creep import Creep
-from pytest_gpt.core.specs import LatencySpec
+from pytest_gpt.limits.latency import LatencySpec
 from pytest_gpt.topk.harness.pins import Pins
 
 from store.helpers import TEST, command, commit, git, pinned, save, with_matched
@@ -24,7 +24,7 @@ def only(*flags, status):
 
 
 def with_threshold(pin, threshold):
-    return with_matched(pin, tolerance=[dataclasses.replace(pin.matched.tolerance[0], threshold=threshold)])
+    return with_matched(pin, tolerance=[dataclasses.replace(pin.matched.accuracy.tolerance[0], threshold=threshold)])
 
 
 def test_a_looser_guard_fails_the_gate_and_a_stricter_one_does_not(project, pin):

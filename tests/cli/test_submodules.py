@@ -38,7 +38,7 @@ def move_pins(place):
 
 
 def loosen(project, pin):
-    save(project, with_matched(pin, tolerance=[dataclasses.replace(pin.matched.tolerance[0], threshold=0.5)]))
+    save(project, with_matched(pin, tolerance=[dataclasses.replace(pin.matched.accuracy.tolerance[0], threshold=0.5)]))
 
 
 def statuses(*flags, status):

@@ -8,11 +8,17 @@ import pytest
 from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.identity import arrays_digest
 from pytest_gpt.core.platform import Platform
-from pytest_gpt.core.specs import LatencySpec
+from pytest_gpt.limits.accuracy.limit import AccuracyLimit
 from pytest_gpt.limits.accuracy.tolerance import RuleSpec
+from pytest_gpt.limits.determinism import DeterminismLimit
+from pytest_gpt.limits.latency import LatencyLimit, LatencySpec
+from pytest_gpt.limits.resources import ResourceLimit
+from pytest_gpt.limits.throughput import ThroughputLimit
 from pytest_gpt.store import matched
 from pytest_gpt.store.matched import MatchedSet, Source
 from pytest_gpt.store.upgrade import function_id
+
+from store.helpers import edited
 
 RULE = RuleSpec("l0", 0.1, ["a", "b"], 1e-3, 1e-3)
 OLD = MatchedSet(
@@ -20,8 +26,13 @@ OLD = MatchedSet(
     reference="default",
     data=Source("data", "2", 4),
     holdout=Source("holdout", "3", 2),
-    tolerance=[RULE],
-    latency=LatencySpec(0.05, 10, 95),
+    limits=[
+        AccuracyLimit([RULE]),
+        DeterminismLimit(),
+        LatencyLimit(LatencySpec(0.05, 10, 95)),
+        ThroughputLimit(),
+        ResourceLimit(),
+    ],
     routes="",
     search="mixed",
     groups={},
@@ -56,7 +67,7 @@ OLD = MatchedSet(
     ],
 )
 def test_every_change_is_named_and_only_a_plainly_stricter_one_is_not_weaker(part, value, weaker):
-    new = replace(OLD, **{part: value})
+    new = edited(OLD, **{part: value})
     assert list(matched.changes(OLD, new)) == [part]
     assert bool(matched.weakenings(OLD, new, {})) == weaker
 

@@ -40,8 +40,16 @@ def save(project, pin, **changes):
     return path
 
 
+def edited(matched, **changes):
+    """A matched set with other values under some keys, be they its own or those of its limits."""
+    for limit in matched.limits:
+        own = {key: changes.pop(key) for key in vars(limit) if key in changes}
+        matched = matched.with_limit(dataclasses.replace(limit, **own))
+    return dataclasses.replace(matched, **changes)
+
+
 def with_matched(pin, **changes):
-    return dataclasses.replace(pin, matched=dataclasses.replace(pin.matched, **changes))
+    return dataclasses.replace(pin, matched=edited(pin.matched, **changes))
 
 
 def command(*arguments, status=0):
