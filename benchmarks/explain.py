@@ -33,6 +33,7 @@ from pytest_gpt.guard.settings import Settings
 from pytest_gpt.models import layers
 from pytest_gpt.report.progress import ProgressLines
 from pytest_gpt.store.arrays import write_archive
+from pytest_gpt.worker.server import Server
 
 ONE_THREAD = workloads.ONE_THREAD
 Found = Iterator[tuple[str, Record]]
@@ -117,7 +118,7 @@ class Project:
             job = Job(folder / "model.onnx", parse_route(route), {}, {}, [samples], folder, folder)
             return str(
                 shutil.copy(
-                    self.runtimes.worker("onnxruntime").ask("build", job).files[0], self._folder / "engine.onnx"
+                    self.runtimes.worker("onnxruntime").ask(Server.build, job).paths[0], self._folder / "engine.onnx"
                 )
             )
 

@@ -88,7 +88,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             project(folder := Path(name), prompts, 16)
             measured(folder, [*PYTEST, "--trt-update"])
-            bare = ["-c", BARE, str(pinned_engine(folder).files[0])]
+            bare = ["-c", BARE, str(pinned_engine(folder).paths[0])]
             pairs = [(measured(folder, PYTEST), measured(folder, bare)) for _ in range(3)]
             ours, theirs = map(statistics.median, zip(*pairs, strict=True))
             ratio = statistics.median(a / b for a, b in pairs)

@@ -56,7 +56,7 @@ def main() -> None:
             pairs = []
             for _ in range(5):
                 start = time.perf_counter()
-                subprocess.run([sys.executable, "-c", BARE, pinned_engine(folder).files[0]], cwd=folder, check=True)
+                subprocess.run([sys.executable, "-c", BARE, pinned_engine(folder).paths[0]], cwd=folder, check=True)
                 bare = time.perf_counter() - start
                 pairs.append((workloads.run_guard(folder, keywords)[0], bare))
             ours, bare = map(statistics.median, zip(*pairs, strict=True))

@@ -81,7 +81,7 @@ class BackendContract:
     def bare(self, exported: Path) -> Iterator[Any]:
         """A load with none of our checks around it."""
         with ExitStack() as stack:
-            yield Runtime(registry.find(self.backend)).load(Engine(export.read(exported)[1]), [], stack)
+            yield Runtime(registry.find(self.backend)).load(Engine.of(export.read(exported)[1]), [], stack)
 
     def test_it_describes_itself_alike_every_time(self, described: BackendInfo) -> None:
         assert described.device.platform.runtime.removeprefix(self.backend).strip(), "version() is empty"

@@ -170,7 +170,7 @@ class Runtime:
 
     def _unpacked(self, engine: Engine, stack: ExitStack) -> list[Path]:
         if not engine.names:
-            return list(engine.files)
+            return list(engine.paths)
         folder = tempfile.TemporaryDirectory(prefix="pytest-gpt-", dir=self._temporary, ignore_cleanup_errors=True)
         return engine.unpack(Path(stack.enter_context(folder)))
 
@@ -198,7 +198,7 @@ class Runtime:
             else:
                 path.replace(place)
         needs_names = not self._ours or names[1:] != [path.name for path in stored[1:]]
-        return Engine(stored, names if needs_names else [])
+        return Engine.of(stored, names if needs_names else [])
 
     def _broken(self, fault: str) -> Problem:
         entry = self._entry

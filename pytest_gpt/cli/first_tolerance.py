@@ -15,6 +15,7 @@ from pytest_gpt.limits.accuracy import vacuity
 from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.tolerance import Tolerance
 from pytest_gpt.worker.client import WorkerError
+from pytest_gpt.worker.server import Server
 
 _SAMPLES = 8
 _ERROR_SHARE = 0.1
@@ -33,7 +34,7 @@ def _with_references(model: Path, samples: Iterable[Arrays]) -> list[tuple[Array
     """None, if the samples do not run. The test will say why."""
     try:
         with loaded_model(model) as loaded:
-            return [(x, loaded.worker.ask("run", loaded.handle, x)) for x in itertools.islice(samples, _SAMPLES)]
+            return [(x, loaded.worker.ask(Server.run, loaded.handle, x)) for x in itertools.islice(samples, _SAMPLES)]
     except (Problem, WorkerError):
         return []
 

@@ -17,6 +17,7 @@ from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.data.signature import Signature, Tensor, as_array, kind_of
 from pytest_gpt.limits.accuracy.judging import has_nan
 from pytest_gpt.worker.client import Loaded, Worker, WorkerError
+from pytest_gpt.worker.server import Server
 
 SAMPLES, _BATCH = 8, 2
 _TIMEOUT = 600
@@ -115,7 +116,7 @@ def literal(text: str) -> str:
 def loaded_model(path: Path) -> Iterator[Loaded]:
     with closing(Worker(registry.find(registry.REFERENCE), _TIMEOUT)) as worker, ExitStack() as stack:
         try:
-            loaded = stack.enter_context(worker.load(Engine([path.absolute()])))
+            loaded = stack.enter_context(worker.load(Engine.of([path.absolute()])))
         except WorkerError as fault:
             raise Problem(
                 f"{registry.REFERENCE} cannot load {path}, so it cannot compute the references",
@@ -138,7 +139,7 @@ def _failure(source: str, path: Path) -> str | None:
     with loaded_model(path) as loaded:
         try:
             for inputs in samples_of(source):
-                if any(map(has_nan, loaded.worker.ask("run", loaded.handle, inputs).values())):
+                if any(map(has_nan, loaded.worker.ask(Server.run, loaded.handle, inputs).values())):
                     return "an output has NaN"
         except (WorkerError, MemoryError, ValueError) as error:
             return str(error)[:400]

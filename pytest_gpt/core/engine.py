@@ -7,11 +7,12 @@ import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from pathlib import Path, PurePosixPath
 
 from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.routes import of_part, within
+from pytest_gpt.core.routes import for_parts, within
 
 PIN_FILE, SUMS_FILE = "pin.json", "SHA256SUMS"
 """What an export holds beside the engine."""
@@ -19,96 +20,119 @@ MOST_FILES = 1000
 
 
 @dataclass(frozen=True)
+class EngineFile:
+    path: Path
+    name: str = ""
+    """What it is called in an export. Empty if the files of its part need no names but their hashes."""
+    part: str = ""
+
+
+@dataclass(frozen=True)
 class Engine:
-    files: list[Path]
-    """The engine, then its weights or settings."""
-    names: list[str] = field(default_factory=list)
-    """What each file is called. Empty if they need no names but their hashes."""
+    files: list[EngineFile]
+    """For each part: the engine, then its weights or settings."""
     recipe: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    parts: list[str] = field(default_factory=list)
-    """The part that each file belongs to, if it has parts. A file that needs no name then has an empty one."""
+
+    @classmethod
+    def of(cls, paths: Sequence[Path], names: Sequence[str] = (), parts: Sequence[str] = ()) -> Engine:
+        """From the three lists that pins and journals store. `names` and `parts` may be empty."""
+        return cls([EngineFile(*entry) for entry in zip(paths, names or repeat(""), parts or repeat(""), strict=False)])
 
     @classmethod
     def joined(cls, parts: Mapping[str, Engine]) -> Engine:
         if "" in parts:
             return parts[""]
-        return cls(
-            [path for own in parts.values() for path in own.files],
-            [name for own in parts.values() for name in own.names or [""] * len(own.files)],
-            {of_part(part, knob): value for part, own in parts.items() for knob, value in own.recipe.items()},
-            [f"{part}: {note}" for part, own in parts.items() for note in own.notes],
-            [part for part, own in parts.items() for _ in own.files],
-        )
+        joined = cls([])
+        for part, own in parts.items():
+            joined.files.extend(replace(file, part=part) for file in own.files)
+            joined.recipe.update(for_parts([part], own.recipe))
+            joined.notes.extend(f"{part}: {note}" for note in own.notes)
+        return joined
 
     def split(self) -> dict[str, Engine]:
         """By part. A lone model is the part without a name."""
-        return {
-            part: Engine([self.files[at] for at in places], names, within(part, self.recipe))
-            for part, (places, names) in by_part(len(self.files), self.names, self.parts).items()
-        }
+        engines: dict[str, Engine] = {}
+        for file in self.files:
+            if file.part not in engines:
+                engines[file.part] = Engine([], within(file.part, self.recipe))
+            engines[file.part].files.append(replace(file, part=""))
+        return engines
+
+    @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self.files]
+
+    @property
+    def names(self) -> list[str]:
+        """As a pin stores them: empty for a lone engine whose files need none."""
+        if any(file.name or file.part for file in self.files):
+            return [file.name for file in self.files]
+        return []
+
+    @property
+    def parts(self) -> list[str]:
+        """As a pin stores them: the part of each file, or empty for a lone engine."""
+        return [file.part for file in self.files if file.part]
 
     @property
     def identity(self) -> tuple[str, ...]:
         """Equal for engines of the same bytes, wherever they lie."""
-        return (*(path.name for path in self.files), *self.names, *self.parts)
+        return (*(path.name for path in self.paths), *self.names, *self.parts)
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.files)
+        return sum(path.stat().st_size for path in self.paths)
+
+    def exported_names(self) -> list[str]:
+        """Without names of their own, a part's first file is `engine.SUFFIX`, and the others go by their hashes."""
+        if SUMS_FILE in self.parts:  # A pin may have such a part, although no declaration can.
+            refuse_reserved(self.parts)
+        names, seen = [], set()
+        for file in self.files:
+            name = file.name or file.path.name
+            if not file.name and file.part not in seen:
+                name = f"engine{file.path.suffix}"
+            seen.add(file.part)
+            names.append(f"{file.part}/{name}" if file.part else name)
+        return names
 
     def moved_to(self, folder: Path) -> Engine:
-        for path in set(self.files):
+        for path in set(self.paths):
             shutil.move(path, folder / path.name)
-        return replace(self, files=[folder / path.name for path in self.files])
+        return self._in(folder)
 
     def copied_to(self, folder: Path) -> Engine:
-        return replace(self, files=[Path(shutil.copyfile(path, folder / path.name)) for path in self.files])
+        for path in self.paths:
+            shutil.copyfile(path, folder / path.name)
+        return self._in(folder)
 
     def linked_to(self, folder: Path) -> Engine:
         """As `copied_to`, for files that nothing will write to."""
-        for path in self.files:
+        for path in self.paths:
             if not (folder / path.name).exists():
                 try:
                     os.link(path, folder / path.name)
                 except OSError:
                     shutil.copyfile(path, folder / path.name)
-        return replace(self, files=[folder / path.name for path in self.files])
+        return self._in(folder)
+
+    def _in(self, folder: Path) -> Engine:
+        return replace(self, files=[replace(file, path=folder / file.path.name) for file in self.files])
 
     def share_caches(self, folder: Path) -> None:
         """Put its files named `*.cache` where the next build looks for them."""
-        for path, name in zip(self.files, self.names, strict=False):
-            if name.endswith(".cache"):
-                shutil.copyfile(path, folder / PurePosixPath(name).name)
+        for file in self.files:
+            if file.name.endswith(".cache"):
+                shutil.copyfile(file.path, folder / PurePosixPath(file.name).name)
 
     def unpack(self, folder: Path) -> list[Path]:
         """Copy the files into a folder, under the names that they have in an export."""
-        stored = [path.name for path in self.files]
-        paths = [folder / name for name in exported_names(stored, self.names, self.parts)]
-        for source, path in zip(self.files, paths, strict=True):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, path)
-        return paths
-
-
-def exported_names(stored: Sequence[str], names: Sequence[str], parts: Sequence[str]) -> list[str]:
-    """Without names of their own, the first file is `engine.SUFFIX`, and refers to the others by their hashes."""
-    if SUMS_FILE in parts:  # Version 0.2.0 pinned such a part, but could not export it.
-        refuse_reserved(parts)
-    found: dict[int, str] = {}
-    for part, (places, own) in by_part(len(stored), names, parts).items():
-        own = own or [f"engine{PurePosixPath(stored[places[0]]).suffix}", *(stored[at] for at in places[1:])]
-        found |= {at: f"{part}/{name}" if part else name for at, name in zip(places, own, strict=True)}
-    return [found[at] for at in range(len(stored))]
-
-
-def by_part(count: int, names: Sequence[str], parts: Sequence[str]) -> dict[str, tuple[list[int], list[str]]]:
-    """Each part's places among the files, and their names if they have any."""
-    if len({part.casefold() for part in parts}) < len(set(parts)):
-        raise ValueError("the names of two parts differ only in letter case")
-    places = {part: [at for at in range(count) if not parts or parts[at] == part] for part in parts or [""]}
-    named = {part: [names[at] for at in own if names] for part, own in places.items()}
-    return {part: (own, named[part] if any(named[part]) else []) for part, own in places.items()}
+        copies = [folder / name for name in self.exported_names()]
+        for source, copy in zip(self.paths, copies, strict=True):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+        return copies
 
 
 def refuse_reserved(parts: Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.explain.subject import CannotTell
 from pytest_gpt.worker.client import Worker
+from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads.traffic import WeightedCall
 from pytest_gpt.workloads.workload import Workload
 
@@ -45,7 +46,7 @@ def call_times(workload: Workload, sides: Sequence[Side], steps: Sequence[Weight
             loaded = loads[side]
             total = 0.0
             for step, inputs in calls:
-                total += step.weight * loaded.worker.ask("time_once", loaded.handle, step.part, inputs).ms
+                total += step.weight * loaded.worker.ask(Server.time_once, loaded.handle, step.part, inputs).ms
             times[side].append(total)
 
         _in_turns(call, len(sides), _SECONDS)
@@ -57,16 +58,18 @@ def operator_times(workload: Workload, sides: Sequence[Side], step: WeightedCall
     inputs: Arrays = step.inputs()
     with tempfile.TemporaryDirectory(dir=workload.paths.scratch, ignore_cleanup_errors=True) as name:
         handles = [
-            worker.ask("start_profile", engine.split()[step.part], workload.plugins, Path(tempfile.mkdtemp(dir=name)))
+            worker.ask(
+                Server.start_profile, engine.split()[step.part], workload.plugins, Path(tempfile.mkdtemp(dir=name))
+            )
             for worker, engine in sides
         ]
 
         def call(side: int) -> None:
             worker, _ = sides[side]
-            worker.ask("run_profiled", handles[side], inputs)
+            worker.ask(Server.run_profiled, handles[side], inputs)
 
         _in_turns(call, len(sides), _SECONDS * share)
-        profiles = [worker.ask("end_profile", handle) for (worker, _), handle in zip(sides, handles, strict=True)]
+        profiles = [worker.ask(Server.end_profile, handle) for (worker, _), handle in zip(sides, handles, strict=True)]
     if not all(profiles):
         raise CannotTell("the profiler reported no operator")
     return [_summed_up(profile, step.weight) for profile in profiles]

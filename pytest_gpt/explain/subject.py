@@ -77,7 +77,7 @@ class Subject:
         if format != ONNX:
             return "there is no ONNX form of model= to compare with"
         other = self.other_version(part)
-        if other is None or other.files[0].suffix != f".{ONNX}":
+        if other is None or other.paths[0].suffix != f".{ONNX}":
             which = "the pinned engine" if self.moved else "the engine"
             return f"{which} is no ONNX graph, so it shows only its outputs"
         return None

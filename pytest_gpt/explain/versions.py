@@ -16,7 +16,6 @@ import onnx
 from pytest_gpt.backends import cpu
 from pytest_gpt.core import routes
 from pytest_gpt.core.arrays import Array, Arrays, Span
-from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.job import Job
 from pytest_gpt.explain.ablation_graph import SWITCHES, AblationGraph, LayerMap, splice
 from pytest_gpt.explain.subject import PRECISION, CannotTell, Subject
@@ -25,6 +24,7 @@ from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.onnx.precision import knobs, prepare
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.worker.locks import untimed_use
+from pytest_gpt.worker.server import Server
 
 _COPIES = 4
 """How many copies of each version are in memory at once, while they are joined and built."""
@@ -110,12 +110,12 @@ class Versions:
             job = self._job(joined, folder)
             joined.model.Clear()  # It is on disk now, and the build needs the memory.
             with untimed_use(worker):
-                engine: Engine = worker.ask("build", job)
+                engine = worker.ask(Server.build, job)
                 with worker.load(engine, workload.plugins) as loaded:
 
                     def call(inputs: Arrays, on: Collection[str]) -> dict[str, Array]:
                         switches = np.array([layer in on for layer in joined.layers], np.int32)
-                        outputs: dict[str, Array] = worker.ask("run", loaded.handle, {**inputs, SWITCHES: switches})
+                        outputs = dict(worker.ask(Server.run, loaded.handle, {**inputs, SWITCHES: switches}))
                         return {name: outputs.pop(ours) for name, ours in joined.outputs.items()} | outputs
 
                     yield Running(joined.layers, joined.watched, call)
@@ -134,7 +134,7 @@ class Versions:
             copy = onnx.ModelProto()
             copy.CopyFrom(source)
             return copy, source
-        path = self._engine.files[0]
+        path = self._engine.paths[0]
         if self._engine.names:
             path = self._engine.unpack(folder / "engine")[0]
         engine = onnx_files.load(path)

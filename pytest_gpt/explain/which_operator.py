@@ -130,7 +130,7 @@ def _names(subject: Subject, part: str) -> ModelNames:
     """The names in a part's model. Without a model, those in its engine, if that is an ONNX graph."""
     assert subject.engine is not None
     graph = subject.graph(part)
-    path = graph.path if graph else subject.engine.split()[part].files[0]
+    path = graph.path if graph else subject.engine.split()[part].paths[0]
     if path.suffix.lower() == f".{ONNX}":
         source = onnx_files.read_graph(path, path.name).graph
         onnx_files.sort_nodes(source)

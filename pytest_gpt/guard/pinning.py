@@ -48,7 +48,7 @@ def make_pin(
         matched=replace(case.matched, limits=limits).with_limit(accuracy),
         route=candidate.route,
         recipe=candidate.engine.recipe,
-        engine=[blob_of(path) for path in candidate.engine.files],
+        engine=[blob_of(path) for path in candidate.engine.paths],
         engine_names=candidate.engine.names,
         engine_parts=candidate.engine.parts,
         references=blob_of(references.path),

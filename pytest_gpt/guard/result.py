@@ -69,7 +69,7 @@ class GuardResult:
             return self
         pin, pending, store = winner.pin, winner.pending, winner.pending.store
         try:
-            store.write(pin, winner.engine.files, pending.references, pending.replaces)
+            store.write(pin, winner.engine.paths, pending.references, pending.replaces)
         except (Problem, OSError) as fault:
             problem = as_problem(fault)
             return GuardResult(replace(record, verdict=problem.verdict, outcome=Outcome.FAILED), problem, None)

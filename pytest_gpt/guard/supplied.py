@@ -19,6 +19,7 @@ from pytest_gpt.guard.declaration import Part
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.store import export
 from pytest_gpt.worker.client import Worker, WorkerError
+from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads.supplied_engine import SuppliedEngine
 
 
@@ -71,12 +72,12 @@ def _resolve(
     copies = [folder / blob.file for blob in pin.engine]
     for path, copy in zip(exported, copies, strict=True):
         files.copy(path, copy)
-    return worker, SuppliedEngine(name, Engine(copies, pin.engine_names)), given[0]
+    return worker, SuppliedEngine(name, Engine.of(copies, pin.engine_names)), given[0]
 
 
 def copy_in(given: list[Path], name: str, worker: Worker, paths: Paths) -> SuppliedEngine:
     try:
-        return SuppliedEngine(name, worker.ask("copy_in", given, Path(tempfile.mkdtemp(dir=paths.scratch))))
+        return SuppliedEngine(name, worker.ask(Server.copy_in, given, Path(tempfile.mkdtemp(dir=paths.scratch))))
     except WorkerError as fault:
         raise fault.problem(f"engine: {name} cannot be read", "Build it again.") from None
 

@@ -25,6 +25,7 @@ from pytest_gpt.measure.mixed_batches import MixedBatch, mixed_batches
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.worker import locks
 from pytest_gpt.worker.client import Worker, WorkerError
+from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads.judge import Judge
 from pytest_gpt.workloads.references import References
 from pytest_gpt.workloads.timed_calls import ShapeChoice, TimedCalls
@@ -105,7 +106,7 @@ class Bench:
         known[text] = engine
         if len(known) > _KEPT_BUILDS:
             oldest = known.pop(next(iter(known)))
-            shutil.rmtree(oldest.files[0].parent)
+            shutil.rmtree(oldest.paths[0].parent)
         return engine
 
     def _build(self, part: str, route: Route, engine_dir: Path) -> Engine:
@@ -114,7 +115,7 @@ class Bench:
             job = self.workload.job(route, Path(folder), part)
             with locks.untimed_use(self.worker):
                 start = time.monotonic()
-                engine: Engine = self.worker.ask("build", job)
+                engine = self.worker.ask(Server.build, job)
             self.builds.append((time.monotonic() - start, engine.size))
             return engine.moved_to(engine_dir)
 
@@ -246,7 +247,7 @@ class Bench:
             ):
                 for shape, mix in calls.items():
                     whole.prepare(loaded, shape, mix)
-                self._memory[engine.identity] = worker.ask("memory", loaded.handle)
+                self._memory[engine.identity] = worker.ask(Server.memory, loaded.handle)
         return self._memory[engine.identity]
 
     def load_ms(self, engine: Engine, limit_ms: float) -> float:
@@ -256,5 +257,5 @@ class Bench:
             with closing(self.worker.twin()) as worker:
                 worker.describe()
                 with locks.timing(self.worker):
-                    times.append(worker.ask("time_load", engine, self.workload.plugins))
+                    times.append(worker.ask(Server.time_load, engine, self.workload.plugins))
         return min(times)

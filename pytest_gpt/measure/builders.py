@@ -22,6 +22,7 @@ from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.worker.client import Worker, WorkerError
 from pytest_gpt.worker.locks import untimed_use
+from pytest_gpt.worker.server import Server
 
 _MOST_PROCESSES = 8
 _SLOW_SECONDS = 0.3
@@ -50,7 +51,7 @@ class Prebuilt:
         if self.fault:
             raise self.fault
         if self.engine and self.kernels:
-            worker.ask("adopt", self.engine, self.kernels)
+            worker.ask(Server.adopt, self.engine, self.kernels)
         return self.engine.moved_to(engine_dir) if self.engine else None
 
 
@@ -123,9 +124,9 @@ class LocalBuilders:
                 worker.one_timeout(),
                 tempfile.TemporaryDirectory(dir=job.folder, ignore_cleanup_errors=True) as folder,
             ):
-                kept = worker.ask("build", dataclasses.replace(job, folder=Path(folder))).moved_to(job.folder)
-                kernels = worker.ask("precompile", kept, job.plugins, samples) if samples else b""
-            if worker.ask("peak_memory") > self._bytes_a_process():  # It keeps all that it has used.
+                kept = worker.ask(Server.build, dataclasses.replace(job, folder=Path(folder))).moved_to(job.folder)
+                kernels = worker.ask(Server.precompile, kept, job.plugins, samples) if samples else b""
+            if worker.ask(Server.peak_memory) > self._bytes_a_process():  # It keeps all that it has used.
                 worker.close()
             return Prebuilt(kept, log=worker.take_log(), kernels=kernels)
         except WorkerError as fault:  # It may have crashed for lack of memory, so it gets another try alone.

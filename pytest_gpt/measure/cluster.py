@@ -165,14 +165,15 @@ class Cluster:
         self._done[reply.worker] = self._done.get(reply.worker, 0) + 1
         if reply.engine is None:
             return Prebuilt(fault=WorkerError(reply.message, reply.status), log=reply.log)
-        workload, paths, judge = self._bench.workload, [], Judge(self._bench.workload)
+        workload, received, judge = self._bench.workload, [], Judge(self._bench.workload)
         folder = Path(tempfile.mkdtemp(dir=workload.paths.scratch))
-        for path, content in zip(reply.engine.files, reply.contents, strict=True):
-            (folder / f"part{path.suffix}").write_bytes(content)
-            paths.append(files.name_by_content(folder / f"part{path.suffix}", folder))
+        for file, content in zip(reply.engine.files, reply.contents, strict=True):
+            copy = folder / f"part{file.path.suffix}"
+            copy.write_bytes(content)
+            received.append(dataclasses.replace(file, path=files.name_by_content(copy, folder)))
         (folder / "outputs.zip").write_bytes(reply.outputs)
         with Archive(folder / "outputs.zip") as outputs:
             for sample in workload.data.items:
                 judge.add(sample, outputs[sample.key], self._bench.references[sample], workload.inputs(sample))
         (folder / "outputs.zip").unlink()
-        return Prebuilt(dataclasses.replace(reply.engine, files=paths), judge.finish(), log=reply.log)
+        return Prebuilt(dataclasses.replace(reply.engine, files=received), judge.finish(), log=reply.log)

@@ -12,6 +12,7 @@ from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.worker.locks import untimed_use
+from pytest_gpt.worker.server import Server
 
 _MOST_REPLAYS = 16
 _MOST_ELEMENTS = 1 << 16
@@ -37,7 +38,7 @@ class SmoothLoss:
         replays = [mix for mix in workload.traffic().every.values() if not any(call.is_held_out for call in mix)]
         with untimed_use(worker), worker.load(engine, workload.plugins, fresh=False) as loaded:
             for step in itertools.chain(*replays[:_MOST_REPLAYS]):
-                outputs, _ = worker.ask("serve", loaded.handle, step.part, step.inputs())
+                outputs, _ = worker.ask(Server.serve, loaded.handle, step.part, step.inputs())
                 yield {name: _thinned(array) for name, array in outputs.items() if "float" in array.dtype.name}
 
 

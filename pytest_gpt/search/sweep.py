@@ -34,6 +34,7 @@ from pytest_gpt.search.strategy import OutOfTime, Strategy
 from pytest_gpt.store.journal import Journal, Measurement
 from pytest_gpt.store.kept import KeptEngines
 from pytest_gpt.worker.client import WorkerError
+from pytest_gpt.worker.server import Server
 
 _KEPT_ON_DISK = 8
 """How many of the fastest accurate engines stay. Any other is built again if it is needed."""
@@ -185,7 +186,7 @@ class Sweep:
 
     def is_portable(self, row: Measurement) -> bool:
         if row.identity not in self._portable:
-            self._portable[row.identity] = self.bench.worker.ask("is_portable", self.engine(row))
+            self._portable[row.identity] = self.bench.worker.ask(Server.is_portable, self.engine(row))
         return self._portable[row.identity]
 
     def first_failure(self, row: Measurement, checks: Iterable[Check]) -> Verdict | None:
@@ -212,10 +213,10 @@ class Sweep:
         row = self.rows[row.route]
         paths = [self._journal.engine_dir / name for name in row.engine]
         if all(path.is_file() for path in paths):
-            return Engine(paths, row.engine_names, row.recipe, row.notes, row.engine_parts)
+            return replace(Engine.of(paths, row.engine_names, row.engine_parts), recipe=row.recipe, notes=row.notes)
         engine = self.bench.build(parse_route(row.route), self._journal.engine_dir)
         self.rows[row.route] = replace(
-            row, engine=[path.name for path in engine.files], engine_names=engine.names, engine_parts=engine.parts
+            row, engine=[path.name for path in engine.paths], engine_names=engine.names, engine_parts=engine.parts
         )
         return engine
 
@@ -282,7 +283,7 @@ class Sweep:
         row = Measurement(
             text,
             Verdict.OK,
-            engine=[path.name for path in engine.files],
+            engine=[path.name for path in engine.paths],
             engine_names=engine.names,
             engine_parts=engine.parts,
             recipe=engine.recipe,

@@ -37,7 +37,7 @@ def open_export(folder: PathLike, plugins: PathLike | Sequence[PathLike]) -> Loa
     pin = export.read_pin(path)
     runtime = _start_runtime(pin, path)
     libraries = _checked_plugins(pin, plugins)
-    engines = Engine([path / name for name in pin.exported], parts=pin.engine_parts).split()
+    engines = Engine.of([path / name for name in pin.exported], parts=pin.engine_parts).split()
 
     def load_part(part: str) -> LoadedEngine:
         return LoadedEngine(
@@ -142,7 +142,7 @@ class ExportRuntime(Runtime):
             # A service may never close its engine. The copies then go with this object, or as Python exits.
             owner = stack.enter_context(ExitStack())
             owner.callback(weakref.finalize(owner, private.close))
-            copy = Engine(export.copy_checked(self._folder, self._pin, engine.files, private.path))
+            copy = Engine.of(export.copy_checked(self._folder, self._pin, engine.paths, private.path))
         except OSError as error:
             raise Problem(
                 f"the export {self._folder} cannot be copied to a temporary folder: {error}",

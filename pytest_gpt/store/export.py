@@ -37,7 +37,7 @@ def write(folder: Path, pin: Pin, engine: Engine) -> dict[str, str]:
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as name:
         partial = Path(name)
         blobs = pin.exported
-        for file, source in zip(blobs, engine.files, strict=True):
+        for file, source in zip(blobs, engine.paths, strict=True):
             files.copy(source, partial / file)
         (partial / PIN_FILE).write_bytes(encode(pin))
         sums = {file: files.sha256(partial / file) for file in [*blobs, PIN_FILE]}

@@ -22,7 +22,7 @@ class KeptEngines:
             self._routes = {}
 
     def add(self, position: int, route: str, engine: Engine) -> None:
-        first, *weights = engine.files
+        first, *weights = engine.paths
         name = f"{position:03}-{first.stem[:12]}"
         self._folder.mkdir(parents=True, exist_ok=True)
         if engine.names:

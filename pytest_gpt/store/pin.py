@@ -11,7 +11,7 @@ from typing import Any
 
 from pytest_gpt.core import files
 from pytest_gpt.core.creep import Creep, Drift
-from pytest_gpt.core.engine import MOST_FILES, by_part, check_names, exported_names
+from pytest_gpt.core.engine import MOST_FILES, Engine, check_names
 from pytest_gpt.core.race import Ratio
 from pytest_gpt.core.routes import PART_NAME
 from pytest_gpt.core.schema import UNLESS_EMPTY
@@ -153,8 +153,10 @@ class Pin:
             raise ValueError('"engine_parts" does not give the part of each file of "engine"')
         if not all(re.fullmatch(PART_NAME, part) for part in self.engine_parts):
             raise ValueError('"engine_parts" has what cannot be the name of a part')
-        for part in dict.fromkeys(self.engine_parts) or [""]:
-            check_names(self._files_of(part)[1])
+        if len({part.casefold() for part in self.engine_parts}) < len(set(self.engine_parts)):
+            raise ValueError("the names of two parts differ only in letter case")
+        for own in self.engine_in(Path()).split().values():
+            check_names(own.names)
         if not {name.partition(":")[0] for name in self.matched.model} >= set(self.engine_parts):
             raise ValueError('"engine_parts" has a part that has no model')
         if self.matched.reference not in self.matched.model:
@@ -194,21 +196,20 @@ class Pin:
     @property
     def exported(self) -> dict[str, Blob]:
         """The engine's files, by their names in an export."""
-        names = exported_names([blob.file for blob in self.engine], self.engine_names, self.engine_parts)
-        return dict(zip(names, self.engine, strict=True))
+        return dict(zip(self.engine_in(Path()).exported_names(), self.engine, strict=True))
+
+    def engine_in(self, folder: Path) -> Engine:
+        """The pinned engine, if its files lie in this folder."""
+        paths = [folder / blob.file for blob in self.engine]
+        return replace(Engine.of(paths, self.engine_names, self.engine_parts), recipe=self.recipe)
 
     def of_part(self, part: str) -> Pin:
         """For the part's own folder in an export."""
-        blobs, names = self._files_of(part)
+        blobs = [blob for blob, owner in zip(self.engine, self.engine_parts, strict=True) if owner == part]
+        names = self.engine_in(Path()).split()[part].names
         reference = next(name for name in self.matched.model if name.partition(":")[0] == part)
         matched = replace(self.matched, reference=reference)
         return replace(self, matched=matched, engine=blobs, engine_names=names, engine_parts=[])
-
-    def _files_of(self, part: str) -> tuple[list[Blob], list[str]]:
-        if not part:
-            return self.engine, self.engine_names
-        places, names = by_part(len(self.engine), self.engine_names, self.engine_parts)[part]
-        return [self.engine[at] for at in places], names
 
     @property
     def built_route(self) -> str | None:

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -103,7 +103,8 @@ class PinStore:
 
     def engine(self, pin: Pin) -> Engine:
         """With its files in one folder, and their hashes checked."""
-        return Engine(self._located(pin, ENGINES, pin.engine), pin.engine_names, pin.recipe, parts=pin.engine_parts)
+        paths = self._located(pin, ENGINES, pin.engine)
+        return replace(Engine.of(paths, pin.engine_names, pin.engine_parts), recipe=pin.recipe)
 
     def references(self, pin: Pin) -> Path:
         (path,) = self._located(pin, REFERENCES, [pin.references])

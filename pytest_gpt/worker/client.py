@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from pytest_gpt.backends.registry import NO_TELEMETRY, Entry
 from pytest_gpt.backends.runtime import BackendInfo
@@ -20,6 +20,10 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.text import printable
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.worker.process import LOG_CHARACTERS, Process, surroundings
+from pytest_gpt.worker.server import Server
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _START_SECONDS = 300
 _KEPT = 2
@@ -99,7 +103,7 @@ class Worker:
         except OSError as error:
             raise WorkerError(f"{self._python} cannot be started: {error.strerror}") from None
         with self._closed_on_error():
-            self._process.send(("start", (self.backend, self.lists_knobs)))
+            self._process.send((Server.start.__name__, (self.backend, self.lists_knobs), {}))
         self._starting = True
 
     def describe(self) -> BackendInfo:
@@ -109,8 +113,19 @@ class Worker:
         assert self._description is not None
         return self._description
 
-    def ask(self, method: str, *arguments: object, meanwhile: Callable[[], None] | None = None) -> Any:
-        """`meanwhile` runs here while the worker is at it. Its time does not count toward the timeout."""
+    def ask(self, request: Callable[Concatenate[Server, P], R], /, *arguments: P.args, **keywords: P.kwargs) -> R:
+        """Call a method of the `Server` in the worker's process, as in `ask(Server.build, job)`."""
+        return self.ask_meanwhile(None, request, *arguments, **keywords)
+
+    def ask_meanwhile(
+        self,
+        meanwhile: Callable[[], None] | None,
+        request: Callable[Concatenate[Server, P], R],
+        /,
+        *arguments: P.args,
+        **keywords: P.kwargs,
+    ) -> R:
+        """As `ask`. `meanwhile` runs here while the worker is at it, and does not count toward the timeout."""
         with self._busy:
             if self._seconds_left is not None and self._seconds_left <= 0:
                 self.close()
@@ -119,12 +134,13 @@ class Worker:
             if self._retired:
                 raise WorkerError("the sweep has ended")
             with self._closed_on_error():
-                process.send((method, arguments))
+                process.send((request.__name__, arguments, keywords))
                 if meanwhile:
                     meanwhile()
             start = time.monotonic()
+            seconds = self.timeout if self._seconds_left is None else self._seconds_left
             try:
-                return self._answer(process, method, self.timeout if self._seconds_left is None else self._seconds_left)
+                return cast(R, self._answer(process, seconds, self.timeout))
             finally:
                 if self._seconds_left is not None:
                     self._seconds_left -= time.monotonic() - start
@@ -145,8 +161,10 @@ class Worker:
             key = engine.identity
             known = self._kept.pop(key, None)
             self.release(_KEPT - 1)
-            self._kept[key] = known if known and self._is_alive() else self._load(engine, plugins)
-            yield self._kept[key]
+            if known is None or not self._is_alive():
+                known = self._load(engine, plugins)
+            self._kept[key] = known
+            yield known
             return
         self.release()
         loaded = self._load(engine, plugins)
@@ -155,12 +173,13 @@ class Worker:
             yield loaded
         finally:
             if self._process is process:
-                self.ask("unload", loaded.handle)
+                self.ask(Server.unload, loaded.handle)
 
     def release(self, keep: int = 0) -> None:
         """Unload the engines that stayed, oldest first."""
         while len(self._kept) > keep and self._is_alive():
-            self.ask("unload", self._kept.pop(next(iter(self._kept))).handle)
+            oldest = self._kept.pop(next(iter(self._kept)))
+            self.ask(Server.unload, oldest.handle)
 
     @contextlib.contextmanager
     def released_after(self) -> Iterator[None]:
@@ -172,7 +191,9 @@ class Worker:
 
     def take_log(self) -> str:
         """What the runtime has printed since the last call, also in a process that has since died."""
-        text, self._log = self._log + (self._process.new_output() if self._process else ""), ""
+        text, self._log = self._log, ""
+        if self._process:
+            text += self._process.new_output()
         return printable(text[-LOG_CHARACTERS:]).strip()
 
     def close(self) -> None:
@@ -196,7 +217,7 @@ class Worker:
         if plugins:
             self._has_plugins = True
         start = time.monotonic()
-        loaded = Loaded(self, *self.ask("load", engine, plugins))
+        loaded = Loaded(self, *self.ask(Server.load, engine, plugins))
         self.load_seconds = time.monotonic() - start
         return loaded
 
@@ -209,15 +230,15 @@ class Worker:
         assert self._process is not None
         if self._starting:
             self._starting = False
-            self._description = self._answer(self._process, "start", _START_SECONDS)
+            self._description = self._answer(self._process, _START_SECONDS, _START_SECONDS)
         return self._process
 
-    def _answer(self, process: Process, method: str, seconds: float) -> Any:
+    def _answer(self, process: Process, seconds: float, limit: float) -> Any:
+        """Wait for the reply for `seconds`, which is what is left of `limit`."""
         with self._closed_on_error():
             try:
                 reply = process.receive(seconds)
             except queue.Empty:
-                limit = _START_SECONDS if method == "start" else self.timeout
                 raise WorkerError(f"timed out after {limit:g} s", Verdict.TIMEOUT) from None
             if reply is None:
                 raise WorkerError(process.exit_reason())

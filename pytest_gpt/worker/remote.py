@@ -21,6 +21,7 @@ from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.worker.client import Worker, WorkerError
 from pytest_gpt.worker.locks import untimed_use
+from pytest_gpt.worker.server import Server
 
 
 @dataclass(frozen=True)
@@ -92,11 +93,11 @@ def build_and_run(request: BuildRequest) -> BuildReply:
         )
         try:
             with untimed_use(worker), worker.one_timeout():
-                engine = worker.ask("build", job)
+                engine = worker.ask(Server.build, job)
                 write_archive(job.folder / "outputs.zip", _outputs(worker, engine, job, request.inputs))
         except WorkerError as fault:
             return BuildReply(host.address, worker.take_log(), status=fault.status, message=str(fault))
-        contents = [path.read_bytes() for path in engine.files]
+        contents = [path.read_bytes() for path in engine.paths]
         return BuildReply(host.address, worker.take_log(), engine, contents, (job.folder / "outputs.zip").read_bytes())
 
 
@@ -104,7 +105,7 @@ def _outputs(worker: Worker, engine: Engine, job: Job, inputs: list[str]) -> Ite
     with Archive(job.samples[0]) as data, worker.load(engine, job.plugins) as loaded:
         for key in data.entries:
             arrays = {name: array for name, array in data[key].items() if name in inputs}
-            yield key, worker.ask("run", loaded.handle, arrays)
+            yield key, worker.ask(Server.run, loaded.handle, arrays)
 
 
 def _folder(host: Any, sweep: str) -> Path:

@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,8 +34,8 @@ from pytest_gpt.data.signature import Signature
 from pytest_gpt.worker import wire
 from pytest_gpt.worker.bursts import Burst
 
-Steps = Sequence[tuple[str, Arrays, float]]
-"""Each one's part, inputs and weight."""
+Calls = Sequence[tuple[str, Arrays, float]]
+"""Each call's part, inputs and weight."""
 
 _PR_SET_PDEATHSIG = 1
 _SHORT_MS = 2
@@ -68,10 +68,10 @@ class Server:
         self._profilers: dict[int, tuple[Profiler, contextlib.ExitStack]] = {}
         self._handles = itertools.count()
 
-    def answer(self, method: str, arguments: Sequence[object]) -> tuple[bool, object]:
+    def answer(self, method: str, arguments: Sequence[object], keywords: Mapping[str, object]) -> tuple[bool, object]:
         """Whether it succeeded; and its result, or else the arguments of a WorkerError."""
         try:
-            return True, getattr(self, method)(*arguments)
+            return True, getattr(self, method)(*arguments, **keywords)
         except Unavailable as error:
             return False, (str(error), Verdict.SKIPPED if method == "start" else Verdict.CRASHED)
         except Problem as problem:
@@ -89,8 +89,11 @@ class Server:
     def copy_in(self, paths: list[Path], folder: Path) -> Engine:
         return self._runtime.copy_in(paths, folder)
 
-    def load(self, engine: Engine, plugins: list[Path]) -> tuple[int, str, bool]:
-        before, handle = 0 if sys.platform == "win32" else cpu.peak_memory(), next(self._handles)
+    def load(self, engine: Engine, plugins: Sequence[Path]) -> tuple[int, str, bool]:
+        """Returns a handle, the clock that times the engine, and whether it runs on one thread."""
+        handle, before = next(self._handles), 0
+        if sys.platform != "win32":
+            before = cpu.peak_memory()
         with contextlib.ExitStack() as stack:
             parts = engine.split()
             runners = {part: self._runtime.load(own, plugins, stack) for part, own in parts.items()}
@@ -102,23 +105,23 @@ class Server:
         """Whether `load()` takes this engine on every CPU of its target, once it has been checked on this one."""
         return cpu_architecture() != "x86_64" or self._runtime.lacks_vnni() or not self._runtime.needs_vnni(engine)
 
-    def time_load(self, engine: Engine, plugins: list[Path]) -> float:
+    def time_load(self, engine: Engine, plugins: Sequence[Path]) -> float:
         _, call = wall_timed(lambda: self.load(engine, plugins))
         return call.unhindered_ms
 
     def signature(self, handle: int) -> Signature | None:
         return self._loads[handle].runners[""].signature()
 
-    def precompile(self, engine: Engine, plugins: list[Path], samples: list[Arrays]) -> bytes:
+    def precompile(self, engine: Engine, plugins: Sequence[Path], samples: Sequence[Arrays]) -> bytes:
         """The kernels that the runtime compiles for these samples, for another worker to `adopt`."""
         with contextlib.ExitStack() as stack:
             runner = self._runtime.load(engine, plugins, stack)
             for inputs in samples:
                 runner(inputs)
-        return self._runtime.kernels().get(engine.files[0].name, b"")
+        return self._runtime.kernels().get(engine.paths[0].name, b"")
 
     def adopt(self, engine: Engine, kernels: bytes) -> None:
-        self._runtime.kernels()[engine.files[0].name] = kernels
+        self._runtime.kernels()[engine.paths[0].name] = kernels
 
     def unload(self, handle: int) -> None:
         load = self._loads.pop(handle)
@@ -134,29 +137,33 @@ class Server:
         A process that has just woken is cold, which a short call shows. With `warm`, such a call is timed again.
         """
         call = functools.partial(self._loads[handle].runners[part], inputs)
-        outputs, first = wall_timed(call)
-        return outputs, wall_timed(call)[1] if warm and first.unhindered_ms < _SHORT_MS else first
+        outputs, taken = wall_timed(call)
+        if warm and taken.unhindered_ms < _SHORT_MS:
+            _, taken = wall_timed(call)
+        return outputs, taken
 
-    def prepare(self, handle: int, shape: str, steps: Steps) -> None:
+    def prepare(self, handle: int, shape: str, calls: Calls) -> None:
         load = self._loads[handle]
         if shape not in load.timers:
-            load.timers[shape] = _summed([load.runners[part].timer(inputs) for part, inputs, _ in steps], steps)
+            load.timers[shape] = _summed([load.runners[part].timer(inputs) for part, inputs, _ in calls], calls)
 
-    def prepare_bursts(self, handle: int, shape: str, steps: Steps, clients: int, calls: list[int] | None) -> list[int]:
-        """Returns the calls in each step's burst."""
+    def prepare_bursts(
+        self, handle: int, shape: str, calls: Calls, clients: int, lengths: list[int] | None
+    ) -> list[int]:
+        """Returns the length of each call's burst. `lengths` are those of the other side of a race."""
         load = self._loads[handle]
         threads = load.stack.enter_context(ThreadPoolExecutor(clients))
         bursts = [
             Burst([functools.partial(runner, inputs) for runner in load.for_clients(part, clients)], threads, count)
-            for (part, inputs, _), count in itertools.zip_longest(steps, calls or ())
+            for (part, inputs, _), count in itertools.zip_longest(calls, lengths or ())
         ]
-        load.timers[shape] = _summed(bursts, steps)
+        load.timers[shape] = _summed(bursts, calls)
         return [burst.calls for burst in bursts]
 
     def time_once(self, handle: int, part: str, inputs: Arrays) -> Call:
         return self._loads[handle].runners[part].time_once(inputs)
 
-    def start_profile(self, engine: Engine, plugins: list[Path], folder: Path) -> int:
+    def start_profile(self, engine: Engine, plugins: Sequence[Path], folder: Path) -> int:
         handle = next(self._handles)
         with contextlib.ExitStack() as stack:
             self._profilers[handle] = self._runtime.profile(engine, plugins, folder, stack), stack.pop_all()
@@ -171,16 +178,18 @@ class Server:
             return self._runtime.operators(profiler)
 
     def memory(self, handle: int) -> int:
-        """It must be the first engine of this process."""
+        """The bytes that an engine takes to run its prepared calls. It must be the first engine of this process."""
         load = self._loads[handle]
         for timer in load.timers.values():
             for _ in range(3):  # An arena settles after the first calls.
                 timer()
         on_device = [runner.device_memory() for runner in load.runners.values()]
-        return cpu.peak_memory() - load.memory_before if None in on_device else sum(filter(None, on_device))
+        if None in on_device:
+            return cpu.peak_memory() - load.memory_before
+        return sum(size for size in on_device if size)
 
     def peak_memory(self) -> int:
-        """Beyond the files that it has mapped, which other processes share."""
+        """The most bytes that this process has had. Mapped files do not count, since other processes share them."""
         return cpu.peak_memory() - cpu.mapped_memory()
 
     def time(self, shape: str, handles: Sequence[int]) -> list[Call]:
@@ -192,9 +201,11 @@ class Server:
             gc.enable()
 
 
-def _summed(timers: Sequence[Callable[[], Call]], steps: Steps) -> Callable[[], Call]:
-    weights = [weight for _, _, weight in steps]
-    return timers[0] if weights == [1] else lambda: weighted_sum([timer() for timer in timers], weights)
+def _summed(timers: Sequence[Callable[[], Call]], calls: Calls) -> Callable[[], Call]:
+    weights = [weight for _, _, weight in calls]
+    if weights == [1]:
+        return timers[0]
+    return lambda: weighted_sum([timer() for timer in timers], weights)
 
 
 def main() -> None:
@@ -206,10 +217,10 @@ def main() -> None:
     server = Server()
     while True:
         try:
-            method, arguments = wire.receive(sys.stdin.buffer)
+            request = wire.receive(sys.stdin.buffer)
         except EOFError:
             return
-        wire.send(replies, server.answer(method, arguments))
+        wire.send(replies, server.answer(*request))
 
 
 def _follow_parent() -> None:

@@ -16,6 +16,7 @@ from pytest_gpt.models.opaque import OpaqueFile
 from pytest_gpt.models.source import ModelSource
 from pytest_gpt.worker.client import Worker, WorkerError
 from pytest_gpt.worker.locks import untimed_use
+from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads.supplied_engine import SuppliedEngine
 
 
@@ -34,16 +35,16 @@ def signature(
                 folder = Path(tempfile.mkdtemp(dir=paths.scratch))
                 shapes = {name: list(as_array(value, f'data: "{name}"').shape) for name, value in first.items()}
                 spans = {name: Span(shape, shape, shape) for name, shape in shapes.items()}
-                engine = worker.ask("build", Job(model.path, {}, {}, spans, [], folder, paths.scratch))
+                engine = worker.ask(Server.build, Job(model.path, {}, {}, spans, [], folder, paths.scratch))
             else:
                 assert supplied is not None
                 engine = supplied.engine
             with worker.load(engine, plugins, fresh=False) as loaded:
-                stated: Signature | None = worker.ask("signature", loaded.handle)
+                stated = worker.ask(Server.signature, loaded.handle)
                 if stated:
                     return stated
                 arrays = {name: as_array(value, f'data: "{name}" of the first sample') for name, value in first.items()}
-                outputs = worker.ask("run", loaded.handle, arrays)
+                outputs = worker.ask(Server.run, loaded.handle, arrays)
         except WorkerError as fault:
             if supplied and not isinstance(model, OpaqueFile):
                 raise supplied.does_not_run(worker, fault) from None
@@ -54,7 +55,9 @@ def signature(
         inputs = {name: array for name, array in arrays.items() if name not in outputs}
         for name in inputs if len(inputs) > 1 else ():
             with suppress(WorkerError), worker.load(engine, plugins, fresh=False) as loaded:
-                worker.ask("run", loaded.handle, {other: array for other, array in inputs.items() if other != name})
+                worker.ask(
+                    Server.run, loaded.handle, {other: array for other, array in inputs.items() if other != name}
+                )
                 raise Problem(
                     f'data: the samples have "{name}", which the engine neither needs nor returns',
                     f"Remove it. If it is a reference, the engine lacks that output: it has {listing(list(outputs))}.",

@@ -24,6 +24,7 @@ from pytest_gpt.store import upgrade
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.worker.client import Loaded, Worker
+from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads import thin_data
 from pytest_gpt.workloads.agreement import agree
 from pytest_gpt.workloads.source_models import BRING_REFERENCES, RunSource
@@ -137,8 +138,7 @@ class OneCall(Workload):
     def call(
         self, loaded: Loaded, inputs: Arrays, sample: Sample | None = None, meanwhile: Callable[[], None] | None = None
     ) -> Arrays:
-        outputs: Arrays = loaded.worker.ask("run", loaded.handle, inputs, meanwhile=meanwhile)
-        return outputs
+        return loaded.worker.ask_meanwhile(meanwhile, Server.run, loaded.handle, inputs)
 
     def sources_of_variation(self) -> list[str]:
         return self._model.sources_of_variation(self.inputs(self.data.items[0]))

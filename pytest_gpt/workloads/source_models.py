@@ -15,6 +15,7 @@ from pytest_gpt.core.job import Job
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.models.source import ONNX, ModelSource
 from pytest_gpt.worker.client import Loaded, Worker, WorkerError
+from pytest_gpt.worker.server import Server
 
 BRING_REFERENCES = "give each sample its references, under the names of the outputs"
 
@@ -57,7 +58,7 @@ class SourceModels:
             if id(model) not in self._built:
                 path, scratch = model.export(format, {}, spans, []).path, self.paths.scratch
                 job = Job(path, route, {}, spans, [], Path(tempfile.mkdtemp(dir=scratch)), scratch, self.plugins)
-                self._built[id(model)] = worker.ask("build", job)
+                self._built[id(model)] = worker.ask(Server.build, job)
             return stack.enter_context(worker.load(self._built[id(model)]))
         except WorkerError as fault:
             raise fault.problem(
@@ -68,7 +69,7 @@ class SourceModels:
 
 def _run(loaded: Loaded, inputs: Arrays, label: str) -> Arrays:
     try:
-        outputs: Arrays = loaded.worker.ask("run", loaded.handle, inputs)
+        outputs = loaded.worker.ask(Server.run, loaded.handle, inputs)
     except WorkerError as fault:
         raise fault.problem(f"the source model fails on {label}", "Correct the sample or the model.") from None
     return outputs

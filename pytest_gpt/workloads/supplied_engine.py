@@ -12,6 +12,7 @@ from pytest_gpt.data.signature import Signature, kind_of
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.worker.client import Worker, WorkerError
 from pytest_gpt.worker.locks import untimed_use
+from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads.workload import Usage, Workload
 
 _SAME_MODEL = "Build it from the model that the samples are for."
@@ -35,12 +36,12 @@ class SuppliedEngine:
         usage = workload.usage(part)
         try:
             with untimed_use(worker), worker.load(self.engine, workload.plugins, fresh=False) as loaded:
-                stated: Signature | None = worker.ask("signature", loaded.handle)
+                stated = worker.ask(Server.signature, loaded.handle)
                 if stated:
                     self._check_inputs(stated, usage)
                 with Archive(usage.archives[0]) as calls:
                     first = calls[next(iter(calls.entries))]
-                outputs = worker.ask("run", loaded.handle, {name: first[name] for name in usage.signature.inputs})
+                outputs = worker.ask(Server.run, loaded.handle, {name: first[name] for name in usage.signature.inputs})
         except WorkerError as fault:
             raise self.does_not_run(worker, fault) from None
         if missing := [name for name in usage.signature.outputs if name not in outputs]:

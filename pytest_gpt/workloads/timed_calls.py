@@ -17,6 +17,7 @@ from pytest_gpt.core.timing import Call
 from pytest_gpt.limits.bench import CallsByShape, Timed
 from pytest_gpt.worker import locks
 from pytest_gpt.worker.client import Loaded, Worker
+from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads import timed_shapes
 from pytest_gpt.workloads.traffic import CallMix, Traffic
 
@@ -133,10 +134,15 @@ class TimedCalls:
         if self._timed.clients:
             # Both sides of a race get bursts of the same length.
             self._bursts[shape] = loaded.worker.ask(
-                "prepare_bursts", loaded.handle, self._key(shape), calls, self._timed.clients, self._bursts.get(shape)
+                Server.prepare_bursts,
+                loaded.handle,
+                self._key(shape),
+                calls,
+                self._timed.clients,
+                self._bursts.get(shape),
             )
         else:
-            loaded.worker.ask("prepare", loaded.handle, self._key(shape), calls)
+            loaded.worker.ask(Server.prepare, loaded.handle, self._key(shape), calls)
 
     def _key(self, shape: str) -> str:
         """A load that stays warm keeps its timers, and another kind of traffic may have the same shape."""
@@ -148,7 +154,7 @@ class TimedCalls:
         worker = self._worker
         with locks.untimed_use(worker), worker.load(engine, self._plugins, fresh=False) as loaded:
             yield lambda mix: sum(
-                call.weight * worker.ask("time_once", loaded.handle, call.part, call.inputs()).unhindered_ms
+                call.weight * worker.ask(Server.time_once, loaded.handle, call.part, call.inputs()).unhindered_ms
                 for call in mix
             )
 
@@ -186,6 +192,6 @@ class _LoadedSides:
     def time(self, shape: int, sides: Sequence[int]) -> list[Call]:
         order = [self._loaded[side] for side in sides]
         if len({one.worker for one in self._loaded.values()}) == 1:
-            return list(order[0].worker.ask("time", self._shapes[shape], [one.handle for one in order]))
+            return list(order[0].worker.ask(Server.time, self._shapes[shape], [one.handle for one in order]))
         # A process that has just woken is cold, so across two workers each timed call follows an untimed one.
-        return [one.worker.ask("time", self._shapes[shape], [one.handle] * 2)[1] for one in order]
+        return [one.worker.ask(Server.time, self._shapes[shape], [one.handle] * 2)[1] for one in order]

@@ -97,7 +97,7 @@ def test_the_full_tensorrts_builds_share_a_timing_cache_only_with_equal_builder_
     engine.share_caches(tmp_path)
     assert (tmp_path / engine.names[-1]).read_bytes() == kept.read_bytes()
     (tmp_path / engine.names[-1]).write_bytes(b"of another version")
-    assert build(mlp(), route).files[-1].read_bytes() == kept.read_bytes()
+    assert build(mlp(), route).paths[-1].read_bytes() == kept.read_bytes()
 
 
 def test_a_dynamic_input_can_be_an_output_too(build):
@@ -136,8 +136,8 @@ def test_trtexecs_flags_become_knobs_that_tensorrt_takes(rtx):
 
 
 def test_a_cuda_graph_is_another_engine_and_the_plan_stays_a_plain_plan(build):
-    assert [path.suffix for path in build(mlp(), "-cuda:graph=on").files] == [".engine", ".json"]
-    assert [path.suffix for path in build(mlp(), "-cuda:graph=off").files] == [".engine"]
+    assert [path.suffix for path in build(mlp(), "-cuda:graph=on").paths] == [".engine", ".json"]
+    assert [path.suffix for path in build(mlp(), "-cuda:graph=off").paths] == [".engine"]
 
 
 def test_a_shape_tensor_gets_the_range_of_the_samples_values(build):

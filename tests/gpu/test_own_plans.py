@@ -33,7 +33,7 @@ class Plans:
     def load(self):
         if not self.path.exists():
             self.path.write_bytes(memoryview(self.builder.build_serialized_network(self.network, self.config)))
-        return runtime("tensorrt").load(Engine([self.path]), [], self.stack).inner
+        return runtime("tensorrt").load(Engine.of([self.path]), [], self.stack).inner
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from pytest_gpt.worker.client import Worker
+from pytest_gpt.worker.server import Server
 
 from support import parsed
 
@@ -175,7 +176,7 @@ def test_kernels_that_a_builder_compiled_serve_the_worker_that_times(project, gp
     ask, adopted = Worker.ask, []
 
     def watched(worker, method, *arguments, **keywords):
-        adopted.extend(arguments[1:] * (method == "adopt"))
+        adopted.extend(arguments[1:] * (method is Server.adopt))
         return ask(worker, method, *arguments, **keywords)
 
     monkeypatch.setattr(Worker, "ask", watched)

@@ -36,7 +36,7 @@ def test_other_bytes_are_checked_and_raced_in_every_mode_and_only_an_update_pins
         run = lab.run(mode)
         assert (run.passes().ratio, run.record.changed, run.pinned) == (pytest.approx(0.8), [], False)
     lab.run(UPDATE).passes("1 pin written")
-    assert lab.store.engine(lab.pin).files[0].read_bytes() == today
+    assert lab.store.engine(lab.pin).paths[0].read_bytes() == today
 
 
 @pytest.mark.parametrize("mode", [CHECK, REPLAY, TUNE, UPDATE])

@@ -25,9 +25,9 @@ def build(tmp_path_factory):
                     Job(folder / "source.onnx", parse_route(text), groups, {}, [folder / "data.zip"], folder, folder)
                 )
             )
-        built = onnx.load(engines[0].files[0])
+        built = onnx.load(engines[0].paths[0])
         onnx.checker.check_model(built, full_check=True)
-        outputs = [OrtBackend().load(engine.files)(inputs)["y"] for engine in engines]
+        outputs = [OrtBackend().load(engine.paths)(inputs)["y"] for engine in engines]
         return engines[0], built, metrics.loss("cos", *outputs)
 
     return build

@@ -110,7 +110,7 @@ def test_every_session_knob_reaches_the_session(build, name):
     knob = settings.KNOBS[name]
     value = next(value for value in knob.allowed or ("2",) if knob.meaning(value) != knob.default)
     engine, _, loss = build(mlp(), f"{name}={value}")
-    options, defaults = (settings.session_options(chosen) for chosen in (settings.read(engine.files[0]), {}))
+    options, defaults = (settings.session_options(chosen) for chosen in (settings.read(engine.paths[0]), {}))
     key = name.removeprefix("-ort:")
     if "." in key:
         assert options.get_session_config_entry(key) == "1"

@@ -30,9 +30,9 @@ def with_weights(text, opset=17, **weights):
 
 def optimised(engine, tmp_path):
     """The operators that ONNX Runtime really runs."""
-    options = settings.session_options(settings.read(engine.files[0]))
+    options = settings.session_options(settings.read(engine.paths[0]))
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
-    onnxruntime.InferenceSession(engine.files[0], options, providers=["CPUExecutionProvider"])
+    onnxruntime.InferenceSession(engine.paths[0], options, providers=["CPUExecutionProvider"])
     return operators(onnx.load(tmp_path / "optimised.onnx"))
 
 

@@ -10,6 +10,7 @@ from pytest_gpt.guard.modes import TUNE
 from pytest_gpt.measure.builders import LocalBuilders, Prebuilt
 from pytest_gpt.worker import process
 from pytest_gpt.worker.client import Worker, WorkerError
+from pytest_gpt.worker.server import Server
 
 from fake import FakeBackend
 from support import ONE_THREAD, batch, mlp, parsed
@@ -156,7 +157,7 @@ def test_parallel_builds_give_the_same_trials_and_none_runs_during_a_timing(proj
     alone, building, seen, ask = trials(), set(), [], Worker.ask
 
     def watched(worker, method, *arguments, **keywords):
-        building.update([worker] * (method == "build"))
+        building.update([worker] * (method is Server.build))
         seen.append((method, len(building)))
         try:
             return ask(worker, method, *arguments, **keywords)
@@ -166,8 +167,8 @@ def test_parallel_builds_give_the_same_trials_and_none_runs_during_a_timing(proj
     monkeypatch.setattr(Worker, "ask", watched)
     monkeypatch.setattr(LocalBuilders, "_processes", lambda self: 2 if self._bench.builds else 1)
     assert trials() == alone
-    assert ("build", 2) in seen
-    assert {count for method, count in seen if method == "time"} == {0}
+    assert (Server.build, 2) in seen
+    assert {count for method, count in seen if method is Server.time} == {0}
 
 
 def test_a_route_that_times_kernels_is_not_built_beside_others(lab, monkeypatch):
@@ -193,12 +194,12 @@ def test_builders_hand_their_compiled_kernels_to_the_worker_that_times(project, 
 
     def compiling(worker, method, *arguments, **keywords):
         answer = ask(worker, method, *arguments, **keywords)
-        builds.extend([method] * (method == "build"))
-        if method == "adopt":
-            adopted.append(arguments[0].files[0].name.encode() == arguments[1])
-        if method == "precompile" and fails:
+        builds.extend([method] * (method is Server.build))
+        if method is Server.adopt:
+            adopted.append(arguments[0].paths[0].name.encode() == arguments[1])
+        if method is Server.precompile and fails:
             raise WorkerError("out of memory")
-        return arguments[0].files[0].name.encode() if method == "precompile" else answer
+        return arguments[0].paths[0].name.encode() if method is Server.precompile else answer
 
     def as_compiling(worker):
         found = describe(worker)
@@ -227,7 +228,7 @@ def test_parallel_builds_calibrate_once_and_a_builder_that_outgrows_its_share_is
     ask, builders = Worker.ask, []
 
     def watched(worker, method, *arguments, **keywords):
-        builders.extend([worker._process] * (method == "peak_memory"))
+        builders.extend([worker._process] * (method is Server.peak_memory))
         return ask(worker, method, *arguments, **keywords)
 
     monkeypatch.setattr(Worker, "ask", watched)

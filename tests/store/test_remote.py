@@ -39,7 +39,7 @@ def test_a_fresh_clone_fetches_once_and_a_damaged_cache_is_fetched_again(project
     project.run().passes()
     (engine,) = cache.glob("engines/*")
     engine.write_bytes(b"damaged")
-    assert store_of(project, "my shelf").engine(pinned_in(project)).files[0].stat().st_size > 1000
+    assert store_of(project, "my shelf").engine(pinned_in(project)).paths[0].stat().st_size > 1000
     shelf.rename(project.path / "away")
     project.run().passes()
     assert "is not a folder" in command("verify", status=1)
@@ -118,7 +118,7 @@ def test_files_that_were_moved_to_the_store_by_hand_are_found(project):
     pin = pinned(project)
     (project.path / "shelf").mkdir()
     (project.path / "trt_pins" / "engines").rename(project.path / "shelf" / "engines")
-    assert store_of(project, f"file://{project.path}/shelf").engine(pin).files[0].is_file()
+    assert store_of(project, f"file://{project.path}/shelf").engine(pin).paths[0].is_file()
 
 
 @pytest.mark.skipif(http_client is None, reason="aiohttp is not installed")

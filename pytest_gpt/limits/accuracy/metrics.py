@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from pytest_gpt.core.arrays import Array
-from pytest_gpt.limits.accuracy import metrics
 
 BLOCK = 1 << 16
 """The elements that are widened at a time, so that a long output needs little more memory than it has."""
@@ -213,7 +212,7 @@ def overlap(output: Array, reference: Array, k: int) -> Array:
 
 def best(rows: Array, k: int) -> Array:
     """The columns of each row's k highest values. Among ties the first wins, as it does in argmax."""
-    step = max(k, metrics.BLOCK)
+    step = max(k, BLOCK)
 
     def ranked(values: Array) -> Array:
         return np.argsort(np.negative(values.astype(np.float64)), axis=1, kind="stable")[:, :k]
@@ -226,7 +225,7 @@ def best(rows: Array, k: int) -> Array:
 
 
 def _kth_highest(rows: Array, k: int) -> Array:
-    step = max(k, metrics.BLOCK)
+    step = max(k, BLOCK)
     top = np.sort(_sortable(rows[:, :step]))[:, -k:]
     for start in range(step, rows.shape[1], step):
         top = np.sort(np.hstack([top, _sortable(rows[:, start : start + step])]))[:, -k:]

@@ -21,6 +21,7 @@ from pytest_gpt.models import outline
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.worker.client import Loaded, Worker, WorkerError
+from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads import thin_data
 from pytest_gpt.workloads.agreement import agree
 from pytest_gpt.workloads.loop import call_tally
@@ -194,7 +195,7 @@ class Loop(Workload):
             except Problem as problem:
                 not_the_engines_fault.append(problem)
                 raise
-            outputs, call = loaded.worker.ask("serve", loaded.handle, part, signature.completed(given), warm)
+            outputs, call = loaded.worker.ask(Server.serve, loaded.handle, part, signature.completed(given), warm)
             calls.append(call)
             return {name: array.copy() for name, array in outputs.items()}
 
