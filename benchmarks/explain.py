@@ -23,7 +23,7 @@ from explain_faults import Planting, products, stored_in_fp16, unfusable
 
 from pytest_gpt import GuardFailed, Tolerance, tune
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.routes import parse_route
+from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import Outcome
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.guard import Guard
@@ -115,7 +115,7 @@ class Project:
             folder, samples = Path(name), Path(name, "samples.zip")
             onnx.save(model, folder / "model.onnx")
             write_archive(samples, ((f"data/{index}", one) for index, one in enumerate(self._keywords["data"])))
-            job = Job(folder / "model.onnx", parse_route(route), {}, {}, [samples], folder, folder)
+            job = Job(folder / "model.onnx", Route.parse(route), {}, {}, [samples], folder, folder)
             return str(
                 shutil.copy(
                     self.runtimes.worker("onnxruntime").ask(Server.build, job).paths[0], self._folder / "engine.onnx"

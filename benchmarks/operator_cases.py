@@ -24,7 +24,7 @@ from pytest_gpt.backends import registry
 from pytest_gpt.backends.runtime import Runtime
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.problem import reason
-from pytest_gpt.core.routes import parse_route
+from pytest_gpt.core.routes import Route
 from pytest_gpt.store.arrays import write_archive
 
 ROUTES = [
@@ -76,7 +76,7 @@ def runtime_of(backend):
 def attempt(backend, build_only, home, route, feed):
     """The engine and its outputs."""
     runtime, folder = runtime_of(backend), Path(tempfile.mkdtemp(dir=home))
-    job = Job(home / "model.onnx", parse_route(route), {}, {}, [home / "data.zip"], folder, folder)
+    job = Job(home / "model.onnx", Route.parse(route), {}, {}, [home / "data.zip"], folder, folder)
     try:
         engine = runtime.build(job)
         if build_only:
@@ -139,7 +139,7 @@ def main():
     parser.add_argument("--only", default="")
     options = parser.parse_args()
     runtime, apart = runtime_of(options.backend), Apart(options.backend, options.build_only)
-    routes = [route for route in ROUTES if parse_route(route)["-precision"] in runtime.knobs["-precision"].allowed]
+    routes = [route for route in ROUTES if Route.parse(route)["-precision"] in runtime.knobs["-precision"].allowed]
     counts = defaultdict(Counter)
     for name, model, feed in cases(options.only):
         # Only weights are quantised, so a graph without any has nothing more to show.

@@ -15,7 +15,7 @@ import random
 import statistics
 
 from pytest_gpt.core.race import GAIN, Ratio
-from pytest_gpt.core.routes import Knob, Term, parse_route, text_of
+from pytest_gpt.core.routes import Knob, Route, Term
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.search.choice import strategy_for
 from pytest_gpt.search.space import Space
@@ -80,19 +80,19 @@ class SimulatedSweep:
         (self.default,) = self.measure([SPACE.baseline])
 
     def measure(self, routes, timed=True, early=None):
-        texts = list(map(text_of, routes))
-        for text, route in zip(texts, routes, strict=True):
-            if text not in self.rows:
-                self.rows[text] = self.build(text, switched_on(route))
-        return [self.rows[text] for text in texts]
+        routes = list(map(Route, routes))
+        for route in routes:
+            if route not in self.rows:
+                self.rows[route] = self.build(route, switched_on(route))
+        return [self.rows[route] for route in routes]
 
-    def build(self, text, on):
+    def build(self, route, on):
         if on.intersection(self.landscape.crashing):
-            return Measurement(text, Verdict.CRASHED)
+            return Measurement(route, Verdict.CRASHED)
         time = self.landscape.time(on) * math.exp(self.rng.gauss(0, self.noise))
         ratio = Ratio(time, time / 1.023, time * 1.023) if on else Ratio(1, 1, 1)
         status = Verdict.INACCURATE if self.landscape.wrong in on else Verdict.OK
-        return Measurement(text, status, ratio=ratio, engine=[str(len(self.rows))])
+        return Measurement(route, status, ratio=ratio, engine=[str(len(self.rows))])
 
     def fits(self, row):
         return row.status is Verdict.OK
@@ -106,7 +106,7 @@ class SimulatedSweep:
         return self.true_time(row) * math.exp(self.rng.gauss(0, self.noise)) * GAIN < self.true_time(other)
 
     def true_time(self, row):
-        return self.landscape.time(switched_on(parse_route(row.route)))
+        return self.landscape.time(switched_on(row.route))
 
 
 def trial(search, seed, pairs, noise):

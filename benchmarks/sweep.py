@@ -24,7 +24,7 @@ from duel import pinned_engine, runtime, time_ratio
 
 from pytest_gpt.backends import registry
 from pytest_gpt.core.engine import Engine
-from pytest_gpt.core.routes import text_of
+from pytest_gpt.core.routes import Route
 from pytest_gpt.limits.accuracy import judging
 
 if TYPE_CHECKING:  # A route's process should import no more than it needs.
@@ -76,13 +76,13 @@ def as_trtexec(case: Case, samples: list) -> tuple[float, str, Engine]:
         seconds += time.perf_counter() - start
         if done.returncode:
             cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            print(f"crashed     {text_of(route)}: {cause[:400]}", flush=True)
+            print(f"crashed     {Route(route)!s}: {cause[:400]}", flush=True)
             continue
         passed, ms, engine = pickle.loads((own / "result.pickle").read_bytes())
         if passed:
-            passing.append((ms, text_of(route), engine))
+            passing.append((ms, str(Route(route)), engine))
         else:
-            print(f"inaccurate  {text_of(route)}", flush=True)
+            print(f"inaccurate  {Route(route)!s}", flush=True)
     return seconds, *min(passing, key=lambda entry: entry[0])[1:]
 
 

@@ -53,9 +53,9 @@ class Device:
 class TunerFlags:
     """The command line of a runtime's own tuner, in our knobs."""
 
-    built: routes.Route = field(default_factory=dict)
+    built: routes.KnobValues = field(default_factory=dict)
     """Settings that are part of its engine."""
-    timed: routes.Route = field(default_factory=dict)
+    timed: routes.KnobValues = field(default_factory=dict)
     """Settings that it ran the engine with. Any other value would do too."""
     unknown: list[str] = field(default_factory=list)
     """Flags that shape the engine and have no knob."""
@@ -116,7 +116,7 @@ class Backend(ABC):
         """For `engine=`: this file, then those beside it that belong to it."""
         return [path]
 
-    def recipes(self) -> Sequence[routes.Route] | None:
+    def recipes(self) -> Sequence[routes.KnobValues] | None:
         """The low precisions that `routes="auto"` starts with. By default, each other value of `-precision`."""
         return None
 
@@ -173,7 +173,7 @@ class GraphBackend(Backend):
         return TunerFlags()
 
     @classmethod
-    def run_settings(cls, route: routes.Route, folder: Path) -> list[Path]:
+    def run_settings(cls, route: routes.KnobValues, folder: Path) -> list[Path]:
         """Write the files that make an imported engine run as this route says."""
         return []
 

@@ -22,7 +22,7 @@ from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.core.files import lies_under, shown
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.problem import Problem, reason
-from pytest_gpt.core.routes import Knob, Route
+from pytest_gpt.core.routes import Knob, KnobValues
 from pytest_gpt.core.verdicts import Verdict
 
 _KNOB_NAME = re.compile(r"-[^\s=\[\]|]+")
@@ -34,7 +34,7 @@ class BackendInfo:
     device: Device
     knobs: dict[str, Knob]
     """All but `-model` and `-precision:GROUP`, which belong to the declaration."""
-    recipes: list[Route]
+    recipes: list[KnobValues]
     formats: tuple[str, ...]
     suffixes: tuple[str, ...]
     by_layer: bool

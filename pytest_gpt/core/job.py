@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_gpt.core.arrays import Span
-from pytest_gpt.core.routes import Route
+from pytest_gpt.core.routes import KnobValues
 
 
 @dataclass(frozen=True)
 class Job:
     model: Path
     """In one of the backend's `formats`."""
-    route: Route
+    route: KnobValues
     """A value for each of the backend's knobs. It has no `-model`: that chose `model`."""
     groups: dict[str, list[str]]
     """Node names by group."""
@@ -28,5 +28,5 @@ class Job:
     plugins: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """For the build to add to: what its user should know, such as a knob that had no effect."""
-    recipe: Route = field(default_factory=dict)
+    recipe: dict[str, str] = field(default_factory=dict)
     """For the build to add to: the knobs that a replay must keep at today's values, even if their defaults change."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 from pytest_gpt.core.problem import Problem, listing, nearest
 
-Route = dict[str, str]
-"""One value per knob, in expression order."""
+KnobValues = Mapping[str, str]
+"""Some knobs with a value each, as a backend gets them or a strategy puts them together."""
 
 T = TypeVar("T")
 
@@ -93,19 +93,53 @@ def parse(expression: str) -> list[Term]:
     return terms
 
 
-def parse_route(text: str) -> Route:
-    """Read a route from the text that `text_of` wrote. The default route's is empty."""
-    if not text.strip():
-        return {}
-    return {term.knob: term.values[0] for term in parse(text)}
+class Route(Mapping[str, str]):
+    """One way to build an engine: a value for each of some knobs. Its text is what pins, journals and reports hold.
+
+    The order counts, since of two knobs for one layer the later wins. The default route may have no knobs.
+    """
+
+    def __init__(self, knobs: Mapping[str, str] | None = None) -> None:
+        self._knobs = dict(knobs or {})
+        self._text = " ".join(f"{knob}={value}" for knob, value in self._knobs.items())
+
+    @classmethod
+    def parse(cls, text: str) -> Route:
+        if not text.strip():
+            return cls()
+        return cls({term.knob: term.values[0] for term in parse(text)})
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"Route.parse({self._text!r})"
+
+    @property
+    def label(self) -> str:
+        return route_label(self._text)
+
+    def __getitem__(self, knob: str) -> str:
+        return self._knobs[knob]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._knobs)
+
+    def __len__(self) -> int:
+        return len(self._knobs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Route) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __or__(self, changes: Mapping[str, str]) -> Route:
+        return Route({**self._knobs, **changes})
 
 
-def fixed_terms(route: Route) -> list[Term]:
+def fixed_terms(route: KnobValues) -> list[Term]:
     return [Term(knob, (value,), False) for knob, value in route.items()]
-
-
-def text_of(route: Route) -> str:
-    return " ".join(f"{knob}={value}" for knob, value in route.items())
 
 
 def of_part(part: str, knob: str) -> str:
@@ -199,7 +233,7 @@ def _malformed(token: str, fault: str) -> BadRoute:
     return BadRoute(f'"{token}" {fault}', _SYNTAX)
 
 
-def precisions(route: Route, groups: Collection[str]) -> tuple[Route, str]:
+def precisions(route: KnobValues, groups: Collection[str]) -> tuple[dict[str, str], str]:
     """A route's precision knobs, for the graph, its groups and its layers; and the type of what is not quantised."""
     asked = {knob: value for knob, value in route.items() if knob.partition(":")[0] == "-precision"}
     if "rest" in groups:  # Then REST is the knob of the user's group.

@@ -10,6 +10,8 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
+from pytest_gpt.core.routes import Route
+
 T = TypeVar("T")
 
 UNLESS_EMPTY = {"optional": True}
@@ -34,6 +36,8 @@ def to_plain(value: Any) -> Any:
         return _fields_to_plain(value)
     if isinstance(value, Enum):
         return value.value
+    if isinstance(value, Route):
+        return str(value)
     if isinstance(value, dict):
         return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -86,6 +90,8 @@ def _read(kind: Any, data: object, where: str) -> Any:
         return {key: _read(arguments[1], item, f"{where}.{key}") for key, item in data.items()}
     if isinstance(kind, type) and issubclass(kind, Enum) and data in [member.value for member in kind]:
         return kind(data)
+    if kind is Route and isinstance(data, str):
+        return Route.parse(data)
     if kind is float and type(data) in (int, float) and abs(cast(float, data)) < 1e308:
         return float(cast(float, data))
     if kind in (str, int, bool) and type(data) is kind:

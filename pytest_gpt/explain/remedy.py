@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pytest_gpt.core.explanation import Remedy
-from pytest_gpt.core.routes import Route, for_parts, of_part, split, text_of, within
+from pytest_gpt.core.routes import KnobValues, Route, for_parts, of_part, split, within
 from pytest_gpt.explain.ablation_graph import HEAD
 from pytest_gpt.explain.subject import PRECISION, CannotTell, Subject
 from pytest_gpt.models import layers
@@ -38,19 +38,19 @@ def confirm(
             summary = bench.accuracy(engine, workload.sets, stop_early=True)
         assert summary.worst is not None
         if summary.passed:
-            texts = {part: text_of(within(part, route)) for part, _ in restored}
+            texts = {part: str(Route(within(part, route))) for part, _ in restored}
             return Remedy([of_part(*one) for one in restored], texts, summary.worst.loss, summary.worst.limit)
     raise CannotTell(f"with every layer in fp32, {summary.worst}; so the cause is another knob or the runtime")
 
 
-def restoring(route: Route, precisions: Mapping[str, str], kept: Collection[str]) -> Route:
+def restoring(route: KnobValues, precisions: Mapping[str, str], kept: Collection[str]) -> KnobValues:
     """The route with these layers in fp32. `precisions` are every layer's under it."""
     wanted = {layer: "fp32" if layer in kept else precision for layer, precision in precisions.items()}
     if HEAD in kept or set(wanted.values()) == {"fp32"}:  # No knob names it, so it is the other layers that are named.
         route = {knob: value for knob, value in route.items() if not knob.startswith(PRECISION)}
         route[PRECISION] = "fp32"
         kept = {layer for layer in wanted if wanted[layer] != "fp32"}
-    knobs: Route = {}
+    knobs: dict[str, str] = {}
     for family, members in layers.families(layer for layer in wanted if layer != HEAD).items():
         if all(layer in kept for layer in members) and len({wanted[layer] for layer in members}) == 1:
             knobs[family] = wanted[members[0]]

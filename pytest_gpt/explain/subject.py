@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from pytest_gpt.core.engine import Engine
-from pytest_gpt.core.routes import Route, precisions, within
+from pytest_gpt.core.routes import KnobValues, precisions, within
 from pytest_gpt.limits.figures import Figures
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.models.source import ONNX, Graph
@@ -25,7 +25,7 @@ class Subject:
     bench: Bench
     figures: Figures
     """The gates' figures, which name the worst samples and the slowest shape."""
-    route: Route
+    route: KnobValues
     engine: Engine | None
     """None where the model `moved`, and for a search's nearest miss, whose engine is gone."""
     moved: bool = False

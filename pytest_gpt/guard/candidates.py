@@ -8,7 +8,7 @@ from pytest_gpt.core import routes
 from pytest_gpt.core.advice import Action, Step
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.routes import SUPPLIED_ROUTE, route_label
+from pytest_gpt.core.routes import SUPPLIED_ROUTE, Route, route_label
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Origin, Verdict
 from pytest_gpt.guard import trtexec_cache
@@ -38,7 +38,7 @@ def rebuilt(case: Case, bench: Bench, status: PinStatus, will_be_pinned: bool) -
         headline = "the pinned engine was given as engine=, so there is no route to build again"
         raise Problem(headline, _SEARCH_TODAYS, verdict=Verdict.STALE)
     try:
-        route = routes.parse_route(pin.route)
+        route = Route.parse(pin.route)
         if will_be_pinned and not case.space.allows(route):
             headline = f"routes= no longer allows the pinned route {route_label(pin.route)}"
             raise Problem(headline, _SEARCH_TODAYS, verdict=Verdict.STALE)
@@ -100,7 +100,7 @@ def _race_the_default(case: Case, bench: Bench, engine: Engine) -> tuple[float |
     for part, source in workload.parts.items():
         if workload.format(source.variant(routes.within(part, route))) is None:
             return None, None
-    text = routes.text_of(route)
+    text = str(route)
     try:
         default = bench.build(route, workload.paths.scratch)
         if default.identity == engine.identity:
@@ -113,5 +113,5 @@ def _race_the_default(case: Case, bench: Bench, engine: Engine) -> tuple[float |
         return None, Trial(text, fault.status, message=str(fault))
     except Problem as problem:  # The user's engine needs no export of ours.
         return None, Trial(text, Verdict.CRASHED, message=problem.headline)
-    row = judged(Measurement(text, Verdict.OK), result)
+    row = judged(Measurement(route, Verdict.OK), result)
     return 1 / timer.total().value, Trial(text, row.status, row.loss, timer.latency_ms(1), 1.0, row.message)

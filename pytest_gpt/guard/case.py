@@ -13,7 +13,7 @@ from pytest_gpt.core import files, routes
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.problem import Problem, nearest
-from pytest_gpt.core.routes import SUPPLIED_ROUTE, Knob, Route, for_parts, of_part, within
+from pytest_gpt.core.routes import SUPPLIED_ROUTE, Knob, KnobValues, for_parts, of_part, within
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.guard import expression
@@ -89,7 +89,7 @@ class Case:
             return AutoSearch(self.space, self.knobs, recipes, self._layers, before_retraining)
         return strategy_for(self.space, self.matched.search, self.max_routes)
 
-    def check_route(self, route: Route) -> None:
+    def check_route(self, route: KnobValues) -> None:
         for part in dict.fromkeys(routes.split(knob)[0] for knob in route):
             if part not in self.workload.parts:
                 raise routes.BadRoute(f'there is no part "{part}"' if part else "its knobs belong to no part")
@@ -106,7 +106,7 @@ class Case:
                     _check_layers(named, [layer for graph in graphs for layer in graph.layers])
                     grouping.check_groups(source.groups, graphs)
 
-    def _layers(self, route: Route) -> dict[str, list[str]]:
+    def _layers(self, route: KnobValues) -> dict[str, list[str]]:
         """Of each part that is searched automatically."""
         workload, by_layer = self.workload, self.backend.by_layer
         return {

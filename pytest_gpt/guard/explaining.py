@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from pytest_gpt.core.advice import Action, Step
 from pytest_gpt.core.explanation import Explanation
-from pytest_gpt.core.routes import SUPPLIED_ROUTE, Route, parse_route, split
+from pytest_gpt.core.routes import SUPPLIED_ROUTE, KnobValues, Route, split
 from pytest_gpt.core.verdicts import Origin, Status, Verdict
 from pytest_gpt.explain.subject import Subject
 from pytest_gpt.guard import modes
@@ -75,10 +75,10 @@ class Explainer:
         misses = [trial for trial in evidence.trials if trial.status is Verdict.INACCURATE]
         if subject.is_inaccurate and misses:
             nearest = min(misses, key=lambda trial: math.inf if trial.loss is None else trial.loss)
-            return replace(subject, route=parse_route(nearest.route))
+            return replace(subject, route=Route.parse(nearest.route))
         return None
 
-    def _full_route(self, candidate: Candidate) -> Route:
+    def _full_route(self, candidate: Candidate) -> KnobValues:
         """Its route, with those settings of its recipe that are no longer the defaults."""
         if candidate.route == SUPPLIED_ROUTE:
             return {}
@@ -87,4 +87,4 @@ class Explainer:
             _, name = split(knob)
             if name in knobs and value != knobs[name].default:
                 recipe[knob] = value
-        return {**recipe, **parse_route(candidate.route)}
+        return {**recipe, **Route.parse(candidate.route)}

@@ -14,7 +14,7 @@ from typing import cast
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.machine import has_device_of
 from pytest_gpt.core.problem import Problem, counted
-from pytest_gpt.core.routes import Route, text_of
+from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import NOTHING_CHECKED, Verdict
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.guard import advice, modes, supplied
@@ -139,7 +139,7 @@ def _plan(case: Case) -> Evidence:
     else:
         routes, notes = case.strategy().plan()
     problem = Problem(f"{counted(len(routes), 'route')} listed", verdict=Verdict.DRY_RUN)
-    return Evidence(problem=problem, planned=tuple(map(text_of, routes)), notes=tuple(notes))
+    return Evidence(problem=problem, planned=tuple(map(str, routes)), notes=tuple(notes))
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from pathlib import Path
 from pytest_gpt.core import routes
 from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.race import Race, Ratio
+from pytest_gpt.core.routes import Route
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Origin, Verdict
 from pytest_gpt.guard.case import Case
@@ -99,7 +100,7 @@ def _conditions(case: Case, candidate: Candidate, part: str) -> list[str]:
     if part in case.own_engines:
         return []
     workload = case.workload
-    model = workload.parts[part].variant(routes.within(part, routes.parse_route(candidate.route)))
+    model = workload.parts[part].variant(routes.within(part, Route.parse(candidate.route)))
     format = workload.format(model)
     if not (format and isinstance(model, Traced)):
         return []

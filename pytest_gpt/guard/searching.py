@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
-from dataclasses import replace
 
 from filelock import Timeout
 
@@ -13,10 +12,9 @@ from pytest_gpt.core import files
 from pytest_gpt.core.advice import Term
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.problem import DiskProblem, Problem, counted
-from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.core.trials import LayerLosses
-from pytest_gpt.core.verdicts import DID_NOT_RUN, Verdict
+from pytest_gpt.core.verdicts import DID_NOT_RUN, Origin, Verdict
 from pytest_gpt.guard import trtexec_cache
 from pytest_gpt.guard.advice import FAULTS, as_problem
 from pytest_gpt.guard.case import Case
@@ -26,7 +24,7 @@ from pytest_gpt.guard.settings import Settings
 from pytest_gpt.limits.bench import Candidate
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Builders, LocalBuilders
-from pytest_gpt.search.finals import Finals
+from pytest_gpt.search.finals import Finalist, Finals
 from pytest_gpt.search.progress import Progress
 from pytest_gpt.search.strategy import Strategy
 from pytest_gpt.search.sweep import Sweep, SweepLimits
@@ -136,13 +134,16 @@ class Search(AbstractContextManager["Search"]):
         return found + Evidence(trials=tuple(sweep.trials()))
 
     def _on_winner(
-        self, winner: Candidate, sweep: Sweep, strategy: Strategy, pin: Pin | None, warnings: list[str]
+        self, winner: Finalist, sweep: Sweep, strategy: Strategy, pin: Pin | None, warnings: list[str]
     ) -> Evidence:
-        engine = winner.engine.copied_to(self._case.workload.paths.scratch)  # The journal's copy is about to go.
-        reasons, losses = strategy.reasons(winner.route), strategy.layer_losses(winner.route)
-        if pin and winner.route == pin.built_route and not (losses and losses.dearest_first):
+        route = winner.row.route
+        engine = sweep.engine(winner.row).copied_to(self._case.workload.paths.scratch)  # The journal is about to go.
+        reasons, losses = strategy.reasons(route), strategy.layer_losses(route)
+        if pin and route == pin.built_route and not (losses and losses.dearest_first):
             losses = pin.layer_losses or losses
-        candidate = replace(winner, engine=engine, reasons=reasons, layer_losses=losses)
+        candidate = Candidate(
+            str(route), engine, Origin.SEARCHED, winner.speedup, winner.note, reasons, sweep.cut, layer_losses=losses
+        )
         return Evidence(candidate=candidate, notes=tuple(reasons), warnings=tuple(warnings)) + _on_dropped_routes(sweep)
 
 
@@ -160,7 +161,7 @@ def _on_dropped_routes(sweep: Sweep) -> Evidence:
     broken = [row for row in sweep.in_order() if row.status in DID_NOT_RUN]
     if broken:
         first = broken[0]
-        warning = f"{counted(len(broken), 'route')} did not run; {route_label(first.route)}: {first.message}"
+        warning = f"{counted(len(broken), 'route')} did not run; {first.route.label}: {first.message}"
         if first.status is Verdict.TIMEOUT:
             warning += f" ({Term.TIMEOUT})"
         found += Evidence(warnings=(warning,))

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 from pytest_gpt.backends.protocol import GraphBackend, TunerFlags
-from pytest_gpt.core import files, routes
+from pytest_gpt.core import files
 from pytest_gpt.core.advice import Action, Step, Term
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.routes import Route
+from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import DID_NOT_RUN
 from pytest_gpt.guard import supplied
@@ -43,7 +43,7 @@ def imported(case: Case, worker: Worker, source: Import) -> tuple[SuppliedEngine
     kind = worker.backend.load()
     ours = kind if issubclass(kind, GraphBackend) else GraphBackend
     flags = ours.tuner_flags(cache.argv) if cache.argv else TunerFlags()
-    route = _route(case, routes.parse_route(winner.route), flags, cache.expression)
+    route = _route(case, Route.parse(winner.route), flags, cache.expression)
     saved = source.engine or _saved_engine(source.cache, cache.engine)
     files.require_file(saved, saved.name, "engine")
     paths = case.workload.paths
@@ -60,15 +60,15 @@ def imported(case: Case, worker: Worker, source: Import) -> tuple[SuppliedEngine
         )
         for row in others.values()
     ]
-    return engine, routes.text_of(route), trials
+    return engine, str(route), trials
 
 
-def _route(case: Case, winner: Route, flags: TunerFlags, expression: str) -> Route:
+def _route(case: Case, winner: KnobValues, flags: TunerFlags, expression: str) -> Route:
     """The winner with the tuner's flags, as the guard's own search would spell it."""
     knobs, space = case.knobs, case.space
-    case.check_route(flags.built | winner)
+    case.check_route({**flags.built, **winner})
     built = {name: value for name, value in flags.built.items() if knobs[name].meaning(value) != knobs[name].default}
-    given, route = built | winner, {}
+    given, route = {**built, **winner}, {}
     for term in space.terms:
         knob = knobs[term.knob]
         spellings = {knob.meaning(value): value for value in (space.baseline[term.knob], *term.values)}
@@ -83,10 +83,10 @@ def _route(case: Case, winner: Route, flags: TunerFlags, expression: str) -> Rou
     if not space.allows(route):
         needed = " ".join([expression, *(f"{name}={value}" for name, value in built.items() if name not in winner)])
         raise Problem(
-            f"the marker's routes= do not include the winner {routes.text_of(given)}, so the next search would lose it",
+            f"the marker's routes= do not include the winner {Route(given)!s}, so the next search would lose it",
             f"Give the marker routes={needed!r}.",
         )
-    return route
+    return Route(route)
 
 
 def _saved_engine(cache: Path, recorded: str | None) -> Path:
@@ -105,7 +105,7 @@ def export(sweep: Sweep, case: Case, path: Path, test: str) -> None:
     rows = sweep.in_order()
     tuning_cache.write(
         path,
-        [CacheRow(r.route, r.status in DID_NOT_RUN, r.message, r.losses, sweep.paired_ms(r)) for r in rows],
+        [CacheRow(str(r.route), r.status in DID_NOT_RUN, r.message, r.losses, sweep.paired_ms(r)) for r in rows],
         metric=rule.metric,
         parameters={
             "atol": 1e-5 if tolerance.atol is None else tolerance.atol,
@@ -114,6 +114,6 @@ def export(sweep: Sweep, case: Case, path: Path, test: str) -> None:
         },
         search=case.matched.search,
         expression=case.matched.routes,
-        default_route=routes.text_of({name: knob.default for name, knob in case.knobs.items() if knob.native}),
+        default_route=str(Route({name: knob.default for name, knob in case.knobs.items() if knob.native})),
         argv=["pytest", test],
     )

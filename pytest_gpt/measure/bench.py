@@ -14,7 +14,7 @@ from pytest_gpt.core import routes
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.platform import Platform
-from pytest_gpt.core.routes import Route
+from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.data.samples import Sample, Samples
 from pytest_gpt.limits.accuracy import judging
 from pytest_gpt.limits.accuracy.findings import AccuracySummary
@@ -64,7 +64,7 @@ class Bench:
         self._only_pinned_shapes = only_pinned_shapes
         self._timers: dict[Timed, TimedCalls] = {}
         self._failed_before: set[str] = set()
-        self._built_parts: dict[str, dict[str, Engine]] = {part: {} for part in workload.parts}
+        self._built_parts: dict[str, dict[Route, Engine]] = {part: {} for part in workload.parts}
         # A search and then its guard ask these of the same engine.
         self._memory: dict[_Identity, int] = {}
         self._steadiness: dict[_Identity, Steadiness] = {}
@@ -85,10 +85,10 @@ class Bench:
 
     # Building
 
-    def build(self, route: Route, engine_dir: Path) -> Engine:
+    def build(self, route: KnobValues, engine_dir: Path) -> Engine:
         if "" in self.workload.parts:
             return self._build("", route, engine_dir)
-        parts = {part: self._part(part, routes.within(part, route)) for part in self.workload.parts}
+        parts = {part: self._part(part, Route(routes.within(part, route))) for part in self.workload.parts}
         return Engine.joined(parts).linked_to(engine_dir)
 
     def _part(self, part: str, route: Route) -> Engine:
@@ -96,20 +96,20 @@ class Bench:
         supplied = self.workload.parts[part].supplied
         if supplied:
             return supplied
-        known, text = self._built_parts[part], routes.text_of(route)
-        engine = known.pop(text, None)
+        known = self._built_parts[part]
+        engine = known.pop(route, None)
         if engine is None:
             try:
                 engine = self._build(part, route, Path(tempfile.mkdtemp(dir=self.workload.paths.scratch)))
             except WorkerError as fault:
                 raise WorkerError(f"{part}: {fault}", fault.status) from None
-        known[text] = engine
+        known[route] = engine
         if len(known) > _KEPT_BUILDS:
             oldest = known.pop(next(iter(known)))
             shutil.rmtree(oldest.paths[0].parent)
         return engine
 
-    def _build(self, part: str, route: Route, engine_dir: Path) -> Engine:
+    def _build(self, part: str, route: KnobValues, engine_dir: Path) -> Engine:
         """Build in a folder of its own, then move the engine's files to `engine_dir`."""
         with tempfile.TemporaryDirectory(dir=self.workload.paths.scratch) as folder:
             job = self.workload.job(route, Path(folder), part)

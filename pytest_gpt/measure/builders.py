@@ -16,7 +16,7 @@ from pytest_gpt.backends import cpu
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.routes import parse_route
+from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.measure.bench import Bench
@@ -60,7 +60,7 @@ class Builders(Protocol):
     """For the guard's record, once the builders are closed."""
     warnings: list[str]
 
-    def prebuild(self, routes: Sequence[str]) -> dict[str, Prebuilt]:
+    def prebuild(self, routes: Sequence[Route]) -> dict[Route, Prebuilt]:
         """The first few of these routes, or none. It returns when all are done, so none is built during a timing."""
 
 
@@ -76,7 +76,7 @@ class LocalBuilders:
         # A worker ends with the thread that started it, so the threads last as long as the sweep.
         self._threads = ThreadPoolExecutor(_MOST_PROCESSES)
 
-    def prebuild(self, routes: Sequence[str]) -> dict[str, Prebuilt]:
+    def prebuild(self, routes: Sequence[Route]) -> dict[Route, Prebuilt]:
         if "" not in self._bench.workload.parts:  # Most routes of several parts share all builds but one.
             return {}
         routes = list(itertools.takewhile(self._times_no_kernels, routes))
@@ -88,7 +88,7 @@ class LocalBuilders:
         batch = routes[: self._routes_a_process * len(self._workers)]
         if not batch:
             return {}
-        jobs = [workload.job(parse_route(text), Path(tempfile.mkdtemp(dir=workload.paths.scratch))) for text in batch]
+        jobs = [workload.job(route, Path(tempfile.mkdtemp(dir=workload.paths.scratch))) for route in batch]
         replays = workload.traffic().by_size.values() if device.compiles_on_load else ()
         samples = [step.inputs() for replay in replays for step in replay]
         with untimed_use(self._bench.worker):
@@ -99,8 +99,8 @@ class LocalBuilders:
         for worker in self._workers:
             worker.retire()
 
-    def _times_no_kernels(self, text: str) -> bool:
-        route, knobs = parse_route(text), self._bench.worker.describe().knobs
+    def _times_no_kernels(self, route: Route) -> bool:
+        knobs = self._bench.worker.describe().knobs
         switches = [name for name in self._bench.device.timing_knobs if name in knobs]
         return all(knobs[name].meaning(route.get(name, knobs[name].default)) == "off" for name in switches)
 

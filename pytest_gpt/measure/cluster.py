@@ -15,7 +15,7 @@ from pytest_gpt import __version__
 from pytest_gpt.core import files
 from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem, counted, listing, reason
-from pytest_gpt.core.routes import parse_route
+from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Prebuilt
@@ -91,23 +91,23 @@ class Cluster:
         left_out = f"{counted(len(refused), 'Dask worker')} left out, for lack of {wanted}: {listing(refused)}"
         return [left_out] if refused else []
 
-    def prebuild(self, routes: Sequence[str]) -> dict[str, Prebuilt]:
+    def prebuild(self, routes: Sequence[Route]) -> dict[Route, Prebuilt]:
         """The first few of these routes. Dask runs a lost worker's again on another; with none left, we do."""
         batch = routes[: max(1, _ROUTES_A_WORKER * len(self._workers))]
         results = dict.fromkeys(batch, Prebuilt())
-        requests = {text: self._request(text) for text in batch} if self._workers else {}
+        requests = {route: self._request(route) for route in batch} if self._workers else {}
         futures = {
-            text: self._client.submit(remote.build_and_run, request, workers=self._workers, pure=False)
-            for text, request in requests.items()
+            route: self._client.submit(remote.build_and_run, request, workers=self._workers, pure=False)
+            for route, request in requests.items()
             if self._alive()
         }
         while futures and self._alive():
-            for text in [text for text, future in futures.items() if future.done()]:
+            for route in [route for route, future in futures.items() if future.done()]:
                 try:
-                    reply = futures.pop(text).result(timeout=self._timeout)
+                    reply = futures.pop(route).result(timeout=self._timeout)
                 except Exception:  # Dask has given up on it, or its result was lost.
                     continue
-                results[text] = self._received(reply)
+                results[route] = self._received(reply)
             time.sleep(0.02)
         self._left_to_us += sum(result == Prebuilt() for result in results.values())
         return results
@@ -128,10 +128,10 @@ class Cluster:
         self._workers = [address for address in self._workers if address in present]
         return self._workers
 
-    def _request(self, text: str) -> remote.BuildRequest:
+    def _request(self, route: Route) -> remote.BuildRequest:
         workload = self._bench.workload
-        job = workload.job(parse_route(text), Path())
-        if job.model not in self._sent and workload.format(workload.parts[""].variant(parse_route(text))) == ONNX:
+        job = workload.job(route, Path())
+        if job.model not in self._sent and workload.format(workload.parts[""].variant(route)) == ONNX:
             from pytest_gpt.models.onnx import onnx_files
 
             graph = onnx_files.read_graph(job.model, job.model.name)

@@ -66,16 +66,17 @@ def _is_module_of_earlier_release(pin: Pin, part: str, reference: str) -> bool:
     """
     if pin.built_route is None:  # The user built the engine.
         return False
-    variant = routes.within(part, routes.parse_route(pin.built_route)).get("-model", "")
+    variant = routes.within(part, pin.built_route).get("-model", "")
     name = routes.of_part(part, variant)
     if name not in pin.matched.model:
         name = reference
     # A module goes by its class's name, where a file goes by its path.
-    if not pin.matched.model[name].name.isidentifier():
+    called = pin.matched.model[name].name
+    if not called.isidentifier() or called == "ModelProto":
         return False
     if name not in pin.outlines:
         return True
-    # A ModelProto goes by its class too, but only a module states no shapes for its outputs.
+    # A file's path may look like a class's name, but a module states no shapes for its outputs.
     outputs = signature(pin.outlines[name]).outputs
     return all(tensor.shape is None for tensor in outputs.values())
 

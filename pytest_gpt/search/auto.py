@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN
-from pytest_gpt.core.routes import REST, Knob, Route, for_parts, of_part, parse_route, split, text_of, within
+from pytest_gpt.core.routes import REST, Knob, KnobValues, Route, for_parts, of_part, split, within
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.limits.accuracy.limit import SAFE_SHARE
 from pytest_gpt.models import layers
@@ -39,8 +39,8 @@ class AutoSearch(Strategy):
         self,
         space: Space,
         knobs: Mapping[str, Knob],
-        recipes: Sequence[Route],
-        layers_of: Callable[[Route], dict[str, list[str]]],
+        recipes: Sequence[KnobValues],
+        layers_of: Callable[[KnobValues], dict[str, list[str]]],
         before_retraining: LayerLosses | None = None,
     ) -> None:
         """`recipes` are the backend's. `layers_of` gives the layers that can have a precision of their own, by part."""
@@ -59,7 +59,7 @@ class AutoSearch(Strategy):
         note = "the automatic search starts with these; the rest depends on what it measures"
         return [self.default_route, *self._whole_graph_routes()], [note]
 
-    def run(self, evaluator: Evaluator, pinned_route: str | None) -> None:
+    def run(self, evaluator: Evaluator, pinned_route: Route | None) -> None:
         pinned = self._space.pinned_if_allowed(pinned_route)
         evaluator.measure([self.default_route, *pinned])
         if pinned and self._earlier and self._earlier.graph == self._graph_digest():
@@ -74,34 +74,32 @@ class AutoSearch(Strategy):
         self._try_knobs(evaluator)
         self._try_7_bits(evaluator)
 
-    def reasons(self, route: str) -> list[str]:
+    def reasons(self, route: Route) -> list[str]:
         """Why each layer that this route keeps in a wider type is there, and what the runtime's own knobs did."""
-        knobs = parse_route(route)
-        reasons = self._layer_reasons(knobs)
+        reasons = self._layer_reasons(route)
         lines = []
         if self._adjusted:
             lines.append("the graph is the pinned one, so the search only adjusted its mix")
-        for name, value in knobs.items():
+        for name, value in route.items():
             if layers.PREFIX in name:
                 why = reasons.get((name, value), "the pinned route has it so, and no other was clearly faster")
-                lines.append(f"{self._layer_label(name, knobs)} stays in {value}: {why}")
+                lines.append(f"{self._layer_label(name, route)} stays in {value}: {why}")
         if self._screen:
             lines += self._screen.reasons(route)
         return lines
 
-    def layer_losses(self, route: str) -> LayerLosses | None:
+    def layer_losses(self, route: Route) -> LayerLosses | None:
         """What each layer lost by itself under this route's recipe. The pin keeps that for the next retraining."""
         if self._adjusted:
             return self._earlier
-        knobs = parse_route(route)
-        if not self._precisions(knobs) or not self._has_layers(knobs):
+        if not self._precisions(route) or not self._has_layers(route):
             return None
         for search in reversed(self._searches):
-            if search.led_to(knobs):
+            if search.led_to(route):
                 return LayerLosses(self._graph_digest(), search.losses())
         return LayerLosses(self._graph_digest(), [])
 
-    def _layer_reasons(self, route: Route) -> dict[tuple[str, str], str]:
+    def _layer_reasons(self, route: KnobValues) -> dict[tuple[str, str], str]:
         """Why to keep a layer, by its knob and the type that it is kept in."""
         reasons: dict[tuple[str, str], str] = {}
         # The searches that led to this route go last, so that their reasons replace the others'.
@@ -113,7 +111,7 @@ class AutoSearch(Strategy):
                 reasons[layer.knob, kept_in] = f"with earlier weights it took {layer.share:.0%} of the tolerance"
         return reasons
 
-    def _layer_label(self, name: str, route: Route) -> str:
+    def _layer_label(self, name: str, route: KnobValues) -> str:
         """What to call the layer that a knob sets. A family of layers gets its size too."""
         part, knob = split(name)
         label = of_part(part, knob.removeprefix(layers.PREFIX))
@@ -126,10 +124,10 @@ class AutoSearch(Strategy):
         """A digest of the layers' names, which a retraining leaves as it is."""
         return digest(self._layers_of(self.default_route))[:16]
 
-    def _has_layers(self, route: Route) -> bool:
+    def _has_layers(self, route: KnobValues) -> bool:
         return any(self._layers_of(route).values())
 
-    def _precisions(self, route: Route) -> dict[str, str]:
+    def _precisions(self, route: KnobValues) -> dict[str, str]:
         """The precision that a route gives to the whole of each searched part, where it gives one."""
         knobs = {part: of_part(part, "-precision") for part in self._space.auto}
         return {part: route[knob] for part, knob in knobs.items() if knob in route}
@@ -138,49 +136,48 @@ class AutoSearch(Strategy):
         """All parts under their first recipe, then all under their second, and so on."""
         fixed = self._space.fixed
         by_part = [self._recipes_of(part) for part in self._space.auto]
-        routes: dict[str, Route] = {}
+        routes = []
         for index in range(max(map(len, by_part), default=0)):
-            route = dict(fixed)
+            route = fixed
             for own in by_part:
                 if own:
                     route |= own[min(index, len(own) - 1)]  # A part that has run out keeps its last recipe.
-            route |= fixed  # What the user fixed overrules a recipe.
-            routes[text_of(route)] = route
-        return list(routes.values())
+            routes.append(route | fixed)  # What the user fixed overrules a recipe.
+        return list(dict.fromkeys(routes))
 
-    def _recipes_of(self, part: str) -> list[Route]:
+    def _recipes_of(self, part: str) -> list[KnobValues]:
         """The backend's recipes, for one part. If the expression lists precisions, only the recipes for those."""
         knob = of_part(part, "-precision")
         listed = next((term.values for term in self._space.terms if term.knob == knob), None)
         if not listed:
             return [for_parts([part], recipe) for recipe in self._recipes]
-        chosen: list[Route] = []
+        chosen: list[KnobValues] = []
         for precision in listed:
             if precision != self._knobs[knob].default:
                 known = [recipe for recipe in self._recipes if recipe.get("-precision") == precision]
                 chosen += known or [{"-precision": precision}]
         return [for_parts([part], recipe) for recipe in chosen]
 
-    def _is_half(self, route: Route) -> bool:
+    def _is_half(self, route: KnobValues) -> bool:
         return any(value in _HALVES for value in self._precisions(route).values())
 
-    def _half_for_the_rest(self, evaluator: Evaluator) -> Route:
+    def _half_for_the_rest(self, evaluator: Evaluator) -> KnobValues:
         """If a 16-bit type beat fp32, knobs that use it for whatever is not quantised.
 
         Layers that needed fp32 keep it.
         """
         route = self._best_half_route(evaluator)
-        knobs: Route = {}
+        knobs: dict[str, str] = {}
         for part, value in self._precisions(route).items():
             if of_part(part, REST) not in self._space.fixed and value in self._allowed_rest(part):
                 kept = {knob: own for knob, own in within(part, route).items() if knob.startswith(layers.PREFIX)}
                 knobs |= for_parts([part], {REST: value, **kept})
         return knobs
 
-    def _best_half_route(self, evaluator: Evaluator) -> Route:
+    def _best_half_route(self, evaluator: Evaluator) -> KnobValues:
         """The fastest 16-bit route that beats the default and passes the holdout. It is empty if there is none."""
         for row in evaluator.ranked():
-            route = parse_route(row.route)
+            route = row.route
             if self._is_half(route) and _time(row) * GAIN < 1 and evaluator.admit(row):
                 return route
         return {}
@@ -193,7 +190,7 @@ class AutoSearch(Strategy):
             return ()
         return knob.allowed
 
-    def _refine(self, evaluator: Evaluator, routes: Sequence[Route]) -> None:
+    def _refine(self, evaluator: Evaluator, routes: Sequence[KnobValues]) -> None:
         """Search the layers under the fastest of these recipes; then under another, if that one lost much speed."""
         rows = evaluator.measure(routes)
         if len(self._space.auto) == 1 and not (rows and self._has_layers(self.default_route)):
@@ -217,17 +214,17 @@ class AutoSearch(Strategy):
 
     def _search_layers(self, evaluator: Evaluator, recipe: Measurement, best: Measurement | None) -> None:
         """Make a recipe as accurate as its knobs allow, then look for the layers that must stay wider."""
-        whole = recipes.remedied(evaluator, recipe, self._remedies(parse_route(recipe.route)))
-        search = LayerSearch(evaluator, whole, self._layers_of(parse_route(whole.route)), self.margin)
+        whole = recipes.remedied(evaluator, recipe, self._remedies(recipe.route))
+        search = LayerSearch(evaluator, whole, self._layers_of(whole.route), self.margin)
         self._searches.append(search)  # Before it runs, so that a search that is cut still gives its reasons.
         to_beat = None
         if best and best.identity != whole.identity:
             to_beat = _time(best)
         search.run(to_beat)
 
-    def _remedies(self, route: Route) -> list[list[Route]]:
+    def _remedies(self, route: KnobValues) -> list[list[KnobValues]]:
         """For each knob that may cut the loss: its values, each set in all parts at once."""
-        by_knob: dict[str, dict[str, Route]] = {}
+        by_knob: dict[str, dict[str, dict[str, str]]] = {}
         for name, value in self._options(route, lambda knob: knob.remedies):
             if self._knobs[name].remedies:
                 _, own = split(name)
@@ -235,7 +232,7 @@ class AutoSearch(Strategy):
                 by_value.setdefault(value, {})[name] = value
         return [list(by_value.values()) for by_value in by_knob.values()]
 
-    def _options(self, route: Route, usual: Callable[[Knob], Sequence[str]]) -> Iterator[tuple[str, str]]:
+    def _options(self, route: KnobValues, usual: Callable[[Knob], Sequence[str]]) -> Iterator[tuple[str, str]]:
         """The changes to a route that can have an effect: those that the expression lists, or else the usual ones."""
         auto = self._space.auto
         values = {name: usual(knob) for name, knob in self._knobs.items() if split(name)[0] in auto}
@@ -253,7 +250,7 @@ class AutoSearch(Strategy):
                 if knob.meaning(value) != self._value(route, name):
                     yield name, value
 
-    def _value(self, route: Route, name: str) -> str | None:
+    def _value(self, route: KnobValues, name: str) -> str | None:
         """The value that a knob has under a route, or None if the backend has no such knob."""
         knob = self._knobs.get(name)
         if knob is None:
@@ -266,11 +263,11 @@ class AutoSearch(Strategy):
         if best is None:
             return
         native = []
-        for name, value in list(self._options(parse_route(best.route), lambda knob: knob.promising)):
+        for name, value in list(self._options(best.route, lambda knob: knob.promising)):
             if self._knobs[name].native:
                 native.append((name, value))
                 continue
-            (row,) = evaluator.measure([{**parse_route(best.route), name: value}])
+            (row,) = evaluator.measure([{**best.route, name: value}])
             promising = evaluator.fits(row) and _time(row) * GAIN < _time(best) and row.identity != best.identity
             if promising and evaluator.is_faster(row, best) and evaluator.admit(row):
                 best = row
@@ -283,7 +280,7 @@ class AutoSearch(Strategy):
         best = _best(evaluator)
         if best is None or evaluator.is_portable(best):
             return
-        route = parse_route(best.route)
+        route = best.route
         options = self._options(route, lambda knob: knob.remedies)
         changes = {name: value for name, value in options if split(name)[1] == _SEVEN_BITS}
         evaluator.measure([route | changes])

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from pytest_gpt.core.advice import Action, Step, Term
-from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.race import GAIN
-from pytest_gpt.core.routes import parse_route, route_label
-from pytest_gpt.core.verdicts import Origin, Verdict
-from pytest_gpt.limits.bench import Candidate
+from pytest_gpt.core.routes import Route
+from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.limits.determinism import UNSTEADY, steadiness
 from pytest_gpt.search.sweep import Sweep
 from pytest_gpt.store.journal import Measurement
@@ -25,60 +23,70 @@ _SAME_LOSS = 1.25
 _NOT_PORTABLE = "load() refuses its engine on an x86 CPU without VNNI"
 
 
+@dataclass(frozen=True)
+class Finalist:
+    """A route that the finals chose."""
+
+    row: Measurement
+    speedup: float | None
+    note: str
+    """Why it was chosen, where that is not plain."""
+
+
 class Finals:
-    def __init__(self, sweep: Sweep, pinned_route: str | None, max_regression: float) -> None:
+    def __init__(self, sweep: Sweep, pinned_route: Route | None, max_regression: float) -> None:
         """The pinned route keeps its place in a doubt, or noise could choose a winner that then loses to the pin."""
         self._sweep = sweep
         self._pinned_route = pinned_route
         self._max_regression = max_regression
         self.warnings: list[str] = []
 
-    def winner(self) -> Candidate:
+    def winner(self) -> Finalist:
         """The fastest route that passes its check again and again."""
         sweep = self._sweep
         while True:
-            candidate = self._fastest()
-            failure = self._failed_repeat(sweep.rows[candidate.route])
+            chosen = self._fastest()
+            failure = self._failed_repeat(chosen.row)
             if failure is None:
-                if self._varies(candidate.engine):
-                    candidate = self._steady_rival(candidate)
-                if not sweep.is_portable(sweep.rows[candidate.route]):
-                    candidate = self._portable_rival(candidate)
-                return candidate
+                if self._varies(chosen.row):
+                    chosen = self._steady_rival(chosen)
+                if not sweep.is_portable(chosen.row):
+                    chosen = self._portable_rival(chosen)
+                return chosen
             if failure is Verdict.INACCURATE:
-                self.warnings.append(f"{route_label(candidate.route)} was the fastest, but {UNSTEADY}")
+                self.warnings.append(f"{chosen.row.route.label} was the fastest, but {UNSTEADY}")
 
     def _failed_repeat(self, row: Measurement) -> Verdict | None:
         sweep = self._sweep
         return sweep.first_failure(row, [lambda: steadiness(sweep.bench, sweep.engine(row))])
 
-    def _varies(self, engine: Engine) -> bool:
-        return self._sweep.bench.steadiness(engine).spread is not None
+    def _varies(self, row: Measurement) -> bool:
+        return self._sweep.bench.steadiness(self._sweep.engine(row)).spread is not None
 
-    def _steady_rival(self, varying: Candidate) -> Candidate:
+    def _steady_rival(self, varying: Finalist) -> Finalist:
         """An engine whose outputs vary loses to a steady one that is only a little slower."""
-        sweep, lead = self._sweep, self._sweep.rows[varying.route]
+        sweep, lead = self._sweep, varying.row
         for row in sweep.ranked():
             if row.identity == lead.identity or row.timed.low > lead.timed.high * _WORTH_VARYING * GAIN:
                 continue
             if not sweep.admit(row) or self._failed_repeat(row):
                 continue
-            if not self._varies(sweep.engine(row)) and sweep.paired_timer(row, lead).beats(_WORTH_VARYING):
-                return self._runner_up(row, f"{route_label(lead.route)} was a little faster, but {UNSTEADY}")
+            if not self._varies(row) and sweep.paired_timer(row, lead).beats(_WORTH_VARYING):
+                return self._runner_up(row, f"{lead.route.label} was a little faster, but {UNSTEADY}")
         return varying
 
-    def _portable_rival(self, winner: Candidate) -> Candidate:
+    def _portable_rival(self, winner: Finalist) -> Finalist:
         """An engine that is right only with VNNI loses to a portable one that is about as fast."""
-        sweep, lead = self._sweep, self._sweep.rows[winner.route]
+        sweep, lead = self._sweep, winner.row
         for row in sweep.ranked():
             if row.timed.low > lead.timed.high * _WORTH_VNNI * GAIN or not sweep.is_portable(row):
                 continue
             if not sweep.admit(row) or self._failed_repeat(row):
                 continue
-            if self._varies(sweep.engine(row)) and not self._varies(winner.engine):
+            if self._varies(row) and not self._varies(lead):
                 continue
             if self._is_about_as_fast(row, lead):
-                return self._runner_up(row, f"{route_label(lead.route)} was about as fast, but {_NOT_PORTABLE}")
+                return self._runner_up(row, f"{lead.route.label} was about as fast, but {_NOT_PORTABLE}")
         note = f"no portable route is as fast and as accurate as the winner, and {_NOT_PORTABLE}"
         if winner.note:
             note = f"{winner.note}; {note}"
@@ -90,16 +98,16 @@ class Finals:
         # It must still pass the race against the pin.
         return self._sweep.paired_timer(row, lead).beats(min(_WORTH_VNNI, 1 + self._max_regression))
 
-    def _runner_up(self, row: Measurement, note: str) -> Candidate:
+    def _runner_up(self, row: Measurement, note: str) -> Finalist:
         """A route that wins in the fastest one's place."""
         sweep = self._sweep
         if row.identity == sweep.default.identity or sweep.default.ratio is None:
-            return self._candidate(row, sweep.speedup(row), note)
+            return Finalist(row, sweep.speedup(row), note)
         timer = sweep.paired_timer(row, sweep.default)
         timer.beats(1 / GAIN)
-        return self._candidate(row, 1 / timer.total().value, note)
+        return Finalist(row, 1 / timer.total().value, note)
 
-    def _fastest(self) -> Candidate:
+    def _fastest(self) -> Finalist:
         sweep = self._sweep
         default_passes = sweep.default.status is Verdict.OK and sweep.admit(sweep.default)
         distinct: dict[tuple[str, ...], Measurement] = {}
@@ -107,8 +115,9 @@ class Finals:
             distinct.setdefault(row.identity, row)
         distinct.pop(sweep.default.identity, None)
         finalists = self._finalists(list(distinct.values()), default_passes)
-        pinned = None if self._pinned_route is None else sweep.rows.get(self._pinned_route)
-        incumbent = distinct.get(pinned.identity) if pinned else None
+        incumbent = None
+        if self._pinned_route in sweep.rows:
+            incumbent = distinct.get(sweep.rows[self._pinned_route].identity)
         if incumbent and incumbent not in finalists and sweep.admit(incumbent):
             finalists.append(incumbent)
         if not finalists:
@@ -119,15 +128,15 @@ class Finals:
 
         best = self._race(finalists, incumbent)
         if sweep.default.ratio is None:
-            return self._candidate(best, None, "the default route does not run, so there is no speed-up to report")
+            return Finalist(best, None, "the default route does not run, so there is no speed-up to report")
         timer = sweep.paired_timer(best, sweep.default)
         faster = timer.beats(1 / GAIN, stop_early=True)
         speedup = 1 / timer.total().value
         if default_passes and not (faster or (best == incumbent and speedup > 1)):
             return self._default(f"{best.route} was not clearly faster in a fresh race ({speedup:.2f}x)")
-        return self._candidate(
-            best, speedup, "" if default_passes else f"the default route fails: {sweep.default.message}"
-        )
+        if default_passes:
+            return Finalist(best, speedup, "")
+        return Finalist(best, speedup, f"the default route fails: {sweep.default.message}")
 
     def _finalists(self, rivals: list[Measurement], default_passes: bool) -> list[Measurement]:
         """The fastest few, and the route that would win a draw, which noise may have ranked behind them."""
@@ -161,19 +170,16 @@ class Finals:
 
     def _in_a_draw(self, rows: list[Measurement]) -> list[Measurement]:
         """The most accurate first, and of those that are about as accurate, the simplest."""
-        level, default = min(map(_share, rows)) * _SAME_LOSS, parse_route(self._sweep.default.route)
+        level, default = min(map(_share, rows)) * _SAME_LOSS, self._sweep.default.route
 
         def place(row: Measurement) -> tuple[float, int, int]:
-            changes = parse_route(row.route).items() - default.items()
+            changes = row.route.items() - default.items()
             return max(_share(row), level), len(changes), list(self._sweep.rows).index(row.route)
 
         return sorted(rows, key=place)
 
-    def _default(self, why: str) -> Candidate:
-        return self._candidate(self._sweep.default, 1.0, why and f"the default route wins: {why}")
-
-    def _candidate(self, row: Measurement, speedup: float | None, note: str) -> Candidate:
-        return Candidate(row.route, self._sweep.engine(row), Origin.SEARCHED, speedup, note, cut=self._sweep.cut)
+    def _default(self, why: str) -> Finalist:
+        return Finalist(self._sweep.default, 1.0, f"the default route wins: {why}" if why else "")
 
 
 def _share(row: Measurement) -> float:
@@ -186,22 +192,26 @@ def _no_route(sweep: Sweep) -> Problem:
     misses = [row for row in rows if row.status is Verdict.INACCURATE]
     statuses = [row.status for row in rows]
     tried = ("tried", ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)))
-    steps = [Step("See every trial:", Action.SHOW_TRIALS), *([MORE_TIME] if Verdict.TIMEOUT in statuses else [])]
-    if large := [row for row in rows if row.over_budget]:
+    steps = [Step("See every trial:", Action.SHOW_TRIALS)]
+    if Verdict.TIMEOUT in statuses:
+        steps.append(MORE_TIME)
+    large = [row for row in rows if row.over_budget]
+    if large:
         return Problem(
             f"every accurate route is {large[-1].message}",
             "Add routes of a lower precision, or raise the budget.",
             *steps,
             verdict=Verdict.OVER_BUDGET,
-            details=[("route", route_label(large[-1].route)), tried],
+            details=[("route", large[-1].route.label), tried],
         )
-    if varying := [row for row in rows if row.status is Verdict.NONDETERMINISTIC]:
+    varying = [row for row in rows if row.status is Verdict.NONDETERMINISTIC]
+    if varying:
         return Problem(
             f"no route is both accurate and deterministic: {varying[0].message}",
             "Add other routes, such as static int8 for dynamic, or ask for less with determinism=.",
             *steps,
             verdict=Verdict.NONDETERMINISTIC,
-            details=[("route", route_label(varying[0].route)), tried],
+            details=[("route", varying[0].route.label), tried],
         )
     if not misses:
         headline = f"no route runs; the default route: {sweep.default.message}"
@@ -212,5 +222,5 @@ def _no_route(sweep: Sweep) -> Problem:
         "Add routes that keep more in high precision, or check the references and the tolerance.",
         *steps,
         verdict=Verdict.INACCURATE,
-        details=[("route", route_label(miss.route)), *((label, text) for label, text in miss.details), tried],
+        details=[("route", miss.route.label), *((label, text) for label, text in miss.details), tried],
     )

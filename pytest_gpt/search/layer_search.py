@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from pytest_gpt.core.race import GAIN
-from pytest_gpt.core.routes import REST, Route, of_part, parse_route, split, within
+from pytest_gpt.core.routes import REST, KnobValues, of_part, split, within
 from pytest_gpt.core.trials import LayerLoss
 from pytest_gpt.models import layers
 from pytest_gpt.search.recipes import typical_loss
@@ -41,7 +41,7 @@ class LayerSearch:
         """`whole` has the whole graph in low precision, and `names` are its layers by part."""
         self._evaluator = evaluator
         self._whole = whole
-        route = parse_route(whole.route)
+        route = whole.route
         self._floor = {knob: value for knob, value in route.items() if layers.PREFIX in knob}
         """The layers that even the type of the rest is too narrow for."""
         self._recipe = {knob: value for knob, value in route.items() if knob not in self._floor}
@@ -87,7 +87,7 @@ class LayerSearch:
             if self._passes(self._units[:count]):
                 return
 
-    def led_to(self, route: Route) -> bool:
+    def led_to(self, route: KnobValues) -> bool:
         """Whether a route has this search's recipe, whatever the type of its rest."""
         return all(route.get(knob) == value for knob, value in self._recipe.items() if split(knob)[1] != REST)
 
@@ -195,7 +195,7 @@ class LayerSearch:
             self._part_losses[part] = self._evaluator.smooth_loss(route) or 0.0, share
         return self._part_losses[part]
 
-    def _alone(self, knob: str) -> Route:
+    def _alone(self, knob: str) -> KnobValues:
         """The route in which only this layer, family or part is in low precision."""
         recipe = {name: value for name, value in self._recipe.items() if split(name)[1] != REST}
         floats = {of_part(part, "-precision"): "fp32" for part in self._precisions}
@@ -231,7 +231,7 @@ class LayerSearch:
         (row,) = self._evaluator.measure([self._route(kept)])
         return self._evaluator.fits(row) and self._evaluator.admit(row)
 
-    def _route(self, kept: list[_Unit]) -> Route:
+    def _route(self, kept: list[_Unit]) -> KnobValues:
         """The recipe, with these units and the slower families in the wider type."""
         knobs = {*self._slower, *(unit.knob for unit in kept)}
         route = dict(self._recipe)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pytest_gpt.core.advice import Term
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.race import GAIN
-from pytest_gpt.core.routes import Route, parse_route
+from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.search.space import Space
 from pytest_gpt.search.strategy import Evaluator, Strategy
@@ -40,28 +40,28 @@ class ListedSearch(Strategy):
             return routes, [f"this is phase 1 of the {self._order} search; phase 2 depends on what it measures"]
         return routes, []
 
-    def run(self, evaluator: Evaluator, pinned_route: str | None) -> None:
+    def run(self, evaluator: Evaluator, pinned_route: Route | None) -> None:
         evaluator.measure(self._space.first_phase(self._order), early=pinned_route)
         if self.needs_gains and evaluator.default.status is Verdict.OK:
             evaluator.measure(self._second_phase(self._best_values(evaluator)), early=pinned_route)
 
-    def reasons(self, route: str) -> list[str]:
+    def reasons(self, route: Route) -> list[str]:
         if not self._left_out:
             return []
         return [f"phase 2 would have been too large, so it left out the smallest gains: {listing(self._left_out)}"]
 
-    def _best_values(self, evaluator: Evaluator) -> Route:
+    def _best_values(self, evaluator: Evaluator) -> KnobValues:
         """Each knob that gained in phase 1, at its best value. The greatest gain is first."""
-        best: Route = {}
+        best: dict[str, str] = {}
         for row in evaluator.ranked():
             if not _gains(row):
                 continue
-            for knob, value in parse_route(row.route).items():
+            for knob, value in row.route.items():
                 if value != self.baseline[knob]:
                     best.setdefault(knob, value)
         return best
 
-    def _second_phase(self, gains: Route) -> list[Route]:
+    def _second_phase(self, gains: KnobValues) -> list[Route]:
         """Combine as many of the knobs that gained as the limit on routes allows."""
         for count in range(min(len(gains), _MOST_KNOBS[self._order]), 1, -1):
             kept = dict(list(gains.items())[:count])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from pytest_gpt.core.routes import Route, parse_route
+from pytest_gpt.core.routes import KnobValues
 from pytest_gpt.search.strategy import Evaluator
 from pytest_gpt.store.journal import Measurement
 
@@ -44,20 +44,20 @@ def typical_loss(row: Measurement) -> float:
     return row.typical
 
 
-def remedied(evaluator: Evaluator, row: Measurement, remedies: Sequence[Sequence[Route]]) -> Measurement:
+def remedied(evaluator: Evaluator, row: Measurement, remedies: Sequence[Sequence[KnobValues]]) -> Measurement:
     """Apply remedies to a route until it is accurate, and return it timed.
 
     A remedy is a choice of changes, of which the best is kept if it clearly helps.
     """
 
-    def loss(route: Route) -> float:
+    def loss(route: KnobValues) -> float:
         smooth = evaluator.smooth_loss(route)
         if smooth is not None:
             return smooth
         (measured,) = evaluator.measure([route], timed=False)
         return typical_loss(measured)
 
-    route = parse_route(row.route)
+    route = row.route
     for changes in [*remedies, *remedies[:1]]:  # A greater loss, since cured, may have hidden what the first one gains.
         if _is_accurate(evaluator, route):
             break
@@ -70,7 +70,7 @@ def remedied(evaluator: Evaluator, row: Measurement, remedies: Sequence[Sequence
     return result
 
 
-def _is_accurate(evaluator: Evaluator, route: Route) -> bool:
+def _is_accurate(evaluator: Evaluator, route: KnobValues) -> bool:
     """Whether a route is accurate on `data` and on the holdout. It may still miss a budget."""
     (row,) = evaluator.measure([route], timed=False)
     if evaluator.fits(row):

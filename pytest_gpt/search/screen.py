@@ -14,7 +14,7 @@ from itertools import accumulate
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN, Ratio
-from pytest_gpt.core.routes import Route, parse_route
+from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.core.verdicts import DID_NOT_RUN
 from pytest_gpt.search.space import Space
 from pytest_gpt.search.strategy import Evaluator, Strategy
@@ -51,7 +51,7 @@ class ScreenSearch(Strategy):
         routes = [self.baseline, *(self.baseline | dict(group) for group in _groups(self._changes))]
         return routes, ["the screen starts with these; the rest depends on what it measures"]
 
-    def run(self, evaluator: Evaluator, pinned_route: str | None) -> None:
+    def run(self, evaluator: Evaluator, pinned_route: Route | None) -> None:
         start, *_ = evaluator.measure([self.baseline, *self._space.pinned_if_allowed(pinned_route)])
         # Nothing can be compared with a baseline that fails, so look for a route that passes.
         planned, _ = self.plan()
@@ -62,7 +62,7 @@ class ScreenSearch(Strategy):
             self._screen = Screen(evaluator, start, self._changes)
             self._screen.run()
 
-    def reasons(self, route: str) -> list[str]:
+    def reasons(self, route: Route) -> list[str]:
         if self._screen is None:
             return []
         return self._screen.reasons(route)
@@ -128,11 +128,11 @@ class Screen:
         self._evaluator = evaluator
         self._start = start
         self.best = start
-        route = parse_route(start.route)
+        route = start.route
         self._changes = [(knob, value) for knob, value in changes if route.get(knob) != value]
         self._order = list(dict.fromkeys([*route, *(knob for knob, _ in changes)]))
         """Knobs are always written in this order, so that a route has one text and is built once."""
-        self._kept: Route = {}
+        self._kept: dict[str, str] = {}
         """What `best` adds to `start`."""
         self._found: dict[Setting, Comparison] = {}
         """The changes whose effect was measured singly."""
@@ -154,9 +154,8 @@ class Screen:
             self._narrow(self._compare([(self.best, list(harms.items()))]))
         self._finished = True
 
-    def reasons(self, route: str) -> list[str]:
+    def reasons(self, winner: Route) -> list[str]:
         """A line for each change that had an effect, the greatest gain first, and one for all the others."""
-        winner = parse_route(route)
         clear = {change: found for change, found in self._found.items() if found.gains or found.harms}
         lines = [_described(found, winner) for found in _best_first(clear.values())]
         rest = [change for change in self._changes if change not in clear]
@@ -231,7 +230,7 @@ class Screen:
 
     def _apart_from_gains(self, harm: Comparison) -> Comparison:
         """Measure a harm again without the adopted gains, since it may be a greater gain that clashes with one."""
-        if self._kept.items().isdisjoint(parse_route(harm.before.route).items()):
+        if self._kept.items().isdisjoint(harm.before.route.items()):
             return harm
         (alone,) = self._compare([(self._start, harm.changes)])
         if alone.gains:
@@ -251,7 +250,7 @@ class Screen:
     def _adopt_one(self, gain: Comparison) -> bool:
         """Add one gain to the best route; if need be, in place of a smaller gain that it was not measured with."""
         kept = self._kept | dict(gain.with_partners)
-        seen_with = parse_route(gain.after.route).items()
+        seen_with = gain.after.route.items()
         rivals = [change for change in self._kept.items() if change in self._found and change not in seen_with]
         smaller = [change for change in rivals if gain.factor < self._found[change].factor]
         if self._keep(kept):
@@ -261,14 +260,14 @@ class Screen:
     def _find_partner(self, gain: Comparison) -> None:
         """Look for a change that a gain needs beside it, among those that it was measured with."""
         changes = gain.with_partners
-        seen_with = parse_route(gain.before.route).items()
+        seen_with = gain.before.route.items()
         company = [one for one in self._changes if one in seen_with and one not in changes and self._is_quiet(one)]
         alone = self._against_best(self._kept | dict(changes))
         if company and not alone.harms:  # If it harms, it lacks no partner but clashes with a gain.
             (wider,) = self._compare([(alone.after, company)])
             self._narrow([replace(wider, partners=changes)])
 
-    def _keep(self, kept: Route, most: float = 1.0) -> bool:
+    def _keep(self, kept: KnobValues, most: float = 1.0) -> bool:
         """Make the start with these changes the best route, if it is clearly faster and passes the holdout.
 
         It must also take under `most` times as long as the best route so far.
@@ -281,11 +280,11 @@ class Screen:
             return False
         if not self._evaluator.admit(tried.after):
             return False
-        self._kept = kept
+        self._kept = dict(kept)
         self.best = tried.after
         return True
 
-    def _against_best(self, kept: Route) -> Comparison:
+    def _against_best(self, kept: KnobValues) -> Comparison:
         """Build the start with these changes, and compare it with the best route."""
         (built,) = self._compare([(self._start, list(kept.items()))])
         return Comparison(self.best, (), built.after, built.broken)
@@ -294,7 +293,7 @@ class Screen:
         """Build each row's route with these changes, in one batch."""
         routes = []
         for before, changes in wanted:
-            route = parse_route(before.route) | dict(changes)
+            route = before.route | dict(changes)
             routes.append({knob: route[knob] for knob in self._order if knob in route})
         rows = self._evaluator.measure(routes)
         return [
@@ -348,7 +347,7 @@ def _across(groups: Sequence[Sequence[Setting]]) -> list[list[Setting]]:
     return crossed
 
 
-def _described(found: Comparison, winner: Route) -> str:
+def _described(found: Comparison, winner: KnobValues) -> str:
     """What a single change does, in a line."""
     ((knob, value),) = found.changes
     if found.broken:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from pytest_gpt.core.routes import Knob, Route, Term, for_parts, of_part, parse_route, split
+from pytest_gpt.core.routes import Knob, KnobValues, Route, Term, for_parts, of_part, split
 
 SEARCHES = ("fast", "mixed", "mixed-fast", "full", "screen")
 
@@ -27,22 +27,22 @@ class Space:
         fixed = {term.knob: term.values[0] for term in terms if not term.variable}
         baseline = {term.knob: fixed.get(term.knob) or _default_value(term, knobs, fixed) for term in terms}
         if auto:
-            return cls(tuple(terms), baseline, auto=("",))
-        return cls(tuple(terms), baseline)
+            return cls(tuple(terms), Route(baseline), auto=("",))
+        return cls(tuple(terms), Route(baseline))
 
     @classmethod
     def joined(cls, parts: Mapping[str, Space]) -> Space:
         """The spaces of several parts as one, in which each knob has its part's name in front."""
         terms: list[Term] = []
-        baseline: Route = {}
+        baseline: dict[str, str] = {}
         for part, own in parts.items():
             terms += [replace(term, knob=of_part(part, term.knob)) for term in own.terms]
             baseline |= for_parts([part], own.baseline)
-        return cls(tuple(terms), baseline, tuple(part for part, own in parts.items() if own.auto))
+        return cls(tuple(terms), Route(baseline), tuple(part for part, own in parts.items() if own.auto))
 
     @property
     def fixed(self) -> Route:
-        return {term.knob: term.values[0] for term in self.terms if not term.variable}
+        return Route({term.knob: term.values[0] for term in self.terms if not term.variable})
 
     def default(self, search: str) -> Route:
         """The default route, spelled as the baseline where the search visits that."""
@@ -52,20 +52,17 @@ class Space:
             return self.fixed
         return self.baseline
 
-    def allows(self, route: Route) -> bool:
+    def allows(self, route: KnobValues) -> bool:
         """Whether a search of this space could have chosen an engine with these settings."""
         values = {term.knob: {*term.values, self.baseline[term.knob]} for term in self.terms}
         listed = all(split(knob)[0] in self.auto or value in values.get(knob, ()) for knob, value in route.items())
         return self.fixed.items() <= route.items() and listed
 
-    def pinned_if_allowed(self, pinned_route: str | None) -> list[Route]:
+    def pinned_if_allowed(self, pinned_route: Route | None) -> list[Route]:
         """A list of the pinned route, or an empty one if there is no pin or this space does not allow its route."""
-        if pinned_route is None:
+        if pinned_route is None or not self.allows(pinned_route):
             return []
-        route = parse_route(pinned_route)
-        if not self.allows(route):
-            return []
-        return [route]
+        return [pinned_route]
 
     def fast(self) -> Iterator[Route]:
         """The baseline, then one change at a time, last knob first."""
@@ -73,12 +70,12 @@ class Space:
         for term in reversed(self.terms):
             for value in term.values:
                 if value != self.baseline[term.knob]:
-                    yield {**self.baseline, term.knob: value}
+                    yield self.baseline | {term.knob: value}
 
     def full(self, knobs: Collection[str] | None = None) -> Iterator[Route]:
         """The product of the lists, last knob fastest. Knobs outside `knobs` stay at the baseline."""
         for values in itertools.product(*self._lists(knobs)):
-            yield dict(zip(self.baseline, values, strict=True))
+            yield Route(dict(zip(self.baseline, values, strict=True)))
 
     def size(self, knobs: Collection[str] | None = None) -> int:
         """How many routes `full` yields, without listing them."""
@@ -89,15 +86,15 @@ class Space:
         if search != "full":
             return list(self.fast())
         default = self.default(search)
-        if default == self.baseline:
+        if dict(default) == dict(self.baseline):
             return list(self.full())
         return [default, *self.full()]
 
-    def subsets(self, changes: Route) -> Iterator[Route]:
+    def subsets(self, changes: KnobValues) -> Iterator[Route]:
         """Two or more of these changes together: all of them first, and the first change is the last to be dropped."""
         for taken in itertools.product((True, False), repeat=len(changes)):
             if sum(taken) > 1:
-                yield {**self.baseline, **dict(itertools.compress(changes.items(), taken))}
+                yield self.baseline | dict(itertools.compress(changes.items(), taken))
 
     def _lists(self, knobs: Collection[str] | None) -> list[tuple[str, ...]]:
         """The values to visit for each term. One that is not among `knobs` has only its baseline."""
@@ -110,7 +107,7 @@ class Space:
         return lists
 
 
-def _default_value(term: Term, knobs: Mapping[str, Knob], fixed: Route) -> str:
+def _default_value(term: Term, knobs: Mapping[str, Knob], fixed: KnobValues) -> str:
     """The value that a variable knob has in the default route, spelled as the expression spells it."""
     knob = knobs[term.knob]
     value = knob.default

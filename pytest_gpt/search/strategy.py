@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from pytest_gpt.core.routes import Route
+from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.store.journal import Measurement
 
@@ -21,13 +21,15 @@ class Evaluator(Protocol):
     def default(self) -> Measurement:
         """The default route's row."""
 
-    def measure(self, routes: Sequence[Route], timed: bool = True, early: str | None = None) -> list[Measurement]:
+    def measure(
+        self, routes: Sequence[KnobValues], timed: bool = True, early: Route | None = None
+    ) -> list[Measurement]:
         """Build these routes, check them on `data` and time them. One that was measured before costs nothing.
 
         The route `early` goes first, so that a search that is cut still has it.
         """
 
-    def smooth_loss(self, route: Route) -> float | None:
+    def smooth_loss(self, knobs: KnobValues) -> float | None:
         """A loss to compare routes by, where the real one moves in jumps; else None.
 
         Asking for it does not make the route a candidate.
@@ -66,12 +68,12 @@ class Strategy(Protocol):
     def plan(self) -> tuple[list[Route], list[str]]:
         """The routes that it starts with, and notes on what follows them."""
 
-    def run(self, evaluator: Evaluator, pinned_route: str | None) -> None:
+    def run(self, evaluator: Evaluator, pinned_route: Route | None) -> None:
         """Have the evaluator measure routes. The finals then choose among them."""
 
-    def reasons(self, route: str) -> list[str]:
+    def reasons(self, route: Route) -> list[str]:
         """Why the winner is as it is."""
 
-    def layer_losses(self, route: str) -> LayerLosses | None:
+    def layer_losses(self, route: Route) -> LayerLosses | None:
         """What it measured of single layers on the way to this winner."""
         return None

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN, PairedTimer
-from pytest_gpt.core.routes import Route, parse_route, route_label, text_of
+from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import DID_NOT_RUN, Origin, Status, Verdict
 from pytest_gpt.limits import kinds
@@ -67,17 +67,17 @@ class Sweep:
         kept: KeptEngines | None = None,
     ) -> None:
         self.bench = bench
-        self.rows: dict[str, Measurement] = {}
+        self.rows: dict[Route, Measurement] = {}
         """The default route is first."""
-        self.planned: list[str] = []
+        self.planned: list[Route] = []
         """In the strategy's order."""
         self.resumed = 0
         self.cut = False
         """Whether its time ran out."""
         self.held_back = 0
         """How many engines passed on `data` and failed the holdout."""
-        self._pinned_route: str | None = None
-        self._admitted: set[str] = set()
+        self._pinned_route: Route | None = None
+        self._admitted: set[Route] = set()
         self._portable: dict[tuple[str, ...], bool] = {}
         self._strategy = strategy
         self._journal = journal
@@ -87,53 +87,56 @@ class Sweep:
         self._kept = kept
         self._seconds: list[float] = []
         self._smooth: SmoothLoss | None = None
-        self._priced: dict[str, float] = {}
+        self._priced: dict[Route, float] = {}
         """By route, the smooth losses that were measured."""
 
-    def run(self, pinned_route: str | None) -> None:
+    def run(self, pinned_route: Route | None) -> None:
         self._pinned_route = pinned_route
         with suppress(OutOfTime):
             self._strategy.run(self, pinned_route)
 
     @property
     def default(self) -> Measurement:
-        return self.rows[text_of(self._strategy.default_route)]
+        return self.rows[self._strategy.default_route]
 
-    def measure(self, routes: Sequence[Route], timed: bool = True, early: str | None = None) -> list[Measurement]:
-        texts = list(map(text_of, routes))
-        self.planned = list(dict.fromkeys([*self.planned, *texts]))
-        default = text_of(self._strategy.default_route)
-        order = list(dict.fromkeys([default, *(text for text in texts if text == early), *texts]))
+    def measure(
+        self, routes: Sequence[KnobValues], timed: bool = True, early: Route | None = None
+    ) -> list[Measurement]:
+        wanted, default = [Route(knobs) for knobs in routes], self._strategy.default_route
+        self.planned = list(dict.fromkeys([*self.planned, *wanted]))
+        order = list(dict.fromkeys([default, *(route for route in wanted if route == early), *wanted]))
         self._resume(order)
-        waiting = [text for text in order if text not in self.rows or (timed and _is_untimed(self.rows[text]))]
-        prebuilt: dict[str, Prebuilt] = {}
-        for index, text in enumerate(waiting):
+        waiting = [route for route in order if route not in self.rows or (timed and _is_untimed(self.rows[route]))]
+        prebuilt: dict[Route, Prebuilt] = {}
+        for index, route in enumerate(waiting):
             if self._is_out_of_time():
                 break
             self._progress.route(self._position())
             start = time.monotonic()
-            if text not in prebuilt and text not in self.rows:
+            if route not in prebuilt and route not in self.rows:
                 prebuilt = self._builders.prebuild([later for later in waiting[index:] if later not in self.rows])
-            self.bench.worker.take_log()
-            ready = prebuilt.get(text)
-            row = self._attempt(text, timed or text == default, ready)
-            log = "\n".join(filter(None, [ready.log if ready else None, self.bench.worker.take_log()]))
-            self.rows[text] = replace(row, log=log)
-            self._journal.append(self.rows[text])
-            self._delete_unwanted_engines(row)
+            self._add_row(route, timed or route == default, prebuilt.get(route, Prebuilt()))
             self._seconds.append(time.monotonic() - start)
-        self.rows = {text: self.rows[text] for text in (default, *self.planned) if text in self.rows}
+        self.rows = {route: self.rows[route] for route in (default, *self.planned) if route in self.rows}
         if self.cut:
             raise OutOfTime
-        return [self.rows[text] for text in texts]
+        return [self.rows[route] for route in wanted]
 
-    def smooth_loss(self, route: Route) -> float | None:
-        baseline = self._baseline()
+    def _add_row(self, route: Route, timed: bool, ready: Prebuilt) -> None:
+        self.bench.worker.take_log()  # What was printed so far is not about this route.
+        row = self._attempt(route, timed, ready)
+        log = "\n".join(filter(None, [ready.log, self.bench.worker.take_log()]))
+        self.rows[route] = replace(row, log=log)
+        self._journal.append(self.rows[route])
+        self._delete_unwanted_engines(row)
+
+    def smooth_loss(self, knobs: KnobValues) -> float | None:
+        route, baseline = Route(knobs), self._baseline()
         if not self.bench.workload.has_stepwise_loss or baseline is None:
             return None
-        if (text := text_of(route)) not in self._priced:
-            self._priced[text] = self._price(route, baseline)
-        return self._priced[text]
+        if route not in self._priced:
+            self._priced[route] = self._price(route, baseline)
+        return self._priced[route]
 
     def _price(self, route: Route, baseline: Measurement) -> float:
         if self._is_out_of_time():
@@ -150,14 +153,19 @@ class Sweep:
             self._seconds.append(time.monotonic() - start)
 
     def fits(self, row: Measurement) -> bool:
+        if row.status is not Verdict.OK:
+            return False
+        if row.route == self.default.route:
+            return True
         margin = self._strategy.margin
         # A pinned route has some slack, or each retraining could cost it a layer and so some speed.
-        projected = margin >= 1 or (row.projected or 0) <= (1 if row.route == self._pinned_route else margin)
-        within = ((row.share or 0) <= margin and projected) or row.route == self.default.route
-        return row.status is Verdict.OK and within
+        most_projected = 1 if row.route == self._pinned_route else margin
+        leaves_room = margin >= 1 or (row.projected or 0) <= most_projected
+        return (row.share or 0) <= margin and leaves_room
 
     def ranked(self) -> list[Measurement]:
-        return sorted((row for row in self.rows.values() if row.ratio and self.fits(row)), key=lambda r: r.timed.value)
+        fitting = [row for row in self.rows.values() if row.ratio and self.fits(row)]
+        return sorted(fitting, key=lambda row: row.timed.value)
 
     def admit(self, row: Measurement) -> bool:
         if row.route in self._admitted:
@@ -174,10 +182,12 @@ class Sweep:
 
     def _contender(self, row: Measurement) -> Contender:
         # The default and the pinned engine were not chosen for fitting `data`, so they need no room for other samples.
-        settled = [self.default, self.rows.get(self._pinned_route or "")]
+        settled = [self.default, self.rows.get(self._pinned_route or Route())]
         is_settled = any(other and other.identity == row.identity for other in settled)
         needs_room = self._strategy.margin < 1 and not is_settled
-        return Contender(lambda: Candidate(row.route, self.engine(row), Origin.SEARCHED), row.elsewhere, needs_room)
+        return Contender(
+            lambda: Candidate(str(row.route), self.engine(row), Origin.SEARCHED), row.elsewhere, needs_room
+        )
 
     def is_deterministic(self, row: Measurement) -> bool:
         limits = [limit for limit in self._limits.declared if isinstance(limit, DeterminismLimit)]
@@ -214,27 +224,31 @@ class Sweep:
         paths = [self._journal.engine_dir / name for name in row.engine]
         if all(path.is_file() for path in paths):
             return replace(Engine.of(paths, row.engine_names, row.engine_parts), recipe=row.recipe, notes=row.notes)
-        engine = self.bench.build(parse_route(row.route), self._journal.engine_dir)
+        engine = self.bench.build(row.route, self._journal.engine_dir)
         self.rows[row.route] = replace(
             row, engine=[path.name for path in engine.paths], engine_names=engine.names, engine_parts=engine.parts
         )
         return engine
 
     def speedup(self, row: Measurement) -> float | None:
-        return self.default.ratio.value / row.ratio.value if row.ratio and self.default.ratio else None
+        if row.ratio and self.default.ratio:
+            return self.default.ratio.value / row.ratio.value
+        return None
 
     def paired_ms(self, row: Measurement) -> float | None:
         """The row's time, free of the machine's drift: its ratio times the first engine's time."""
         baseline = self._baseline()
-        return row.ratio.value * baseline.latency_ms if row.ratio and baseline and baseline.latency_ms else None
+        if row.ratio and baseline and baseline.latency_ms:
+            return row.ratio.value * baseline.latency_ms
+        return None
 
     def in_order(self) -> list[Measurement]:
-        return [self.rows[text] for text in self.planned if text in self.rows]
+        return [self.rows[route] for route in self.planned if route in self.rows]
 
     def trials(self) -> list[Trial]:
         def trial(row: Measurement) -> Trial:
             message = "; ".join(filter(None, [row.message, *row.notes]))
-            return Trial(row.route, row.status, row.loss, row.latency_ms, self.speedup(row), message, row.log)
+            return Trial(str(row.route), row.status, row.loss, row.latency_ms, self.speedup(row), message, row.log)
 
         return list(map(trial, self.in_order()))
 
@@ -243,9 +257,10 @@ class Sweep:
         self.cut = self.cut or (budget is not None and bool(self.rows) and sum(self._seconds) >= budget)
         return self.cut
 
-    def _resume(self, texts: Sequence[str]) -> None:
+    def _resume(self, routes: Sequence[Route]) -> None:
         """Take rows from the journal, but not a timeout that today's limit would not have had."""
-        stored = [row for text in texts if text not in self.rows and (row := self._journal.rows.get(text))]
+        journal = self._journal.rows
+        stored = [journal[route] for route in routes if route in journal and route not in self.rows]
         known = [row for row in stored if row.timeout is None or row.timeout >= self._limits.timeout]
         self.rows.update({row.route: row for row in known})
         if known and not self.resumed:
@@ -257,31 +272,34 @@ class Sweep:
             self.rows[row.route] = row
             self._admitted.discard(row.route)
 
-    def _attempt(self, text: str, timed: bool, ready: Prebuilt | None) -> Measurement:
+    def _attempt(self, route: Route, timed: bool, ready: Prebuilt) -> Measurement:
         try:
             with self.bench.worker.one_timeout():
-                if text in self.rows:
-                    engine = self.engine(self.rows[text])
-                    return self._timed(self.rows[text], engine)
-                built = ready and ready.take(self.bench.worker, self._journal.engine_dir)
-                engine = built or self.bench.build(parse_route(text), self._journal.engine_dir)
+                if route in self.rows:  # It was checked earlier, and only its time is missing.
+                    engine = self.engine(self.rows[route])
+                    return self._timed(self.rows[route], engine)
+                folder = self._journal.engine_dir
+                engine = ready.take(self.bench.worker, folder) or self.bench.build(route, folder)
                 if self._kept:
-                    self._kept.add(self.planned.index(text), text, engine)
-                row = self._checked(text, engine, ready.summary if ready else None)
-                return self._timed(row, engine) if timed and _is_untimed(row) else row
+                    self._kept.add(self.planned.index(route), str(route), engine)
+                row = self._checked(route, engine, ready.summary)
+                if timed and _is_untimed(row):
+                    return self._timed(row, engine)
+                return row
         except WorkerError as fault:
             timeout = self._limits.timeout if fault.status is Verdict.TIMEOUT else None
-            return Measurement(text, fault.status, str(fault), timeout=timeout)
+            return Measurement(route, fault.status, str(fault), timeout=timeout)
 
-    def _checked(self, text: str, engine: Engine, from_elsewhere: AccuracySummary | None) -> Measurement:
-        if twin := next((row for row in self.rows.values() if row.identity == engine.identity), None):
-            return replace(twin, route=text, notes=[*engine.notes, f"the same engine as {route_label(twin.route)}"])
+    def _checked(self, route: Route, engine: Engine, from_elsewhere: AccuracySummary | None) -> Measurement:
+        for twin in self.rows.values():
+            if twin.identity == engine.identity:
+                return replace(twin, route=route, notes=[*engine.notes, f"the same engine as {twin.route.label}"])
         data = self.bench.workload.data
         # The whole loss is needed to name the nearest miss, and to steer an adaptive search.
         stop_early = bool(self.ranked()) and not self._strategy.adaptive
         summary = from_elsewhere or self.bench.accuracy(engine, [data], stop_early)
         row = Measurement(
-            text,
+            route,
             Verdict.OK,
             engine=[path.name for path in engine.paths],
             engine_names=engine.names,
@@ -319,18 +337,24 @@ class Sweep:
                 path.unlink()
 
     def _position(self) -> Position:
-        best, strategy = next(iter(self.ranked()), None), self._strategy
-        left = statistics.fmean(self._seconds) * (len(self.planned) - len(self.rows)) if self._seconds else None
-        if left is not None and self._limits.budget is not None:
-            left = min(left, self._limits.budget - sum(self._seconds))
-        knobs = parse_route(best.route) if best else {}
-        return Position(
-            min(len(self.rows) + 1, len(self.planned)) + len(self._priced),
-            None if strategy.adaptive else len(self.planned),
-            text_of({knob: v for knob, v in knobs.items() if v != strategy.baseline.get(knob)}) if best else None,
-            self.speedup(best) if best else None,
-            None if strategy.adaptive else left,
-        )
+        strategy = self._strategy
+        number = min(len(self.rows) + 1, len(self.planned)) + len(self._priced)
+        total = seconds_left = None
+        if not strategy.adaptive:
+            total, seconds_left = len(self.planned), self._seconds_left()
+        best = next(iter(self.ranked()), None)
+        if best is None:
+            return Position(number, total, None, None, seconds_left)
+        changed = Route({knob: value for knob, value in best.route.items() if value != strategy.baseline.get(knob)})
+        return Position(number, total, str(changed), self.speedup(best), seconds_left)
+
+    def _seconds_left(self) -> float | None:
+        if not self._seconds:
+            return None
+        left = statistics.fmean(self._seconds) * (len(self.planned) - len(self.rows))
+        if self._limits.budget is not None:
+            return min(left, self._limits.budget - sum(self._seconds))
+        return left
 
 
 def judged(row: Measurement, result: GateResult) -> Measurement:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import Ratio
+from pytest_gpt.core.routes import BadRoute, Route
 from pytest_gpt.core.schema import from_plain, to_plain
 from pytest_gpt.core.verdicts import Verdict
 
@@ -22,7 +23,7 @@ FORMAT = 1
 class Measurement:
     """All that a sweep knows of one route."""
 
-    route: str
+    route: Route
     status: Verdict
     message: str = ""
     details: list[list[str]] = field(default_factory=list)
@@ -43,7 +44,6 @@ class Measurement:
     elsewhere: bool = False
     """Whether its accuracy was measured on another machine."""
     over_budget: bool = False
-    """Whether it is over a budget."""
     engine_parts: list[str] = field(default_factory=list)
     typical: float | None = None
     """The mean share of the worst few samples of `data`, which is steadier than the worst one's."""
@@ -84,7 +84,7 @@ class Journal:
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _read(self) -> dict[str, Measurement]:
+    def _read(self) -> dict[Route, Measurement]:
         """A torn last line is what a kill leaves. Any other line that cannot be read is damage."""
         try:
             whole, newline, _torn = self._path.read_bytes().rpartition(b"\n")
@@ -99,9 +99,10 @@ class Journal:
             return {}
         rows = []
         for line in lines:
-            with suppress(ValueError, RecursionError):
+            with suppress(ValueError, RecursionError, BadRoute):
                 rows.append(from_plain(Measurement, json.loads(line)))
-        if lost := len(lines) - len(rows):
+        lost = len(lines) - len(rows)
+        if lost:
             self.damage = f"the journal of an earlier sweep has {counted(lost, 'damaged line')}; such routes ran again"
         return {row.route: row for row in rows}
 

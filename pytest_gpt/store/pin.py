@@ -13,7 +13,7 @@ from pytest_gpt.core import files
 from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.engine import MOST_FILES, Engine, check_names
 from pytest_gpt.core.race import Ratio
-from pytest_gpt.core.routes import PART_NAME
+from pytest_gpt.core.routes import PART_NAME, Route
 from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.trials import LayerLosses, Trial
 from pytest_gpt.limits.accuracy.findings import ScoreResult
@@ -212,9 +212,9 @@ class Pin:
         return replace(self, matched=matched, engine=blobs, engine_names=names, engine_parts=[])
 
     @property
-    def built_route(self) -> str | None:
+    def built_route(self) -> Route | None:
         """None if the user built the engine."""
-        return None if self.matched.supplied else self.route
+        return None if self.matched.supplied else Route.parse(self.route)
 
     @property
     def blobs(self) -> list[tuple[str, Blob]]:

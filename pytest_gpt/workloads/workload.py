@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 from pytest_gpt.core.arrays import Arrays, Span
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.routes import Route
+from pytest_gpt.core.routes import KnobValues
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.paths import Paths
@@ -56,7 +56,7 @@ class PartSource:
     def reference(self) -> ModelSource:
         return self.variant({})
 
-    def variant(self, route: Route) -> ModelSource:
+    def variant(self, route: KnobValues) -> ModelSource:
         return self.variants[route.get("-model") or next(iter(self.variants))]
 
 
@@ -157,7 +157,7 @@ class Workload(ABC):
         assert format is not None
         return model.export(format, usage.example(), usage.spans, list(usage.signature.outputs))
 
-    def job(self, route: Route, folder: Path, part: str = "") -> Job:
+    def job(self, route: KnobValues, folder: Path, part: str = "") -> Job:
         """`route` is the part's own."""
         source, usage = self.parts[part], self.usage(part)
         graph = self.graph(part, source.variant(route))

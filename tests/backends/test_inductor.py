@@ -15,6 +15,7 @@ from pytest_gpt.core import routes
 from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.routes import Route
 from pytest_gpt.testing import BackendContract
 
 from support import batch, runtime
@@ -146,7 +147,7 @@ def test_a_route_leaves_no_trace_in_the_next_and_equal_code_is_one_engine(backen
 def test_a_frozen_package_in_low_precision_takes_each_shape_of_its_range(backend, torch, tmp_path):
     torch.export.save(exported(torch), tmp_path / "model.pt2")
     graph = " -cuda:graph=on" if backend == "inductor-cuda" else ""
-    route, started = routes.parse_route(f"-precision=bf16 -inductor:freezing=on{graph}"), runtime(backend)
+    route, started = Route.parse(f"-precision=bf16 -inductor:freezing=on{graph}"), runtime(backend)
     spans = {"x": Span([1, 32], [8, 32], [16, 32])}
     (folder := tmp_path / "job").mkdir()
     engine = started.build(Job(tmp_path / "model.pt2", route, {}, spans, [], folder, tmp_path))

@@ -22,6 +22,7 @@ from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.routes import Route
 from pytest_gpt.guard.expression import check_terms
 from pytest_gpt.search.space import Space
 from pytest_gpt.store.arrays import write_archive
@@ -57,7 +58,7 @@ def build(rtx, tmp_path, tmp_path_factory):
         groups, spans = {"first": ["/first/Gemm"]}, {"x": Span([1, 32], [8, 32], [16, 32])}
         job = Job(
             folder / "source.onnx",
-            routes.parse_route(route),
+            Route.parse(route),
             groups,
             spans,
             [folder / "data.zip"],
@@ -126,7 +127,7 @@ def test_trtexecs_flags_become_knobs_that_tensorrt_takes(rtx):
         --maxTactics=-1 --tilingOptimizationLevel=2 --sparsity=force --memPoolSize=workspace:1.5G,tacticSharedMem:48K
         --vc --noCudaGraph"""
     flags = TrtBackend.tuner_flags(command.split())
-    assert routes.text_of(flags.built).replace("-builder:", "") == (
+    assert str(Route(flags.built)).replace("-builder:", "") == (
         "TF32=off builder_optimization_level=5 avg_timing_iterations=4 max_aux_streams=0 "
         "tiling_optimization_level=MODERATE SPARSE_WEIGHTS=on WORKSPACE=1536"
     )
@@ -164,7 +165,7 @@ def test_a_plugin_library_is_loaded_before_the_parse(build, tmp_path):
 
 def test_every_builder_knob_reaches_a_real_config(rtx):
     offered = TrtBackend().knobs()
-    route = routes.parse_route("""
+    route = Route.parse("""
         -builder:builder_optimization_level=5 -builder:avg_timing_iterations=2 -builder:max_aux_streams=0
         -builder:max_num_tactics=9 -builder:l2_limit_for_tiling=4096 -builder:tiling_optimization_level=FAST
         -builder:profiling_verbosity=DETAILED

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pytest_gpt.core import routes
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.routes import Knob, Term
+from pytest_gpt.core.routes import Knob, Route, Term
 
 words = st.text("abc01:_-.", min_size=1, max_size=5).filter(lambda word: "..." not in word)
 
@@ -56,8 +56,8 @@ def test_an_expression_survives_printing(lists):
 @given(st.text("-ab=[]| .\n", max_size=20))
 def test_any_text_is_refused_or_gives_routes_that_parse_again(text):
     with contextlib.suppress(Problem):
-        text = routes.text_of({term.knob: term.values[-1] for term in routes.parse(text)})
-        assert routes.text_of(routes.parse_route(text)) == text
+        text = str(Route({term.knob: term.values[-1] for term in routes.parse(text)}))
+        assert str(Route.parse(text)) == text
 
 
 @pytest.mark.parametrize(

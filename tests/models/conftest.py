@@ -3,7 +3,7 @@ import pytest
 
 from pytest_gpt.backends.ort.backend import OrtBackend
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.routes import parse_route
+from pytest_gpt.core.routes import Route
 from pytest_gpt.limits.accuracy import metrics
 from pytest_gpt.store.arrays import write_archive
 
@@ -22,7 +22,7 @@ def build(tmp_path_factory):
             write_archive(folder / "data.zip", [("0", inputs)])
             engines.append(
                 runtime("onnxruntime").build(
-                    Job(folder / "source.onnx", parse_route(text), groups, {}, [folder / "data.zip"], folder, folder)
+                    Job(folder / "source.onnx", Route.parse(text), groups, {}, [folder / "data.zip"], folder, folder)
                 )
             )
         built = onnx.load(engines[0].paths[0])

@@ -5,7 +5,7 @@ from onnx import TensorProto, helper
 
 from pytest_gpt.backends.ort import settings
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.routes import parse_route
+from pytest_gpt.core.routes import Route
 from pytest_gpt.models.onnx.precision import graph
 from pytest_gpt.store.arrays import write_archive
 
@@ -46,7 +46,7 @@ def test_a_group_of_one_gemm_is_really_quantised(build, route):
 def test_each_recipe_gives_another_working_engine(build, recipe):
     engine, _, loss = build(mlp(), f"-precision=int8 {recipe}")
     assert engine.identity != build(mlp(), "-precision=int8")[0].identity
-    assert parse_route(recipe).items() <= engine.recipe.items()
+    assert Route.parse(recipe).items() <= engine.recipe.items()
     assert 0 < loss < 0.05
 
 
@@ -151,7 +151,7 @@ def test_what_earlier_builds_left_behind_changes_no_byte(tmp_path_factory, mode)
         onnx.save(mlp(), shared / "source.onnx")
         write_archive(shared / "data.zip", [("0", {"x": batch(0)})])
         for group in groups:
-            route = parse_route(f"-precision{group}=int8 -int8:mode={mode}")
+            route = Route.parse(f"-precision{group}=int8 -int8:mode={mode}")
             job = Job(
                 shared / "source.onnx",
                 route,

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from pytest_gpt.core.routes import Knob, parse, parse_route, text_of
+from pytest_gpt.core.routes import Knob, Route, parse
 from pytest_gpt.guard.modes import TUNE, UPDATE
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx.precision import knobs as precision
@@ -38,13 +38,13 @@ def tuned(lab, blocks, loss, slow=(), holdout_factor=1, slower_by=1, mode=TUNE):
     native = Knob("0", ("0", "1"), native=True, promising=("1",))
     script.knobs = {**precision.INT8, "-fast": native, "-idle": native}
     script.recipes = [{"-precision": "int8", "-int8:mode": scales} for scales in ("dynamic", "static")]
-    script.label, script.ms = text_of, ms
+    script.label, script.ms = lambda route: str(Route(route)), ms
     script.loss = lambda r: (1 if r["-int8:reduce_range"] == "on" else 5) * sum(loss.get(n, 0.001) for n in low(r))
     script.holdout_loss = lambda route: holdout_factor * script.loss(route)
     lab.model(layers=names)
     lab.declare(routes="auto", data=sample(1), holdout=sample(-1))
     record = lab.run(mode).passes()
-    return set(names) - set(low(parse_route(record.route))), record.route, [n for n in record.notes if " stays " in n]
+    return set(names) - set(low(Route.parse(record.route))), record.route, [n for n in record.notes if " stays " in n]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_a_real_search_gives_an_ordinary_route_that_replays(project):
     )
     project.run("--trt-dry-run").skips("dry-run", "-precision=int8")
     route = project.run("--trt-update").passes("%5B1%5D/MatMul stays in fp32: alone in int8, it takes").guard["route"]
-    assert [knob for knob in parse_route(route) if "@" in knob] == ["-precision:@/my%20block%20%5B1%5D/MatMul"]
+    assert [knob for knob in Route.parse(route) if "@" in knob] == ["-precision:@/my%20block%20%5B1%5D/MatMul"]
     project.run().passes()
     project.run("--trt-update", "--trt-replay").passes("byte for byte the pinned one")
     (reason,) = project.pin["reasons"]

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpt.core.routes import parse_route, text_of
+from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import TUNE, UPDATE
 from pytest_gpt.limits.accuracy.findings import AccuracySummary, Finding
@@ -31,7 +31,7 @@ def arrange(lab, loss, ms=MS, recipes=("int8",), scale=1.0, **keywords):
     script = lab.script
     script.knobs = precision.INT8
     script.recipes = [recipe if isinstance(recipe, dict) else {"-precision": recipe} for recipe in recipes]
-    script.label = text_of
+    script.label = lambda route: str(Route(route))
     script.ms = lambda route: sum(ms[kind] for kind in types(route).values())
     script.loss = lambda route: sum(loss(layer, kind, route) for layer, kind in types(route).items() if kind != "fp32")
     lab.model(scale, layers=NAMES)
@@ -40,7 +40,7 @@ def arrange(lab, loss, ms=MS, recipes=("int8",), scale=1.0, **keywords):
 
 def winner(lab, mode=TUNE):
     lab.script.built.clear()
-    return parse_route(lab.run(mode).passes().route)
+    return Route.parse(lab.run(mode).passes().route)
 
 
 def test_the_best_alpha_is_found_and_no_layer_has_to_stay(lab):
@@ -122,7 +122,7 @@ def test_a_retraining_takes_a_third_of_the_builds(lab, after, kept):
     arrange(lab, lambda layer, kind, route: (before | after).get(layer, 0.001), ms, scale=1.001)
     lab.script.built.clear()
     record = lab.run(UPDATE, accept={Verdict.SLOWER}).passes()
-    assert {layer for layer, kind in types(parse_route(record.route)).items() if kind == "fp32"} == kept
+    assert {layer for layer, kind in types(Route.parse(record.route)).items() if kind == "fp32"} == kept
     assert len(set(lab.script.built)) <= first / 3
     assert "/0/down stays in fp32: with earlier weights it took 200% of the tolerance" in record.notes
 
@@ -153,5 +153,5 @@ def test_a_portable_route_wins_if_it_is_accurate_and_about_as_fast(
     full_range_ms = lab.script.ms
     lab.script.ms = lambda route: full_range_ms(route) * {"off": 1, "on": seven_bit_ms}[route["-int8:reduce_range"]]
     lab.script.needs_vnni = lambda label: "-precision=int8" in label and "reduce_range=off" in label
-    route = parse_route(lab.run(TUNE).passes("load() refuses its engine on an x86 CPU without VNNI").route)
+    route = Route.parse(lab.run(TUNE).passes("load() refuses its engine on an x86 CPU without VNNI").route)
     assert (route["-precision"], "-int8:reduce_range" in route) == ("int8", is_portable)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from pytest_gpt.core.routes import Knob, parse_route
+from pytest_gpt.core.routes import Knob, Route
 from pytest_gpt.guard.modes import TUNE, UPDATE
 
 from fake import sample
@@ -38,7 +38,7 @@ def screen(lab, factors, crash=(), wrong=(), mode=TUNE, **settings):
 def test_it_finds_the_few_knobs_that_matter_and_the_pin_says_what_each_does(lab):
     factors = {3: 0.8, 40: 0.9, 17: 1.3, 22: 0.5}
     record = screen(lab, factors, crash=30, wrong=22, mode=UPDATE).passes()
-    assert (switched_on(parse_route(record.route)), record.speedup) == ({3, 40}, pytest.approx(1 / 0.72))
+    assert (switched_on(Route.parse(record.route)), record.speedup) == ({3, 40}, pytest.approx(1 / 0.72))
     assert len(record.trials) < 36
     first, second, harm, *faults, rest = lab.pin.reasons
     assert first == "-k3=on takes 0.80 (0.80-0.80) times as long"
@@ -82,7 +82,7 @@ def test_knobs_that_hide_or_need_each_other(lab, factors, crash, best, words):
 
 def test_a_gain_that_clashes_is_not_taken_for_the_partner_of_a_later_one(lab):
     factors = {1: 0.7, 24: 0.9, (1, 24): 1.5, 2: 0.8, (0, 2): 0.5}
-    assert switched_on(parse_route(screen(lab, factors).passes().route)) == {0, 1, 2}
+    assert switched_on(Route.parse(screen(lab, factors).passes().route)) == {0, 1, 2}
 
 
 def test_what_two_crashes_left_untried_shares_a_build(lab):
@@ -92,7 +92,7 @@ def test_what_two_crashes_left_untried_shares_a_build(lab):
 
 def test_the_winner_has_no_knob_that_was_only_company(lab):
     lab.script.extra_loss = lambda label, inputs: 1e-9 * (label == "[7, 32]")
-    assert switched_on(parse_route(screen(lab, {(7, 32): 0.5}).passes().route)) == {7, 32}
+    assert switched_on(Route.parse(screen(lab, {(7, 32): 0.5}).passes().route)) == {7, 32}
 
 
 def test_a_gain_that_fails_the_holdout_is_not_built_upon(lab):

@@ -13,7 +13,7 @@ from typing import Any
 
 from pytest_gpt.backends.inductor import undocumented
 from pytest_gpt.backends.inductor.promising import PROMISING
-from pytest_gpt.core.routes import Knob, Route
+from pytest_gpt.core.routes import Knob, KnobValues
 
 PREFIX = "-inductor:"
 CUDA_GRAPH = "-cuda:graph"
@@ -45,7 +45,7 @@ def offered(kind: str) -> dict[str, Knob]:
     return knobs
 
 
-def configs(route: Route, knobs: Mapping[str, Knob]) -> dict[str, Any]:
+def configs(route: KnobValues, knobs: Mapping[str, Knob]) -> dict[str, Any]:
     """The route's `inductor_configs`."""
     changed = {n.removeprefix(PREFIX): v for n, v in route.items() if n.startswith(PREFIX) and v != knobs[n].default}
     return {name: _value(text, _members(undocumented.annotation(name))) for name, text in changed.items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.routes import REST, Knob, Route, precisions
+from pytest_gpt.core.routes import REST, Knob, precisions
 from pytest_gpt.models.onnx.precision import knobs as shared
 
 KNOBS = {
@@ -21,7 +21,7 @@ KNOBS = {
         "Scale activations as calibrated on data, or store only the weights in int8 and leave the rest to OpenVINO.",
     ),
 }
-RECIPES: list[Route] = [
+RECIPES: list[dict[str, str]] = [
     {"-precision": "bf16"},
     {"-precision": "int8"},
     {"-precision": "int8", "-int8:mode": "dynamic"},

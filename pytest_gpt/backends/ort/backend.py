@@ -8,7 +8,7 @@ from pytest_gpt.backends import cpu
 from pytest_gpt.backends.protocol import GraphBackend, Profiler
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.routes import Knob, Route
+from pytest_gpt.core.routes import Knob, KnobValues
 from pytest_gpt.models.onnx.precision import knobs as precision
 
 _HIDDEN_OVERFLOW = "ONNX Runtime may run fp16 nodes in fp32 on a CPU, which hides an overflow that a GPU would have"
@@ -32,7 +32,7 @@ class OrtBackend(GraphBackend):
 
         return {**precision.PRECISION, **precision.INT8, **settings.KNOBS}
 
-    def recipes(self) -> list[Route]:
+    def recipes(self) -> list[KnobValues]:
         int8 = [{"-precision": "int8", "-int8:mode": mode} for mode in ("dynamic", "static")]
         if cpu.instruction_set() in ("avx2", "avx512f"):  # Without VNNI only 7-bit weights keep the fast kernels.
             int8 += [{**recipe, "-int8:reduce_range": "on"} for recipe in int8]

@@ -11,7 +11,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from pytest_gpt.core.routes import Knob, Route
+from pytest_gpt.core.routes import Knob, KnobValues
 from pytest_gpt.models.onnx.precision.knobs import STATIC
 
 FORMAT = 2
@@ -68,7 +68,7 @@ _OPTIMISERS = {
 KNOBS = {f"-ort:{name}": knob for name, knob in {**_ATTRIBUTES, **_CONFIG_ENTRIES, **_OPTIMISERS}.items()}
 
 
-def write(engine: Path, route: Route) -> None:
+def write(engine: Path, route: KnobValues) -> None:
     """Add the settings that differ from the defaults to the model's metadata.
 
     Protobuf merges what is appended, so the file stays plain ONNX and `read` need not parse it.

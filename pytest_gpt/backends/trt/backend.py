@@ -11,7 +11,7 @@ from pytest_gpt.backends.trt import knobs, library, run_settings, trtexec
 from pytest_gpt.core.files import slug
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.platform import Platform
-from pytest_gpt.core.routes import Knob, Route
+from pytest_gpt.core.routes import Knob, KnobValues
 
 _FIRST_WITH_FP8 = 8, 9
 
@@ -35,7 +35,7 @@ class TrtBackend(GraphBackend):
         return trtexec.read(argv)
 
     @classmethod
-    def run_settings(cls, route: Route, folder: Path) -> list[Path]:
+    def run_settings(cls, route: KnobValues, folder: Path) -> list[Path]:
         return run_settings.write(folder, knobs.wants_graph(route))
 
     def version(self) -> str:
@@ -46,7 +46,7 @@ class TrtBackend(GraphBackend):
         builder = installed.trt.Builder(installed.logger)
         return knobs.offered(installed, builder.create_builder_config())
 
-    def recipes(self) -> list[Route]:
+    def recipes(self) -> list[KnobValues]:
         from pytest_gpt.backends.trt import cuda
 
         has_fp8 = tuple(map(int, cuda.gpu().capability.split("."))) >= _FIRST_WITH_FP8

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_gpt.backends.trt.library import Library
-from pytest_gpt.core.routes import Knob, Route, text_of
+from pytest_gpt.core.routes import Knob, KnobValues, Route
 from pytest_gpt.models.onnx.precision import knobs as precision
 
 CUDA_GRAPH = "-cuda:graph"
@@ -80,7 +80,7 @@ def parse_database(text: str) -> dict[str, Knob]:
     return knobs
 
 
-def apply(library: Library, config: Any, route: Route, knobs: Mapping[str, Knob]) -> None:
+def apply(library: Library, config: Any, route: KnobValues, knobs: Mapping[str, Knob]) -> None:
     """Set the route on a builder config. TensorRT's setters fail in silence, so every value is read back."""
     trt = library.trt
     for knob, spelled in route.items():
@@ -100,13 +100,13 @@ def apply(library: Library, config: Any, route: Route, knobs: Mapping[str, Knob]
             taken = getattr(config, name) == setting
         if not taken:
             raise library.failure(f"TensorRT did not take {knob}={spelled}")
-    if native := text_of({knob: value for knob, value in route.items() if knob in knobs and knobs[knob].native}):
+    if native := str(Route({knob: value for knob, value in route.items() if knob in knobs and knobs[knob].native})):
         config.build_route = native
         if not set(native.split()) <= set(config.build_route.split()):
             raise library.failure(f"TensorRT did not take the build route {native}")
 
 
-def of_builder(route: Route, knobs: Mapping[str, Knob]) -> Route:
+def of_builder(route: KnobValues, knobs: Mapping[str, Knob]) -> KnobValues:
     """The route's settings that can change how a tactic is compiled or timed. Defaults go without saying."""
     own = {name: value for name, value in route.items() if name in knobs}
     return {
@@ -116,5 +116,5 @@ def of_builder(route: Route, knobs: Mapping[str, Knob]) -> Route:
     }
 
 
-def wants_graph(route: Route) -> bool:
+def wants_graph(route: KnobValues) -> bool:
     return Knob.switch(False, "").meaning(route.get(CUDA_GRAPH, "off")) == "on"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from pytest_gpt.core.routes import REST, Knob, Route
+from pytest_gpt.core.routes import REST, Knob, KnobValues
 
 QUANTISED = ("int8", "fp8", "int4")
 STATIC = "-int8:mode", "static"
@@ -50,7 +50,7 @@ INT8 = {
 }
 
 
-def smallest(recipe: Route) -> Route:
+def smallest(recipe: KnobValues) -> KnobValues:
     """Add int8 embeddings to an int8 route. Tables in fp32 might alone use up a guard's budget on size."""
     if recipe.get("-precision") != "int8":
         return recipe
@@ -81,7 +81,7 @@ class Recipe:
         return channels if self.per_channel else None
 
     @classmethod
-    def of(cls, route: Route) -> Recipe:
+    def of(cls, route: KnobValues) -> Recipe:
         def value(name: str) -> str:
             knob = INT8[f"-int8:{name}"]
             return knob.meaning(route.get(f"-int8:{name}", knob.default))
