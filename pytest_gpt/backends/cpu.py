@@ -13,25 +13,35 @@ from pathlib import Path
 from pytest_gpt.core.platform import cpu_architecture
 
 # The instructions that change an int8 or fp16 result or its speed. Cloud machines share a name and differ in these.
-_TELLING = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm", "sve")
+_NOTABLE_INSTRUCTIONS = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm", "sve")
 _VNNI = ("avx_vnni", "avx512_vnni", "amx_int8")
 
 
 def model(vnni: bool = True) -> str:
-    """Its name and telling instructions. Unset `vnni` for a runtime that has been told not to use those."""
+    """The CPU's name and notable instructions. Pass `vnni=False` for a runtime that was told not to use VNNI."""
     if sys.platform == "darwin":
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or cpu_architecture()
-    if not (facts := _facts()):
+    facts = _cpuinfo()
+    if not facts:
         return platform.processor() or cpu_architecture()
     name = facts.get("model name") or f"{cpu_architecture()} part {facts.get('CPU part', 'unknown')}"
-    traits = [f"{key.split()[-1]} {facts[key]}" for key in ("cpu family", "model") if key in facts]
+    traits = []
+    if "cpu family" in facts:
+        traits.append(f"family {facts['cpu family']}")
+    if "model" in facts:
+        traits.append(f"model {facts['model']}")
     traits += [flag for flag in _instructions(facts) if vnni or flag not in _VNNI]
-    return f"{name} ({', '.join(traits)})" if traits else name
+    if not traits:
+        return name
+    return f"{name} ({', '.join(traits)})"
 
 
 def lacked_vnni(then: str, now: str | None = None) -> bool:
-    """Whether the CPU with the `model()` text `then` had no VNNI. `now` is the text of one that has none."""
+    """Whether the CPU that `model()` described as `then` is known to have had no VNNI.
+
+    `now` describes a CPU that is known to have none, so that the same description settles it too.
+    """
     words = re.findall(r"\w+", then)
     if any(flag in words for flag in _VNNI):
         return False
@@ -40,11 +50,12 @@ def lacked_vnni(then: str, now: str | None = None) -> bool:
 
 
 def instruction_set() -> str:
-    """The newest of the telling ones that this processor has. Empty where the system does not say."""
-    return next(reversed(_instructions(_facts())), "")
+    """The newest of the notable instructions that this processor has. Empty where the system does not say."""
+    return next(reversed(_instructions(_cpuinfo())), "")
 
 
-def _facts() -> dict[str, str]:
+def _cpuinfo() -> dict[str, str]:
+    """What Linux says of the first core. Empty on other systems."""
     try:
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     except OSError:
@@ -53,11 +64,14 @@ def _facts() -> dict[str, str]:
 
 
 def _instructions(facts: dict[str, str]) -> list[str]:
-    return [flag for flag in _TELLING if flag in (facts.get("flags") or facts.get("Features", "")).split()]
+    listed = facts.get("flags") or facts.get("Features", "")  # x86 has the first key, and Arm the second.
+    return [flag for flag in _NOTABLE_INSTRUCTIONS if flag in listed.split()]
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def queue_wait_ms() -> float:
@@ -79,7 +93,10 @@ def peak_memory() -> int:
             raise RuntimeError("max_memory_mb cannot be measured on the CPU under Windows") from None
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        if sys.platform == "darwin":  # Only macOS counts it in bytes.
+            return peak
+        return peak * 1024
 
 
 def mapped_memory() -> int:

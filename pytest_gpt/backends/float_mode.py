@@ -41,10 +41,11 @@ def _standard() -> Any:
 
 
 class FloatMode:
-    """It starts as the standard mode."""
+    """A floating-point mode that functions can be run in. A new one is the standard mode."""
 
     def __init__(self) -> None:
-        self._get, self._set = _c_library().fegetenv, _c_library().fesetenv
+        self._get = _c_library().fegetenv
+        self._set = _c_library().fesetenv
         self._own = _standard()
 
     def run(self, work: Callable[..., T], *arguments: object) -> T:
@@ -58,10 +59,11 @@ class FloatMode:
             self._set(callers)
 
     def set_by(self, work: Callable[[], T]) -> T:
-        """As `run`, and the mode that the function leaves behind is this one from now on."""
+        """Call a function as `run` does, and adopt whatever mode it leaves behind."""
 
         def work_and_keep() -> T:
-            result, left = work(), _Environment()
+            result = work()
+            left = _Environment()
             self._get(left)
             self._own = left
             return result
@@ -73,9 +75,12 @@ class InOwnMode(Runner):
     """A runner that works in the mode that its load left behind, on whichever thread it is called."""
 
     def __init__(self, runner: Runner, mode: FloatMode) -> None:
-        self.inner, self._in_mode = runner, mode.run
-        self.clock, self.single_threaded = runner.clock, runner.single_threaded
-        self.thread_safe, self.takes_device_arrays = runner.thread_safe, runner.takes_device_arrays
+        self.inner = runner
+        self._in_mode = mode.run
+        self.clock = runner.clock
+        self.single_threaded = runner.single_threaded
+        self.thread_safe = runner.thread_safe
+        self.takes_device_arrays = runner.takes_device_arrays
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
         return self._in_mode(self.inner, inputs)
@@ -87,7 +92,8 @@ class InOwnMode(Runner):
         return self.inner.bare_call(inputs)
 
     def timer(self, inputs: Arrays) -> Callable[[], Call]:
-        return functools.partial(self._in_mode, self._in_mode(self.inner.timer, inputs))
+        time_one_call = self._in_mode(self.inner.timer, inputs)
+        return functools.partial(self._in_mode, time_one_call)
 
     def time_once(self, inputs: Arrays) -> Call:
         return self._in_mode(self.inner.time_once, inputs)

@@ -13,8 +13,9 @@ from pytest_gpt.core.platform import cpu_architecture
 
 
 def has_device_of(target: str) -> bool:
-    """A target ends with a CPU's architecture, and perhaps its instruction set; or with the name of a GPU."""
-    architecture, target = cpu_architecture(), f"-{target}"
+    """Whether this machine has the device that a target ends with: a CPU's architecture and instructions, or a GPU."""
+    architecture = cpu_architecture()
+    target = f"-{target}"
     if target.endswith((f"-{architecture}", f"-{architecture}-{cpu.instruction_set()}")):
         return True
     whole_gpu = target.partition("-mig-")[0]
@@ -22,7 +23,7 @@ def has_device_of(target: str) -> bool:
 
 
 def _gpu_names() -> list[str]:
-    """From the driver's tool, and from its kernel module, which still answers after a half-done upgrade."""
+    """Ask both nvidia-smi and the kernel module, since only the module answers after a half-done driver upgrade."""
     names = []
     with suppress(OSError, subprocess.SubprocessError):
         command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]

@@ -29,6 +29,8 @@ GPU_TIME_SLACK = 1.2
 
 @dataclass(frozen=True)
 class Device:
+    """The hardware that a backend runs on, and what that means for building and timing."""
+
     platform: Platform
     lock: str = "cpu"
     """Names the physical device, for its lock. It is never stored."""
@@ -82,23 +84,23 @@ class Backend(ABC):
     Operator: ClassVar = OperatorTime
 
     name = ""
-    """That of its entry point. It is set before any method is called."""
+    """The name of its entry point. It is set before any method is called."""
     formats: Sequence[str] = ("onnx",)
     """What `job.model` can be, best first: `onnx`, `pt2` or the suffix of the runtime's own model files."""
     suffixes: Sequence[str] = ()
-    """Of the files that `engine=` takes."""
+    """The suffixes of the files that `engine=` takes."""
     _takes_groups = False
     """Whether a route may have `-precision:GROUP`."""
     _instruction_limits: Sequence[str] = ()
     """Variables of the environment that keep the runtime from using some of the CPU's instructions."""
     _checked_without_vnni = False
-    """Set for an export that was checked on such a CPU."""
+    """Set by `load()` for an export that was checked on a CPU without VNNI."""
     _checked_shapes: Mapping[str, Span] = {}
-    """Set for an export: by input, the shapes that its guard covered."""
+    """Set by `load()` for an export: by input, the shapes that its guard covered."""
 
     @abstractmethod
     def version(self) -> str:
-        """The runtime's. Raise `Backend.Unavailable("why")` where it cannot run."""
+        """The runtime's version. Raise `Backend.Unavailable("why")` where it cannot run."""
 
     @abstractmethod
     def knobs(self) -> Mapping[str, Sequence[str] | routes.Knob]:
@@ -129,7 +131,7 @@ class Backend(ABC):
         return False
 
     def _needs_vnni(self, files: list[Path]) -> bool:
-        """Whether this engine, as `load` runs it, can give other results on such a CPU."""
+        """Whether this engine, as `load` runs it, can give other results on a CPU without VNNI."""
         return False
 
     @cached_property
@@ -152,13 +154,13 @@ class GraphBackend(Backend):
     knob_families: Sequence[str] = ()
     """The parts before the colon that only its knobs have."""
     starter_routes = ""
-    """For a first test."""
+    """The routes that `pytest-gpt init` suggests."""
     distributions: Sequence[str] = ()
     """Packages that install the runtime under one name, and so overwrite each other."""
     native_knobs_advice = ""
-    """For a knob of the runtime's own database, where there is none."""
+    """What to tell a user who names a knob of the runtime's own database, where it has no database."""
     profile_advice = ""
-    """For a profile that lacks nodes or precisions."""
+    """What to tell a user whose profile lacks nodes or precisions."""
     takes_plugins = False
     _takes_groups = True
 
@@ -169,7 +171,7 @@ class GraphBackend(Backend):
 
     @classmethod
     def tuner_flags(cls, argv: Sequence[str]) -> TunerFlags:
-        """For the command line in a tuning cache that is imported."""
+        """Translate the command line in an imported tuning cache into knobs."""
         return TunerFlags()
 
     @classmethod
@@ -178,7 +180,7 @@ class GraphBackend(Backend):
         return []
 
     def load_plugins(self, paths: Sequence[Path]) -> None:
-        pass
+        """Load the libraries of custom operators into this process."""
 
     def kernels(self) -> dict[str, bytes]:
         """What the latest loads compiled, by the engine's file name. A load starts from its entry here."""

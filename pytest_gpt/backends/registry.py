@@ -24,7 +24,7 @@ OURS = {
 AUTO = ("tensorrt", "onnxruntime")
 """What `auto` chooses from, in this order. It never grows, so that installing a package orphans no pin."""
 REFERENCE = "onnxruntime"
-"""It is installed with this package, and runs ONNX models for their references, by this route."""
+"""The backend that computes an ONNX model's references, with `REFERENCE_ROUTE`. It is installed with this package."""
 REFERENCE_ROUTE = {"-ort:graph_optimization_level": "ORT_DISABLE_ALL"}
 
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
@@ -33,6 +33,8 @@ NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 
 @dataclass(frozen=True)
 class Entry:
+    """Where a backend's class is found."""
+
     name: str
     target: str
     """As in `module:Class`."""
@@ -44,12 +46,12 @@ class Entry:
 
 
 def entries() -> list[Entry]:
-    """Nothing is imported for this, so a broken package spoils only the guards that name it."""
-    theirs = metadata.entry_points(group=GROUP)
-    return [
-        *(Entry(name, target) for name, target in OURS.items()),
-        *(Entry(point.name, point.value, point.dist.name if point.dist else point.module) for point in theirs),
-    ]
+    """Every backend on offer. None is imported, so a broken package spoils only the guards that name it."""
+    found = [Entry(name, target) for name, target in OURS.items()]
+    for point in metadata.entry_points(group=GROUP):
+        package = point.dist.name if point.dist else point.module
+        found.append(Entry(point.name, point.value, package))
+    return found
 
 
 def names() -> list[str]:
@@ -75,11 +77,12 @@ def find(name: object) -> Entry:
 
 
 def ours() -> dict[str, type[Backend]]:
-    """Importing these classes starts no runtime."""
+    """The classes of the backends that ship with this package. Importing them starts no runtime."""
     return {name: Entry(name, target).load() for name, target in OURS.items()}
 
 
 def automatic() -> dict[str, type[GraphBackend]]:
+    """The classes of the backends in `AUTO`."""
     from pytest_gpt.backends.protocol import GraphBackend
 
     return {name: kind for name, kind in ours().items() if name in AUTO and issubclass(kind, GraphBackend)}

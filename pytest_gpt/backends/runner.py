@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class Runner(ABC):
+    """A loaded engine, which can be called and timed."""
+
     clock = "wall"
     single_threaded = False
     """Whether it runs on the calling thread alone, so that its CPU time means something."""
@@ -42,17 +44,20 @@ class Runner(ABC):
         """A function that times one call on these inputs."""
         call = self.bare_call(inputs)
 
-        def alone() -> Call:
-            cpu_start, start = time.thread_time(), time.perf_counter()
+        def time_with_cpu_clock() -> Call:
+            cpu_start = time.thread_time()
+            start = time.perf_counter()
             call()
             ms = (time.perf_counter() - start) * 1e3
             cpu_ms = (time.thread_time() - cpu_start) * 1e3
             return Call(ms, cpu_ms, max(0.0, ms - cpu_ms))
 
-        return alone if self.single_threaded else lambda: wall_timed(call)[1]
+        if self.single_threaded:
+            return time_with_cpu_clock
+        return lambda: wall_timed(call)[1]
 
     def time_once(self, inputs: Arrays) -> Call:
-        """Nothing of the call is kept."""
+        """Time one call, and keep none of its buffers."""
         return self.timer(inputs)()
 
     def device_memory(self) -> int | None:
@@ -64,7 +69,7 @@ class Runner(ABC):
 
 
 class FunctionRunner(Runner):
-    """Around the plain function that a backend's `load` returns."""
+    """A runner made of the plain function that a backend's `load` returns."""
 
     def __init__(self, function: Callable[[dict[str, Any]], Mapping[str, Any]], backend: str) -> None:
         self._function = function
@@ -84,18 +89,22 @@ class FunctionRunner(Runner):
         return lambda: self._function(dict(inputs))
 
     def close(self) -> None:
-        if close := getattr(self._function, "close", None):
+        close = getattr(self._function, "close", None)
+        if close:
             close()
         del self._function
 
 
 def wall_timed(work: Callable[[], T]) -> tuple[T, Call]:
-    before, start = cpu.queue_wait_ms(), time.perf_counter()
+    """Call a function. Return its result, and how long it took and waited for a core."""
+    waited_before = cpu.queue_wait_ms()
+    start = time.perf_counter()
     result = work()
     ms = (time.perf_counter() - start) * 1e3
-    return result, Call(ms, waited=min(ms, cpu.queue_wait_ms() - before))
+    return result, Call(ms, waited=min(ms, cpu.queue_wait_ms() - waited_before))
 
 
 def _array(name: str, value: object) -> Array:
-    is_plain = type(value) is np.ndarray and value.dtype.kind in "fiub" and value.dtype.isnative
-    return cast(Array, value) if is_plain else as_array(value, f'output "{name}"')
+    if type(value) is np.ndarray and value.dtype.kind in "fiub" and value.dtype.isnative:
+        return cast(Array, value)
+    return as_array(value, f'output "{name}"')

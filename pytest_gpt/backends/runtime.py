@@ -31,6 +31,8 @@ _KNOB_VALUE = re.compile(r"[^\s\[\]|]+")
 
 @dataclass(frozen=True)
 class BackendInfo:
+    """What a started backend offers, as plain data that a worker can send."""
+
     device: Device
     knobs: dict[str, Knob]
     """All but `-model` and `-precision:GROUP`, which belong to the declaration."""
@@ -49,6 +51,8 @@ class BackendInfo:
 
 
 class Runtime:
+    """Wraps a `Backend`. A fault in what the backend returns becomes a Problem that names its package."""
+
     def __init__(self, entry: Entry, temporary: str | None = None) -> None:
         """`temporary` is where engines are unpacked, if not in the system's folder."""
         self._entry = entry
@@ -72,23 +76,20 @@ class Runtime:
             return FloatMode().run(self._backend._device)
 
     def describe(self, knobs: bool = True) -> BackendInfo:
-        """Listing the `knobs` can take seconds."""
-        backend, device = self._backend, self.device()
+        """Start the runtime and say what it offers. Without `knobs`, which can take seconds, only its device."""
+        backend = self._backend
+        device = self.device()
         if not knobs:
-            return BackendInfo(device, {}, [], (), (), False, False)
-        recipes = backend.recipes()
-        if recipes is None:
-            precision = self.knobs.get("-precision")
-            recipes = [{"-precision": value} for value in precision.promising] if precision else []
-        plugins = bool(self._ours and self._ours.takes_plugins)
+            return BackendInfo(device, {}, recipes=[], formats=(), suffixes=(), by_layer=False, takes_plugins=False)
+        recipes = self._recipes()
         return BackendInfo(
             device,
             self.knobs,
-            list(recipes),
-            tuple(backend.formats),
-            tuple(backend.suffixes),
-            backend._takes_groups,
-            plugins,
+            recipes=recipes,
+            formats=tuple(backend.formats),
+            suffixes=tuple(backend.suffixes),
+            by_layer=backend._takes_groups,
+            takes_plugins=self._ours is not None and self._ours.takes_plugins,
             profiles=type(backend).profile is not Backend.profile,
             profile_advice=self._ours.profile_advice if self._ours else "",
         )
@@ -99,19 +100,14 @@ class Runtime:
             offered: object = self._backend.knobs()
         if not isinstance(offered, Mapping):
             raise self._broken(f"returned a {type(offered).__name__} from knobs(), not a dict")
-        return {
-            name: values if isinstance(values, Knob) else self._knob(name, values) for name, values in offered.items()
-        }
+        return {name: self._knob(name, values) for name, values in offered.items()}
 
     def build(self, job: Job) -> Engine:
-        """The engine's files end in the job's folder."""
-        of_groups = {f"-precision:{group}" for group in job.groups}
-        defaults = {name: knob.default for name, knob in self.knobs.items() if not (knob.native or name in of_groups)}
-        meant = {name: self.knobs[name].meaning(v) if name in self.knobs else v for name, v in job.route.items()}
-        job = replace(job, route={**defaults, **meant}, notes=[], recipe={})
+        """Build the job's route. The engine's files are left in the job's folder, under their hashes."""
+        job = replace(job, route=self._whole_route(job), notes=[], recipe={})
         built: object = FloatMode().run(self._backend.build, job)
-        listed = [built] if isinstance(built, str | os.PathLike) else built
-        if not (isinstance(listed, list | tuple) and listed and all(isinstance(p, str | os.PathLike) for p in listed)):
+        listed = [built] if _is_path(built) else built
+        if not isinstance(listed, list | tuple) or not listed or not all(map(_is_path, listed)):
             raise self._broken(f"returned no file from build(), but {repr(built)[:60]}")
         paths = [job.folder / path for path in listed]
         for path in paths:
@@ -120,19 +116,21 @@ class Runtime:
         return replace(self._stored(paths, job.folder, job.folder), recipe=job.recipe, notes=job.notes)
 
     def copy_in(self, paths: Sequence[Path], folder: Path) -> Engine:
-        """The user's own engine, copied to a folder. One path stands for the files that belong to it too."""
-        paths = self._backend.engine_files(paths[0]) if len(paths) == 1 else paths
+        """Copy the user's own engine into a folder. A lone path brings along the files that belong to it."""
+        if len(paths) == 1:
+            paths = self._backend.engine_files(paths[0])
         return self._stored(paths, paths[0].parent, folder)
 
     def load(self, engine: Engine, plugins: Sequence[Path], stack: ExitStack) -> Runner:
-        """It stays loaded until `stack` closes."""
+        """Load an engine, which stays loaded until `stack` closes."""
         mode = FloatMode()
         with _no_telemetry():
             loaded = mode.set_by(lambda: self._backend.load(self._ready_to_load(engine, plugins, stack)))
         if not callable(loaded):
             raise self._broken(f"returned a {type(loaded).__name__} from load(), not a function")
-        runner = loaded if isinstance(loaded, Runner) else FunctionRunner(loaded, self._entry.name)
-        runner = InOwnMode(runner, mode)
+        if not isinstance(loaded, Runner):
+            loaded = FunctionRunner(loaded, self._entry.name)
+        runner = InOwnMode(loaded, mode)
         stack.callback(runner.close)
         return runner
 
@@ -142,7 +140,7 @@ class Runtime:
             return FloatMode().run(self._backend._lacks_vnni)
 
     def needs_vnni(self, engine: Engine) -> bool:
-        """Whether an engine's results can be wrong on such a CPU."""
+        """Whether an engine's results can be wrong on a CPU without VNNI."""
         with _no_telemetry(), ExitStack() as stack:
             parts = engine.split().values()
             return any(FloatMode().run(self._backend._needs_vnni, self._unpacked(own, stack)) for own in parts)
@@ -152,15 +150,37 @@ class Runtime:
             return FloatMode().run(lambda: self._backend.profile(self._ready_to_load(engine, plugins, stack), folder))
 
     def operators(self, profiler: Profiler) -> list[OperatorTime]:
-        def checked(one: object) -> OperatorTime:
+        """End a profile, and check what the backend reports."""
+        found = []
+        for one in profiler.finish():
             if not (isinstance(one, OperatorTime) and isinstance(one.name, str) and 0 <= one.ms < math.inf):
                 raise self._broken(f"profiled {repr(one)[:60]}, which is not a Backend.Operator with a name and a time")
-            return replace(one, ms=float(one.ms))
-
-        return list(map(checked, profiler.finish()))
+            found.append(replace(one, ms=float(one.ms)))
+        return found
 
     def kernels(self) -> dict[str, bytes]:
-        return self._ours.kernels() if self._ours else {}
+        if self._ours is None:
+            return {}
+        return self._ours.kernels()
+
+    def _recipes(self) -> list[Route]:
+        recipes = self._backend.recipes()
+        if recipes is not None:
+            return list(recipes)
+        precision = self.knobs.get("-precision")
+        if precision is None:
+            return []
+        return [{"-precision": value} for value in precision.promising]
+
+    def _whole_route(self, job: Job) -> Route:
+        """The job's route as a backend expects it: with the defaults added, and each value in its usual spelling."""
+        group_knobs = {f"-precision:{group}" for group in job.groups}
+        route = {name: knob.default for name, knob in self.knobs.items() if not knob.native and name not in group_knobs}
+        for name, value in job.route.items():
+            if name in self.knobs:
+                value = self.knobs[name].meaning(value)
+            route[name] = value
+        return route
 
     def _ready_to_load(self, engine: Engine, plugins: Sequence[Path], stack: ExitStack) -> list[Path]:
         """The engine's files under their own names, with its plugins loaded."""
@@ -175,6 +195,9 @@ class Runtime:
         return engine.unpack(Path(stack.enter_context(folder)))
 
     def _knob(self, name: object, values: object) -> Knob:
+        """One entry of the backend's `knobs()`, which is a `Knob` or a list of values with the default first."""
+        if isinstance(values, Knob):
+            return values
         if not isinstance(name, str) or not _KNOB_NAME.fullmatch(name) or name == "-model":
             raise self._broken(f'has a knob named {name!r}, where a name such as "-{self._entry.name}:fuse" belongs')
         listed = tuple(values) if isinstance(values, list | tuple) else ()
@@ -197,8 +220,10 @@ class Runtime:
                 shutil.copyfile(path, place)
             else:
                 path.replace(place)
-        needs_names = not self._ours or names[1:] != [path.name for path in stored[1:]]
-        return Engine(stored, names if needs_names else [])
+        # Our backends take any name for the first file. If the others are named by their hashes, no name matters.
+        if self._ours and names[1:] == [path.name for path in stored[1:]]:
+            return Engine(stored)
+        return Engine(stored, names)
 
     def _broken(self, fault: str) -> Problem:
         entry = self._entry
@@ -206,9 +231,13 @@ class Runtime:
         return Problem(f"the backend {entry.name} {fault}", advice, verdict=Verdict.UNAVAILABLE)
 
 
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
 @contextmanager
 def _no_telemetry() -> Iterator[None]:
-    """A runtime reads its switch as it starts. The caller's environment is left as it was."""
+    """Set the variables that turn telemetry off while a runtime starts, and then restore the environment."""
     added = [name for name in NO_TELEMETRY if name not in os.environ]
     os.environ.update({name: NO_TELEMETRY[name] for name in added})
     try:

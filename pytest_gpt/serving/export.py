@@ -135,7 +135,7 @@ class ExportRuntime(Runtime):
         self._backend._checked_shapes = pin.matched.shapes
 
     def load(self, engine: Engine, plugins: Sequence[Path], stack: ExitStack) -> Runner:
-        """A runtime may map a file or read it late, so it gets copies. They last until `stack` closes."""
+        """Load from copies that last until `stack` closes, since a runtime may map a file or read it late."""
         try:
             scratch.remove_abandoned()
             private = scratch.Scratch()

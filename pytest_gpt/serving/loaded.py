@@ -23,7 +23,7 @@ from pytest_gpt.data.signature import Signature, Tensor, as_array, fit
 
 
 class CallFailed(ValueError, RuntimeError):
-    """The runtime refused a call. Each has its own exceptions, and none tells a shape's fault from any other."""
+    """The runtime refused a call. This is both kinds of error, since no runtime tells bad input from its own faults."""
 
 
 class LoadedEngine:
@@ -42,13 +42,13 @@ class LoadedEngine:
         """`name` is what messages call it. An engine that `is_own`, the user's, may take less than its model does."""
         with ExitStack() as stack:
             runner = runtime.load(engine, plugins, stack)
-            own = runner.signature() if is_own or signature is None else None
-            self._signature = own or signature
-            if own and signature:
-                optional = {name: axes for name, axes in signature.optional.items() if name in own.inputs}
-                self._signature = replace(own, constants=signature.constants, optional=optional)
+            self._signature = signature
+            if is_own or signature is None:
+                self._signature = _combined(runner.signature(), signature)
             self._stack = stack.pop_all()
-        self._runner, self._name, self._closed = runner, name, False
+        self._runner = runner
+        self._name = name
+        self._closed = False
         self._valid = valid
         self._turn = nullcontext() if runner.thread_safe else threading.Lock()
 
@@ -91,7 +91,7 @@ class LoadedEngine:
             raise CallFailed(f"{self._name} does not run on {shapes}: {reason(error)}") from error
 
     def _bind(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """A CUDA tensor that fits stays where it is. Any other goes the way of a host array, checks included."""
+        """Check the inputs, and convert each to what the engine takes. A CUDA tensor that fits is not copied."""
         signature = self._signature
         if signature is None:
             return {name: as_array(value, f'{self._name}: input "{name}"') for name, value in inputs.items()}
@@ -105,12 +105,16 @@ class LoadedEngine:
             if type(value) is np.ndarray and _is_ready(value, tensor):
                 bound[name] = value
                 continue
-            resident = on_device(value) if self._runner.takes_device_arrays else None
-            fits = resident and resident.dtype == tensor.dtype and tensor.takes(resident.shape)
-            bound[name] = resident if fits else fit(value, tensor, f'{self._name}: input "{name}"')
+            if self._runner.takes_device_arrays:
+                resident = on_device(value)
+                if resident and resident.dtype == tensor.dtype and tensor.takes(resident.shape):
+                    bound[name] = resident
+                    continue
+            bound[name] = fit(value, tensor, f'{self._name}: input "{name}"')
         return bound
 
     def _rearranged(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs under the engine's own names: nested ones flattened, and optional ones filled in."""
         flat = signature.flat(inputs, self._name, every_constant=False)
         signature.check_names(flat, self._name)
         return signature.completed(flat)
@@ -144,6 +148,16 @@ class LoadedParts(Mapping[str, LoadedEngine]):
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
+
+
+def _combined(of_engine: Signature | None, of_model: Signature | None) -> Signature | None:
+    """The engine's own inputs and outputs, with the constants and optional inputs that only its model knows."""
+    if of_engine is None:
+        return of_model
+    if of_model is None:
+        return of_engine
+    optional = {name: axes for name, axes in of_model.optional.items() if name in of_engine.inputs}
+    return replace(of_engine, constants=of_model.constants, optional=optional)
 
 
 def _is_ready(array: Array, tensor: Tensor) -> bool:

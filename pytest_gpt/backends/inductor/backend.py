@@ -20,7 +20,7 @@ from pytest_gpt.core.routes import Knob
 
 
 class _Inductor(Backend):
-    """PyTorch is imported only where it is used, since that takes seconds."""
+    """What the backends for CPU and CUDA share. PyTorch is imported only where it is used, since that takes seconds."""
 
     formats = ("pt2",)
     suffixes = (".pt2",)
@@ -51,7 +51,9 @@ class _Inductor(Backend):
         return PackageProfiler(files[0], self.kind, lambda: self.load(files))
 
     def engine_files(self, path: Path) -> Sequence[Path]:
-        return [path, *filter(Path.is_file, [settings.beside(path)])]
+        if settings.beside(path).is_file():
+            return [path, settings.beside(path)]
+        return [path]
 
 
 class CpuBackend(_Inductor):
@@ -63,7 +65,10 @@ class CpuBackend(_Inductor):
         return CpuRunner(files[0], self._checked_shapes)
 
     def _device(self) -> Device:
-        target = "-".join(filter(None, [self.name, cpu_architecture(), cpu.instruction_set()]))
+        target = f"{self.name}-{cpu_architecture()}"
+        instructions = cpu.instruction_set()
+        if instructions:  # A package is compiled for them.
+            target += f"-{instructions}"
         return Device(Platform(self.name, target, f"torch {self.version()}", cpu.model()), timing_knobs=knobs.TIMING)
 
 

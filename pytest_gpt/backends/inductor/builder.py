@@ -40,16 +40,20 @@ def build(job: Job, kind: str) -> list[Path]:
         _reuse_an_equal_package(package, job)
     dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in example.items()}
     spans = {name: span for name, span in job.spans.items() if name in example}
-    return [package, settings.write(package, settings.Settings(dtypes, spans, job.route.get(knobs.CUDA_GRAPH) == "on"))]
+    cuda_graph = job.route.get(knobs.CUDA_GRAPH) == "on"
+    return [package, settings.write(package, settings.Settings(dtypes, spans, cuda_graph))]
 
 
 def _compile(program: Any, package: Path, configs: dict[str, Any]) -> None:
     try:
         torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=configs)
     except Exception as error:
-        # PyTorch's message starts with pages of the compiler's command line.
+        # PyTorch's message starts with pages of the compiler's command line, so show only the compiler's first error.
+        # The text is read because the exception is private and comes wrapped in another. If the wording changes, the
+        # build fails just the same, with the whole message.
         output = str(error).partition("C++ compile error")[2]
-        if cause := re.search(r"^\S+: (.*error: .*)", output, re.MULTILINE):
+        cause = re.search(r"^\S+: (.*error: .*)", output, re.MULTILINE)
+        if cause:
             raise RuntimeError(f"the C++ compiler failed: {cause[1]}") from None
         raise
 
@@ -57,7 +61,7 @@ def _compile(program: Any, package: Path, configs: dict[str, Any]) -> None:
 def _require_compiler() -> None:
     from torch._inductor import config
 
-    names = list(filter(None, config.cpp.cxx))
+    names = [name for name in config.cpp.cxx if name]
     if not any(map(shutil.which, names)):
         raise Problem(
             f"AOTInductor needs a C++ compiler, and {names[0]} was not found",
@@ -76,17 +80,26 @@ def _example(program: Any) -> dict[str, Any]:
 
 
 def _convert(program: Any, job: Job) -> None:
-    groups = {group: value for group in job.groups if (value := job.route.get(f"-precision:{group}"))}
-    by_module = {module: value for group, value in groups.items() for module in job.groups[group]}
+    """Give the program the route's precisions, and note each one that changes nothing."""
+    by_group, by_module = {}, {}
+    for group, modules in job.groups.items():
+        value = job.route.get(f"-precision:{group}")
+        if value:
+            by_group[group] = value
+            by_module.update(dict.fromkeys(modules, value))
     whole = job.route["-precision"]
     used = precision.convert(program, whole, by_module)
-    unused = [f"-precision:{group}={value}" for group, value in groups.items() if used.isdisjoint(job.groups[group])]
-    unused += [f"-precision={whole}"] if whole != "fp32" and not used else []
+    unused = [f"-precision:{group}={value}" for group, value in by_group.items() if used.isdisjoint(job.groups[group])]
+    if whole != "fp32" and not used:
+        unused.append(f"-precision={whole}")
     job.notes.extend(f"{knob} left the graph unchanged, since it covers no product in fp32" for knob in unused)
 
 
 def _reuse_an_equal_package(package: Path, job: Job) -> None:
-    """Two builds never have the same bytes. So take the first with this code, and it is not checked or timed twice."""
+    """Replace a package by an earlier one with the same generated code, if there is one.
+
+    Two builds never have the same bytes, so without this an equal engine would be checked and timed twice.
+    """
     code = undocumented.generated_code(package)
     precisions = sorted(item for item in job.route.items() if item[0].startswith("-precision"))
     model = job.model.stat()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 import re
 import typing
@@ -21,7 +20,7 @@ TIMING = tuple(
     PREFIX + name
     for name in ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "benchmark_fusion", "benchmark_kernel")
 )
-"""With these a build times kernels on a CPU too."""
+"""The switches with which a build times kernels even on a CPU."""
 
 _NOT_FOR_A_ROUTE = re.compile(
     r"^(_|TYPE_CHECKING|trace\.|test_configs\.|aot_inductor_mode\.|triton\.cudagraph|aot_inductor\.package)"
@@ -39,21 +38,30 @@ def offered(kind: str) -> dict[str, Knob]:
     knobs = {"-precision": Knob("fp32", ("fp32", "fp16", "bf16"), "The type that products run in.", promising=low)}
     if kind == "cuda":
         knobs[CUDA_GRAPH] = Knob.switch(False, "Run the engine as a captured CUDA graph.", promising=True)
-    for name in itertools.filterfalse(_NOT_FOR_A_ROUTE.search, list_options()):
-        if knob := _knob(operator.attrgetter(name)(config), undocumented.annotation(name), PROMISING[kind], name):
+    for name in list_options():
+        if _NOT_FOR_A_ROUTE.search(name):
+            continue
+        default = operator.attrgetter(name)(config)
+        knob = _knob(default, undocumented.annotation(name), PROMISING[kind], name)
+        if knob:
             knobs[PREFIX + name] = knob
     return knobs
 
 
 def configs(route: Route, knobs: Mapping[str, Knob]) -> dict[str, Any]:
-    """The route's `inductor_configs`."""
-    changed = {n.removeprefix(PREFIX): v for n, v in route.items() if n.startswith(PREFIX) and v != knobs[n].default}
-    return {name: _value(text, _members(undocumented.annotation(name))) for name, text in changed.items()}
+    """The route's `inductor_configs`: each setting that it changes, as a Python value."""
+    changed = {}
+    for knob, text in route.items():
+        if knob.startswith(PREFIX) and text != knobs[knob].default:
+            name = knob.removeprefix(PREFIX)
+            changed[name] = _value(text, _members(undocumented.annotation(name)))
+    return changed
 
 
 def _knob(default: object, annotation: object, marked: Mapping[str, tuple[str, str]], name: str) -> Knob | None:
-    """None for a setting that a route cannot spell, such as a list."""
-    members, usual = _members(annotation), _spelled(default)
+    """The knob for one of Inductor's settings. None if a route cannot spell its values, as with a list."""
+    members = _members(annotation)
+    usual = _spelled(default)
     if not isinstance(default, bool | int | float | str | None) or not re.fullmatch(r"[^\s\[\]|]+", usual):
         return None
     values, text = marked.get(name, ("", ""))
@@ -65,25 +73,39 @@ def _knob(default: object, annotation: object, marked: Mapping[str, tuple[str, s
     if patterns:
         return Knob(usual, (), text, "|".join([*patterns, *map(re.escape, spelled)]), native=True, promising=promising)
     allowed = tuple(dict.fromkeys([usual, *spelled]))
-    return Knob(usual, allowed, text, native=True, promising=promising) if len(allowed) > 1 else None
+    if len(allowed) == 1:
+        return None
+    return Knob(usual, allowed, text, native=True, promising=promising)
 
 
 def _members(annotation: Any) -> list[Any]:
     """The types and the single values that an annotation allows."""
     if annotation is bool:
         return [True, False]
-    if typing.get_origin(annotation) is typing.Literal:
+    origin = typing.get_origin(annotation)
+    if origin is typing.Literal:
         return list(typing.get_args(annotation))
-    if getattr(typing.get_origin(annotation), "__name__", "") in ("Union", "UnionType"):
-        return [member for part in typing.get_args(annotation) for member in _members(part)]
-    return [None] if annotation is type(None) else [annotation] if annotation in _PATTERNS else []
+    if getattr(origin, "__name__", "") in ("Union", "UnionType"):
+        members = []
+        for part in typing.get_args(annotation):
+            members += _members(part)
+        return members
+    if annotation is type(None):
+        return [None]
+    if annotation in _PATTERNS:
+        return [annotation]
+    return []
 
 
 def _spelled(value: object) -> str:
-    return "on" if value is True else "off" if value is False else str(value)
+    """A setting's value as a route spells it."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return str(value)
 
 
 def _value(text: str, members: list[Any]) -> Any:
+    """The reverse of `_spelled`, for a setting that allows these `members`."""
     for member in members:
         if not isinstance(member, type) and _spelled(member) == text:
             return member

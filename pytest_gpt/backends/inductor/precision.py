@@ -13,10 +13,10 @@ import torch
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 _LOWERED = "pytest_gpt_dtype"
-"""Marks our casts."""
+"""The key in a node's `meta` that marks a cast of ours, and holds its type."""
 _PRODUCTS = {
     *("addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm", "scaled_dot_product_attention"),
-    *("convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))),
+    *("convolution", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
 }
 
 
@@ -25,11 +25,14 @@ def convert(program: Any, whole: str, by_module: Mapping[str, str]) -> set[str]:
     used = set()
     for part in program.graph_module.modules():
         for node in list(part.graph.nodes):
-            if getattr(getattr(node.target, "overloadpacket", None), "__name__", "") in _PRODUCTS and _is_fp32(node):
-                owner = next((path for path in reversed(_modules(node)) if path in by_module), "")
-                used.add(owner)
-                if dtype := DTYPES.get(by_module.get(owner, whole)):
-                    _lower(node, dtype)
+            if not (_is_product(node) and _is_fp32(node)):
+                continue
+            # The innermost module with a precision of its own decides.
+            owner = next((path for path in reversed(_modules(node)) if path in by_module), "")
+            used.add(owner)
+            precision = by_module.get(owner, whole)
+            if precision in DTYPES:
+                _lower(node, DTYPES[precision])
     _convert_weights(program)
     for part in program.graph_module.modules():
         part.recompile()
@@ -40,8 +43,13 @@ def convert(program: Any, whole: str, by_module: Mapping[str, str]) -> set[str]:
 
 
 def _modules(node: Any) -> list[str]:
-    """Those that it is in, outermost first, by their names in the user's module."""
+    """The modules that a node is in, outermost first, by their names in the user's module."""
     return [path.removeprefix("inner.") for path, _ in node.meta.get("nn_module_stack", {}).values()]
+
+
+def _is_product(node: Any) -> bool:
+    operator = getattr(node.target, "overloadpacket", None)
+    return getattr(operator, "__name__", "") in _PRODUCTS
 
 
 def _is_fp32(node: Any) -> bool:
@@ -49,6 +57,7 @@ def _is_fp32(node: Any) -> bool:
 
 
 def _lower(node: Any, dtype: Any) -> None:
+    """Run a node in `dtype`: cast its fp32 inputs to that, and its result back."""
     for source in filter(_is_fp32, node.all_input_nodes):
         with node.graph.inserting_before(node):
             node.replace_input_with(source, _cast(source, dtype))
@@ -67,15 +76,17 @@ def _cast(node: Any, dtype: Any) -> Any:
 
 
 def _convert_weights(program: Any) -> None:
-    """Those that are only ever cast, and to one type."""
+    """Store a weight in the low type, and drop its casts, if all its users are our casts to that one type."""
     names = program.graph_signature.inputs_to_parameters
     for node in program.graph.find_nodes(op="placeholder"):
         casts = list(node.users)
         dtypes = {cast.meta.get(_LOWERED) for cast in casts}
-        if node.name in names and len(dtypes) == 1 and (dtype := dtypes.pop()):
-            weight = program.state_dict[names[node.name]].detach().to(dtype)
-            program.state_dict[names[node.name]] = torch.nn.Parameter(weight, requires_grad=False)
-            node.meta["val"] = node.meta["val"].to(dtype)
-            for cast in casts:
-                cast.replace_all_uses_with(node)
-                program.graph.erase_node(cast)
+        if node.name not in names or len(dtypes) != 1 or None in dtypes:
+            continue
+        (dtype,) = dtypes
+        weight = program.state_dict[names[node.name]].detach().to(dtype)
+        program.state_dict[names[node.name]] = torch.nn.Parameter(weight, requires_grad=False)
+        node.meta["val"] = node.meta["val"].to(dtype)
+        for cast in casts:
+            cast.replace_all_uses_with(node)
+            program.graph.erase_node(cast)

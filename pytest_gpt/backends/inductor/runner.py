@@ -31,9 +31,11 @@ class _Package(Runner):
         # Code built with unsafe maths can turn on flush-to-zero as it loads. That is dropped, since PyTorch's threads
         # would inherit it for good.
         model = FloatMode().run(load)
-        if (built_for := model.get_metadata().get("AOTI_DEVICE_KEY", kind)) != kind:
+        built_for = model.get_metadata().get("AOTI_DEVICE_KEY", kind)
+        if built_for != kind:
             raise ValueError(f"the package is for the device {built_for}, and this backend runs on {kind}")
-        self._run, self._kind = undocumented.flat_call(model), kind
+        self._run = undocumented.flat_call(model)
+        self._kind = kind
         takes, gives = undocumented.call_structure(model)
         self._inputs = [keys[-1] for keys in _leaves(takes)]
         self._outputs = list(map(_output_name, _leaves(gives)))
@@ -42,22 +44,31 @@ class _Package(Runner):
         del self._run
 
     def _tensors(self, inputs: Arrays) -> list[Any]:
-        """Copies, since a model may write to its inputs. A positional argument has no name, and takes the next."""
-        unnamed = (name for name in inputs if name not in self._inputs)
-        names = [key if isinstance(key, str) else next(unnamed, f"number {key + 1}") for key in self._inputs]
-        if missing := [name for name in names if name not in inputs]:
+        """The inputs as tensors, in the package's order. They are copies, since a model may write to its inputs."""
+        unclaimed = (name for name in inputs if name not in self._inputs)
+        names = []
+        for key in self._inputs:
+            if isinstance(key, str):
+                names.append(key)
+            else:  # A positional argument has no name, and takes the next input that no keyword claims.
+                names.append(next(unclaimed, f"number {key + 1}"))
+        missing = [name for name in names if name not in inputs]
+        if missing:
             raise ValueError(f'the engine takes an input "{missing[0]}" that the sample lacks')
         return [_tensor(self._checked(name, inputs[name])).to(self._kind) for name in names]
 
     def _checked(self, name: str, array: Array) -> Array:
-        """The compiled code checks nothing, and would read past the end."""
-        if (span := self._spans.get(name)) and not span.covers(array.shape, array.shape):
+        """Copy an input in the package's type. Its shape is checked here, or compiled code would read past its end."""
+        span = self._spans.get(name)
+        if span and not span.covers(array.shape, array.shape):
             raise ValueError(
                 f'input "{name}" has shape {array.shape}, and the engine was built for {tuple(span.min)} to '
                 f"{tuple(span.max)}. Widen shapes=."
             )
         dtype = self._settings.dtypes.get(name)
-        return np.array(array, dtype_named(dtype) if dtype else None, order="C")
+        if not dtype:
+            return np.array(array, order="C")
+        return np.array(array, dtype_named(dtype), order="C")
 
     def _arrays(self, tensors: list[Any]) -> dict[str, Array]:
         named = zip(self._outputs, tensors, strict=True)
@@ -76,7 +87,7 @@ class CpuRunner(_Package):
 
 
 class CudaRunner(_Package):
-    """On a stream of its own, timed by events with the inputs on the device."""
+    """A package on a GPU. It runs on a stream of its own, and is timed by events with the inputs on the device."""
 
     clock = "gpu"
 
@@ -96,7 +107,8 @@ class CudaRunner(_Package):
             if shapes not in self._graphs:
                 kept = [tensor.clone() for tensor in tensors]
                 self._graphs[shapes] = kept, self._captured(kept)
-            kept, launch = self._graphs[shapes] = self._graphs.pop(shapes)
+            kept, launch = self._graphs.pop(shapes)
+            self._graphs[shapes] = kept, launch  # It is now the most recently used.
             if len(self._graphs) > _MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
             for place, tensor in zip(kept, tensors, strict=True):
@@ -106,9 +118,11 @@ class CudaRunner(_Package):
     def timer(self, inputs: Arrays) -> Callable[[], Call]:
         with torch.cuda.stream(self._stream):
             tensors = self._tensors(inputs)
-            graph = self._settings.cuda_graph
-            launch = self._captured(tensors) if graph else functools.partial(self._run, tensors)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            launch: Callable[[], list[Any]] = functools.partial(self._run, tensors)
+            if self._settings.cuda_graph:
+                launch = self._captured(tensors)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
 
         def timed() -> Call:
             with torch.cuda.stream(self._stream):
@@ -147,7 +161,8 @@ def _leaves(spec: Mapping[str, Any], path: tuple[str | int, ...] = ()) -> Iterat
     if spec["type"] is None:
         yield path
         return
-    children, keys = spec["children_spec"], None
+    children = spec["children_spec"]
+    keys = None
     if isinstance(spec["context"], str) and spec["context"].startswith("["):
         keys = json.loads(spec["context"])
     for key, child in zip(keys or range(len(children)), children, strict=True):
@@ -155,8 +170,10 @@ def _leaves(spec: Mapping[str, Any], path: tuple[str | int, ...] = ()) -> Iterat
 
 
 def _output_name(keys: tuple[str | int, ...]) -> str:
-    """As a module's outputs are named."""
-    return "_".join(map(str, keys if keys and isinstance(keys[0], str) else ("output", *keys)))
+    """The name that the source module's output has: its keys joined, as in `logits` or `output_0`."""
+    if not keys or not isinstance(keys[0], str):
+        keys = ("output", *keys)
+    return "_".join(map(str, keys))
 
 
 def _tensor(array: Array) -> Any:
@@ -168,6 +185,9 @@ def _tensor(array: Array) -> Any:
 def _array(tensor: Any) -> Array:
     """A copy, since an output may be one of the package's own constants."""
     tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    is_bf16 = tensor.dtype is torch.bfloat16
-    array: Array = tensor.view(torch.int16).numpy().view(dtype_named("bfloat16")) if is_bf16 else tensor.numpy()
+    array: Array
+    if tensor.dtype is torch.bfloat16:  # PyTorch does not convert it to NumPy.
+        array = tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
+    else:
+        array = tensor.numpy()
     return array

@@ -30,7 +30,7 @@ def annotation(setting: str) -> Any:
 
 @contextmanager
 def empty_caches(folder: Path, triton_folder: Path) -> Iterator[None]:
-    """`TORCHINDUCTOR_CACHE_DIR` alone would leave the caches in memory as they are."""
+    """Give Inductor empty caches in `folder`. `TORCHINDUCTOR_CACHE_DIR` alone would keep those in memory."""
     from torch._inductor import utils
 
     with _member(utils, "fresh_cache")(dir=str(folder)):
@@ -50,11 +50,13 @@ def call_structure(model: Any) -> list[Any]:
 
 
 def generated_code(package: Path) -> list[bytes]:
-    """Its C++, compiler flags and GPU kernels, less what differs between equal builds. Empty if it holds no C++."""
+    """A package's C++, flags and GPU kernels, less what differs between equal builds. Empty if it holds no C++."""
     with zipfile.ZipFile(package) as archive:
         sources = [_comparable(archive.read(name)) for name in archive.namelist() if name.endswith(".cpp")]
         kernels = [archive.read(name) for name in archive.namelist() if name.endswith(".cubin")]
-    return sorted(sources + kernels) if sources else []
+    if not sources:
+        return []
+    return sorted(sources + kernels)
 
 
 def _comparable(source: bytes) -> bytes:

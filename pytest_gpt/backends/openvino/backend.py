@@ -13,7 +13,7 @@ from pytest_gpt.backends.openvino import precision, saturation
 from pytest_gpt.backends.openvino.profile import Counters
 
 FORMAT = 1
-"""Of the settings in the IR's `rt_info`."""
+"""The version of the settings in the IR's `rt_info`."""
 
 _SETTINGS = "pytest_gpt"
 _YES_NO = ("YES", "NO")
@@ -96,22 +96,29 @@ class OpenVinoBackend(Backend):
 
     def engine_files(self, path: Path) -> list[Path]:
         if path.suffix.lower() != ".onnx":
-            return [path, *filter(Path.is_file, [path.with_suffix(".bin")])]
-        import onnx
+            weights = path.with_suffix(".bin")
+            return [path, weights] if weights.is_file() else [path]
+        return [path, *_external_weights(path)]
 
-        weights = onnx.load(path, load_external_data=False).graph.initializer
-        places = {entry.value for tensor in weights for entry in tensor.external_data if entry.key == "location"}
-        return [
-            path,
-            *(
-                path.parent / place
-                for place in sorted(places)
-                if (path.parent / place).parent.is_relative_to(path.parent) and ".." not in place
-            ),
-        ]
+
+def _external_weights(model: Path) -> list[Path]:
+    """The files that hold an ONNX model's weights. One outside the model's folder is left out."""
+    import onnx
+
+    places = set()
+    for tensor in onnx.load(model, load_external_data=False).graph.initializer:
+        places.update(entry.value for entry in tensor.external_data if entry.key == "location")
+    found = []
+    for place in sorted(places):
+        path = model.parent / place
+        if path.parent.is_relative_to(model.parent) and ".." not in place:
+            found.append(path)
+    return found
 
 
 class _Request:
+    """A compiled model as a function from named inputs to named outputs."""
+
     def __init__(self, compiled: Any) -> None:
         self.request = compiled.create_infer_request()
         self._inputs = [list(port.get_names()) for port in compiled.inputs]
@@ -123,7 +130,10 @@ class _Request:
         for index, names in enumerate(self._inputs):
             for name in names:
                 if name in inputs:
-                    feed[index] = inputs[name].astype(str) if inputs[name].dtype.hasobject else inputs[name]
+                    array = inputs[name]
+                    if array.dtype.hasobject:
+                        array = array.astype(str)
+                    feed[index] = array
                     break
             else:
                 raise ValueError(f'the engine takes an input "{min(names)}" that the sample lacks')
@@ -132,13 +142,15 @@ class _Request:
 
 
 def _output_name(port: Any) -> str:
-    """An output also has the names of the tensors that were folded into it. Its node keeps the graph's own."""
+    """An output's name in the source graph. The port also has the names of the tensors that were folded into it."""
     own = str(port.get_node().get_friendly_name()).removesuffix("/sink_port_0")
-    return own if own in port.get_names() else str(port.get_any_name())
+    if own in port.get_names():
+        return own
+    return str(port.get_any_name())
 
 
 def _renumbered(xml: bytes) -> bytes:
-    """OpenVINO numbers unnamed nodes by a counter of the process, which would make each build's bytes differ."""
+    """Number unnamed nodes by their layer ids. OpenVINO uses a counter of the process, so equal builds would differ."""
     return re.sub(rb'(<layer id="(\d+)" name="[A-Za-z0-9]+_)\d+"(?= type="(?!Parameter|Result))', rb'\1\2"', xml)
 
 

@@ -34,20 +34,43 @@ _AS_WRITTEN = "dynamic"
 
 def apply(job: Job, core: Any) -> tuple[Path, str]:
     """The ONNX file to read, and its INFERENCE_PRECISION_HINT."""
-    asked = {knob: value for knob, value in job.route.items() if knob.partition(":")[0] == "-precision"}
-    if "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-        lacking = [knob for knob, value in asked.items() if value == "bf16"]
-        job.notes.extend(f"{knob}=bf16 has no effect: this CPU has no bf16, so OpenVINO runs fp32" for knob in lacking)
-        asked.update(dict.fromkeys(lacking, "fp32"))
-    own, rest = precisions(asked, job.groups)
-    if own["-precision"] == "fp32" and not set(own.values()).isdisjoint(shared.QUANTISED):
-        own["-precision"] = rest
-    floats = {rest if value in shared.QUANTISED else value for value in own.values()}
-    hint = _HINTS[floats.pop()] if len(floats) == 1 else _AS_WRITTEN
+    asked = _supported_precisions(job, core)
+    hint = _hint(asked, job)
     if hint != _AS_WRITTEN:
-        asked = {knob: value if value in shared.QUANTISED else "fp32" for knob, value in asked.items()}
+        # The hint sets the type of all floats, so the graph need only hold what is quantised.
+        for knob, value in asked.items():
+            if value not in shared.QUANTISED:
+                asked[knob] = "fp32"
     if set(asked.values()) == {"fp32"}:
         return job.model, hint
+    return _converted(replace(job, route={**job.route, **asked}), core), hint
+
+
+def _supported_precisions(job: Job, core: Any) -> Route:
+    """The route's `-precision` knobs, with fp32 and a note in place of bf16 on a CPU that has none."""
+    asked = {knob: value for knob, value in job.route.items() if knob.partition(":")[0] == "-precision"}
+    if "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        for knob, value in asked.items():
+            if value == "bf16":
+                job.notes.append(f"{knob}=bf16 has no effect: this CPU has no bf16, so OpenVINO runs fp32")
+                asked[knob] = "fp32"
+    return asked
+
+
+def _hint(asked: Route, job: Job) -> str:
+    """The one type of all that stays in floating point, or `_AS_WRITTEN` if the route mixes two."""
+    by_knob, rest = precisions(asked, job.groups)
+    quantises = any(value in shared.QUANTISED for value in by_knob.values())
+    if quantises and by_knob["-precision"] == "fp32":
+        by_knob["-precision"] = rest
+    floats = {rest if value in shared.QUANTISED else value for value in by_knob.values()}
+    if len(floats) == 1:
+        return _HINTS[floats.pop()]
+    return _AS_WRITTEN
+
+
+def _converted(job: Job, core: Any) -> Path:
+    """Write the model with the route's precisions in its graph."""
     from pytest_gpt.models.onnx import onnx_files
     from pytest_gpt.models.onnx.precision.convert import convert
     from pytest_gpt.models.onnx.precision.dialect import Dialect
@@ -60,9 +83,7 @@ def apply(job: Job, core: Any) -> tuple[Path, str]:
             return False
         return True
 
-    path, dialect = (
-        job.folder / "converted.onnx",
-        Dialect(quantised_outputs=True, runs=lambda node: reads(node.SerializeToString())),
-    )
-    onnx_files.save(convert(replace(job, route={**job.route, **asked}), dialect), path)
-    return path, hint
+    dialect = Dialect(quantised_outputs=True, runs=lambda node: reads(node.SerializeToString()))
+    path = job.folder / "converted.onnx"
+    onnx_files.save(convert(job, dialect), path)
+    return path

@@ -12,7 +12,8 @@ _PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8":
 class Counters:
     def __init__(self, compiled: Any, call: Any) -> None:
         """`call` runs a request of the `compiled` model, which has PERF_COUNT."""
-        self._compiled, self._call = compiled, call
+        self._compiled = compiled
+        self._call = call
         self._calls = 0
         self._totals: dict[str, float] = {}
         self._times: list[tuple[str, str, float]] = []
@@ -23,8 +24,10 @@ class Counters:
         self._calls += 1
         for counter in self._call.request.profiling_info:
             if counter.status.name == "EXECUTED":
-                name, total = counter.node_name, counter.real_time.total_seconds() * 1e3 * self._calls
-                self._times.append((name, counter.node_type, max(total - self._totals.get(name, 0.0), 0.0)))
+                name = counter.node_name
+                total = counter.real_time.total_seconds() * 1e3 * self._calls
+                growth = total - self._totals.get(name, 0.0)
+                self._times.append((name, counter.node_type, max(growth, 0.0)))
                 self._totals[name] = total
 
     def finish(self) -> list[Any]:
@@ -32,6 +35,9 @@ class Counters:
         for node in self._compiled.get_runtime_model().get_ordered_ops():
             known = {key: value.astype(str) for key, value in node.get_rt_info().items()}
             fused = tuple(known.get("originalLayersNames", "").split(","))
-            shape = str(node.get_output_partial_shape(0)).strip("[]").replace(",", "x") if node.outputs() else ""
-            facts[node.get_friendly_name()] = fused, _PRECISIONS.get(known.get("runtimePrecision", ""), ""), shape
+            precision = _PRECISIONS.get(known.get("runtimePrecision", ""), "")
+            shape = ""
+            if node.outputs():
+                shape = str(node.get_output_partial_shape(0)).strip("[]").replace(",", "x")
+            facts[node.get_friendly_name()] = fused, precision, shape
         return [Backend.Operator(name, ms, kind, *facts.get(name, ())) for name, kind, ms in self._times]

@@ -19,7 +19,7 @@ _KEEP_THE_GRID = (
 
 
 def happens_in(core: Any) -> bool:
-    """It tries a product, since an emulator or ONEDNN_MAX_CPU_ISA can take away instructions that the system lists."""
+    """Whether products saturate here. One is tried, since an emulator or ONEDNN_MAX_CPU_ISA can hide instructions."""
     import openvino
     import openvino.opset13 as ops
 
@@ -34,7 +34,7 @@ def happens_in(core: Any) -> bool:
 
 
 def is_possible_in(model: Any) -> bool:
-    """Whether it has a product of 8-bit values in which neither side is a 7-bit weight."""
+    """Whether a model has a product of 8-bit values in which neither side is a 7-bit weight."""
     nodes = _nodes(model)
     if not any(node.get_type_name() == "FakeQuantize" for node in nodes):  # Then every product is in floating point.
         return False
@@ -53,7 +53,7 @@ def is_possible_in(model: Any) -> bool:
 
 
 def _nodes(model: Any) -> list[Any]:
-    """With those in the bodies of loops and branches."""
+    """A model's nodes, including those in the bodies of loops and branches."""
     found = list(model.get_ops())
     for node in list(found):
         if node.get_type_name() == "If":
@@ -64,12 +64,14 @@ def _nodes(model: Any) -> list[Any]:
 
 
 def _source(node: Any) -> Any:
+    """The node that a value comes from, looking back through those that only move or scale it."""
     while node.get_type_name() in _KEEP_THE_GRID:
         node = node.input_value(0).get_node()
     return node
 
 
 def _is_full_range(node: Any) -> bool:
+    """Whether a node gives 8-bit values that may use more than 7 bits."""
     if node.get_type_name() == "FakeQuantize":
         return int(node.get_attributes()["levels"]) > 128
     kind = node.get_output_element_type(0).get_type_name()

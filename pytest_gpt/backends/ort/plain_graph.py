@@ -42,15 +42,18 @@ class Constant:
     _folder: Path
 
     def int8_values(self) -> Array:
-        """Flat. Its type must be `INT8`."""
+        """The values of a constant of type `INT8`, as a flat array."""
         if self._tensor[_TENSOR_EXTERNAL]:
             entries = [_fields(entry) for entry in self._tensor[_TENSOR_EXTERNAL]]
             place = {_texts(entry, _ENTRY_KEY)[0]: _texts(entry, _ENTRY_VALUE)[0] for entry in entries}
-            count, offset = int(place.get("length", -1)), int(place.get("offset", 0))
+            count = int(place.get("length", -1))
+            offset = int(place.get("offset", 0))
             return np.fromfile(self._folder / place["location"], np.int8, count, offset=offset)
         if self._tensor[_TENSOR_RAW_DATA]:
             return np.frombuffer(self._tensor[_TENSOR_RAW_DATA][0], np.int8)
-        packed, at, values = memoryview(b"".join(self._tensor[_TENSOR_INT32_DATA])), 0, []
+        packed = memoryview(b"".join(self._tensor[_TENSOR_INT32_DATA]))
+        values = []
+        at = 0
         while at < len(packed):
             value, at = _number(packed, at)
             values.append(value % 256)
@@ -59,11 +62,11 @@ class Constant:
 
 @dataclass
 class Graph:
-    """With the bodies of loops and branches."""
+    """A model's nodes and constants, including those in the bodies of loops and branches."""
 
     nodes: list[Node] = field(default_factory=list)
     constants: dict[str, list[Constant]] = field(default_factory=dict)
-    """Two branches may use one name."""
+    """By name. Each is a list, since two branches may use one name."""
 
 
 def read(path: Path) -> Graph:
@@ -107,7 +110,9 @@ def _number(content: memoryview, at: int) -> tuple[int, int]:
     value = shift = 0
     while True:
         more, bits = divmod(content[at], 128)
-        value, shift, at = value | bits << shift, shift + 7, at + 1
+        value |= bits << shift
+        shift += 7
+        at += 1
         if not more:
             return value, at
 

@@ -17,7 +17,8 @@ from pytest_gpt.core.explanation import OperatorTime
 
 _SUFFIX = "_kernel_time"
 _WIDENED = "InsertedPrecisionFreeCast_"
-"""Before the output of an fp16 node that runs in fp32."""
+"""What the runtime puts before the name of an fp16 node's output, where it runs that node in fp32."""
+_WITH_BODIES = ("Loop", "If", "Scan")
 _FLOATS = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "double": "fp64"}
 _INTEGER = re.compile("Integer|^QLinear|^QGemm|^QAttention|^DynamicQuantize(?!Linear)")
 
@@ -44,45 +45,51 @@ class OrtProfiler(OrtRunner):
         tensors, unnamed = self._tensors()
         ordinals: Counter[str] = Counter()
         for event in _outermost([event for event in events if event["name"].endswith(_SUFFIX)]):
-            name, facts = event["name"].removesuffix(_SUFFIX), event["args"]
+            name = event["name"].removesuffix(_SUFFIX)
+            facts = event["args"]
             kind = facts["op_name"]
             if name not in tensors and ordinals[kind] < len(unnamed[kind]):
                 # The trace calls a node without a name by its index, which the saved graph lacks. Their order agrees.
                 tensors[name] = unnamed[kind][ordinals[kind]]
                 ordinals[kind] += 1
-            shape: list[int] = next(iter((facts.get("output_type_shape") or [{}])[0].values()), [])
+            _, shape = _first_tensor(facts.get("output_type_shape"))
             nodes = tensors.get(name, (name.removeprefix("fused "),))
             yield OperatorTime(name, event["dur"] / 1e3, kind, nodes, _precision(facts), "x".join(map(str, shape)))
 
     def _tensors(self) -> tuple[dict[str, tuple[str, ...]], dict[str, list[tuple[str, ...]]]]:
         """Each node's name, weights and outputs: by its name, or else in a list for its type."""
-        named, unnamed = {}, defaultdict(list)
-        if self._optimised.exists():
-            graph = onnx.load(self._optimised, load_external_data=False).graph
-            weights = {tensor.name for tensor in graph.initializer if tensor.dims}  # Neighbours share scalars.
-            for node in graph.node:
-                known = (
-                    node.name.removeprefix("fused "),
-                    *(name for name in node.input if name in weights),
-                    *(name.removeprefix(_WIDENED) for name in node.output),
-                )
-                if node.name:
-                    named[node.name] = known
-                else:
-                    unnamed[node.op_type].append(known)
+        named: dict[str, tuple[str, ...]] = {}
+        unnamed: dict[str, list[tuple[str, ...]]] = defaultdict(list)
+        if not self._optimised.exists():
+            return named, unnamed
+        graph = onnx.load(self._optimised, load_external_data=False).graph
+        weights = {tensor.name for tensor in graph.initializer if tensor.dims}  # Neighbours share scalars.
+        for node in graph.node:
+            known = (
+                node.name.removeprefix("fused "),
+                *(name for name in node.input if name in weights),
+                *(name.removeprefix(_WIDENED) for name in node.output),
+            )
+            if node.name:
+                named[node.name] = known
+            else:
+                unnamed[node.op_type].append(known)
         return named, unnamed
 
 
 def _outermost(events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """The time of a Loop or an If includes that of the nodes in it."""
-    ends: dict[int, int] = {}
-    for event in sorted(
-        events, key=lambda event: (event["ts"], event["args"]["op_name"] not in ("Loop", "If", "Scan"))
-    ):
-        if event["ts"] >= ends.get(event["tid"], 0):
-            if event["args"]["op_name"] in ("Loop", "If", "Scan"):
-                ends[event["tid"]] = event["ts"] + event["dur"]
-            yield event
+    """The events in order, without those inside a Loop, If or Scan, whose time already includes theirs."""
+
+    def has_body(event: dict[str, Any]) -> bool:
+        return event["args"]["op_name"] in _WITH_BODIES
+
+    body_ends: dict[int, int] = {}  # By thread.
+    for event in sorted(events, key=lambda event: (event["ts"], not has_body(event))):
+        if event["ts"] < body_ends.get(event["tid"], 0):
+            continue
+        if has_body(event):
+            body_ends[event["tid"]] = event["ts"] + event["dur"]
+        yield event
 
 
 def _precision(facts: dict[str, Any]) -> str:
@@ -90,4 +97,12 @@ def _precision(facts: dict[str, Any]) -> str:
         return "int4"
     if _INTEGER.search(facts["op_name"]):
         return "int8"
-    return _FLOATS.get(next(iter((facts.get("input_type_shape") or [{}])[0]), ""), "")
+    dtype, _ = _first_tensor(facts.get("input_type_shape"))
+    return _FLOATS.get(dtype, "")
+
+
+def _first_tensor(listed: list[dict[str, list[int]]] | None) -> tuple[str, list[int]]:
+    """The type and shape of the first of a node's inputs or outputs, which the trace lists as `[{"float": [2, 3]}]`."""
+    if not listed or not listed[0]:
+        return "", []
+    return next(iter(listed[0].items()))

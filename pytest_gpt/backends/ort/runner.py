@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,44 +30,62 @@ class OrtRunner(Runner):
         chosen = settings.read(engine)
         self.single_threaded = chosen.get("intra_op_num_threads") == "1" and "execution_mode" not in chosen
         self._session = saturation.session(engine, adjust, exact=saturation.happens_here())
-        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        self._inputs = {
-            value.name: dtype_named(_FLOATS[value.type]) if value.type in _FLOATS else None for value in inputs
-        }
+        inputs = self._session.get_inputs()
+        outputs = self._session.get_outputs()
+        self._float_types = {value.name: _float_type(value) for value in inputs}
         self._outputs = [value.name for value in outputs]
         # ONNX Runtime exchanges bfloat16 through its own values only, not through NumPy.
         self._through_values = any(value.type == _BFLOAT16 for value in (*inputs, *outputs))
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
         results = self.bare_call(inputs)()
-        return dict(zip(self._outputs, map(_from_value, results) if self._through_values else results, strict=True))
+        if self._through_values:
+            results = map(_from_value, results)
+        return dict(zip(self._outputs, results, strict=True))
 
     def signature(self) -> Signature:
-        sides = self._session.get_inputs(), self._session.get_outputs()
-        return Signature(*({value.name: _tensor(value) for value in side} for side in sides))
+        inputs = {value.name: _tensor(value) for value in self._session.get_inputs()}
+        outputs = {value.name: _tensor(value) for value in self._session.get_outputs()}
+        return Signature(inputs, outputs)
 
     def bare_call(self, inputs: Arrays) -> Callable[[], Any]:
-        # A variant may take its floats in another width than the reference does.
-        feed = {
-            name: inputs[name] if floats is None else inputs[name].astype(floats, copy=False)
-            for name, floats in self._inputs.items()
-            if name in inputs
-        }
+        feed = {}
+        for name, float_type in self._float_types.items():
+            if name not in inputs:
+                continue
+            if float_type is None:
+                feed[name] = inputs[name]
+            else:  # A variant may take its floats in another width than the reference does.
+                feed[name] = inputs[name].astype(float_type, copy=False)
         if not self._through_values:
             return lambda: self._session.run(None, feed)
-        return lambda: list(self._session.run_with_ort_values(None, {n: _to_value(a) for n, a in feed.items()}))
+        return functools.partial(self._run_through_values, feed)
+
+    def _run_through_values(self, feed: Arrays) -> list[Any]:
+        values = {name: _to_value(array) for name, array in feed.items()}
+        return list(self._session.run_with_ort_values(None, values))
 
     def close(self) -> None:
         del self._session
+
+
+def _float_type(value: Any) -> np.dtype[np.generic] | None:
+    """The dtype of an input in floating point, and None for any other."""
+    if value.type not in _FLOATS:
+        return None
+    return dtype_named(_FLOATS[value.type])
 
 
 def _tensor(value: Any) -> Tensor:
     if not value.type.startswith("tensor("):
         raise ValueError(f'"{value.name}" is a {value.type}, and only tensors can be compared')
     kind = _FLOATS.get(value.type) or value.type.removeprefix("tensor(").removesuffix(")")
-    # A scalar and an unknown rank both read as no axes.
-    shape = tuple(size if isinstance(size, int) and size > 0 else None for size in value.shape) or None
-    return Tensor(dtype_named("object" if kind == "string" else kind.replace("float8e", "float8_e")), shape)
+    if kind == "string":
+        kind = "object"
+    dtype = dtype_named(kind.replace("float8e", "float8_e"))
+    if not value.shape:  # A scalar and an unknown rank both read as no axes.
+        return Tensor(dtype, None)
+    return Tensor(dtype, tuple(size if isinstance(size, int) and size > 0 else None for size in value.shape))
 
 
 def _to_value(array: Array) -> Any:

@@ -48,10 +48,11 @@ _IN_NAMES_OF_OPERATORS = (b"uantize", b"MatMulInteger", b"QLinear", b"QGemm", b"
 
 @functools.cache
 def happens_here() -> bool:
-    """It tries a product, since the system's list of instructions can be another CPU's, as under an emulator."""
+    """Whether products saturate on this CPU. One is tried, since an emulator lists the instructions of its host."""
     options = settings.session_options({"intra_op_num_threads": "1"})
     session = ort.InferenceSession(_PRODUCT, options, providers=["CPUExecutionProvider"])
-    a, b = np.full((16, 64), 255, np.uint8), np.full((64, 64), 127, np.int8)
+    a = np.full((16, 64), 255, np.uint8)
+    b = np.full((64, 64), 127, np.int8)
     return bool((session.run(None, {"a": a, "b": b})[0] != 64 * 255 * 127).any())
 
 
@@ -78,7 +79,7 @@ def session(engine: Path, adjust: Callable[[Any], None] | None, exact: bool) -> 
 
 
 def remains_in(engine: Path) -> bool:
-    """Whether a product can saturate even so. Only the graph that the runtime has optimised shows that."""
+    """Whether an engine can saturate even when opened with `exact`. Only the runtime's optimised graph shows that."""
     with engine.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if all(content.find(name) < 0 for name in _IN_NAMES_OF_OPERATORS):
             return False
@@ -101,8 +102,9 @@ def _has_full_range_product(graph: plain_graph.Graph) -> bool:
             unsigned.add(name)
     for node in graph.nodes:
         for slot, zero_slot in _WEIGHT_SLOTS.get(node.op_type, {}).items():
-            weight, zero = node.inputs[slot], node.inputs[zero_slot : zero_slot + 1]
-            if unsigned.intersection([weight, *zero]):  # The two have one type.
+            weight = node.inputs[slot]
+            zero_point = node.inputs[zero_slot : zero_slot + 1]  # It is optional.
+            if unsigned.intersection([weight, *zero_point]):  # The two have one type.
                 continue
             if weight not in graph.constants:
                 return True

@@ -78,16 +78,18 @@ def write(engine: Path, route: Route) -> None:
     meant = {name: KNOBS[name].meaning(value) for name, value in route.items() if name in KNOBS}
     settings = {name.removeprefix("-ort:"): value for name, value in meant.items() if value != KNOBS[name].default}
     tail = onnx.ModelProto()
-    stored = {"format": FORMAT if settings.keys() & _OPTIMISERS else 1, "settings": settings}
+    turns_optimisers_off = any(name in _OPTIMISERS for name in settings)
+    stored = {"format": FORMAT if turns_optimisers_off else 1, "settings": settings}
     tail.metadata_props.add(key=METADATA_KEY, value=json.dumps(stored, sort_keys=True))
     with engine.open("ab") as file:
         file.write(tail.SerializeToString())
 
 
 def read(engine: Path) -> dict[str, str]:
-    """Nothing, for an engine that the user built."""
+    """The settings that `write` added to an engine. One that the user built has none."""
     with engine.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - 4096))
         found = _STORED.findall(file.read())
     if not found:
         return {}
@@ -103,13 +105,19 @@ def session_options(settings: dict[str, str]) -> Any:
     # An idle session's spinning threads would slow the engine that it is raced against.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
-    if disabled := sorted(settings.keys() & _OPTIMISERS):
+    # Every optimiser is on by default, so one that is among the settings is off.
+    disabled = sorted(settings.keys() & _OPTIMISERS)
+    if disabled:
         options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(disabled))
     for name, value in settings.items():
         if name in _CONFIG_ENTRIES:
             options.add_session_config_entry(name, "1" if value == "on" else "0")
         elif name in _ENUMS:
             setattr(options, name, getattr(_ENUMS[name], value))
-        elif name not in _OPTIMISERS:
-            setattr(options, name, value == "on" if _ATTRIBUTES[name].is_switch else int(value))
+        elif name in _OPTIMISERS:
+            continue
+        elif _ATTRIBUTES[name].is_switch:
+            setattr(options, name, value == "on")
+        else:
+            setattr(options, name, int(value))
     return options

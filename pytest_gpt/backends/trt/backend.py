@@ -28,7 +28,9 @@ class TrtBackend(GraphBackend):
 
     @classmethod
     def absence(cls) -> str | None:
-        return None if library.installed() else library.NOT_INSTALLED
+        if library.installed():
+            return None
+        return library.NOT_INSTALLED
 
     @classmethod
     def tuner_flags(cls, argv: Sequence[str]) -> TunerFlags:
@@ -49,8 +51,10 @@ class TrtBackend(GraphBackend):
     def recipes(self) -> list[Route]:
         from pytest_gpt.backends.trt import cuda
 
-        has_fp8 = tuple(map(int, cuda.gpu().capability.split("."))) >= _FIRST_WITH_FP8
-        precisions = ["fp16", "bf16", "int8", *(["fp8"] if has_fp8 else []), "int4"]
+        capability = tuple(map(int, cuda.gpu().capability.split(".")))
+        precisions = ["fp16", "bf16", "int8", "fp8", "int4"]
+        if capability < _FIRST_WITH_FP8:
+            precisions.remove("fp8")
         return [{"-precision": precision} for precision in precisions]
 
     def build(self, job: Job) -> list[Path]:
@@ -75,7 +79,8 @@ class TrtBackend(GraphBackend):
         return library.current().compiled
 
     def _device(self) -> Device:
-        if absence := self.absence():  # Before CUDA's packages, whose absence would hide this one.
+        absence = self.absence()
+        if absence:  # Before CUDA's packages, whose absence would hide this one.
             raise Unavailable(absence)
         from pytest_gpt.backends.trt import cuda
 
@@ -87,13 +92,13 @@ class TrtBackend(GraphBackend):
             device=f"{gpu.name} (compute capability {gpu.capability})",
             driver=f"{gpu.driver} (CUDA {gpu.cuda})",
         )
-        lazy = not library.current().times_tactics
+        compiles_on_load = not library.current().times_tactics
         return Device(
             platform,
             gpu.uuid,
             exclusive=True,
-            parallel_builds=lazy,
-            compiles_on_load=lazy,
+            parallel_builds=compiles_on_load,
+            compiles_on_load=compiles_on_load,
             fixes_shapes=True,
             recorded_time_slack=GPU_TIME_SLACK,
         )

@@ -32,10 +32,7 @@ def build(library: Library, job: Job) -> list[Path]:
     network = library.network(builder)
     parser = library.trt.OnnxParser(network, library.logger)
     if not parser.parse_from_file(str(job.folder / "network.onnx")):
-        errors = [parser.get_error(index) for index in range(parser.num_errors)]
-        causes = [
-            f'node "{e.node_name()}" ({e.node_operator()}): {e.desc()}' if e.node() >= 0 else e.desc() for e in errors
-        ]
+        causes = [_parse_error(parser.get_error(index)) for index in range(parser.num_errors)]
         raise RuntimeError(f"TensorRT cannot parse the model: {'; '.join(causes[:4])}")
     _add_profile(builder, config, network, job)
 
@@ -45,18 +42,30 @@ def build(library: Library, job: Job) -> list[Path]:
         plan = builder.build_serialized_network(network, config)
         if plan is None:
             raise library.failure("TensorRT cannot build the engine")
-    (job.folder / "engine.engine").write_bytes(memoryview(plan))
+    engine = job.folder / "engine.engine"
+    engine.write_bytes(memoryview(plan))
+    written = [engine, *run_settings.write(job.folder, knobs.wants_graph(job.route))]
     # With the same times a replay chooses the same tactics. With new ones, noise could make it slower.
-    kept = [Path(shutil.copy(cache, job.folder))] if cache.exists() else []
-    return [job.folder / "engine.engine", *run_settings.write(job.folder, knobs.wants_graph(job.route)), *kept]
+    if cache.exists():
+        written.append(Path(shutil.copy(cache, job.folder)))
+    return written
+
+
+def _parse_error(error: Any) -> str:
+    if error.node() < 0:
+        return str(error.desc())
+    return f'node "{error.node_name()}" ({error.node_operator()}): {error.desc()}'
 
 
 def _add_profile(builder: Any, config: Any, network: Any, job: Job) -> None:
+    """Tell TensorRT the range of each input whose shape varies, or whose values are a shape."""
     profile = builder.create_optimization_profile()
     needed = False
     outputs = [network.get_output(index).name for index in range(network.num_outputs)]
     for tensor in map(network.get_input, range(network.num_inputs)):
-        name = tensor.name if tensor.name in job.spans else name_in_model(tensor.name, outputs)
+        name = tensor.name
+        if name not in job.spans:
+            name = name_in_model(name, outputs)
         if tensor.is_shape_tensor:
             profile.set_shape_input(tensor.name, *_value_range(name, job.samples))
             needed = True

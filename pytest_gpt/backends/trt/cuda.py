@@ -22,6 +22,7 @@ except ImportError as error:
 
 
 def call(name: str, *arguments: object) -> Any:
+    """Call a function of the driver API, and return its first result. Raise if it fails."""
     status, *results = getattr(driver, name)(*arguments)
     if int(status):
         raise RuntimeError(f"{name} failed with {status.name}")
@@ -49,15 +50,19 @@ class Gpu:
 
 
 def gpu() -> Gpu:
-    """As CUDA sees it: a MIG slice has a name and an id of its own there, and NVML finds no device on a Jetson."""
+    """The GPU in use. CUDA is asked, not NVML: it tells MIG slices apart, and NVML finds no device on a Jetson."""
     try:
         activate()
-        device, kinds = call("cuCtxGetDevice"), driver.CUdevice_attribute
+        device = call("cuCtxGetDevice")
+        kinds = driver.CUdevice_attribute
         major = call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
         minor = call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
         cuda = call("cuDriverGetVersion")
         # In CUDA 12, only the second version tells slices apart.
-        identity = call("cuDeviceGetUuid_v2" if hasattr(driver, "cuDeviceGetUuid_v2") else "cuDeviceGetUuid", device)
+        if hasattr(driver, "cuDeviceGetUuid_v2"):
+            identity = call("cuDeviceGetUuid_v2", device)
+        else:
+            identity = call("cuDeviceGetUuid", device)
         return Gpu(
             call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(),
             f"{major}.{minor}",
@@ -91,7 +96,8 @@ class Buffer:
 class Stream:
     def __init__(self) -> None:
         self.handle = call("cuStreamCreate", 1)  # Non-blocking: it does not wait for the default stream.
-        self._start, self._end = call("cuEventCreate", 0), call("cuEventCreate", 0)
+        self._start = call("cuEventCreate", 0)
+        self._end = call("cuEventCreate", 0)
 
     def upload(self, array: Array, pointer: int) -> None:
         if array.nbytes:

@@ -12,10 +12,15 @@ _NO_BF16 = {"ConvTranspose", "GlobalLpPool", "GRU", "HardSwish", "LpNormalizatio
 
 
 def _runs(model: onnx.ModelProto) -> bool:
+    """Whether TensorRT builds this model of one node in the low precision that its inputs have."""
     (node,) = model.graph.node
+    if node.op_type in _NO_FP16:
+        return False
     in_bf16 = any(value.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for value in model.graph.input)
-    has_lengths = node.op_type in ("RNN", "GRU", "LSTM") and any(node.input[4:5])
-    return not (node.op_type in _NO_FP16 or (in_bf16 and node.op_type in _NO_BF16) or has_lengths)
+    if in_bf16 and node.op_type in _NO_BF16:
+        return False
+    has_sequence_lengths = node.op_type in ("RNN", "GRU", "LSTM") and any(node.input[4:5])
+    return not has_sequence_lengths
 
 
 DIALECT = Dialect(compiles=True, runs=_runs, fp32_bodies=("Scan",))

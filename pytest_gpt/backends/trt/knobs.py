@@ -68,52 +68,76 @@ def offered(library: Library, config: Any) -> dict[str, Knob]:
 
 def parse_database(text: str) -> dict[str, Knob]:
     """The knobs in `all_build_routes`. One without a closed list of values takes any."""
+    if not text.strip():
+        return {}
     knobs = {}
-    for entry in json.loads(text).get("tuner_options", []) if text.strip() else []:
+    for entry in json.loads(text).get("tuner_options", []):
         if entry.get("option"):
-            listed, bracket, _ = entry.get("allowed_values", "").partition("[")[2].partition("]")
-            values = [value.strip() for value in listed.split("|")] if bracket and "..." not in listed else []
-            allowed = tuple(filter(None, values))
+            allowed = _closed_list(entry.get("allowed_values", ""))
             default = entry.get("default_value", "")
             others = tuple(value for value in allowed if value != default)
             knobs[entry["option"]] = Knob(default, allowed, entry.get("help", ""), native=True, promising=others)
     return knobs
 
 
+def _closed_list(allowed_values: str) -> tuple[str, ...]:
+    """The values in a text such as `-knob=[on|off]`. Empty if it has no such list, or one that goes on with `...`."""
+    after_opening = allowed_values.partition("[")[2]
+    listed, closing, _ = after_opening.partition("]")
+    if not closing or "..." in listed:
+        return ()
+    return tuple(value.strip() for value in listed.split("|") if value.strip())
+
+
 def apply(library: Library, config: Any, route: Route, knobs: Mapping[str, Knob]) -> None:
     """Set the route on a builder config. TensorRT's setters fail in silence, so every value is read back."""
-    trt = library.trt
     for knob, spelled in route.items():
-        name = knob.removeprefix("-builder:")
-        if name == knob or (value := knobs[knob].meaning(spelled)) == knobs[knob].default:
+        if not knob.startswith("-builder:"):
             continue
-        if name in _FLAGS:
-            flag = getattr(trt.BuilderFlag, name)
-            (config.set_flag if value == "on" else config.clear_flag)(flag)
-            taken = config.get_flag(flag) == (value == "on")
-        elif name == "WORKSPACE":
-            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(value) << 20)
-            taken = config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == int(value) << 20
-        else:
-            setting = int(value) if name in _NUMBERS else getattr(type(getattr(config, name)), value)
-            setattr(config, name, setting)
-            taken = getattr(config, name) == setting
+        value = knobs[knob].meaning(spelled)
+        if value == knobs[knob].default:
+            continue
+        taken = _set(library.trt, config, knob.removeprefix("-builder:"), value)
         if not taken:
             raise library.failure(f"TensorRT did not take {knob}={spelled}")
-    if native := text_of({knob: value for knob, value in route.items() if knob in knobs and knobs[knob].native}):
+    native = text_of({knob: value for knob, value in route.items() if knob in knobs and knobs[knob].native})
+    if native:
         config.build_route = native
         if not set(native.split()) <= set(config.build_route.split()):
             raise library.failure(f"TensorRT did not take the build route {native}")
 
 
+def _set(trt: Any, config: Any, name: str, value: str) -> bool:
+    """Change one builder setting, and return whether it reads back as it was set."""
+    if name in _FLAGS:
+        flag = getattr(trt.BuilderFlag, name)
+        if value == "on":
+            config.set_flag(flag)
+        else:
+            config.clear_flag(flag)
+        return bool(config.get_flag(flag) == (value == "on"))
+    if name == "WORKSPACE":
+        limit = int(value) << 20
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, limit)
+        return bool(config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == limit)
+    if name in _NUMBERS:
+        setting = int(value)
+    else:
+        enum = type(getattr(config, name))
+        setting = getattr(enum, value)
+    setattr(config, name, setting)
+    return bool(getattr(config, name) == setting)
+
+
 def of_builder(route: Route, knobs: Mapping[str, Knob]) -> Route:
-    """The route's settings that can change how a tactic is compiled or timed. Defaults go without saying."""
-    own = {name: value for name, value in route.items() if name in knobs}
-    return {
-        name: value
-        for name, value in own.items()
-        if (name.startswith("-builder:") or knobs[name].native) and value != knobs[name].default
-    }
+    """The route's settings that can change how a tactic is compiled or timed, without those at their defaults."""
+    settings = {}
+    for name, value in route.items():
+        if name not in knobs or value == knobs[name].default:
+            continue
+        if name.startswith("-builder:") or knobs[name].native:
+            settings[name] = value
+    return settings
 
 
 def wants_graph(route: Route) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,10 +21,10 @@ class Layout:
 
     @property
     def scalars(self) -> int:
-        """With the padding."""
+        """How many scalars the tensor takes in memory, with its padding."""
         if 0 in self.shape:
             return 0
-        counts = [-(-size // self.width) if axis == self.vectorized else size for axis, size in enumerate(self.shape)]
+        counts = [math.ceil(size / self._width_along(axis)) for axis, size in enumerate(self.shape)]
         return self.width * max(count * stride for count, stride in zip(counts, self.strides, strict=True))
 
     def packed(self, array: Array) -> Array:
@@ -34,9 +35,13 @@ class Layout:
     def unpacked(self, memory: Array) -> Array:
         return np.ascontiguousarray(memory[self._places()])
 
+    def _width_along(self, axis: int) -> int:
+        return self.width if axis == self.vectorized else 1
+
     def _places(self) -> Array:
+        """For each scalar of the tensor, its index in memory."""
         places: Array = np.zeros(self.shape, np.int64)
         for axis, index in enumerate(np.indices(self.shape, sparse=True)):
-            element, part = np.divmod(index, self.width if axis == self.vectorized else 1)
+            element, part = np.divmod(index, self._width_along(axis))
             places += element * self.strides[axis] * self.width + part
         return places

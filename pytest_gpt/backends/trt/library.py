@@ -31,8 +31,10 @@ _MOST_COMPILED = 16
 
 
 def name_in_model(name: str, outputs: Collection[str]) -> str:
-    """The parser gives an input that is also an output two leading underscores."""
-    return name[2:] if name.startswith("__") and name[2:] in outputs else name
+    """An input's name in the ONNX model. TensorRT's parser puts `__` before one that is also an output."""
+    if name.startswith("__") and name[2:] in outputs:
+        return name[2:]
+    return name
 
 
 def installed() -> str | None:
@@ -41,7 +43,7 @@ def installed() -> str | None:
 
 @functools.cache
 def current() -> Library:
-    """One for the process, since TensorRT keeps the first logger that it is given."""
+    """The installed TensorRT. There is one for the process, since TensorRT keeps the first logger that it is given."""
     name = installed()
     if name is None:
         raise Unavailable(NOT_INSTALLED)
@@ -89,18 +91,22 @@ class Library:
         return f"{name} {self.trt.__version__}"
 
     def failure(self, what: str) -> RuntimeError:
-        """TensorRT signals a fault with None or False, and gives the cause to its logger."""
+        """An exception that says `what` failed, and why. TensorRT only returns None or False, and logs the cause."""
         causes = [re.sub(r"\s+", " ", text) for text in dict.fromkeys(self._errors)]
         self.forget_errors()
-        return RuntimeError(f"{what}: {'; '.join(causes[:4])}" if causes else what)
+        if not causes:
+            return RuntimeError(what)
+        return RuntimeError(f"{what}: {'; '.join(causes[:4])}")
 
     def forget_errors(self) -> None:
         self._errors.clear()
 
     def network(self, builder: Any) -> Any:
-        """Strongly typed. Where that is the only kind, the flag may be gone."""
+        """A new, strongly typed network. Where that is the only kind, the flag for it may be gone."""
         flag = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-        return builder.create_network(0 if flag is None else 1 << int(flag))
+        if flag is None:
+            return builder.create_network(0)
+        return builder.create_network(1 << int(flag))
 
     def load(self, plan: Path) -> tuple[Any, Any]:
         """An engine, and the runtime that must outlive it."""
@@ -110,21 +116,29 @@ class Library:
         engine = runtime.deserialize_cuda_engine(plan.read_bytes())
         if engine is None:
             error = self.failure("TensorRT cannot load the engine")
-            advice = f". A version-compatible plan holds code that runs on the CPU; if you trust it, set {HOST_CODE}=1"
-            raise RuntimeError(f"{error}{advice}") if "HostCodeAllowed" in str(error) else error
+            # Only the logged text tells this cause from others: the call just returns None, an error recorder has no
+            # code for it, and nothing says whether a plan holds host code. Other wording would lose only the advice.
+            if "HostCodeAllowed" not in str(error):
+                raise error
+            advice = f"A version-compatible plan holds code that runs on the CPU; if you trust it, set {HOST_CODE}=1"
+            raise RuntimeError(f"{error}. {advice}")
         return engine, runtime
 
     def activation_bytes(self, engine: Any) -> int:
-        """TensorRT 10.0 has only the first version of this figure."""
-        has_second = hasattr(engine, "device_memory_size_v2")
-        return int(engine.device_memory_size_v2 if has_second else engine.device_memory_size)
+        """The device memory that a context needs for its intermediate tensors."""
+        if hasattr(engine, "device_memory_size_v2"):
+            return int(engine.device_memory_size_v2)
+        return int(engine.device_memory_size)  # TensorRT 10.0.
 
     def aliased_input(self, engine: Any, output: str) -> str | None:
         """The input that this output overwrites, as a KV cache's does. There is none before TensorRT 10.15."""
-        return engine.get_aliased_input_tensor(output) if hasattr(engine, "get_aliased_input_tensor") else None
+        if not hasattr(engine, "get_aliased_input_tensor"):
+            return None
+        aliased: str | None = engine.get_aliased_input_tensor(output)
+        return aliased
 
     def knob_database(self, config: Any) -> str:
-        """Empty before 11.1, on Windows and in TensorRT-RTX, which accepts any build route and ignores it."""
+        """TensorRT's own knobs, as JSON. Empty before 11.1, on Windows, and in TensorRT-RTX, which ignores them."""
         return str(getattr(config, "all_build_routes", "") or "")
 
     @contextmanager
@@ -133,7 +147,8 @@ class Library:
         if self.is_rtx:
             yield
             return
-        cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+        saved = path.read_bytes() if path.exists() else b""
+        cache = config.create_timing_cache(saved)
         if cache is None or not config.set_timing_cache(cache, False):  # It is from another GPU or version.
             self.forget_errors()
             cache = config.create_timing_cache(b"")
@@ -165,7 +180,7 @@ class Library:
             del self.compiled[next(iter(self.compiled))]
 
     def load_plugins(self, paths: Sequence[Path]) -> None:
-        """A library either registers its plugins as it is loaded, or lists them through `getCreators`."""
+        """Load each library once. It either registers its plugins as it loads, or lists them through `getCreators`."""
         for path in paths:
             if path not in self._plugins:
                 library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ _PRECISIONS = {
     "half|fp16": "fp16",
     "float|fp32": "fp32",
 }
-"""By what a format's name holds, narrowest first."""
+"""By a pattern for the names of tensor formats, narrowest first."""
 _PRODUCTS = {"Fc": "MatMul", "Corr": "Conv"}
 _MOVES = {"Cast", "Conc", "Move", "Repl", "Resh", "Slic", "Tran"}
 
@@ -36,12 +37,14 @@ class TrtProfiler:
             def report_layer_time(self, name: str, ms: float) -> None:
                 times.append((name, ms))
 
-        self._trt, self._times, self._recorder = library.trt, times, Recorder()
+        self._trt = library.trt
+        self._times = times
+        self._recorder = Recorder()
         self._runner = TrtRunner(library, [plan])
         self._runner.context.profiler = self._recorder
 
     def run(self, inputs: Arrays) -> None:
-        """Of two launches the second counts. In the first, the early kernels wait for a host that has just woken."""
+        """Launch twice, and keep each layer's later time. At first the early kernels wait for a host that just woke."""
         start = len(self._times)
         self._runner.time_once(inputs)
         self._times[start:] = dict(self._times[start:]).items()
@@ -55,37 +58,51 @@ class TrtProfiler:
 
 
 def operators(times: list[tuple[str, float]], described: str) -> list[OperatorTime]:
-    """Unless a plan was built with detailed profiling verbosity, the inspector has only the layers' names."""
+    """Join the layers' times with what the inspector has `described`."""
     listed = json.loads(described or "{}", strict=False).get("Layers", [])
+    # Unless a plan was built with detailed profiling verbosity, the inspector lists only the layers' names.
     layers = {layer["Name"]: layer for layer in listed if isinstance(layer, dict)}
-    facts = {name: _facts(layers[name]) if name in layers else _from_name(name) for name in dict(times)}
-    return [OperatorTime(name, ms, *facts[name]) for name, ms in times]
+    by_name = {}
+    for name in dict(times):
+        by_name[name] = _from_name(name)
+        if name in layers:
+            by_name[name] = _with_details(by_name[name], layers[name])
+    return [replace(by_name[name], ms=ms) for name, ms in times]
 
 
-def _facts(layer: dict[str, Any]) -> tuple[str, tuple[str, ...], str, str]:
-    formats = " ".join(
-        str(tensor.get("Format/Datatype") or tensor.get("Datatype")) for tensor in layer.get("Inputs", [])
-    ).lower()
-    precision = next((name for words, name in _PRECISIONS.items() if re.search(words, formats)), "")
-    shape = "x".join(map(str, (layer.get("Outputs") or [{}])[0].get("Dimensions", [])))
-    kind, nodes, _, _ = _from_name(layer["Name"])
-    nodes = tuple(_NODE.findall(layer.get("Metadata", ""))) or nodes
-    return kind or layer.get("LayerType", ""), nodes, precision, shape
+def _with_details(operator: OperatorTime, layer: dict[str, Any]) -> OperatorTime:
+    """Add what the inspector's entry says of a layer."""
+    formats = [str(tensor.get("Format/Datatype") or tensor.get("Datatype")) for tensor in layer.get("Inputs", [])]
+    all_formats = " ".join(formats).lower()
+    outputs = layer.get("Outputs") or [{}]
+    return replace(
+        operator,
+        kind=operator.kind or layer.get("LayerType", ""),
+        nodes=tuple(_NODE.findall(layer.get("Metadata", ""))) or operator.nodes,
+        precision=next((name for words, name in _PRECISIONS.items() if re.search(words, all_formats)), ""),
+        shape="x".join(map(str, outputs[0].get("Dimensions", []))),
+    )
 
 
-def _from_name(name: str) -> tuple[str, tuple[str, ...], str, str]:
-    """A generated kernel is named after its operations, and any other after its nodes. The numbers are its place."""
-    name = re.sub(r"_myl\d+_\d+$", "", name)
-    if generated := re.fullmatch(r"__myl_(\w+?)(?:_0x\w+)?|(_gemm_mha\w*)", name):
-        return _kind(generated[1]) if generated[1] else "attention", (), "", ""
+def _from_name(name: str) -> OperatorTime:
+    """What a layer's name says of its kind and nodes. TensorRT's profiler gives nothing but that name and a time."""
+    untimed = OperatorTime(name, ms=0.0)
+    name = re.sub(r"_myl\d+_\d+$", "", name)  # These numbers are its place in the engine.
+    generated = re.fullmatch(r"__myl_(\w+?)(?:_0x\w+)?", name)
+    if generated:  # Such a kernel is named after its operations.
+        return replace(untimed, kind=_kind(generated[1]))
+    if re.fullmatch(r"_gemm_mha\w*", name):
+        return replace(untimed, kind="attention")
     if re.fullmatch(r"__mye\d+", name):  # As between two streams. Its number differs from build to build.
-        return "helper", (), "", ""
-    nodes, reformats = re.subn(r"^Reformatting CopyNode for \w+ Tensor \d+ to ", "", name)
-    return "Reformat" if reformats else "", tuple(filter(None, re.split(r" ?\+ ?| \|\| |PWN\(|, |\)", nodes))), "", ""
+        return replace(untimed, kind="helper")
+    # Any other layer is named after its nodes.
+    joined, reformats = re.subn(r"^Reformatting CopyNode for \w+ Tensor \d+ to ", "", name)
+    nodes = tuple(node for node in re.split(r" ?\+ ?| \|\| |PWN\(|, |\)", joined) if node)
+    return replace(untimed, kind="Reformat" if reformats else "", nodes=nodes)
 
 
 def _kind(operations: str) -> str:
-    """Each operation once. A kernel that computes stays the same one if it also casts or reshapes."""
+    """Name a generated kernel by its operations, each once. Casts and reshapes count only if it computes nothing."""
     steps = list(dict.fromkeys(re.findall("[A-Z][^A-Z]*", operations))) or [operations]
     computing = [step for step in steps if step not in _MOVES]
     return "".join(_PRODUCTS.get(step, step) for step in computing or steps)

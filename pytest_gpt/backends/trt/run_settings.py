@@ -21,7 +21,10 @@ def write(folder: Path, cuda_graph: bool) -> list[Path]:
 
 
 def uses_cuda_graph(engine: Sequence[Path]) -> bool:
-    stored = next((json.loads(path.read_bytes()) for path in engine if path.suffix == ".json"), {"format": FORMAT})
+    settings = [path for path in engine if path.suffix == ".json"]
+    if not settings:
+        return False
+    stored = json.loads(settings[0].read_bytes())
     if stored["format"] > FORMAT:
         raise ValueError("the engine is from a newer pytest-gpt")
     return bool(stored.get("cuda_graph"))

@@ -23,11 +23,11 @@ from pytest_gpt.store.arrays import dtype_named
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 _ALIGNMENT = 256
-"""In bytes, of every address that TensorRT is given."""
+"""Every address that TensorRT is given must be a multiple of this many bytes."""
 
 
 @dataclass
-class _Call:
+class _CallMemory:
     """The memory of one call. `host` keeps the arrays that TensorRT reads or writes on the CPU."""
 
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -36,12 +36,13 @@ class _Call:
     buffers: list[cuda.Buffer] = field(default_factory=list)
 
     def allocate(self, name: str, size: int) -> cuda.Buffer:
-        self.buffers.append(cuda.Buffer(size))
-        self.pointers[name] = self.buffers[-1].pointer
-        return self.buffers[-1]
+        buffer = cuda.Buffer(size)
+        self.buffers.append(buffer)
+        self.pointers[name] = buffer.pointer
+        return buffer
 
     def keep(self, name: str, array: Array) -> None:
-        """An aligned copy."""
+        """Keep an aligned copy of an array on the host."""
         memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % _ALIGNMENT
         self.host[name] = np.ndarray(array.shape, array.dtype, memory, start)
@@ -60,7 +61,8 @@ class TrtRunner(Runner):
     def __init__(self, library: Library, engine: Sequence[Path]) -> None:
         cuda.activate()
         library.forget_errors()
-        self._library, trt = library, library.trt
+        self._library = library
+        trt = library.trt
         self.engine, self._runtime = library.load(engine[0])
         self._plan_bytes = engine[0].stat().st_size
         self._stack = ExitStack()
@@ -73,18 +75,19 @@ class TrtRunner(Runner):
         self._outputs = [name for name in names if name not in self._inputs]
         self._on_host = {name for name in names if self.engine.get_tensor_location(name) == trt.TensorLocation.HOST}
         self._formatted = {name for name in names if self.engine.get_tensor_format(name) != trt.TensorFormat.LINEAR}
-        self._aliases = {name: found for name in self._outputs if (found := library.aliased_input(self.engine, name))}
+        aliases = {name: library.aliased_input(self.engine, name) for name in self._outputs}
+        self._aliases = {output: overwritten for output, overwritten in aliases.items() if overwritten}
         kinds = {name: self.engine.get_tensor_dtype(name).name for name in names}
         self._dtypes = {name: dtype_named(_DTYPES.get(kind, kind.lower())) for name, kind in kinds.items()}
         self._graph: cuda.Graph | None = None
         self._allocators: dict[str, Any] = {}
-        self._timed: list[_Call] = []
-        self._current: _Call | None = None
+        self._timed: list[_CallMemory] = []
+        self._current: _CallMemory | None = None
         self.stream = cuda.Stream()
 
     def __call__(self, inputs: Mapping[str, Array | DeviceArray]) -> dict[str, Array]:
         cuda.activate()
-        call = _Call()
+        call = _CallMemory()
         try:
             self._place(call, inputs)
             self._bind(call)
@@ -105,7 +108,7 @@ class TrtRunner(Runner):
 
     def timer(self, inputs: Arrays) -> Callable[[], Call]:
         cuda.activate()
-        call = _Call()
+        call = _CallMemory()
         self._timed.append(call)
         self._place(call, inputs)
 
@@ -141,17 +144,20 @@ class TrtRunner(Runner):
             owner.free()
         self.stream.close()
 
-    def _place(self, call: _Call, inputs: Mapping[str, Array | DeviceArray]) -> None:
+    def _place(self, call: _CallMemory, inputs: Mapping[str, Array | DeviceArray]) -> None:
+        """Put the inputs where TensorRT will read them."""
         if any(isinstance(value, DeviceArray) for value in inputs.values()):
             cuda.call("cuCtxSynchronize")  # Another stream may still be writing them.
         for name in self._inputs:
-            given = name if name in inputs else name_in_model(name, self._outputs)
+            given = name
+            if given not in inputs:
+                given = name_in_model(name, self._outputs)
             if given not in inputs:
                 raise ValueError(f'the engine takes an input "{given}" that the sample lacks')
             call.shapes[name] = inputs[given].shape
             self._place_input(call, name, inputs[given])
 
-    def _place_input(self, call: _Call, name: str, value: Array | DeviceArray) -> None:
+    def _place_input(self, call: _CallMemory, name: str, value: Array | DeviceArray) -> None:
         dtype = self._dtypes[name]
         if isinstance(value, DeviceArray):
             if value.dtype == dtype and name not in self._on_host and name not in self._formatted:
@@ -172,8 +178,10 @@ class TrtRunner(Runner):
             array = self._layout(name).packed(array)
         self.stream.upload(array, call.allocate(name, array.nbytes).pointer)
 
-    def _bind(self, call: _Call) -> None:
-        context, library = self.context, self._library
+    def _bind(self, call: _CallMemory) -> None:
+        """Give the context this call's shapes and addresses, and capture it if it runs as a CUDA graph."""
+        context = self.context
+        library = self._library
         library.forget_errors()
         self._drop_graph()
         for name in self._inputs:
@@ -195,8 +203,9 @@ class TrtRunner(Runner):
             self._graph = self.stream.capture(self._enqueue)
         self._current = call
 
-    def _bind_output(self, call: _Call, name: str) -> None:
-        shape, dtype = tuple(self.context.get_tensor_shape(name)), self._dtypes[name]
+    def _bind_output(self, call: _CallMemory, name: str) -> None:
+        shape = tuple(self.context.get_tensor_shape(name))
+        dtype = self._dtypes[name]
         if _depends_on_data(shape):  # TensorRT asks for the memory as it runs.
             if name in self._formatted:
                 raise ValueError(f'the shape of output "{name}" depends on the data, so build it with a linear format')
@@ -210,7 +219,9 @@ class TrtRunner(Runner):
         elif name in self._on_host:
             call.keep(name, np.zeros(shape, dtype))
         elif name not in call.pointers:
-            scalars = self._layout(name).scalars if name in self._formatted else math.prod(shape)
+            scalars = math.prod(shape)
+            if name in self._formatted:
+                scalars = self._layout(name).scalars
             self.stream.poison(call.allocate(name, scalars * dtype.itemsize))
         self._set_address(name, call.pointers[name])
 
@@ -229,10 +240,11 @@ class TrtRunner(Runner):
             raise self._library.failure(f'TensorRT does not take the memory of "{name}"')
 
     def _layout(self, name: str) -> Layout:
-        """At the shapes that were set last."""
+        """How a tensor lies in memory, at the shapes that were set last."""
         axis = self.engine.get_tensor_vectorized_dim(name)
         width = 1 if axis < 0 else self.engine.get_tensor_components_per_element(name)
-        shape, strides = self.context.get_tensor_shape(name), self.context.get_tensor_strides(name)
+        shape = self.context.get_tensor_shape(name)
+        strides = self.context.get_tensor_strides(name)
         return Layout(tuple(shape), tuple(strides), axis, width)
 
     def _launch(self) -> None:
@@ -245,7 +257,7 @@ class TrtRunner(Runner):
         if not self.context.execute_async_v3(int(self.stream.handle)):
             raise self._library.failure("TensorRT cannot run the engine")
 
-    def _fetch(self, call: _Call, name: str) -> Array:
+    def _fetch(self, call: _CallMemory, name: str) -> Array:
         if name in call.host:
             return call.host[name]
         if name in self._formatted:
@@ -275,7 +287,8 @@ def _allocator(trt: Any) -> Any:
 
         def reallocate_output(self, name: str, memory: object, size: int, alignment: int) -> int:
             if size > self.buffer.size:
-                old, self.buffer = self.buffer, cuda.Buffer(size)
+                old = self.buffer
+                self.buffer = cuda.Buffer(size)
                 old.free()
             return self.buffer.pointer
 

@@ -36,14 +36,17 @@ def read(argv: Sequence[str]) -> TunerFlags:
             settings["TF32"] = "off"
         elif flag == "--sparsity" and value != "disable":
             settings["SPARSE_WEIGHTS"] = "on"
-            others += [] if value == "enable" else [argument]
+            if value != "enable":
+                others.append(argument)
         elif flag == "--memPoolSize":
             for pool in value.split(","):
-                if size := re.fullmatch(r"workspace:(\d{1,15}(?:\.\d*)?)([BKMG]?)", pool, re.IGNORECASE):
+                size = re.fullmatch(r"workspace:(\d{1,15}(?:\.\d*)?)([BKMG]?)", pool, re.IGNORECASE)
+                if size:
                     settings["WORKSPACE"] = str(round(float(size[1]) * _MEBIBYTES[size[2].upper()]))
                 else:
                     others.append(f"{flag}={pool}")
         elif _WITHOUT_A_KNOB.fullmatch(flag):
             others.append(argument)
     built = {f"-builder:{name}": value for name, value in settings.items()}
-    return TunerFlags(built, {CUDA_GRAPH: "off" if "--noCudaGraph" in argv else "on"}, others)
+    timed = {CUDA_GRAPH: "off" if "--noCudaGraph" in argv else "on"}
+    return TunerFlags(built, timed, others)
