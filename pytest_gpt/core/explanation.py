@@ -19,20 +19,22 @@ class OperatorTime:
     precision: str = ""
     """As in `fp32` or `int8`."""
     shape: str = ""
-    """Of its output."""
+    """The shape of its output, as in `8x64`."""
 
 
 @dataclass(frozen=True)
 class LayerLoss:
+    """How much accuracy one layer costs."""
+
     name: str
     loss: float | None
-    """At the outputs, where this layer alone is as in the engine. None if no number describes it, as with NaN."""
+    """The outputs' loss when only this layer is as in the engine. None if no number describes it, as with NaN."""
     metric: str
     limit: float | None = None
     """None where `metric` is not a tolerance's."""
     precision: str = ""
     searched_loss: float | None = None
-    """What the search behind the route measured."""
+    """The loss that the search measured for this layer, when it chose the route."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,10 @@ class Remedy:
 
 @dataclass(frozen=True)
 class OperatorChange:
-    """An operator of both engines; or, where they differ in a layer, all that they do not share there."""
+    """An operator's time in the engine and in the pinned one.
+
+    Where the two run a layer with different operators, one row stands for all that they do not share there.
+    """
 
     name: str
     layer: str
@@ -70,17 +75,21 @@ class OperatorChange:
     pinned_ms: float | None
     """None if no pinned engine was profiled."""
     change: str = ""
-    """In words. Empty if it is the same, within the noise."""
+    """What changed, in words. Empty if nothing did, within the noise."""
     worse: bool = False
     """Whether it changed, and is not clearly the faster for it."""
 
     @property
     def extra_ms(self) -> float:
-        return 0.0 if self.pinned_ms is None else self.ms - self.pinned_ms
+        if self.pinned_ms is None:
+            return 0.0
+        return self.ms - self.pinned_ms
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """All that was found about the layers that lose accuracy and the operators that cost time."""
+
     about_accuracy: bool = False
     """Whether the guard failed on accuracy, so that the layers matter most."""
     layers: list[LayerLoss] = field(default_factory=list)
@@ -88,7 +97,7 @@ class Explanation:
     layers_on: str = ""
     """The samples or calls that they were measured on."""
     moved: bool = False
-    """Whether the layers are today's model's against the pinned engine's."""
+    """Whether `layers` compares today's model with the pinned engine, and not an engine with its own model."""
     overflow: Overflow | None = None
     remedy: Remedy | None = None
     operators: list[OperatorChange] = field(default_factory=list)
@@ -96,7 +105,7 @@ class Explanation:
     operators_at: str = ""
     """The shape or the calls that they were profiled at."""
     call_ms: float | None = None
-    """Without the profiler, as is `pinned_call_ms`."""
+    """The time of a whole call. It is measured without the profiler, as is `pinned_call_ms`."""
     pinned_call_ms: float | None = None
     explained: float | None = None
     """Where the engine is the slower: the share of the difference that the changed operators account for."""

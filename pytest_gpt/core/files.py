@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -37,11 +38,13 @@ def sha256(path: Path) -> str:
 def shown(path: Path, root: Path) -> str:
     """A path as messages and pins give it: from the root, or the name alone if it lies elsewhere."""
     path = Path(os.path.abspath(path))
-    return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+    if path.is_relative_to(root):
+        return path.relative_to(root).as_posix()
+    return path.name
 
 
 def lies_under(path: Path, folder: Path) -> bool:
-    """Once all links are followed."""
+    """Whether a path is inside a folder, once all links are followed."""
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
@@ -58,10 +61,17 @@ def slug(text: str, most: int = 60) -> str:
     return re.sub(r"[^a-z0-9_]+", "-", letters.lower())[:most].strip("-")
 
 
+def json_text(content: bytes) -> str:
+    """The text of JSON in any encoding that `json` reads, such as UTF-16. Bytes that are not text are replaced."""
+    return content.decode(json.detect_encoding(content), errors="replace")
+
+
 def text_of(path: Path) -> str:
-    """A text file as editors and Windows shells save it: UTF-8 or UTF-16, with or without a byte order mark."""
+    """A text file as editors and Windows shells save it: in UTF-8, or in UTF-16 with a byte order mark."""
     content = path.read_bytes()
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    return content.decode("utf-8-sig", errors="replace")
 
 
 def refuse_lfs_pointer(path: Path, name: str) -> None:
@@ -109,7 +119,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 
 def _sync_folder(folder: Path) -> None:
-    """So that after a power cut a pin is not there without the engine that was written before it."""
+    """Flush a folder's entries to disk, so that a power cut cannot keep a pin and lose the engine written before it."""
     with suppress(OSError):  # Windows and some network file systems cannot.
         descriptor = os.open(folder, os.O_RDONLY)
         try:

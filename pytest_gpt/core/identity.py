@@ -28,11 +28,11 @@ def arrays_digest(arrays: Mapping[str, Array]) -> str:
     """SHA-256 of names, types, shapes and values, in any key order and memory layout."""
     total = hashlib.sha256()
     for name, array in sorted(arrays.items()):
-        text = array.dtype.kind in "OSU"
-        total.update(json.dumps([name, "string" if text else array.dtype.name, array.shape]).encode())
-        if text:
+        if array.dtype.kind in "OSU":
+            total.update(json.dumps([name, "string", array.shape]).encode())
             total.update(json.dumps([str(item) for item in array.flat]).encode())
         else:
+            total.update(json.dumps([name, array.dtype.name, array.shape]).encode())
             total.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return total.hexdigest()
 
@@ -45,16 +45,23 @@ def function_name(function: Callable[..., Any]) -> str:
 
 def plain(value: object) -> str | None:
     """The text of a number, a string or a nest of them; None for anything that differs from run to run."""
-    if isinstance(value, np.generic | enum.Enum):
-        return plain(value.item() if isinstance(value, np.generic) else value.name)
-    if isinstance(value, str) and os.path.isabs(value):
+    if isinstance(value, np.generic):
+        return plain(value.item())
+    if isinstance(value, enum.Enum):
+        return plain(value.name)
+    if isinstance(value, str) and os.path.isabs(value):  # It differs from machine to machine.
         return None
     if value is None or isinstance(value, bool | int | float | str | bytes | slice | range):
         return repr(value)
-    if isinstance(value, list | tuple | set | frozenset | Mapping):
-        parts = [plain(item) for item in (value.items() if isinstance(value, Mapping) else value)]
-        return None if None in parts else str(parts if isinstance(value, list | tuple) else sorted(map(str, parts)))
-    return None
+    if not isinstance(value, list | tuple | set | frozenset | Mapping):
+        return None
+    items = value.items() if isinstance(value, Mapping) else value
+    texts = [plain(item) for item in items]
+    if None in texts:
+        return None
+    if isinstance(value, list | tuple):
+        return str(texts)
+    return str(sorted(map(str, texts)))  # The order of a set or a mapping means nothing.
 
 
 def source_of(thing: Any) -> str:
@@ -68,7 +75,9 @@ def source_of(thing: Any) -> str:
         return " ".join(_dump(node) for node in ast.walk(tree) if isinstance(node, ast.Lambda) and node.lineno == line)
     except (OSError, TypeError, SyntaxError):
         code = getattr(thing, "__code__", None)
-        return _bytecode(code) if code else ""
+        if not code:
+            return ""
+        return _bytecode(code)
 
 
 def _bytecode(code: CodeType) -> str:

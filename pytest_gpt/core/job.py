@@ -12,7 +12,7 @@ from pytest_gpt.core.routes import Route
 @dataclass(frozen=True)
 class Job:
     model: Path
-    """In one of the backend's `formats`."""
+    """The model's file, in one of the backend's `formats`."""
     route: Route
     """A value for each of the backend's knobs. It has no `-model`: that chose `model`."""
     groups: dict[str, list[str]]
@@ -20,7 +20,7 @@ class Job:
     spans: dict[str, Span]
     """The least, the usual and the greatest shape of each input."""
     samples: list[Path]
-    """Archives: that of `data`, which alone may be calibrated on, then any holdout's."""
+    """The archive of `data`, then the holdout's if there is one. Calibrate only on the first."""
     folder: Path
     """New and empty, for this build alone."""
     shared: Path

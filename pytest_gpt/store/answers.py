@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_gpt.core import files
 from pytest_gpt.core.schema import from_plain, to_plain
 from pytest_gpt.store import documents
 from pytest_gpt.store.pin import check_target
@@ -44,6 +45,6 @@ def load(path: Path, name: str) -> Answers:
 
 
 def looks_like(content: bytes) -> bool:
-    """As opposed to an engine's pin. Without its zero bytes, UTF-16 shows its ASCII keys too."""
-    letters = content.replace(b"\0", b"")
-    return b'"cases"' in letters and b'"matched"' not in letters
+    """Whether a file holds answers rather than an engine's pin. It is not parsed, since it may be broken."""
+    text = files.json_text(content)
+    return '"cases"' in text and '"matched"' not in text

@@ -36,18 +36,24 @@ def write_archive(path: Path, entries: Iterable[tuple[str, Arrays]]) -> None:
         for key, arrays in entries:
             index[key] = []
             for position, (name, array) in enumerate(arrays.items()):
-                kind = "string" if array.dtype.kind in "OSU" else array.dtype.name
-                if kind == "string":
-                    array = array.astype(str)
-                elif array.dtype.isbuiltin == 2:
-                    array = array.view(f"u{array.itemsize}")
+                kind, array = _storable(array)
                 index[key].append((name, kind))
                 with archive.open(_member(f"{key}/{position}.npy"), "w", force_zip64=True) as file:
                     np.lib.format.write_array(file, np.asarray(array, order="C"), allow_pickle=False)
         archive.writestr(_member(_INDEX), json.dumps({"format": FORMAT, "entries": index}))
 
 
+def _storable(array: Array) -> tuple[str, Array]:
+    """The name of an array's type, and the array in a type that a `.npy` file holds without pickle."""
+    if array.dtype.kind in "OSU":
+        return "string", array.astype(str)
+    if array.dtype.isbuiltin == 2:  # A type that a package added to NumPy, such as bfloat16.
+        return array.dtype.name, array.view(f"u{array.itemsize}")
+    return array.dtype.name, array
+
+
 def _member(name: str) -> zipfile.ZipInfo:
+    """A zip entry with a fixed date and system, so that the archive's bytes are the same everywhere."""
     info = zipfile.ZipInfo(name)
     info.create_system = 3
     return info
@@ -64,12 +70,16 @@ class Archive:
             stack.pop_all()
 
     def __getitem__(self, key: str) -> dict[str, Array]:
-        arrays, entry = {}, self.entries[key]
+        entry = self.entries[key]
+        arrays = {}
         with self._reading():
             for position, (name, kind) in enumerate(entry):
                 with self._zip.open(f"{key}/{position}.npy") as file:
                     array = np.lib.format.read_array(file, allow_pickle=False)
-                arrays[name] = array.astype(object) if kind == "string" else array.view(dtype_named(kind))
+                if kind == "string":
+                    arrays[name] = array.astype(object)
+                else:
+                    arrays[name] = array.view(dtype_named(kind))
         return arrays
 
     def _index(self) -> dict[str, list[list[str]]]:
@@ -81,8 +91,9 @@ class Archive:
             headline = f"{self.path.name} has format {index['format']}, from a newer pytest-gpt"
             raise Problem(headline, "Upgrade pytest-gpt.", verdict=Verdict.BROKEN_PIN)
         entries: dict[str, list[list[str]]] = index["entries"]
-        if not all(type(name) is type(kind) is str for entry in entries.values() for name, kind in entry):
-            raise ValueError("its index has an entry that is not a name and a type")
+        for entry in entries.values():
+            if not all(isinstance(name, str) and isinstance(kind, str) for name, kind in entry):
+                raise ValueError("its index has an entry that is not a name and a type")
         return entries
 
     @contextmanager

@@ -36,7 +36,7 @@ def content_of(path: Path, name: str) -> bytes:
 
 
 def start_of(path: Path, name: str) -> bytes:
-    """Never more than is needed to tell that it is too large."""
+    """The file's bytes, up to one more than `MOST_BYTES`, which is enough to tell that it is too large."""
     if not path.is_file():
         raise Problem(f"{name} is not a file, or is a link that leads nowhere", _RESTORE, verdict=Verdict.BROKEN_PIN)
     try:
@@ -79,7 +79,8 @@ def decode(read: Callable[[dict[str, Any]], T], newest: int, content: bytes, nam
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
+    found = dict(pairs)
+    if len(found) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"it has the key {key[:60]!r} twice, as after a merge that kept both sides")
     return found

@@ -20,6 +20,7 @@ _AGAIN = "Copy the whole folder again as binary files, or export it again."
 
 
 def require_unused(folder: Path) -> None:
+    """Raise a Problem unless the folder is empty, or can be made."""
     if os.path.lexists(os.path.realpath(folder)) and (not folder.is_dir() or any(folder.iterdir())):
         raise Problem(f"{folder} is in use, and was left as it is", "Name a new or empty folder.")
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
@@ -28,7 +29,7 @@ def require_unused(folder: Path) -> None:
 
 
 def write(folder: Path, pin: Pin, engine: Engine) -> dict[str, str]:
-    """Returns each file's SHA-256. The list of them is put in place last, so a folder that has it is whole."""
+    """Write an export, and return each file's SHA-256. Their list is placed last, so a folder with it is whole."""
     refuse_reserved(pin.engine_parts)
     require_unused(folder)
     folder = Path(os.path.realpath(folder))
@@ -43,7 +44,8 @@ def write(folder: Path, pin: Pin, engine: Engine) -> dict[str, str]:
         if any(sums[file] != blob.sha256 for file, blob in blobs.items()):
             raise Problem("the engine changed while it was copied", "Export it again.", verdict=Verdict.ERROR)
         for part in dict.fromkeys(pin.engine_parts):  # Each folder is an export by itself too.
-            (partial / part / PIN_FILE).write_bytes(encode(own := pin.of_part(part)))
+            own = pin.of_part(part)
+            (partial / part / PIN_FILE).write_bytes(encode(own))
             sums[f"{part}/{PIN_FILE}"] = files.sha256(partial / part / PIN_FILE)
             _write_sums(partial / part, {file: sums[f"{part}/{file}"] for file in [*own.exported, PIN_FILE]})
             sums[f"{part}/{SUMS_FILE}"] = files.sha256(partial / part / SUMS_FILE)
@@ -68,7 +70,8 @@ def read_pin(folder: Path) -> Pin:
         raise Problem(f"{folder} is not an export: it has no {PIN_FILE}", "Give the folder that an export wrote.")
     if missing:
         raise _damaged(folder, missing[0], "is missing")
-    sums, content = (documents.content_of(folder / name, str(folder / name)) for name in (SUMS_FILE, PIN_FILE))
+    sums = documents.content_of(folder / SUMS_FILE, str(folder / SUMS_FILE))
+    content = documents.content_of(folder / PIN_FILE, str(folder / PIN_FILE))
     files.refuse_lfs_content(content, str(folder / PIN_FILE))
     if hashlib.sha256(content).hexdigest().encode() not in sums.lower():
         raise _damaged(folder, PIN_FILE, f"has changed: its SHA-256 is not in {SUMS_FILE}")
@@ -79,14 +82,16 @@ def read(folder: Path) -> tuple[Pin, list[Path]]:
     """The pin and the engine's files, with every hash checked."""
     pin = read_pin(folder)
     for name, blob in pin.exported.items():
-        if fault := blob.fault_of(folder / name, str(folder / name)):
+        fault = blob.fault_of(folder / name, str(folder / name))
+        if fault:
             raise _damaged(folder, name, fault)
     return pin, [folder / name for name in pin.exported]
 
 
 def copy_checked(folder: Path, pin: Pin, paths: Sequence[Path], private: Path) -> list[Path]:
     """Copy some of an export's files, and check the hashes of the copies, which nobody else can change."""
-    blobs, copies = pin.exported, []
+    blobs = pin.exported
+    copies = []
     for path in paths:
         name = path.relative_to(folder).as_posix()
         if not path.is_file():
@@ -94,7 +99,8 @@ def copy_checked(folder: Path, pin: Pin, paths: Sequence[Path], private: Path) -
         copy = private / name
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
-        if fault := blobs[name].fault_of(copy, str(path)):
+        fault = blobs[name].fault_of(copy, str(path))
+        if fault:
             raise _damaged(folder, name, fault)
         copies.append(copy)
     return copies

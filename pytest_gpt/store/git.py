@@ -14,9 +14,9 @@ from pathlib import Path
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.store import documents
 
-_OWN_PLACES = (["--show-cdup"], ["--git-path", "info/attributes"])
-_SUBMODULE, _LINK = "160000", "120000"
-"""Git's modes for them."""
+# The modes that git lists them with.
+_SUBMODULE = "160000"
+_LINK = "120000"
 _MOST_LINKS = 40
 _OF_ONE_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
@@ -35,6 +35,7 @@ def _git(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.Comple
 
 
 def _fields(output: bytes) -> list[str]:
+    """Split the output of a command that was given `-z`."""
     return [os.fsdecode(field) for field in output.split(b"\0")[:-1]]
 
 
@@ -55,18 +56,24 @@ def _printed_path(process: subprocess.CompletedProcess[bytes]) -> Path:
 
 
 def _nearest_folder(path: Path) -> Path:
-    """Itself or the nearest above it that exists, once all links are followed."""
+    """The path if it is a folder, or else the nearest folder above it, once all links are followed."""
     real = Path(os.path.realpath(path))
     return next(folder for folder in (real, *real.parents) if folder.is_dir())
 
 
 def _top_around(path: Path) -> Path | None:
+    """The top folder of the checkout that holds a path, if one does."""
     found = _git(_nearest_folder(path), "rev-parse", "--show-toplevel")
-    return None if found.returncode else _printed_path(found)
+    if found.returncode:
+        return None
+    return _printed_path(found)
 
 
 def _by_folder(root: Path, paths: Sequence[Path]) -> dict[Path, dict[Path, Path]]:
-    """Git answers for a file only in its own checkout, and not through a link. Each folder maps real paths to given."""
+    """Group paths by the folder to ask git in. Each group maps a real path to the path as it was given.
+
+    Git answers for a file only in its own checkout, and not through a link.
+    """
     found: dict[Path, dict[Path, Path]] = {}
     for path in paths:
         real = Path(os.path.realpath((root / path).parent), path.name)
@@ -75,7 +82,7 @@ def _by_folder(root: Path, paths: Sequence[Path]) -> dict[Path, dict[Path, Path]
 
 
 def ignored(root: Path, paths: Sequence[Path]) -> list[Path]:
-    """Those that `git add` would pass over. None, outside a checkout."""
+    """The paths that `git add` would pass over. Empty outside a checkout."""
     found = []
     for folder, given in _by_folder(root, paths).items():
         names = _fields(_git(folder, "check-ignore", "-z", "--stdin", stdin=_input(given)).stdout)
@@ -84,11 +91,14 @@ def ignored(root: Path, paths: Sequence[Path]) -> list[Path]:
 
 
 def having(root: Path, paths: Sequence[Path], attribute: str, value: str) -> list[Path]:
-    """Those to which `.gitattributes` gives this value."""
+    """The paths for which `.gitattributes` gives an attribute this value."""
     found = []
     for folder, given in _by_folder(root, paths).items():
         fields = _fields(_git(folder, "check-attr", "-z", "--stdin", attribute, stdin=_input(given)).stdout)
-        found += [given[Path(name)] for name, its in zip(fields[::3], fields[2::3], strict=True) if its == value]
+        # For each path git prints its name, the attribute and the value.
+        for name, its_value in zip(fields[::3], fields[2::3], strict=True):
+            if its_value == value:
+                found.append(given[Path(name)])
     return found
 
 
@@ -96,7 +106,9 @@ def merge_rule(root: Path, pins: Path) -> str:
     """The line of a `.gitattributes` in `root` that makes two branches' changes to one pin a conflict."""
     pattern = re.sub(r"([*?\[\\])", r"\\\1", pins.relative_to(root).as_posix()) + "/*.json"
     pattern = "/" + pattern.removeprefix("./")
-    return (json.dumps(pattern, ensure_ascii=False) if " " in pattern else pattern) + " -merge"
+    if " " in pattern:
+        pattern = json.dumps(pattern, ensure_ascii=False)
+    return f"{pattern} -merge"
 
 
 def merges_by_lines(root: Path, pins: Path) -> bool:
@@ -107,19 +119,23 @@ def forbid_merges(root: Path, pins: Path, attributes: Path) -> bool:
     """Add the rule to a file of attributes whose patterns start at `root`. False if that was not needed or possible."""
     if not pins.is_relative_to(root) or not merges_by_lines(root, pins):
         return False
-    line, before = merge_rule(root, pins).encode(), attributes.read_bytes() if attributes.exists() else b""
+    line = merge_rule(root, pins).encode()
+    before = attributes.read_bytes() if attributes.exists() else b""
     if line in before.splitlines():
         return False
     attributes.parent.mkdir(parents=True, exist_ok=True)
     with attributes.open("ab") as file:
-        file.write((b"" if before.endswith(b"\n") or not before else b"\n") + line + b"\n")
+        if before and not before.endswith(b"\n"):
+            file.write(b"\n")
+        file.write(line + b"\n")
     return True
 
 
 def forbid_merges_in_this_clone(root: Path, pins: Path) -> bool:
-    """Through git's own folder, so that no tracked file changes."""
-    up, own = (os.fsdecode(_git(root, "rev-parse", *ask).stdout.strip()) for ask in _OWN_PLACES)
-    return forbid_merges(Path(os.path.normpath(root / up)), pins, root / own)
+    """Add the rule to the attributes in git's own folder, so that no tracked file changes."""
+    to_top = os.fsdecode(_git(root, "rev-parse", "--show-cdup").stdout.strip())
+    attributes = os.fsdecode(_git(root, "rev-parse", "--git-path", "info/attributes").stdout.strip())
+    return forbid_merges(Path(os.path.normpath(root / to_top)), pins, root / attributes)
 
 
 def require_checked_out(path: Path) -> None:
@@ -173,6 +189,7 @@ class Revision:
         return revision
 
     def _add(self, place: Path, checkout: Path, commit: str, spare: Path | None) -> None:
+        """Add a commit's files under `place`. A submodule's commit is looked for in its folder, then in `spare`."""
         listed = _git(checkout, "ls-tree", "-r", "-z", "--long", "--full-tree", commit)
         if listed.returncode:
             raise Problem(f"git could not list {self.name}: {_reason(listed)}", "Fetch that revision in full.")
@@ -181,7 +198,8 @@ class Revision:
             mode, _, content, size = facts.split()
             path = place / name
             if mode != _SUBMODULE:
-                self.files[path] = _File(checkout, content, int(size) if size.isdigit() else 0, mode == _LINK)
+                size_in_bytes = int(size) if size.isdigit() else 0
+                self.files[path] = _File(checkout, content, size_in_bytes, is_link=mode == _LINK)
                 continue
             holders = [folder for folder in (path, spare) if folder and _has_commit(folder, content)]
             if holders:
@@ -191,19 +209,24 @@ class Revision:
 
     def resolve(self, path: Path) -> Path:
         """Where a path led at this revision, through its links. A Problem if git cannot tell what lay there."""
-        reached, rest, links = Path(path.anchor), list(path.parts[1:]), 0
+        reached = Path(path.anchor)
+        rest = list(path.parts[1:])
+        links = 0
         while rest:
             step = Path(os.path.normpath(reached / rest.pop(0)))
             if step in self.absent:
                 raise self.lacks_submodule(step)
             if step not in self.files or not self.files[step].is_link:
-                reached = step if step.is_relative_to(self.top) else Path(os.path.realpath(step))
+                reached = step
+                if not step.is_relative_to(self.top):  # Outside the checkout, today's links are all that is known.
+                    reached = Path(os.path.realpath(step))
                 continue
             links += 1
             if links > _MOST_LINKS:
                 raise Problem(f"{path} is a loop of links at {self.name}", "Give two pin files.")
             link = self.files[step]
-            rest = [*Path(os.fsdecode(_git(link.checkout, "cat-file", "blob", link.id).stdout)).parts, *rest]
+            target = os.fsdecode(_git(link.checkout, "cat-file", "blob", link.id).stdout)
+            rest = [*Path(target).parts, *rest]
         if not reached.is_relative_to(self.top):
             raise self._not_held(reached)
         return reached
@@ -211,11 +234,13 @@ class Revision:
     def require_in_history(self, folder: Path) -> None:
         """Raise a Problem if today's folder belongs to a repository that is no submodule of this one."""
         checkout = _top_around(folder)
-        while checkout and checkout != self.top:
-            above = _git(checkout, "rev-parse", "--show-superproject-working-tree")
-            checkout = _printed_path(above) if above.stdout.strip() else None
         if checkout is None:
             raise self._not_held(folder)
+        while checkout != self.top:
+            above = _git(checkout, "rev-parse", "--show-superproject-working-tree")
+            if not above.stdout.strip():
+                raise self._not_held(folder)
+            checkout = _printed_path(above)
 
     def lacks_submodule(self, path: Path) -> Problem:
         return Problem(
@@ -230,16 +255,19 @@ class Revision:
         )
 
     def read(self, path: Path) -> bytes:
-        """As a checkout would write it, so with Git LFS the file and not its pointer."""
+        """A file as a checkout would write it. With Git LFS that is the content, not its pointer."""
         file = self.files[path]
-        inside = path.relative_to(file.checkout) if path.is_relative_to(file.checkout) else Path(*path.parts[-2:])
+        # If its submodule has moved since, the folder and the name are enough to find the file's filter.
+        inside = Path(*path.parts[-2:])
+        if path.is_relative_to(file.checkout):
+            inside = path.relative_to(file.checkout)
         shown = _git(file.checkout, "cat-file", "--filters", f"--path={inside.as_posix()}", file.id)
         if shown.returncode:
             raise Problem(f"git could not read {inside.as_posix()}: {_reason(shown)}", "Fetch that revision in full.")
         return shown.stdout
 
     def read_document(self, path: Path, name: str) -> bytes:
-        """Through any link, and not at all if it is too large."""
+        """Read a pin's file through any links. One that is too large is refused unread."""
         path = self.resolve(path)
         if path not in self.files:
             raise Problem(f"{name} is a link that leads nowhere")
@@ -249,9 +277,9 @@ class Revision:
 
 
 def _has_commit(checkout: Path, commit: str) -> bool:
-    return (
-        os.path.exists(checkout / ".git") and _git(checkout, "cat-file", "-e", f"{commit}^{{commit}}").returncode == 0
-    )
+    if not os.path.exists(checkout / ".git"):
+        return False
+    return _git(checkout, "cat-file", "-e", f"{commit}^{{commit}}").returncode == 0
 
 
 @dataclass(frozen=True)
@@ -263,13 +291,13 @@ class Commit:
 
 @dataclass(frozen=True)
 class Checkout:
-    """Files go by git's names for them, which start at `top`."""
+    """A checkout whose history can be read. Files go by git's names for them, which start at `top`."""
 
     top: Path
 
     @classmethod
     def around(cls, path: Path) -> Checkout:
-        """The one that holds the file itself, which is a submodule's if it lies in one."""
+        """The checkout that holds the file itself, which is a submodule's if it lies in one."""
         found = _git(_nearest_folder(path), "rev-parse", "--show-toplevel")
         if found.returncode:
             raise Problem(_reason(found))
@@ -279,24 +307,28 @@ class Checkout:
         return Path(os.path.realpath(path)).relative_to(self.top).as_posix()
 
     def head(self) -> str | None:
-        """None before the first commit."""
+        """The current commit, or None before the first."""
         return _git(self.top, "rev-parse", "--verify", "--quiet", "HEAD").stdout.decode().strip() or None
 
     def is_shallow(self) -> bool:
         return self._ask("rev-parse", "--is-shallow-repository").strip() == b"true"
 
     def commits(self, start: str, name: str) -> list[Commit]:
-        """Those that changed a file, newest first."""
+        """The commits up to `start` that changed a file, newest first."""
         lines = self._ask("rev-list", "--topo-order", "--format=%H %cI %s", start, "--", f":(literal){name}")
-        return [Commit(*line.decode(errors="replace").split(" ", 2)) for line in lines.split(b"\n")[1::2]]
+        formatted = lines.split(b"\n")[1::2]  # Before each, git prints a line of its own.
+        return [Commit(*line.decode(errors="replace").split(" ", 2)) for line in formatted]
 
     def deleted(self, before: str, after: str | None) -> list[str]:
-        """With no `after`, in the work tree. None, if `before` is the parent of a first commit."""
+        """The files that `before` has and `after` lacks. Without `after`, those that the work tree lacks.
+
+        Empty if `before` does not exist, as with the parent of a first commit.
+        """
         command = ["diff-tree", "-r", before, after] if after else ["diff-index", before]
         return _fields(_git(self.top, *command, "--diff-filter=D", "--name-only", "-z", "--").stdout)
 
     def contents(self, files: Sequence[tuple[str, str]]) -> list[bytes | Problem | None]:
-        """For each revision and name; None where there is no such file, and a Problem where it is too large."""
+        """The bytes for each revision and name. None where there is no such file, and a Problem if it is too large."""
         questions = [os.fsencode(f"{revision}:{name}\n") for revision, name in files]
         sizes = self._ask("cat-file", "--batch-check=%(objectsize)", stdin=b"".join(questions)).splitlines()
         found: list[bytes | Problem | None] = [None] * len(files)

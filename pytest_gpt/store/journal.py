@@ -43,7 +43,7 @@ class Measurement:
     elsewhere: bool = False
     """Whether its accuracy was measured on another machine."""
     over_budget: bool = False
-    """Whether it is over a budget."""
+    """Whether it misses a declared budget, such as one of size or memory."""
     engine_parts: list[str] = field(default_factory=list)
     typical: float | None = None
     """The mean share of the worst few samples of `data`, which is steadier than the worst one's."""
@@ -58,12 +58,12 @@ class Measurement:
 
     @property
     def identity(self) -> tuple[str, ...]:
-        """That of its engine."""
+        """The same as its engine's `Engine.identity`."""
         return (*self.engine, *self.engine_names, *self.engine_parts)
 
 
 class Journal:
-    """`key` stands for everything that the rows depend on. Rows under another key are dropped."""
+    """One sweep's rows on disk. `key` stands for all that they depend on, and rows under another key are dropped."""
 
     def __init__(self, folder: Path, key: str) -> None:
         self.folder = folder
@@ -85,7 +85,7 @@ class Journal:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _read(self) -> dict[str, Measurement]:
-        """A torn last line is what a kill leaves. Any other line that cannot be read is damage."""
+        """Read the rows, and cut off a torn last line, which a kill leaves. Any other bad line is noted as damage."""
         try:
             whole, newline, _torn = self._path.read_bytes().rpartition(b"\n")
             os.truncate(self._path, len(whole + newline))
@@ -101,7 +101,8 @@ class Journal:
         for line in lines:
             with suppress(ValueError, RecursionError):
                 rows.append(from_plain(Measurement, json.loads(line)))
-        if lost := len(lines) - len(rows):
+        lost = len(lines) - len(rows)
+        if lost:
             self.damage = f"the journal of an earlier sweep has {counted(lost, 'damaged line')}; such routes ran again"
         return {row.route: row for row in rows}
 

@@ -26,6 +26,7 @@ class KeptEngines:
         name = f"{position:03}-{first.stem[:12]}"
         self._folder.mkdir(parents=True, exist_ok=True)
         if engine.names:
+            # The index names the folder of an engine with parts, and the main file of any other.
             self._routes[route] = name if engine.parts else f"{name}/{engine.names[0]}"
             engine.unpack(self._folder / name)
         else:

@@ -9,7 +9,7 @@ from pytest_gpt.core import files
 
 
 def composed(test: str) -> str:
-    """macOS may spell an accent as two characters."""
+    """A test's id in Unicode's composed form, since macOS may spell a letter and its accent as two characters."""
     return unicodedata.normalize("NFC", test)
 
 

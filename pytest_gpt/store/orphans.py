@@ -9,7 +9,7 @@ from pytest_gpt.store.names import composed
 
 
 def why_gone(test: str, root: Path) -> str | None:
-    """None if it may exist, if only on another machine."""
+    """Why a test is surely gone. None if it may still exist, even if only on another machine."""
     file, _, names = composed(test).partition("::")
     path = root / test.partition("::")[0]
     try:
@@ -18,15 +18,27 @@ def why_gone(test: str, root: Path) -> str | None:
         return f"{file} is gone"
     except (OSError, SyntaxError, ValueError):
         return None
-    words, inheriting = set(), set()
-    for node in ast.walk(tree):
-        # A definition, an import, a name, an attribute or a string: any of them may make the test.
-        words |= {
-            text for part in ("name", "asname", "id", "attr", "value") if type(text := getattr(node, part, 0)) is str
-        }
-        if isinstance(node, ast.ClassDef) and node.bases:
-            inheriting.add(node.name)
+    words = _words_in(tree)
+    # A test that is imported with *, or is made by globals() or setattr, is not named in its file.
+    if words & {"*", "globals", "setattr"}:
+        return None
     *classes, function = names.partition("[")[0].split("::")
-    # A test that is inherited, imported with * or put into globals() is not named in its file.
-    needed = classes if inheriting.intersection(classes) else [*classes, function]
-    return None if words.issuperset(needed) or words & {"*", "globals", "setattr"} else f"{test} is gone"
+    needed = set(classes)
+    # Nor is one that a class inherits.
+    subclasses = {node.name for node in ast.walk(tree) if isinstance(node, ast.ClassDef) and node.bases}
+    if subclasses.isdisjoint(classes):
+        needed.add(function)
+    if needed <= words:
+        return None
+    return f"{test} is gone"
+
+
+def _words_in(tree: ast.AST) -> set[str]:
+    """Every definition, import, name, attribute and string of a file, since any of them may make a test."""
+    words = set()
+    for node in ast.walk(tree):
+        for field in ("name", "asname", "id", "attr", "value"):
+            value = getattr(node, field, None)
+            if isinstance(value, str):
+                words.add(value)
+    return words

@@ -22,13 +22,25 @@ from pytest_gpt.store.pin import Blob
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "http", "https"}
 """These show a file only once all of it has arrived, and have no folders to make."""
 
-_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "az": "adlfs", "sftp": "paramiko"}
-_PACKAGES |= {"ssh": "paramiko", "http": "aiohttp requests", "https": "aiohttp requests"}
-_CLIENT_LOGGERS = {"fsspec", "s3fs", "aiobotocore", "botocore", "gcsfs", "google", "adlfs", "azure", "paramiko"}
-_CLIENT_LOGGERS |= {"aiohttp", "urllib3", "requests", "requests_oauthlib", "oauthlib", "msal"}
+_PACKAGES = {
+    "s3": "s3fs",
+    "gs": "gcsfs",
+    "gcs": "gcsfs",
+    "abfs": "adlfs",
+    "az": "adlfs",
+    "sftp": "paramiko",
+    "ssh": "paramiko",
+    "http": "aiohttp requests",
+    "https": "aiohttp requests",
+}
+"""What to install for each protocol."""
+_CLIENT_LOGGERS = {
+    *("fsspec", "s3fs", "aiobotocore", "botocore", "gcsfs", "google", "adlfs", "azure", "paramiko"),
+    *("aiohttp", "urllib3", "requests", "requests_oauthlib", "oauthlib", "msal"),
+}
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASS|CREDENTIAL|CONNECTION_STRING", re.IGNORECASE)
 _PASSWORD = re.compile(r"://[^/@:]*:.*@|(^|/)/?[^/\\]*:[^/\\]*@|https?://[^/]*@", re.IGNORECASE | re.DOTALL)
-"""After a user's name, even if the scheme is mistyped or missing; over HTTP, a lone name is a token."""
+"""Finds `user:password@`, even if the scheme is mistyped or missing. Over HTTP a lone `user@` is a token."""
 _FOLDER = re.compile(r"/(?!/)|[.~\\]|[A-Za-z]:[/\\]")
 
 
@@ -44,19 +56,23 @@ class BadCopy(StoreFailure):
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("PYTEST_GPT_CACHE"):
+    chosen = os.environ.get("PYTEST_GPT_CACHE")
+    if chosen:
         return Path(os.path.abspath(os.path.expanduser(chosen)))
     base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
     return Path(os.path.abspath(base), "pytest-gpt")
 
 
 def cached(blob: Blob, kind: str) -> Path | None:
+    """The cache's copy of a file, if it has one with the right hash."""
     path = cache_folder() / kind / blob.file
-    return path if path.is_file() and files.sha256(path) == blob.sha256 else None
+    if path.is_file() and files.sha256(path) == blob.sha256:
+        return path
+    return None
 
 
 def check_url(url: str) -> None:
-    """The messages do not repeat the URL."""
+    """Refuse a URL that holds a secret, or that would not really store files. No message repeats the URL."""
     is_plainly_a_folder = _FOLDER.match(url) and "://" not in url
     if _PASSWORD.search(url) or (("?" in url or "#" in url) and not is_plainly_a_folder):
         raise Problem(
@@ -79,9 +95,14 @@ class Remote:
     def __init__(self, url: str, root: Path) -> None:
         self.name = re.sub(r"://[^/]*@", "://***@", url)
         place = url.removeprefix("file://")
-        self._folder = None if "://" in place else root / os.path.expanduser(place)
-        self._url = place if self._folder is None else str(self._folder)
-        self._protocol = "file" if self._folder else place.partition("://")[0]
+        self._folder: Path | None = None
+        if "://" in place:
+            self._url = place
+            self._protocol = place.partition("://")[0]
+        else:
+            self._folder = root / os.path.expanduser(place)
+            self._url = str(self._folder)
+            self._protocol = "file"
 
     def fetch(self, blob: Blob, kind: str) -> Path:
         """The file in the cache, with its hash checked."""
@@ -92,11 +113,11 @@ class Remote:
         return path
 
     def check(self, blob: Blob, kind: str) -> None:
-        """Read the store's own copy, whatever the cache has."""
+        """Raise `BadCopy` unless the store's own copy is right, whatever the cache has."""
         self._download(blob, kind, len)
 
     def put(self, blob: Blob, kind: str, source: Path) -> bool:
-        """Return once the store has given the right bytes back. False if it had them already."""
+        """Upload a file and read it back. Return False if the store had it already."""
         try:
             self.check(blob, kind)
             uploaded = False
@@ -136,11 +157,14 @@ class Remote:
             system.mv(partial, path)
 
     def _download(self, blob: Blob, kind: str, take: Callable[[bytes], object]) -> None:
-        total, size = hashlib.sha256(), 0
+        """Pass a stored file to `take` in chunks, and raise `BadCopy` at the end if it is not the pinned one."""
+        total = hashlib.sha256()
+        size = 0
         with closing(self._chunks(f"{kind}/{blob.file}")) as chunks:
             for chunk in chunks:
                 total.update(chunk)
-                if (size := size + len(chunk)) > blob.bytes:
+                size += len(chunk)
+                if size > blob.bytes:
                     break
                 take(chunk)
         if (size, total.hexdigest()) != (blob.bytes, blob.sha256):
@@ -177,8 +201,7 @@ class Remote:
             try:
                 system, base = _without_listings_cache(self._url)
             except ImportError as error:
-                needed = _PACKAGES.get(self._protocol) or (error.name and error.name.partition(".")[0])
-                advice = f"Install it with:  pip install {needed}" if needed else str(error)
+                advice = _advice_to_install(self._protocol, error)
                 raise StoreFailure(f"the store {self.name} needs a package that is not installed", advice) from None
         return system, base.rstrip("/")
 
@@ -198,14 +221,24 @@ class Remote:
             ) from None
 
 
+def _advice_to_install(protocol: str, error: ImportError) -> str:
+    if protocol in _PACKAGES:
+        return f"Install it with:  pip install {_PACKAGES[protocol]}"
+    if error.name:
+        return f"Install it with:  pip install {error.name.partition('.')[0]}"
+    return str(error)
+
+
 def _without_listings_cache(url: str) -> tuple[Any, str]:
-    """A remembered listing would hide what another machine has stored since."""
+    """Open a URL's file system so that it remembers no listing, which would hide what others have stored since."""
     import fsspec
 
     try:
         system, base = fsspec.core.url_to_fs(url, use_listings_cache=False)
     except Exception as error:
-        # Some file systems, such as SFTP's, hand every option on to a client that does not know this one.
+        # Some file systems, such as SFTP's, hand every option on to a client that does not know this one. fsspec does
+        # not say which do, and a client may refuse with any exception, so only the option's name in the message tells
+        # that from an outage. Trying again after every error would wait out each timeout twice.
         if not isinstance(error, TypeError) and "use_listings_cache" not in str(error):
             raise
         system, base = fsspec.core.url_to_fs(url)
@@ -215,7 +248,7 @@ def _without_listings_cache(url: str) -> tuple[Any, str]:
 
 @contextmanager
 def _quiet_clients() -> Iterator[None]:
-    """Clients log their signed headers, and pytest would put that log in its reports. Other loggers are untouched."""
+    """Silence the loggers of the stores' clients. They log signed headers, which pytest would put in its reports."""
     known = [name for name in list(logging.root.manager.loggerDict) if name.partition(".")[0] in _CLIENT_LOGGERS]
     levels = {logger: logger.level for logger in map(logging.getLogger, {*_CLIENT_LOGGERS, *known})}
     for logger in levels:

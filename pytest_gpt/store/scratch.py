@@ -11,11 +11,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 _PREFIX = "pytest-gpt-"
-_LOCK, _LOCKED = ".owner", ".owned"
-"""The second file is made once the first is locked. A folder without it is too new to judge, or is not ours."""
+_LOCK = ".owner"
+_LOCKED = ".owned"
+"""This file is made once `_LOCK` is held. A folder without it is too new to judge, or is not ours."""
 
 
 class Scratch:
+    """A temporary folder, which holds a lock for as long as its process lives."""
+
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
         self._owner = os.getpid()
@@ -30,10 +33,16 @@ class Scratch:
 
 
 def remove_abandoned() -> None:
+    """Remove this user's scratch folders whose process has ended."""
     for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCKED}"):
         folder = mark.parent
         with suppress(OSError, Timeout):
-            if not folder.is_symlink() and (not hasattr(os, "getuid") or folder.stat().st_uid == os.getuid()):
-                with FileLock(folder / _LOCK).acquire(timeout=0):
-                    pass
-                shutil.rmtree(folder, ignore_errors=True)
+            if folder.is_symlink() or _is_another_users(folder):
+                continue
+            with FileLock(folder / _LOCK).acquire(timeout=0):  # It times out while the owner lives.
+                pass
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_another_users(folder: Path) -> bool:
+    return hasattr(os, "getuid") and folder.stat().st_uid != os.getuid()

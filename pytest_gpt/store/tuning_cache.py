@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from pytest_gpt.core.schema import to_plain
 from pytest_gpt.core.verdicts import Verdict
 
 FORMAT = 1
-"""Of what we export, in the extra field `pytest_gpt_format`. The format itself is NVIDIA's, and has no number."""
+"""The version of what we export, in the extra field `pytest_gpt_format`. NVIDIA's format itself has no number."""
 
 MOST_BYTES = 256_000_000
 
@@ -32,10 +31,12 @@ class CacheRow:
 
     @property
     def status(self) -> Verdict:
-        """An inaccurate row has a time and `crash: false` too. Only its message, or in Torch no time, tells."""
-        return (
-            Verdict.CRASHED if self.crashed else Verdict.INACCURATE if self.message or self.ms is None else Verdict.OK
-        )
+        if self.crashed:
+            return Verdict.CRASHED
+        # No field says that a row is inaccurate. trtexec gives such a row a message, and Torch-TensorRT no time.
+        if self.message or self.ms is None:
+            return Verdict.INACCURATE
+        return Verdict.OK
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,9 @@ class TuningCache:
 
     @property
     def winner(self) -> CacheRow | None:
-        """No line names it: it is the fastest row that passed, and of equals the earlier."""
-        return min((row for row in self.rows if row.status is Verdict.OK), key=lambda row: row.ms or 0, default=None)
+        """The fastest row that passed, and of equals the earlier. The file itself does not name it."""
+        passed = [row for row in self.rows if row.status is Verdict.OK]
+        return min(passed, key=lambda row: row.ms or 0, default=None)
 
 
 def read(path: Path, name: str) -> TuningCache:
@@ -79,21 +81,23 @@ def parse(text: str, name: str) -> TuningCache:
         except (ValueError, RecursionError):
             if not entries or number != lines[-1][0]:  # A killed run may leave a cut last line.
                 raise _invalid(name, number, "is not JSON") from None
-    if not entries or not isinstance(header := entries[0][1], dict) or "tuning_expr" not in header:
+    header = entries[0][1] if entries else None
+    if not isinstance(header, dict) or "tuning_expr" not in header:
         raise _invalid(name, 1, 'is no header with a "tuning_expr"')
-    parameters, paths = (
-        value if isinstance(value := header.get(key), dict) else {} for key in ("accuracy_parameter", "files")
-    )
-    argv = header.get("argv") if "pytest_gpt_format" not in header else None
+    parameters = _table(header, "accuracy_parameter")
+    engine = _table(header, "files").get("save_engine")
+    argv = header.get("argv")
+    if "pytest_gpt_format" in header or not isinstance(argv, list):
+        argv = []
     return TuningCache(
         tuner_version=str(header.get("tuner_version") or "unknown"),
         metric=str(header.get("accuracy_algorithm") or "none"),
         threshold=_number(parameters.get("epsilon")) or None,
         search=str(header.get("searching_algorithm") or "unknown"),
         expression=str(header["tuning_expr"]),
-        engine=str(paths["save_engine"]) if paths.get("save_engine") else None,
+        engine=str(engine) if engine else None,
         partition=str(header["partition_key"]) if "partition_key" in header else None,
-        argv=list(map(str, argv)) if isinstance(argv, list) else [],
+        argv=list(map(str, argv)),
         rows=[_row(entry, name, number) for number, entry in entries[1:]],
     )
 
@@ -140,20 +144,29 @@ def write(
 def _row(entry: Any, name: str, number: int) -> CacheRow:
     if not isinstance(entry, dict) or not isinstance(entry.get("build_route"), str):
         raise _invalid(name, number, 'has no "build_route"')
-    losses, ms = entry.get("accuracy_loss"), _number(entry.get("gpu_time"))
+    ms = _number(entry.get("gpu_time"))
+    if ms is not None and ms <= 0:
+        ms = None
     return CacheRow(
         route=" ".join(entry["build_route"].split()),
         crashed=bool(entry.get("crash")),
         message=str(entry.get("error_message") or ""),
-        losses={output: _number(loss) for output, loss in losses.items()} if isinstance(losses, dict) else {},
-        ms=ms if ms and ms > 0 else None,
+        losses={output: _number(loss) for output, loss in _table(entry, "accuracy_loss").items()},
+        ms=ms,
     )
 
 
+def _table(entry: dict[str, Any], key: str) -> dict[str, Any]:
+    """The JSON object under a key. Empty if anything else is there, such as null."""
+    value = entry.get(key)
+    return value if isinstance(value, dict) else {}
+
+
 def _number(value: object) -> float | None:
+    """The value as a float. None for NaN, an infinity, or anything that is no number."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not -1e300 < value < 1e300:
         return None
-    return float(value) if math.isfinite(value) else None
+    return float(value)
 
 
 def _invalid(name: str, number: int, fault: str) -> Problem:
