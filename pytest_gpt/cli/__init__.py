@@ -17,20 +17,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A test's id can have any letter, and a console may not.
         sys.stdout.reconfigure(errors="backslashreplace")
+    as_json = getattr(arguments, "json", False)
     try:
         status: int = import_module(f"{__name__}.{arguments.module}").run(arguments)
         sys.stdout.flush()
         return status
     except Problem as problem:
-        output.failure(problem, getattr(arguments, "json", False))
-        return 1 if problem.verdict in (Verdict.UNAVAILABLE, Verdict.ERROR, Verdict.STALE) else 2
+        output.failure(problem, as_json)
+        if problem.verdict in (Verdict.UNAVAILABLE, Verdict.ERROR, Verdict.STALE):
+            return 1
+        return 2
     except BrokenPipeError:
+        # The reader has gone, as `head` does. Python flushes again as it exits, which would print a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
         headline = f"{error.filename or 'a file'} could not be read or written: {error.strerror or error}"
         advice = "Check the path, the free space and the permissions."
-        output.failure(Problem(headline, advice), getattr(arguments, "json", False))
+        output.failure(Problem(headline, advice), as_json)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -33,18 +33,33 @@ _MOST_MARKDOWN = 60_000
 def run(arguments: Namespace) -> int:
     if arguments.json and arguments.markdown:
         raise Problem("--json and --markdown cannot be combined", "Choose one.")
-    found, unchecked = (_of_files(arguments), []) if arguments.new else _since_revision(arguments)
+    orphaned: list[Orphan] = []
+    if arguments.new:
+        found = _of_files(arguments)
+    else:
+        found, orphaned = _since_revision(arguments)
     found.sort(key=lambda one: (STATUSES.index(one.status), one.test, one.target))
     counts = Counter(one.status for one in found)
-    failing = {"broken", "deleted", "weaker", *(["accepted"] if arguments.strict else [])} & counts.keys()
-    failing |= {"orphaned"} if unchecked and arguments.strict else set()
-    counts += Counter(orphaned=len(unchecked))
+    if orphaned:
+        counts["orphaned"] = len(orphaned)
+
+    failing = {"broken", "deleted", "weaker"}
+    if arguments.strict:
+        failing |= {"accepted", "orphaned"}
+    ok = failing.isdisjoint(counts)
     verdict = ", ".join(f"{count} {status}" for status, count in counts.items()) + ". "
-    verdict += "This needs a review." if failing else "No guard got weaker, and no pin was deleted."
-    details = [one_line(line) for one in found if one.status != "same" for line in _lines(one)]
-    details += [one_line(str(orphan)) for orphan in unchecked]
+    if ok:
+        verdict += "No guard got weaker, and no pin was deleted."
+    else:
+        verdict += "This needs a review."
+
+    details: list[str] = []
+    for one in found:
+        if one.status != "same":
+            details += map(one_line, _lines(one))
+    details += [one_line(str(orphan)) for orphan in orphaned]
     lines = _markdown(verdict, details) if arguments.markdown else [*details, f"Pins: {verdict}"]
-    return output.result(arguments, {"ok": not failing, "pins": found, "orphans": unchecked}, lines, int(bool(failing)))
+    return output.result(arguments, {"ok": ok, "pins": found, "orphans": orphaned}, lines, failed=not ok)
 
 
 def _of_files(arguments: Namespace) -> list[Difference]:
@@ -61,10 +76,12 @@ def _of_files(arguments: Namespace) -> list[Difference]:
 
 
 def _since_revision(arguments: Namespace) -> tuple[list[Difference], list[Orphan]]:
+    """How today's pins differ from a revision's, and which of today's have no test any more."""
     if arguments.old.endswith(".json") and os.path.isfile(arguments.old):
         raise Problem(f"{arguments.old} is a file, and there is none to compare it with", "Add the new pin's file.")
     project = Project.of(arguments)
-    store, contents = project.store, project.contents()
+    store = project.store
+    contents = project.contents()
     git.require_checked_out(store.folder / answers.FOLDER)
     revision = Revision.of(store.root, arguments.old, store.folder)
     found = [
@@ -83,15 +100,21 @@ def _since_revision(arguments: Namespace) -> tuple[list[Difference], list[Orphan
         raise project.no_pins()
     stored: dict[Path, Pin | Answers] = {**contents.pins, **contents.answers}
     new = list(stored.values())
-    gone = {path: orphans.why_gone(pin.test, store.root) for path, pin in stored.items()}
-    unchecked = [Orphan(stored[path].test, store.name(path), why) for path, why in gone.items() if why]
-    return found + comparison.between(old, new, lambda pin: _sample_keys(pin, [store], revision)), unchecked
+    orphaned = []
+    for path, pin in stored.items():
+        why = orphans.why_gone(pin.test, store.root)
+        if why:
+            orphaned.append(Orphan(pin.test, store.name(path), why))
+    found += comparison.between(old, new, lambda pin: _sample_keys(pin, [store], revision))
+    return found, orphaned
 
 
 def _former_pins(revision: Revision, store: PinStore) -> dict[Path, Path]:
     """The revision's files of pins, each with the path that it would have today."""
     root = store.root.resolve()
-    declared = root / store.folder.relative_to(store.root) if store.folder.is_relative_to(store.root) else store.folder
+    declared = store.folder
+    if declared.is_relative_to(store.root):
+        declared = root / declared.relative_to(store.root)
     found = _pins_in(declared, revision, store)
     if not found:  # The folder may be a link that the revision does not have.
         found = _pins_in(Path(os.path.realpath(store.folder)), revision, store)
@@ -109,6 +132,7 @@ def _former_pins(revision: Revision, store: PinStore) -> dict[Path, Path]:
 
 
 def _pins_in(folder: Path, revision: Revision, store: PinStore) -> dict[Path, Path]:
+    """The revision's pins and top-k answers in a folder, each with the path that it would have today."""
     today = {revision.resolve(folder / inner): store.folder / inner for inner in ("", answers.FOLDER)}
     return {
         path: today[path.parent] / path.name
@@ -125,15 +149,20 @@ def _target(path: Path, revision: Revision) -> Path:
 
 
 def _decode(content: bytes, name: str) -> Pin | Answers:
-    return answers.decode(content, name) if answers.looks_like(content) else pin_format.decode(content, name)
+    if answers.looks_like(content):
+        return answers.decode(content, name)
+    return pin_format.decode(content, name)
 
 
 def _sample_keys(pin: Pin, stores: list[PinStore], revision: Revision | None) -> set[str] | None:
+    """The keys of a pin's references, from the first store that has them or else from the revision."""
     for store in stores:
         with suppress(Problem), Archive(store.references(pin)) as archive:
             return set(archive.entries)
-    for path in revision.files if revision else ():
-        if revision and path.parts[-2:] == (REFERENCES, pin.references.file):
+    if revision is None:
+        return None
+    for path in revision.files:
+        if path.parts[-2:] == (REFERENCES, pin.references.file):
             with suppress(Problem), tempfile.TemporaryDirectory() as folder:
                 copy = Path(folder, path.name)
                 copy.write_bytes(revision.read(path))
@@ -144,7 +173,10 @@ def _sample_keys(pin: Pin, stores: list[PinStore], revision: Revision | None) ->
 
 
 def _lines(one: Difference) -> Iterator[str]:
-    yield f"{one.status}: {one.test}" + (f" on {one.target}" if one.target else "")
+    heading = f"{one.status}: {one.test}"
+    if one.target:
+        heading += f" on {one.target}"
+    yield heading
     if one.renamed_from:
         yield f"  renamed   from {one.renamed_from}"
     changed = "changed" if one.status in ("weaker", "accepted", "changed") else "pin"
@@ -154,10 +186,14 @@ def _lines(one: Difference) -> Iterator[str]:
 
 
 def _markdown(verdict: str, details: list[str]) -> list[str]:
-    """Whatever comes from a pin stands in a code block, where no markup, mention or link is live."""
+    """Text for a pull request. All that comes from a pin is in a code block, where no markup or mention is live."""
+    lines = ["### Pins", "", f"**{verdict}**"]
     text = "\n".join(details).rstrip()
-    cut = len(text) > _MOST_MARKDOWN
-    text = text[:_MOST_MARKDOWN].rpartition("\n")[0] if cut else text
-    block = ["", *code_block(text).split("\n")] if text else []
-    rest = ["", "The list is cut short here; `pytest-gpt diff` prints all of it."] if cut else []
-    return ["### Pins", "", f"**{verdict}**", *block, *rest]
+    too_long = len(text) > _MOST_MARKDOWN
+    if too_long:
+        text = text[:_MOST_MARKDOWN].rpartition("\n")[0]
+    if text:
+        lines += ["", *code_block(text).split("\n")]
+    if too_long:
+        lines += ["", "The list is cut short here; `pytest-gpt diff` prints all of it."]
+    return lines

@@ -12,26 +12,19 @@ from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.hooks import freshness
 from pytest_gpt.store import export
+from pytest_gpt.store.pin import Pin
 
 
 def run(arguments: Namespace) -> int:
     export.require_unused(arguments.folder)
     project = Project.of(arguments)
     pin = project.choose(arguments.pin, arguments.target)
-    engine, store = project.store.engine(pin), project.store
+    engine = project.store.engine(pin)
     warnings = []
     if arguments.allow_stale:
         warnings.append("the pin was not compared with its guard, so this engine may be of an earlier model")
     else:
-        options = [*project.options, f"--rootdir={store.root}", f"--trt-pins={store.folder}"]
-        options += [f"--trt-store={arguments.trt_store}"] if arguments.trt_store else []
-        if objection := freshness.objection(pin, store.root, options):
-            raise Problem(
-                f"nothing was exported, since the pin of {pin.test} {objection}",
-                f"Pin what you mean to ship:  {shlex.join(['pytest', pin.test, '--trt-update'])}",
-                "To ship the pinned bytes all the same, add --allow-stale.",
-                verdict=Verdict.STALE,
-            )
+        _require_fresh(pin, project, arguments.trt_store)
     sums = export.write(arguments.folder, pin, engine)
     platform = pin.matched.platform
     lines = [
@@ -42,3 +35,19 @@ def run(arguments: Namespace) -> int:
     ]
     document = {"folder": str(arguments.folder), "files": sums, "pin": pin, "warnings": warnings}
     return output.result(arguments, document, lines)
+
+
+def _require_fresh(pin: Pin, project: Project, store_url: str | None) -> None:
+    """Have pytest compare the pin with its guard as that is today, and raise a Problem if it objects."""
+    store = project.store
+    options = [*project.options, f"--rootdir={store.root}", f"--trt-pins={store.folder}"]
+    if store_url:
+        options.append(f"--trt-store={store_url}")
+    objection = freshness.objection(pin, store.root, options)
+    if objection:
+        raise Problem(
+            f"nothing was exported, since the pin of {pin.test} {objection}",
+            f"Pin what you mean to ship:  {shlex.join(['pytest', pin.test, '--trt-update'])}",
+            "To ship the pinned bytes all the same, add --allow-stale.",
+            verdict=Verdict.STALE,
+        )

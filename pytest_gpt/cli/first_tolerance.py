@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,19 +17,21 @@ from pytest_gpt.worker.client import WorkerError
 
 _SAMPLES = 8
 _ERROR_SHARE = 0.1
-"""Of the usual difference between two rows: how far an element may be off."""
+"""How far an element may be off, as a share of the usual difference between two rows."""
 
 
 def lines(model: Path, signature: Signature, samples: Iterable[Arrays]) -> list[str]:
+    """The source of the marker's `tolerance=`."""
     pairs = _with_references(model, samples)
     by_output = {name: _for_output(name, tensor, pairs) for name, tensor in signature.outputs.items()}
-    if len(kinds := set(by_output.values())) == 1:
-        return [f"tolerance={kinds.pop()},"]
+    distinct = set(by_output.values())
+    if len(distinct) == 1:
+        return [f"tolerance={distinct.pop()},"]
     return ["tolerance={", *(f"    {literal(name)}: {text}," for name, text in by_output.items()), "},"]
 
 
 def _with_references(model: Path, samples: Iterable[Arrays]) -> list[tuple[Arrays, Arrays]]:
-    """None, if the samples do not run. The test will say why."""
+    """The first samples, each with the model's outputs. Empty if they do not run: the test will say why."""
     try:
         with loaded_model(model) as loaded:
             return [(x, loaded.worker.ask("run", loaded.handle, x)) for x in itertools.islice(samples, _SAMPLES)]
@@ -39,17 +40,33 @@ def _with_references(model: Path, samples: Iterable[Arrays]) -> list[tuple[Array
 
 
 def _for_output(name: str, tensor: Tensor, pairs: list[tuple[Arrays, Arrays]]) -> str:
+    """The source of one output's tolerance. A sharper one is added if broken outputs would pass the usual one."""
     if kind_of(tensor.dtype) != "float":
         return 'Tolerance("lInf", 0.5)'
-    text, tolerance = 'Tolerance("cos", 0.01)', Tolerance("cos", 0.01)
-    # Of a single score, a cosine sees only the sign.
-    if tensor.shape is not None and math.prod(size or 2 for size in tensor.shape[1:]) == 1:
-        text, tolerance = 'Tolerance("l0", 0.01, atol=0.001, rtol=0.01)', Tolerance("l0", 0.01, atol=0.001, rtol=0.01)
+    if _is_single_score(tensor):  # A cosine would see only its sign.
+        text = 'Tolerance("l0", 0.01, atol=0.001, rtol=0.01)'
+        tolerance = Tolerance("l0", 0.01, atol=0.001, rtol=0.01)
+    else:
+        text = 'Tolerance("cos", 0.01)'
+        tolerance = Tolerance("cos", 0.01)
     alone = [(inputs, {name: references[name]}) for inputs, references in pairs]
-    is_blind = alone and any(vacuity.decoy_warnings([Rule(tolerance, (name,))], lambda: alone))
-    if is_blind and (usual := vacuity.usual_difference(name, lambda: alone)):
-        # The rtol lets fp16 round a mask, unless that would hide the differences between rows.
-        sharp = Rule(Tolerance("l0", 0.01, atol=usual * _ERROR_SHARE, rtol=0.001), (name,))
-        rtol = 0 if any(vacuity.decoy_warnings([sharp], lambda: alone)) else 0.001
-        return f'[{text}, Tolerance("l0", 0.01, atol={usual * _ERROR_SHARE:.2g}, rtol={rtol})]'
-    return text
+
+    def passes_broken_outputs(tolerance: Tolerance) -> bool:
+        return any(vacuity.decoy_warnings([Rule(tolerance, (name,))], lambda: alone))
+
+    if not alone or not passes_broken_outputs(tolerance):
+        return text
+    usual = vacuity.usual_difference(name, lambda: alone)
+    if not usual:
+        return text
+    atol = usual * _ERROR_SHARE
+    # The rtol lets fp16 round a mask, unless that would hide the differences between rows.
+    rtol = 0.001
+    if passes_broken_outputs(Tolerance("l0", 0.01, atol=atol, rtol=rtol)):
+        rtol = 0
+    return f'[{text}, Tolerance("l0", 0.01, atol={atol:.2g}, rtol={rtol})]'
+
+
+def _is_single_score(tensor: Tensor) -> bool:
+    """Whether each row has one value."""
+    return tensor.shape is not None and all(size == 1 for size in tensor.shape[1:])

@@ -9,6 +9,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+import onnx
+
 from pytest_gpt.backends import registry
 from pytest_gpt.cli import first_tolerance, output, synthetic_samples
 from pytest_gpt.cli.project import Project
@@ -35,35 +37,17 @@ def run(arguments: Namespace) -> int:
     if path.suffix in (".pt", ".pth", ".safetensors", ".engine", ".plan"):
         raise Problem(f"{path} is not an ONNX model", "Export it to ONNX. A marker takes a torch.nn.Module too.")
     name = files.slug(path.stem, 40).replace("-", "_") or "model"
-    test: Path = arguments.output or Path("tests" if os.path.isdir("tests") else "", f"test_{name}.py")
+    folder = "tests" if os.path.isdir("tests") else ""
+    test: Path = arguments.output or Path(folder, f"test_{name}.py")
     _check(arguments, test)
     project = Project.of(arguments)
     model = onnx_files.read_graph(path, str(path))
     size = sum(part.stat().st_size for part in (path, *onnx_files.weight_files(model, path.parent, str(path))))
     signature = onnx_files.signature(model, str(path))
 
-    keywords = [f"model={_from_test(path, test)},"]
-    if arguments.data:
-        samples = _given_samples(arguments.data, signature)
-        head = ["import pytest", "", "from pytest_gpt import Latency, Tolerance"]
-        keywords += [f"data={_from_test(Path(arguments.data), test)},", _ROUTES]
-    else:
-        head = ["import numpy as np", "import pytest", "", "from pytest_gpt import Latency, Tolerance", "", ""]
-        head.append(synthetic_samples.function(model, path, signature, arguments.shape))
-        samples = synthetic_samples.samples_of(head[-1])
-        keywords += [
-            'data=made_up_samples,  # or "samples/*.npz", with one call\'s inputs in each file',
-            "# Only real samples can admit a lower precision. Once you have them, search with:",
-            f"# {_ROUTES}",
-        ]
-    keywords += [*first_tolerance.lines(path, signature, samples), "latency=Latency(max_regression=0.05),"]
-    marker = ["@pytest.mark.trt_tune(", *(f"    {line}" for line in keywords), ")"]
-    body = [
-        f"def test_{name}(trt_engine):",
-        '    """The marker is the test. Keep trt_engine, so that it cannot pass where the plugin is not loaded."""',
-    ]
+    source = _test_source(arguments, model, signature, name, test)
     with files.atomic(test) as file:
-        file.write("\n".join([*head, "", "", *marker, *body, ""]).encode())
+        file.write(source.encode())
     written = [str(test)]
     if project.ini is None and not arguments.rootdir:
         with open("pytest.ini", "x", encoding="utf-8") as ini:
@@ -72,7 +56,9 @@ def run(arguments: Namespace) -> int:
     if git.forbid_merges(project.store.root, project.store.folder, project.store.root / ".gitattributes"):
         written.append(os.path.relpath(project.store.root / ".gitattributes"))
 
-    notes = [] if arguments.data else ["Its samples are made up, so it tries no lower precision. Give it real ones."]
+    notes = []
+    if not arguments.data:
+        notes.append("Its samples are made up, so it tries no lower precision. Give it real ones.")
     if not Path(os.path.abspath(path)).is_relative_to(project.store.root):
         notes.append("The model lies outside this project. Move it in, or a fresh clone will not find it.")
     if size > LARGE_BYTES:
@@ -88,6 +74,32 @@ def run(arguments: Namespace) -> int:
     return output.result(arguments, document, [f"Wrote {', '.join(written)}.", *notes, *steps])
 
 
+def _test_source(arguments: Namespace, model: onnx.ModelProto, signature: Signature, name: str, test: Path) -> str:
+    """The text of the file `test`, whose one function is `test_NAME`."""
+    path = arguments.model
+    head = ["import pytest", "", "from pytest_gpt import Latency, Tolerance"]
+    keywords = [f"model={_from_test(path, test)},"]
+    if arguments.data:
+        samples = _given_samples(arguments.data, signature)
+        keywords += [f"data={_from_test(Path(arguments.data), test)},", _ROUTES]
+    else:
+        generator = synthetic_samples.function(model, path, signature, arguments.shape)
+        samples = synthetic_samples.samples_of(generator)
+        head = ["import numpy as np", *head, "", "", generator]
+        keywords += [
+            'data=made_up_samples,  # or "samples/*.npz", with one call\'s inputs in each file',
+            "# Only real samples can admit a lower precision. Once you have them, search with:",
+            f"# {_ROUTES}",
+        ]
+    keywords += [*first_tolerance.lines(path, signature, samples), "latency=Latency(max_regression=0.05),"]
+    marker = ["@pytest.mark.trt_tune(", *(f"    {line}" for line in keywords), ")"]
+    body = [
+        f"def test_{name}(trt_engine):",
+        '    """The marker is the test. Keep trt_engine, so that it cannot pass where the plugin is not loaded."""',
+    ]
+    return "\n".join([*head, "", "", *marker, *body, ""])
+
+
 def _check(arguments: Namespace, test: Path) -> None:
     if os.path.lexists(test):
         raise Problem(f"{test} exists, and was left as it is", "Name another file with --output.")
@@ -100,6 +112,7 @@ def _check(arguments: Namespace, test: Path) -> None:
 
 
 def _from_test(path: Path, test: Path) -> str:
+    """A path as a Python string, relative to the test's folder where it can be."""
     try:
         return literal(Path(os.path.relpath(path, test.parent)).as_posix())
     except ValueError:  # On another drive.

@@ -20,31 +20,43 @@ def run(arguments: Namespace) -> int:
     chosen = {knob: facts for knob, facts in offered.items() if arguments.text in knob}
     if arguments.text and not chosen:
         raise Problem(f"{name} has no knob with {arguments.text!r} in its name", nearest(arguments.text, offered))
-    listed = {
-        knob: {"default": f.default, "values": list(f.allowed) or None, "help": f.help, "promising": list(f.promising)}
-        for knob, f in chosen.items()
-    }
+    listed = {knob: _as_json(facts) for knob, facts in chosen.items()}
     # Of hundreds, those that are worth a build come first.
-    marked = {
-        knob: _marked(chosen[knob])
-        for knob in sorted(chosen, key=lambda k: chosen[k].native and not chosen[k].promising)
-    }
+    in_order = sorted(chosen, key=lambda knob: chosen[knob].native and not chosen[knob].promising)
+    marked = {knob: _marked(chosen[knob]) for knob in in_order}
     kind = registry.automatic().get(name)
-    notes = [f"A guard adds {'-precision:GROUP for each of its groups, and ' if kind else ''}-model for its variants."]
+    notes = []
+    if kind:
+        notes.append("A guard adds -precision:GROUP for each of its groups, and -model for its variants.")
+    else:
+        notes.append("A guard adds -model for its variants.")
     if kind and kind.native_knobs_advice and not any(knob.native for knob in offered.values()):
         notes.append(f"This runtime has no database of build routes. {kind.native_knobs_advice}")
     lines = [f"Knobs of {name}:", "", *listings.knobs(marked), "", *notes]
     return output.result(arguments, {"backend": name, "knobs": listed}, lines)
 
 
+def _as_json(knob: Knob) -> dict[str, object]:
+    return {
+        "default": knob.default,
+        "values": list(knob.allowed) or None,
+        "help": knob.help,
+        "promising": list(knob.promising),
+    }
+
+
 def _marked(knob: Knob) -> Knob:
-    tried = f"auto tries {', '.join(knob.promising)}." if knob.promising else ""
-    return replace(knob, help=f"{knob.help} {tried}".strip())
+    """The knob, with the values that `auto` tries added to its help."""
+    text = knob.help
+    if knob.promising:
+        text += f" auto tries {', '.join(knob.promising)}."
+    return replace(knob, help=text.strip())
 
 
 def _offered(wanted: str) -> tuple[str, dict[str, Knob]]:
-    """A backend that is named needs no device for this."""
-    for name in registry.AUTO if wanted == "auto" else [wanted]:
+    """A backend's name and knobs. `auto` takes the first that has a device; one that is named needs none."""
+    candidates = registry.AUTO if wanted == "auto" else [wanted]
+    for name in candidates:
         try:
             runtime = Runtime(registry.find(name))
             if wanted == "auto":
@@ -52,6 +64,8 @@ def _offered(wanted: str) -> tuple[str, dict[str, Knob]]:
             return name, runtime.knobs
         except Problem:
             raise
+        except Unavailable as error:
+            absence = str(error)
         except Exception as error:  # A runtime that cannot start raises anything.
-            absence = str(error) if isinstance(error, Unavailable) else reason(error)
+            absence = reason(error)
     raise Problem(f"{name} is not available: {absence}", verdict=Verdict.UNAVAILABLE)

@@ -12,7 +12,8 @@ from pytest_gpt.report import listings
 
 def run(arguments: Namespace) -> int:
     project = Project.of(arguments)
-    contents, name = project.contents(), project.store.name
+    contents = project.contents()
+    name = project.store.name
     pins = sorted(contents.pins.items(), key=lambda item: (item[1].test, item[1].target))
     document = {
         "pins": [
@@ -31,9 +32,12 @@ def run(arguments: Namespace) -> int:
         ],
         "broken": [{"file": name(path), "message": problem.headline} for path, problem in contents.broken.items()],
     }
-    lines = [
-        *(listings.pins([pin for _, pin in pins]) if pins else []),
-        *(f"top-k: {a.test} on {a.target}, {counted(len(a.cases), 'answer')}" for a in contents.answers.values()),
-        *(f"broken: {problem.headline}" for problem in contents.broken.values()),
-    ]
-    return output.result(arguments, document, lines or output.explained(project.no_pins()), int(bool(contents.broken)))
+    lines: list[str] = []
+    if pins:
+        lines += listings.pins([pin for _, pin in pins])
+    for pinned in contents.answers.values():
+        lines.append(f"top-k: {pinned.test} on {pinned.target}, {counted(len(pinned.cases), 'answer')}")
+    lines += [f"broken: {problem.headline}" for problem in contents.broken.values()]
+    if not lines:
+        lines = output.explained(project.no_pins())
+    return output.result(arguments, document, lines, failed=bool(contents.broken))

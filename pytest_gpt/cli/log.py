@@ -11,7 +11,6 @@ from pathlib import Path
 from pytest_gpt.cli import comparison, output
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core import files
-from pytest_gpt.core.advice import Step
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.report import listings
 from pytest_gpt.report.history import Change, History, short
@@ -31,7 +30,9 @@ Stored = Pin | Problem | None
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Edit:
+    """A pin's file before and after one commit."""
+
     commit: Commit | None
     """None for the work tree."""
     file: str
@@ -41,24 +42,22 @@ class _Step:
 
 def run(arguments: Namespace) -> int:
     path = _path(arguments)
-    present = documents.start_of(path, path.name) if path.exists() else None
-    if present is None:
+    present = None
+    if path.exists():
+        present = documents.start_of(path, path.name)
+    else:
         git.require_checked_out(path)
     if present and answers.looks_like(present):
         raise Problem(f"{path.name} pins top-k answers, which have no figures to list", "See it with git log.")
-    try:
-        checkout = Checkout.around(path)
-        steps, gaps = list(_steps(checkout, checkout.name(path), present)), [_SHALLOW] if checkout.is_shallow() else []
-    except Problem as problem:
-        steps = [_Step(None, path.name, None, _read(present, path.name))] if present is not None else []
-        gaps = [f"there is no history: {problem.headline}"]
-    pins = [step.new for step in steps if isinstance(step.new, Pin)]
-    if not pins and (not steps or not PIN_NAME.fullmatch(path.name)):
-        unread = next((step.new for step in steps if isinstance(step.new, Problem)), None)
-        raise unread or Problem(
-            f"{arguments.pin} is no file, and git knows none", "See the pins with:  pytest-gpt list"
-        )
-    changes = list(_changes(steps[::-1]))[::-1]
+    edits, gaps = _from_git(path, present)
+    pins = [edit.new for edit in edits if isinstance(edit.new, Pin)]
+    # A file that never held a whole pin has a history only if it is named like one.
+    if not pins and (not edits or not PIN_NAME.fullmatch(path.name)):
+        for edit in edits:
+            if isinstance(edit.new, Problem):
+                raise edit.new
+        raise Problem(f"{arguments.pin} is no file, and git knows none", "See the pins with:  pytest-gpt list")
+    changes = list(_changes(edits[::-1]))[::-1]
     history = History(
         f"{pins[0].test} on {pins[0].target}" if pins else path.name,
         [change for change in changes if change.commit],
@@ -76,75 +75,112 @@ def run(arguments: Namespace) -> int:
 
 
 def _path(arguments: Namespace) -> Path:
-    """A file need not be whole, or there at all, to have a history."""
+    """The file of the pin that was asked for. It need not be whole, or there at all, to have a history."""
     if arguments.pin.endswith(".json") and "::" not in arguments.pin:
         return Path(os.path.abspath(arguments.pin))
     project = Project.of(arguments)
     try:
         pin = project.choose(arguments.pin, arguments.target)
     except Problem as problem:
-        problem.steps.append(Step("For a broken or deleted pin, name its file:  pytest-gpt log FILE.json"))
-        raise
+        advice = "For a broken or deleted pin, name its file:  pytest-gpt log FILE.json"
+        raise problem.but(steps=[*problem.steps, advice]) from None
     return project.store.path(pin.test, pin.target)
 
 
-def _steps(checkout: Checkout, name: str, present: bytes | None) -> Iterator[_Step]:
-    """Newest first. Git's own --follow goes by likeness, and so would stray into the pin of a similar test."""
-    head, new = checkout.head(), _read(present, name)
-    old = _read(checkout.contents([(head, name)])[0], name) if head else None
-    now = name
-    if head and old is None and (former := _former(checkout, head, None, new)):
-        name, old = former
+def _from_git(path: Path, present: bytes | None) -> tuple[list[_Edit], list[str]]:
+    """A file's edits, newest first, and what the reader should know of any that are missing."""
+    try:
+        checkout = Checkout.around(path)
+        edits = list(_edits(checkout, checkout.name(path), present))
+        if checkout.is_shallow():
+            return edits, [_SHALLOW]
+        return edits, []
+    except Problem as problem:
+        gaps = [f"there is no history: {problem.headline}"]
+        if present is None:
+            return [], gaps
+        return [_Edit(None, path.name, None, _read(present, path.name))], gaps
+
+
+def _edits(checkout: Checkout, name: str, present: bytes | None) -> Iterator[_Edit]:
+    """A pin's edits, newest first, through any renames.
+
+    Git's own --follow goes by likeness, and so would stray into the pin of a similar test.
+    """
+    head = checkout.head()
+    name_today = name
+    new = _read(present, name)
+    old = None
+    if head:
+        (committed,) = checkout.contents([(head, name)])
+        old = _read(committed, name)
+    if head and old is None:
+        former = _former(checkout, head, None, new)
+        if former:
+            name, old = former
     if repr(old) != repr(new):  # Two Problems are never equal.
-        yield _Step(None, now, old, new)
-    start = head
-    while start:
-        commits, start = checkout.commits(start, name), None
-        contents = checkout.contents([(revision, name) for one in commits for revision in (f"{one.id}^", one.id)])
-        for commit, before, after in zip(commits, contents[::2], contents[1::2], strict=True):
-            step = _Step(commit, name, _read(before, name), _read(after, name))
-            if before is None and (former := _former(checkout, f"{commit.id}^", commit.id, step.new)):
-                yield replace(step, old=former[1])
-                name, start = former[0], f"{commit.id}^"
-                break
-            yield step
+        yield _Edit(None, name_today, old, new)
+    if head:
+        yield from _committed_edits(checkout, head, name)
+
+
+def _committed_edits(checkout: Checkout, start: str, name: str) -> Iterator[_Edit]:
+    commits = checkout.commits(start, name)
+    versions = []
+    for commit in commits:
+        versions += [(f"{commit.id}^", name), (commit.id, name)]
+    contents = checkout.contents(versions)
+    for commit, before, after in zip(commits, contents[::2], contents[1::2], strict=True):
+        edit = _Edit(commit, name, _read(before, name), _read(after, name))
+        parent = f"{commit.id}^"
+        former = _former(checkout, parent, commit.id, edit.new) if before is None else None
+        if former:  # This commit renamed it, so the rest of its history is under the former name.
+            former_name, old = former
+            yield replace(edit, old=old)
+            yield from _committed_edits(checkout, parent, former_name)
+            return
+        yield edit
 
 
 def _former(checkout: Checkout, before: str, after: str | None, new: Stored) -> tuple[str, Pin] | None:
-    """Of the pins that vanished between two revisions, the one that `new` follows by updates and renames."""
+    """Of the pins that vanished between two revisions, the name and content of the one that became `new`."""
     if not isinstance(new, Pin):
         return None
     names = [name for name in checkout.deleted(before, after) if PIN_NAME.fullmatch(name.rpartition("/")[2])]
-    gone = zip(names, map(_read, checkout.contents([(before, name) for name in names]), names), strict=True)
-    kin = [
-        (name, old)
-        for name, old in gone
-        if isinstance(old, Pin) and (old.lineage == new.lineage or (old.test, old.target) == (new.test, new.target))
-    ]
+    contents = checkout.contents([(before, name) for name in names])
+    related = []
+    for name, content in zip(names, contents, strict=True):
+        old = _read(content, name)
+        if isinstance(old, Pin) and (old.lineage == new.lineage or (old.test, old.target) == (new.test, new.target)):
+            related.append((name, old))
 
     def likeness(entry: tuple[str, Pin]) -> tuple[bool, bool]:
-        old = entry[1]
-        return old.test.partition("::")[2] == new.test.partition("::")[2], old.latency_ms == new.latency_ms
+        _, old = entry
+        same_function = old.test.partition("::")[2] == new.test.partition("::")[2]
+        return same_function, old.latency_ms == new.latency_ms
 
-    return max(kin, key=likeness, default=None)
+    return max(related, key=likeness, default=None)
 
 
 def _read(content: bytes | Problem | None, name: str) -> Stored:
-    if isinstance(content, Problem):
+    if not isinstance(content, bytes):
         return content
     try:
-        return None if content is None else pin_format.decode(content, name)
+        return pin_format.decode(content, name)
     except Problem as problem:
         return problem
 
 
-def _changes(oldest_first: Sequence[_Step]) -> Iterator[Change]:
+def _changes(oldest_first: Sequence[_Edit]) -> Iterator[Change]:
+    """Describe each edit, with its engine's speed as far back as a chain of races reaches."""
     speeds: dict[str, tuple[float, str]] = {}
     """By engine: its speed over the engine of some commit, and that commit."""
-    for step in oldest_first:
-        change, pin = _change(step), step.new
+    for edit in oldest_first:
+        change = _change(edit)
+        pin = edit.new
         if isinstance(pin, Pin):
-            engine, race = pin.engine_digest, pin.race
+            engine = pin.engine_digest
+            race = pin.race
             if race and race.against in speeds and race.against != engine and change.race:
                 speed, since = speeds[race.against]
                 speeds[engine] = speed / race.ratio.value, since
@@ -153,24 +189,27 @@ def _changes(oldest_first: Sequence[_Step]) -> Iterator[Change]:
         yield change
 
 
-def _change(step: _Step) -> Change:
-    commit, old, new = step.commit, step.old, step.new
-    change = Change(commit=None, file=step.file, status="deleted")
+def _change(edit: _Edit) -> Change:
+    commit, old, new = edit.commit, edit.old, edit.new
+    change = Change(commit=None, file=edit.file, status="deleted")
     if commit:
         change = replace(change, commit=commit.id, date=commit.date, subject=commit.subject)
-    if not isinstance(new, Pin):
-        return replace(change, status="broken", changes=[new.headline]) if new else change
+    if new is None:
+        return change
+    if isinstance(new, Problem):
+        return replace(change, status="broken", changes=[new.headline])
+    change = replace(change, route=new.route, loss=new.loss, speedup=new.speedup)
     rules = new.matched.tolerance
-    change = replace(
-        change,
-        route=new.route,
-        loss=new.loss,
-        threshold=rules[0].threshold if len(rules) == 1 and not new.matched.scores else None,
-        speedup=new.speedup,
-        race=new.race.ratio if new.race and not (isinstance(old, Pin) and old.race == new.race) else None,
-    )
-    if not isinstance(old, Pin):
-        return replace(change, status="repaired" if old else "added", accepted=new.accepted)
+    if len(rules) == 1 and not new.matched.scores:
+        change = replace(change, threshold=rules[0].threshold)
+    # An edit that kept the engine also keeps the race that it once won.
+    has_old_race = isinstance(old, Pin) and old.race == new.race
+    if new.race and not has_old_race:
+        change = replace(change, race=new.race.ratio)
+    if old is None:
+        return replace(change, status="added", accepted=new.accepted)
+    if isinstance(old, Problem):
+        return replace(change, status="repaired", accepted=new.accepted)
     # An update notes in the pin that it dropped samples, so the references need not be read.
     found = comparison.of_pair(old, new, lambda pin: set())
     return replace(

@@ -15,15 +15,17 @@ from pytest_gpt.report.spelling import UPKEEP, Spelling
 JSON_FORMAT = 1
 
 
-def result(arguments: Namespace, document: Mapping[str, object], lines: Iterable[str], status: int = 0) -> int:
+def result(arguments: Namespace, document: Mapping[str, object], lines: Iterable[str], failed: bool = False) -> int:
+    """Print the document under `--json`, and else the lines. Return the command's exit status."""
     if arguments.json:
         _json(document)
     else:
         print("\n".join(map(one_line, lines)))
-    return status
+    return 1 if failed else 0
 
 
 def failure(problem: Problem, as_json: bool, spelling: Spelling = UPKEEP) -> None:
+    """Print a Problem to stderr, and under `--json` as a document too."""
     headline, *rest = map(one_line, explained(problem, spelling))
     print("\n".join([f"pytest-gpt: {headline}", *rest]), file=sys.stderr)
     if as_json:
@@ -31,6 +33,7 @@ def failure(problem: Problem, as_json: bool, spelling: Spelling = UPKEEP) -> Non
 
 
 def explained(problem: Problem, spelling: Spelling = UPKEEP) -> list[str]:
+    """A Problem as lines: its headline, its details and its next steps."""
     lines = [problem.headline, *(f"  {label}  {text}" for label, text in problem.details)]
     return [*map(spelling.text, lines), *spelling.steps(problem)]
 

@@ -17,9 +17,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if rest and arguments.command != "import":
         # Only the names, since a value may be a URL with a password.
         names = " ".join(word.partition("=")[0].partition("://")[0] for word in rest)
-        expanded = getattr(arguments, "data", None) and not rest[0].startswith("-")
-        advice = '; quote a glob, as in --data="samples/*.npz"' if expanded else ""
-        parser.error(f"unrecognized arguments: {names}{advice}")
+        message = f"unrecognized arguments: {names}"
+        if getattr(arguments, "data", None) and not rest[0].startswith("-"):  # The shell has expanded a glob.
+            message += '; quote a glob, as in --data="samples/*.npz"'
+        parser.error(message)
     arguments.for_pytest = rest
     return arguments
 

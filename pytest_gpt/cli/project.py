@@ -35,12 +35,15 @@ class Project:
     store: PinStore
     ini: Path | None
     options: list[str]
-    """Those that make pytest find this project again."""
+    """The options that make pytest find this project again."""
 
     @classmethod
     def of(cls, arguments: Namespace) -> Project:
-        options = ["-c", os.path.abspath(arguments.ini)] if arguments.ini else []
-        options += [f"--rootdir={os.path.abspath(arguments.rootdir)}"] if arguments.rootdir else []
+        options = []
+        if arguments.ini:
+            options += ["-c", os.path.abspath(arguments.ini)]
+        if arguments.rootdir:
+            options.append(f"--rootdir={os.path.abspath(arguments.rootdir)}")
         config = query_pytest.early_config(options)
         given = config.known_args_namespace
         chosen = arguments.trt_pins or given.trt_pins
@@ -75,25 +78,28 @@ class Project:
         else:
             pins = self._of_test(wanted)
         chosen = [pin for pin in pins if target in (None, pin.target)]
-        if len(chosen) != 1:
-            raise Problem(
-                f"{wanted} has {'several pins' if chosen else f'no pin on {target}'}: "
-                + listing([f"{pin.test} on {pin.target}" for pin in chosen or pins]),
-                "Give the whole id and --target, or the pin's file.",
-            )
-        return chosen[0]
+        if len(chosen) == 1:
+            return chosen[0]
+        fault = "several pins" if chosen else f"no pin on {target}"
+        choices = [f"{pin.test} on {pin.target}" for pin in chosen or pins]
+        raise Problem(f"{wanted} has {fault}: {listing(choices)}", "Give the whole id and --target, or the pin's file.")
 
     def _of_test(self, wanted: str) -> list[Pin]:
-        if exact := [self.store.read(wanted, target) for target in self.store.targets(wanted)]:
+        """The pins, on every target, of the test with this id or else of those whose ids end with it."""
+        exact = [self.store.read(wanted, target) for target in self.store.targets(wanted)]
+        if exact:
             return [pin for pin in exact if pin]
         contents = self.contents()
         if not contents:
             raise self.no_pins()
         pins = list(contents.pins.values())
-        if found := [pin for pin in pins if composed(pin.test).endswith(composed(f"::{wanted}"))]:
+        found = [pin for pin in pins if composed(pin.test).endswith(composed(f"::{wanted}"))]
+        if found:
             return found
         for path, problem in contents.broken.items():
             if path.name.startswith(f"{files.slug(wanted)}-"):
                 raise problem
-        advice = [nearest(wanted, sorted({pin.test for pin in pins}))] if pins else []
-        raise Problem(f"{wanted} is not a file, nor a test with a pinned engine", *advice, "See:  pytest-gpt list")
+        advice = ["See:  pytest-gpt list"]
+        if pins:
+            advice.insert(0, nearest(wanted, sorted({pin.test for pin in pins})))
+        raise Problem(f"{wanted} is not a file, nor a test with a pinned engine", *advice)

@@ -16,19 +16,21 @@ from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure, cached
 
 def run(arguments: Namespace) -> int:
     project = Project.of(arguments)
-    store, contents = project.store, project.contents()
+    store = project.store
+    contents = project.contents()
     if store.remote is None:
         raise Problem("there is no store to push to", "Set trt_store in pytest's ini file, or add --trt-store=URL.")
     if not contents:
         raise project.no_pins()
     failed = [problem.headline for problem in contents.broken.values()]
-    done: dict[str, bool] = {}
+    was_uploaded: dict[str, bool] = {}
     moved = []
     for path, pin in contents.pins.items():
         try:
             for kind, blob in pin.blobs:
-                if f"{kind}/{blob.file}" not in done:
-                    done[f"{kind}/{blob.file}"] = _push(store, store.remote, blob, kind)
+                name = f"{kind}/{blob.file}"
+                if name not in was_uploaded:
+                    was_uploaded[name] = _push(store, store.remote, blob, kind)
         except StoreFailure:
             raise
         except Problem as problem:
@@ -40,16 +42,17 @@ def run(arguments: Namespace) -> int:
                     file.write(encode(dataclasses.replace(pin, in_store=True)))
                 moved.append(store.name(path))
 
-    uploaded = [name for name, sent in done.items() if sent]
+    uploaded = [name for name, sent in was_uploaded.items() if sent]
     lines = [*(f"uploaded  {name}" for name in uploaded), *(f"failed    {text}" for text in failed)]
-    lines.append(f"{counted(len(done), 'file')} in {store.remote.name}, {len(uploaded)} uploaded now.")
+    lines.append(f"{counted(len(was_uploaded), 'file')} in {store.remote.name}, {len(uploaded)} uploaded now.")
     if moved:
         lines.append(f"{counted(len(moved), 'pin')} changed. Remove the local copies:  pytest-gpt prune --delete")
     document = {"ok": not failed, "uploaded": uploaded, "pins_changed": moved, "failed": failed}
-    return output.result(arguments, document, lines, int(bool(failed)))
+    return output.result(arguments, document, lines, failed=bool(failed))
 
 
 def _push(store: PinStore, remote: Remote, blob: Blob, kind: str) -> bool:
+    """See that the store has a file. Return whether it had to be uploaded."""
     try:
         source = cached(blob, kind) or store.beside_pins(blob, kind)
     except Problem as absence:

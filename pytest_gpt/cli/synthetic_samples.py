@@ -18,7 +18,8 @@ from pytest_gpt.data.signature import Signature, Tensor, as_array, kind_of
 from pytest_gpt.limits.accuracy.judging import has_nan
 from pytest_gpt.worker.client import Loaded, Worker, WorkerError
 
-SAMPLES, _BATCH = 8, 2
+SAMPLES = 8
+_BATCH = 2
 _TIMEOUT = 600
 _FREE_SIZES = (32, 224, 1)
 """Tried in turn for the free axes other than the first."""
@@ -33,7 +34,8 @@ def function(model: onnx.ModelProto, path: Path, signature: Signature, given: Se
     for size in _FREE_SIZES:
         shapes = {name: fixed.get(name) or _shape(name, tensor, size) for name, tensor in signature.inputs.items()}
         source = _source({name: _values(name, signature.inputs[name], shapes[name], model) for name in shapes})
-        if not (failure := _failure(source, path)):
+        failure = _failure(source, path)
+        if not failure:
             return source
         failures.append(failure)
     raise Problem(
@@ -59,12 +61,17 @@ def _given_shapes(given: Sequence[str], signature: Signature) -> Iterator[tuple[
 def _shape(name: str, tensor: Tensor, size: int) -> Shape:
     if tensor.shape is None:
         raise Problem(f'the model gives no shape for "{name}"', f"Add --shape={name}=2x16 or the like, or --data.")
-    free = [_BATCH, 3, size, size] if len(tensor.shape) == 4 else [_BATCH, *[size] * len(tensor.shape)]
+    free = [_BATCH, *[size] * len(tensor.shape)]
+    if len(tensor.shape) == 4:  # Most likely an image, with three channels.
+        free[1] = 3
     return tuple(declared or guess for declared, guess in zip(tensor.shape, free, strict=False))
 
 
 def _values(name: str, tensor: Tensor, shape: Shape, model: onnx.ModelProto) -> str:
-    kind, hint, cast = kind_of(tensor.dtype), name.lower(), f'.astype("{tensor.dtype.name}")'
+    """The source of an expression for one input. Its name hints at which values are valid."""
+    kind = kind_of(tensor.dtype)
+    hint = name.lower()
+    cast = f'.astype("{tensor.dtype.name}")'
     if kind == "string":
         return f'rng.choice(["red", "green", "blue"], {shape})'
     if "mask" in hint:
@@ -82,7 +89,8 @@ def _values(name: str, tensor: Tensor, shape: Shape, model: onnx.ModelProto) -> 
 def _table_rows(name: str, model: onnx.ModelProto) -> int:
     """The size of the smallest embedding that this input looks up. Without one, 0 and 1 are the safest values."""
     tables = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    indices, sizes = {name}, []
+    indices = {name}
+    sizes = []
     for node in model.graph.node:
         if node.op_type in ("Cast", "Reshape", "Identity") and indices.intersection(node.input[:1]):
             indices.update(node.output)
@@ -108,7 +116,9 @@ def _source(values: Mapping[str, str]) -> str:
 
 def literal(text: str) -> str:
     """A Python string, in double quotes where that takes no escapes."""
-    return f'"{text}"' if text.isprintable() and not set(text) & set('"\\') else ascii(text)
+    if text.isprintable() and '"' not in text and "\\" not in text:
+        return f'"{text}"'
+    return ascii(text)
 
 
 @contextmanager
@@ -135,6 +145,7 @@ def samples_of(source: str) -> Iterator[Arrays]:
 
 
 def _failure(source: str, path: Path) -> str | None:
+    """Why the model does not run on the samples that `source` makes. None if it does."""
     with loaded_model(path) as loaded:
         try:
             for inputs in samples_of(source):

@@ -21,17 +21,13 @@ from pytest_gpt.store import export
 def run(arguments: Namespace) -> int:
     folder = Path(arguments.output).expanduser()
     export.require_unused(folder)
-    keywords = {name: getattr(arguments, name) for name in ("model", "engine", "search", "backend", "determinism")}
-    keywords["routes"] = "auto" if arguments.routes is None and not arguments.engine else arguments.routes
-    if "," in (arguments.backend or ""):
-        keywords["backend"] = arguments.backend.replace(",", " ").split()
-    keywords["tolerance"] = list(map(_tolerance, arguments.tolerance))
-    for name, given in (("data", arguments.data), ("holdout", arguments.holdout)):
-        keywords[name] = given[0] if given and len(given) == 1 else given
+    keywords = _keywords(arguments)
     progress = ProgressLines(standalone.NAME, lambda line: print(line, file=sys.stderr, flush=True))
+    sums = {}
     with standalone.run(keywords, arguments.budget, arguments.timeout, progress) as result:
         problem, passed = result.problem, result.passed
-        sums = export.write(folder, passed.pin, passed.engine) if passed else {}
+        if passed:
+            sums = export.write(folder, passed.pin, passed.engine)
     record = COMMAND.record(result.record, problem)
     if problem and problem.verdict in (Verdict.INVALID, Verdict.UNAVAILABLE):
         output.failure(problem, arguments.json, COMMAND)
@@ -47,7 +43,24 @@ def run(arguments: Namespace) -> int:
         "files": sums,
         "guard": json_file.entry(record),
     }
-    return output.result(arguments, document, [*terminal.single(record), "", *last], 1 if problem else 0)
+    return output.result(arguments, document, [*terminal.single(record), "", *last], failed=problem is not None)
+
+
+def _keywords(arguments: Namespace) -> dict[str, object]:
+    """The command's options as the keywords of a guard."""
+    names = ("model", "engine", "search", "backend", "determinism", "routes")
+    keywords = {name: getattr(arguments, name) for name in names}
+    if arguments.routes is None and not arguments.engine:
+        keywords["routes"] = "auto"
+    if arguments.backend and "," in arguments.backend:
+        keywords["backend"] = arguments.backend.replace(",", " ").split()
+    keywords["tolerance"] = [_tolerance(text) for text in arguments.tolerance]
+    for name in ("data", "holdout"):
+        given = getattr(arguments, name)
+        if given and len(given) == 1:
+            given = given[0]
+        keywords[name] = given
+    return keywords
 
 
 def _tolerance(text: str) -> Tolerance:

@@ -14,36 +14,47 @@ from pytest_gpt.store.remote import BadCopy, StoreFailure
 
 def run(arguments: Namespace) -> int:
     project = Project.of(arguments)
-    store, contents = project.store, project.contents()
+    store = project.store
+    contents = project.contents()
     if not contents:
         raise project.no_pins()
     faults = {path: [problem] for path, problem in contents.broken.items()}
     faults.update((path, []) for path in contents.answers)
     checked: dict[tuple[Blob, str, bool], Problem | None] = {}
     for path, pin in contents.pins.items():
-        keys = [(blob, kind, pin.in_store) for kind, blob in pin.blobs]
-        checked |= {key: _fault(store, *key) for key in keys if key not in checked}
-        faults[path] = [problem for key in keys if (problem := checked[key])]
+        faults[path] = []
+        for kind, blob in pin.blobs:
+            key = blob, kind, pin.in_store
+            if key not in checked:  # Pins may share a file.
+                checked[key] = _fault(store, *key)
+            fault = checked[key]
+            if fault:
+                faults[path].append(fault)
 
     results, lines = [], []
     for path, problems in sorted(faults.items()):
         texts = [output.explained(problem) for problem in problems]
         results.append({"file": store.name(path), "problems": ["\n".join(text) for text in texts]})
-        lines.append(f"{'broken' if problems else 'ok':<6}  {store.name(path)}")
-        lines += [f"        {line}" for text in texts for line in text]
-    broken = sum(map(bool, faults.values()))
+        status = "broken" if problems else "ok"
+        lines.append(f"{status:<6}  {store.name(path)}")
+        for text in texts:
+            lines += [f"        {line}" for line in text]
+    broken = sum(1 for problems in faults.values() if problems)
     lines += ["", f"{counted(len(faults), 'pin')} and {counted(len(checked), 'file')} checked; {broken} broken."]
-    return output.result(arguments, {"ok": not broken, "pins": results}, lines, int(bool(broken)))
+    return output.result(arguments, {"ok": not broken, "pins": results}, lines, failed=broken > 0)
 
 
 def _fault(store: PinStore, blob: Blob, kind: str, in_store: bool) -> Problem | None:
+    """What is wrong with one pinned file, if anything."""
     try:
         if in_store:
             store.require_remote().check(blob, kind)
         else:
             store.beside_pins(blob, kind)
+    except BadCopy as problem:
+        return problem
+    except StoreFailure:
+        raise  # An outage would only repeat, slowly, for each file.
     except Problem as problem:
-        if isinstance(problem, StoreFailure) and not isinstance(problem, BadCopy):
-            raise  # An outage would only repeat, slowly, for each file.
         return problem
     return None
