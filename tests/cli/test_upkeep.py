@@ -58,6 +58,16 @@ def test_show_takes_a_file_an_id_or_a_name(project):
     assert "top-k: test_guard.py::test_kernel" in command("list")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_top_k_answers_that_an_editor_saved_are_not_taken_for_another_kind_of_file(project, encoding):
+    path = answers(project)
+    saved = project.path / "saved.json"
+    saved.write_bytes(path.read_text().encode(encoding))
+    assert command("show", saved) == command("show", path)
+    assert "1 same" in command("diff", path, saved)
+    assert "pins top-k answers" in command("log", saved, status=2)
+
+
 def test_export_gives_the_pinned_bytes_and_overwrites_nothing(project):
     pinned(project)
     command("export", "test_model", "out/v 1")

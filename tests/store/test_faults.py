@@ -21,7 +21,8 @@ from support import mlp
 
 KILLED_AT_EACH_LINE = """
 import dataclasses, itertools, os, pathlib, shutil, signal, sys
-from pytest_gpt.store import files, pins, remote
+from pytest_gpt.core import files
+from pytest_gpt.store import pins, remote
 
 root, url = pathlib.Path.cwd(), sys.argv[1] or None
 if url:

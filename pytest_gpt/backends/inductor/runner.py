@@ -185,9 +185,6 @@ def _tensor(array: Array) -> Any:
 def _array(tensor: Any) -> Array:
     """A copy, since an output may be one of the package's own constants."""
     tensor = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    array: Array
     if tensor.dtype is torch.bfloat16:  # PyTorch does not convert it to NumPy.
-        array = tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
-    else:
-        array = tensor.numpy()
-    return array
+        return np.asarray(tensor.view(torch.int16).numpy()).view(dtype_named("bfloat16"))
+    return np.asarray(tensor.numpy())

@@ -105,7 +105,7 @@ def _external_weights(model: Path) -> list[Path]:
     """The files that hold an ONNX model's weights. One outside the model's folder is left out."""
     import onnx
 
-    places = set()
+    places: set[str] = set()
     for tensor in onnx.load(model, load_external_data=False).graph.initializer:
         places.update(entry.value for entry in tensor.external_data if entry.key == "location")
     found = []
