@@ -57,7 +57,7 @@ def test_a_module_is_exported_judged_against_eager_and_watched_for_changes(guard
     assert guard.keywords["model"].training
     assert not any(b"first_net" in content for path, content in guard.stored().items() if path.suffix == ".onnx")
     declare("moved_net", NET.replace("class Net", "# A comment.\nclass Net"))
-    with guard.run().result.passed.load("engine") as engine:
+    with guard.run().result.winner.load("engine") as engine:
         assert engine(x=batch(1, 3), mask=torch.ones(3, 1))["logits"].shape == (3, 4)
     declare("other_helper", NET.replace("torch.tanh(x)", "torch.tanh(x) if x.shape[0] == 1 else -x"))
     guard.run().fails("stale", "Net gives other outputs")

@@ -10,7 +10,7 @@ from pytest_gpt import Part, Tolerance, load, tune
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.conditions import Condition
 from pytest_gpt.models.source import PT2
-from pytest_gpt.store import pin
+from pytest_gpt.store import pin_json
 
 from support import ONE_THREAD, parsed
 
@@ -86,12 +86,12 @@ def test_a_part_has_the_range_of_the_variant_that_won_and_it_is_sealed(tmp_path)
                 engine(x=x(2, 17))
     edited = json.dumps(json.loads((folder / "pin.json").read_text())).replace("<= 16", "<= 99")
     with pytest.raises(Problem, match="do not match their seal"):
-        pin.decode(edited.encode(), "pin.json")
+        pin_json.decode(edited.encode(), "pin.json")
 
 
 def test_the_engine_in_a_tests_body_has_the_pins_range(lab):
     lab.pinned(**COMMON, model=module(truncating), data=[x(2, 4), x(3, 12)])
-    with lab.run().result.passed.load("trt_engine") as engine:
+    with lab.run().result.winner.load("trt_engine") as engine:
         assert engine(x=x(9, 16))["output"].shape == (9,)
         with pytest.raises(ValueError, match="<= 16"):
             engine(x=x(2, 17))
@@ -113,6 +113,13 @@ def test_a_program_for_inductor_relates_its_axes_too(tmp_path):
     conditions = model.conditions(PT2, example, spans, [{"x": (2,), "y": (4,)}, {"x": (3,), "y": (6,)}])
     valid = [n for n in range(30) if all(Condition(text).holds({"x": (9,), "y": (n,)}) for text in conditions)]
     assert valid == [18]
+
+
+def test_a_model_proto_that_states_no_output_shape_is_not_held_to_its_samples(tmp_path):
+    model = parsed("g (float[n, 4] a) => (float[n, 4] y) { y = Neg (a) }")
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    with load(tune(**COMMON, model=model, data={"a": x(2, 4)}).export(tmp_path / "out")) as engine:
+        assert engine(a=x(5, 4))["y"].shape == (5, 4)
 
 
 def test_a_shape_that_the_runtime_refuses_is_a_value_error(tmp_path):
