@@ -1,4 +1,4 @@
-"""What to do next, in no way in's words. `report/spelling.py` has those of pytest, Python and the command."""
+"""Advice that names no flag. `report/spelling.py` puts it into the words of pytest, Python or the command."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ ACCEPTING = (Action.ACCEPT, Action.UPDATE_AND_ACCEPT, Action.SEARCH_AND_ACCEPT)
 PINNING = (Action.UPDATE, Action.UPDATE_BY_REPLAY, *ACCEPTING)
 
 
-class Term(Enum):
-    """Something that each way in names differently. In a message it stands as a placeholder, which reports fill in."""
+class Placeholder(Enum):
+    """Something that each way in names differently. Reports fill it in wherever it stands in a message."""
 
     TIMEOUT = auto()
     BUDGET = auto()
@@ -56,7 +56,7 @@ class Term(Enum):
 
 @dataclass(frozen=True)
 class Step:
-    """A way in that has no such action, or no name for one of the text's terms, leaves the step out."""
+    """A way in that has no such action, or no name for one of the text's placeholders, leaves the step out."""
 
     text: str
     action: Action | None = None

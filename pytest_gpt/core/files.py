@@ -18,7 +18,7 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.problem import Problem
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -91,7 +91,7 @@ def require_file(path: Path, name: str, what: str) -> None:
     except FileNotFoundError:
         raise Problem(
             f"{what}: {name} does not exist",
-            f"Correct the path. A relative one starts at {Term.BASE_FOLDER}.",
+            f"Correct the path. A relative one starts at {Placeholder.BASE_FOLDER}.",
             details=[("looked", str(path))],
         ) from None
     except OSError as error:

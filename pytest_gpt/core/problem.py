@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Final
 
-from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.advice import Action, Placeholder, Step
 from pytest_gpt.core.verdicts import Verdict
 
 
@@ -47,7 +47,7 @@ class Problem(Exception):
 
 def undeclared(headline: str, keyword: str, example: str) -> Problem:
     fixture = Step(f"Or define a trt_{keyword} fixture.", Action.DEFINE_FIXTURE)
-    return Problem(headline, f"Add {keyword}={example} to {Term.DECLARATION}.", fixture)
+    return Problem(headline, f"Add {keyword}={example} to {Placeholder.DECLARATION}.", fixture)
 
 
 class DiskProblem(Problem):

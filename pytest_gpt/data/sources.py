@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, user_code
 from pytest_gpt.data import folders, formats
@@ -152,7 +152,7 @@ class SampleSource:
         if not matches:
             raise Problem(
                 f"{self.what}: there are no samples, since no file matches {pattern}",
-                f"Correct the pattern. A relative one starts at {Term.BASE_FOLDER}.",
+                f"Correct the pattern. A relative one starts at {Placeholder.BASE_FOLDER}.",
             )
         # A pattern such as data/** matches a folder and also the files in it, which must not be read twice.
         matched_folders = {match for match in matches if match.is_dir()}

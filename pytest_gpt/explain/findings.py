@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.core.verdicts import Verdict
@@ -36,7 +36,7 @@ class Findings:
         except WorkerError as fault:
             text = f"{lack}: {fault}"
             if fault.status is Verdict.TIMEOUT:
-                text += f" ({Term.TIMEOUT})"
+                text += f" ({Placeholder.TIMEOUT})"
             self.gap(text)
         except Problem as problem:
             self.gap(f"{lack}: {problem.headline}")

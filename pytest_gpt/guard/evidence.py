@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from dataclasses import dataclass, fields, replace
 
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.creep import Drift
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem
@@ -112,7 +112,7 @@ class Evidence:
         if drift is None or drift.updates <= 1:
             return Evidence()
         if drift.share >= 1:
-            advice = f"check the model at its task, then reset this with {Term.RESET_DRIFT}"
+            advice = f"check the model at its task, then reset this with {Placeholder.RESET_DRIFT}"
             return Evidence(warnings=(f"drift: {drift}; {advice}",))
         return Evidence(notes=(f"drift: {drift}",))
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Origin, Verdict
@@ -104,7 +104,7 @@ class Phases:
             if found.problem:
                 return found
         if status.stale and not (mode.pins or fails_as_stale):
-            warning = f"the pin is stale, and fails plain pytest until {Term.UPDATE}: {status.staleness}"
+            warning = f"the pin is stale, and fails plain pytest until {Placeholder.UPDATE}: {status.staleness}"
             found += Evidence(warnings=(warning,))
         return found
 
@@ -127,7 +127,8 @@ class Phases:
         pin, case = status.pin, self.case
         found = Evidence(trials=tuple(pin.trials))
         if pin.cut:
-            warning = f"{Term.BUDGET} cut the search behind this pin; finish it with {Term.SEARCH} {Term.UPDATE}"
+            flags = f"{Placeholder.SEARCH} {Placeholder.UPDATE}"
+            warning = f"{Placeholder.BUDGET} cut the search behind this pin; finish it with {flags}"
             found += Evidence(warnings=(warning,))
         try:
             bench = self._bench(self._pinned_references(pinned), status, only_pinned_shapes=True)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.registry import AUTO, REFERENCE
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
@@ -53,8 +53,8 @@ class Runtimes:
                 return self.worker(name)
             if name in self._settings.require:
                 raise Problem(
-                    f"{name} is required ({Term.REQUIRE}), and is not available: {fault}",
-                    f"Run this where {name} works, or drop {Term.REQUIRE}={name}.",
+                    f"{name} is required ({Placeholder.REQUIRE}), and is not available: {fault}",
+                    f"Run this where {name} works, or drop {Placeholder.REQUIRE}={name}.",
                     verdict=Verdict.UNAVAILABLE,
                 )
         assert fault is not None
@@ -94,7 +94,7 @@ class Runtimes:
             found = f"no working {platform.backend}: {fault}"
         if found != platform.runtime:
             raise Problem(
-                f"{Term.PINNED_PYTHON} has {found}, and the pin was made with {platform.runtime}",
+                f"{Placeholder.PINNED_PYTHON} has {found}, and the pin was made with {platform.runtime}",
                 f"Give the Python of an environment with {platform.runtime} and filelock.",
             )
         return worker

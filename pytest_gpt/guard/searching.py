@@ -9,7 +9,7 @@ from filelock import Timeout
 
 from pytest_gpt import __version__
 from pytest_gpt.core import files
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.problem import DiskProblem, Problem, counted
 from pytest_gpt.core.schema import to_plain
@@ -94,7 +94,7 @@ class Search(AbstractContextManager["Search"]):
         if journal.damage:
             yield journal.damage
         if self._settings.scheduler and not self._case.workload.judges_raw_outputs:
-            yield f"run= stays on this machine, so {Term.SCHEDULER} was not used"
+            yield f"run= stays on this machine, so {Placeholder.SCHEDULER} was not used"
 
     def _builders(self) -> AbstractContextManager[Builders]:
         settings = self._settings
@@ -112,9 +112,9 @@ class Search(AbstractContextManager["Search"]):
             )
         if sweep.cut:
             planned = f"{len(sweep.planned)} or more" if strategy.adaptive else len(sweep.planned)
-            warning = f"{Term.BUDGET} cut the search after {len(sweep.rows)} of {planned} routes"
+            warning = f"{Placeholder.BUDGET} cut the search after {len(sweep.rows)} of {planned} routes"
             if settings.journals:
-                flags = f"{Term.SEARCH} {Term.UPDATE}" if settings.mode.pins else Term.SEARCH
+                flags = f"{Placeholder.SEARCH} {Placeholder.UPDATE}" if settings.mode.pins else Placeholder.SEARCH
                 warning += f"; the next search goes on from there ({flags})"
             found += Evidence(warnings=(warning,))
         return found
@@ -163,6 +163,6 @@ def _on_dropped_routes(sweep: Sweep) -> Evidence:
         first = broken[0]
         warning = f"{counted(len(broken), 'route')} did not run; {first.route.label}: {first.message}"
         if first.status is Verdict.TIMEOUT:
-            warning += f" ({Term.TIMEOUT})"
+            warning += f" ({Placeholder.TIMEOUT})"
         found += Evidence(warnings=(warning,))
     return found

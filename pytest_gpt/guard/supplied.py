@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_gpt.backends import registry
 from pytest_gpt.core import files
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.identity import function_name, source_of
 from pytest_gpt.core.problem import Problem, user_code
@@ -66,7 +66,7 @@ def _resolve(
     if (target := worker.describe().device.platform.target) != pin.target:
         raise Problem(
             f"engine: the export {name} is for {pin.target}, and this guard runs on {target}",
-            f"Give an export for this target, or choose its backend with {Term.BACKEND}.",
+            f"Give an export for this target, or choose its backend with {Placeholder.BACKEND}.",
         )
     folder = Path(tempfile.mkdtemp(dir=paths.scratch))
     copies = [folder / blob.file for blob in pin.engine]
@@ -106,7 +106,7 @@ def _backend_for(path: Path, name: str) -> str:
     known = "; ".join(f"{backend} takes {', '.join(kind.suffixes)}" for backend, kind in registry.ours().items())
     raise Problem(
         f"engine: {name} is not a kind of file that the backend auto runs",
-        f"Name its backend with {Term.BACKEND}: {owners[0] if owners else known}.",
+        f"Name its backend with {Placeholder.BACKEND}: {owners[0] if owners else known}.",
     )
 
 
@@ -115,5 +115,5 @@ def _refuse_another_kind(path: Path, name: str, worker: Worker) -> None:
     if backend.suffixes and path.suffix.lower() not in backend.suffixes and owners:
         raise Problem(
             f"engine: {name} is an engine for {owners[0]}, and this guard's backend is {backend.name}",
-            f"Give a {' or '.join(backend.suffixes)} file, or choose {owners[0]} with {Term.BACKEND}.",
+            f"Give a {' or '.join(backend.suffixes)} file, or choose {owners[0]} with {Placeholder.BACKEND}.",
         )

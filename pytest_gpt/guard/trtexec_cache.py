@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from pytest_gpt.backends.protocol import GraphBackend, TunerFlags
 from pytest_gpt.core import files
-from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.advice import Action, Placeholder, Step
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.core.trials import Trial
@@ -35,7 +35,7 @@ def imported(case: Case, worker: Worker, source: Import) -> tuple[SuppliedEngine
     if cache.partition is not None:
         raise Problem(
             f"{source.cache.name} is Torch-TensorRT's cache of one subgraph, and a pin holds a whole model's engine",
-            f"Give its expression as routes= and run pytest {Term.UPDATE}.",
+            f"Give its expression as routes= and run pytest {Placeholder.UPDATE}.",
         )
     winner = cache.winner
     if winner is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.advice import Action, Placeholder, Step
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem, listing, nearest
 from pytest_gpt.core.verdicts import Origin, Status, Verdict
@@ -21,7 +21,10 @@ _LEVELS = (None, "repeat", "batch")
 _BATCH_SHARE = 0.01
 """Of the tolerance: how far a row alone may be from the same row in a batch."""
 _REPEATS = "the same bits on every call and load"
-_ADVICE = Step("Look for a deterministic route:", Action.SEARCH), Step(f"Add {Term.UPDATE} to pin it.", Action.THEN_PIN)
+_ADVICE = (
+    Step("Look for a deterministic route:", Action.SEARCH),
+    Step(f"Add {Placeholder.UPDATE} to pin it.", Action.THEN_PIN),
+)
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, ClassVar
 
+from pytest_gpt.core.problem import Problem
 from pytest_gpt.limits.accuracy.score import ScoreSpec
 from pytest_gpt.limits.accuracy.tolerance import RuleSpec
 from pytest_gpt.limits.bench import Candidate, Contender, Incumbent, Instruments, Timed
@@ -105,3 +108,13 @@ class Limit(ABC):
     def readings(cls, figures: Figures) -> Iterator[Reading]:
         """For a limit with fields of its own in `Figures`. Any other puts its readings into `Figures.readings`."""
         yield from ()
+
+
+def number_above_zero(keywords: Mapping[str, object], keyword: str, unit: str) -> float | None:
+    """The value of a keyword that takes an amount, or None if it is not given."""
+    value = keywords.get(keyword)
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise Problem(f"{keyword}: {value!r} is not a number above 0", f"Give {unit}, as in {keyword}=200.")
+    return float(value)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from numbers import Real
 
 from pytest_gpt.core.advice import Action, Step
-from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.text import rounded
 from pytest_gpt.core.verdicts import Status, Verdict
 from pytest_gpt.limits.bench import Candidate, Incumbent, Instruments
 from pytest_gpt.limits.figures import Figures, Footprint, GateResult, Reading
-from pytest_gpt.limits.limit import Limit, Scope
+from pytest_gpt.limits.limit import Limit, Scope, number_above_zero
 
 SIZE = "size"
 _WORDS = {"engine_mb": ("the engine has", "MB"), "memory_mb": ("it runs in", "MB"), "load_ms": ("it loads in", "ms")}
@@ -30,9 +27,9 @@ class ResourceLimit(Limit):
 
     @classmethod
     def declared(cls, keywords: Mapping[str, object], scope: Scope) -> ResourceLimit:
-        engine_mb = _above_zero(keywords, "max_engine_mb", "megabytes")
-        memory_mb = _above_zero(keywords, "max_memory_mb", "megabytes")
-        load_ms = _above_zero(keywords, "max_load_ms", "milliseconds")
+        engine_mb = number_above_zero(keywords, "max_engine_mb", "megabytes")
+        memory_mb = number_above_zero(keywords, "max_memory_mb", "megabytes")
+        load_ms = number_above_zero(keywords, "max_load_ms", "milliseconds")
         return cls(Footprint(engine_mb, memory_mb, load_ms))
 
     def __str__(self) -> str:
@@ -85,12 +82,3 @@ def _excesses(taken: Footprint, limits: Footprint) -> list[str]:
         if most and amount > most:
             found.append(f"{what} {rounded(amount, 4)} {unit}, limit {most:g} {unit}")
     return found
-
-
-def _above_zero(keywords: Mapping[str, object], keyword: str, unit: str) -> float | None:
-    value = keywords.get(keyword)
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise Problem(f"{keyword}: {value!r} is not a number above 0", f"Give {unit}, as in {keyword}=200.")
-    return float(value)

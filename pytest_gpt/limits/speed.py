@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pytest_gpt.core import budget
-from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.advice import Action, Placeholder, Step
 from pytest_gpt.core.budget import Budget
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import counted, listing
@@ -132,7 +132,7 @@ class AgainstPin:
         before, today, timing = self.incumbent.platform, self.bench.platform, self.bench.timing(self.timed)
         advice: tuple[Step, ...] = ()
         if before.runtime != today.runtime:
-            advice = (Step(f"For a true race, give {Term.PINNED_PYTHON} a Python that has {before.runtime}."),)
+            advice = (Step(f"For a true race, give {Placeholder.PINNED_PYTHON} a Python that has {before.runtime}."),)
         margin, record = 1 + self.max_regression, self.incumbent.recorded_ms(self.timed)
         limits = {shape: ms * margin for shape, ms in record.items() if shape in timing.timed(engine)}
         if before.device != today.device or not limits:

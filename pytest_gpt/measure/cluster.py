@@ -13,7 +13,7 @@ from typing import Any
 
 from pytest_gpt import __version__
 from pytest_gpt.core import files
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.problem import Problem, counted, listing, reason
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import Verdict
@@ -36,12 +36,12 @@ def connect(address: str, bench: Bench, timeout: float) -> Iterator[Cluster]:
     try:
         import distributed
     except ImportError:
-        raise Problem(f"{Term.SCHEDULER} needs Dask", "Install it with: pip install distributed") from None
+        raise Problem(f"{Placeholder.SCHEDULER} needs Dask", "Install it with: pip install distributed") from None
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, RuntimeError) as error:
         raise Problem(
-            f"{Term.SCHEDULER}: there is no Dask scheduler at {address}: {reason(error, 200)}",
+            f"{Placeholder.SCHEDULER}: there is no Dask scheduler at {address}: {reason(error, 200)}",
             "Start one with: dask scheduler. Or leave the flag out to tune on this machine.",
             verdict=Verdict.UNAVAILABLE,
         ) from None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_gpt.core.advice import ACCEPTING, Action, Step, Term
+from pytest_gpt.core.advice import ACCEPTING, Action, Placeholder, Step
 from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.text import one_line, printable
@@ -28,26 +28,26 @@ _PYTHON_CALLS: dict[Action | None, str] = {
     Action.EXPLAIN: "print(error.result.explain())",
 }
 _PYTEST_TERMS = {
-    Term.TIMEOUT: "--trt-timeout",
-    Term.BUDGET: "--trt-budget",
-    Term.MAX_ROUTES: "--trt-max-routes",
-    Term.REQUIRE: "--trt-require",
-    Term.SCHEDULER: "--trt-scheduler",
-    Term.PINNED_PYTHON: "--trt-pinned-python",
-    Term.STORE: "--trt-store",
-    Term.PINS: "--trt-pins",
-    Term.UPDATE: "--trt-update",
-    Term.SEARCH: "--trt-tune",
-    Term.RESET_DRIFT: "--trt-update --trt-replay --trt-accept-only=moved",
-    Term.BACKEND: "backend=",
-    Term.DECLARATION: "the marker",
-    Term.BASE_FOLDER: "the test file's folder",
+    Placeholder.TIMEOUT: "--trt-timeout",
+    Placeholder.BUDGET: "--trt-budget",
+    Placeholder.MAX_ROUTES: "--trt-max-routes",
+    Placeholder.REQUIRE: "--trt-require",
+    Placeholder.SCHEDULER: "--trt-scheduler",
+    Placeholder.PINNED_PYTHON: "--trt-pinned-python",
+    Placeholder.STORE: "--trt-store",
+    Placeholder.PINS: "--trt-pins",
+    Placeholder.UPDATE: "--trt-update",
+    Placeholder.SEARCH: "--trt-tune",
+    Placeholder.RESET_DRIFT: "--trt-update --trt-replay --trt-accept-only=moved",
+    Placeholder.BACKEND: "backend=",
+    Placeholder.DECLARATION: "the marker",
+    Placeholder.BASE_FOLDER: "the test file's folder",
 }
 
 
 @dataclass(frozen=True)
 class Spelling:
-    terms: Mapping[Term, str]
+    terms: Mapping[Placeholder, str]
     command: Callable[[Step], str | None]
     """What to run for a step's action: nothing if the step's text says it all, and None if there is no such action."""
     keywords_as_flags: bool = False
@@ -102,7 +102,7 @@ class Spelling:
 
     def _step(self, step: Step) -> str | None:
         command = self.command(step) if step.action else ""
-        if command is None or any(str(term) in step.text for term in Term if term not in self.terms):
+        if command is None or any(str(term) in step.text for term in Placeholder if term not in self.terms):
             return None
         return f"{self.text(step.text)}  {command}".rstrip()
 
@@ -132,22 +132,22 @@ UPKEEP = for_pytest(lambda flags: f"pytest {flags}")
 
 PYTHON = Spelling(
     {
-        Term.TIMEOUT: "timeout=",
-        Term.BUDGET: "budget=",
-        Term.BACKEND: "backend=",
-        Term.DECLARATION: "the call",
-        Term.BASE_FOLDER: "the working folder",
+        Placeholder.TIMEOUT: "timeout=",
+        Placeholder.BUDGET: "budget=",
+        Placeholder.BACKEND: "backend=",
+        Placeholder.DECLARATION: "the call",
+        Placeholder.BASE_FOLDER: "the working folder",
     },
     lambda step: _PYTHON_CALLS.get(step.action),
 )
 
 COMMAND = Spelling(
     {
-        Term.TIMEOUT: "--timeout",
-        Term.BUDGET: "--budget",
-        Term.BACKEND: "--backend",
-        Term.DECLARATION: "the command",
-        Term.BASE_FOLDER: "the working folder",
+        Placeholder.TIMEOUT: "--timeout",
+        Placeholder.BUDGET: "--budget",
+        Placeholder.BACKEND: "--backend",
+        Placeholder.DECLARATION: "the command",
+        Placeholder.BASE_FOLDER: "the working folder",
     },
     lambda step: None,
     keywords_as_flags=True,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.advice import Action, Placeholder, Step
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import Route
@@ -14,7 +14,7 @@ from pytest_gpt.limits.determinism import UNSTEADY, steadiness
 from pytest_gpt.search.sweep import Sweep
 from pytest_gpt.store.journal import Measurement
 
-MORE_TIME = Step(f"Give each route more time, with {Term.TIMEOUT}.", otherwise=True)
+MORE_TIME = Step(f"Give each route more time, with {Placeholder.TIMEOUT}.", otherwise=True)
 
 _FINALISTS = 4
 _WORTH_VARYING = 1.1

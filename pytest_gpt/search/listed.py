@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import KnobValues, Route
@@ -31,7 +31,7 @@ class ListedSearch(Strategy):
             raise Problem(
                 f"routes: a full search has {space.size():,} routes, over the limit of {most_routes:,}",
                 'List fewer values, or use search="fast".',
-                f"Or raise the limit with {Term.MAX_ROUTES}.",
+                f"Or raise the limit with {Placeholder.MAX_ROUTES}.",
             )
 
     def plan(self) -> tuple[list[Route], list[str]]:

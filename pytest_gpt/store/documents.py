@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_gpt.core import files
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 
@@ -18,7 +18,7 @@ MOST_BYTES = 16_000_000
 
 T = TypeVar("T")
 
-_RESTORE = f"Restore it from version control, or delete it and pin again with {Term.UPDATE}."
+_RESTORE = f"Restore it from version control, or delete it and pin again with {Placeholder.UPDATE}."
 
 
 def too_large(name: str) -> Problem:

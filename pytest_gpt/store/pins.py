@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import BaseFileLock
 
 from pytest_gpt.core import files
-from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.advice import Action, Placeholder, Step
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
@@ -124,7 +124,7 @@ class PinStore:
         if self.remote is None:
             raise StoreFailure(
                 "the pin's engine and references are in a store, and this run was given none",
-                f"Set trt_store in pytest's ini file, or add {Term.STORE}=URL.",
+                f"Set trt_store in pytest's ini file, or add {Placeholder.STORE}=URL.",
             )
         return self.remote
 

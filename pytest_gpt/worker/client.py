@@ -14,7 +14,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from pytest_gpt.backends.registry import NO_TELEMETRY, Entry
 from pytest_gpt.backends.runtime import BackendInfo
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.text import printable
@@ -42,7 +42,9 @@ class WorkerError(Exception):
     def problem(self, headline: str, advice: str) -> Problem:
         """A timeout shows no fault in the user's files, so it gets other advice."""
         if self.status is Verdict.TIMEOUT:
-            return Problem(f"{headline}: {self}", f"Give it more time, with {Term.TIMEOUT}.", verdict=self.status)
+            return Problem(
+                f"{headline}: {self}", f"Give it more time, with {Placeholder.TIMEOUT}.", verdict=self.status
+            )
         return Problem(headline, advice, details=[("reason", str(self))])
 
 

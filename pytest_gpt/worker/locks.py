@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from filelock import Timeout
 
 from pytest_gpt.core import files
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.worker.client import Worker
@@ -33,7 +33,7 @@ def timing(worker: Worker) -> Iterator[None]:
         except Timeout:
             raise Problem(
                 f"nothing was timed: after a wait of {limit:g} s, another run still holds this device",
-                f"End that run, which may be suspended; or wait longer, with {Term.TIMEOUT}.",
+                f"End that run, which may be suspended; or wait longer, with {Placeholder.TIMEOUT}.",
                 verdict=Verdict.INCONCLUSIVE,
                 details=[("lock", str(lock.lock_file))],
             ) from None

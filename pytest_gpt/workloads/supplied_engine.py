@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.data.signature import Signature, kind_of
@@ -52,7 +52,8 @@ class SuppliedEngine:
         platform = worker.describe().device.platform
         return fault.problem(
             f"engine: {self.name} does not load or run with {platform.runtime}",
-            f"Build it with that runtime, for these samples. For another runtime, name that with {Term.BACKEND}.",
+            f"Build it with that runtime, for these samples. "
+            f"For another runtime, name that with {Placeholder.BACKEND}.",
         )
 
     def _check_inputs(self, stated: Signature, usage: Usage) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def apply(job: Job, core: Any) -> tuple[Path, str]:
     return _converted(replace(job, route={**job.route, **asked}), core), hint
 
 
-def _supported_precisions(job: Job, core: Any) -> KnobValues:
+def _supported_precisions(job: Job, core: Any) -> dict[str, str]:
     """The route's `-precision` knobs, with fp32 and a note in place of bf16 on a CPU that has none."""
     asked = {knob: value for knob, value in job.route.items() if knob.partition(":")[0] == "-precision"}
     if "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
@@ -57,7 +58,7 @@ def _supported_precisions(job: Job, core: Any) -> KnobValues:
     return asked
 
 
-def _hint(asked: KnobValues, job: Job) -> str:
+def _hint(asked: Mapping[str, str], job: Job) -> str:
     """The one type of all that stays in floating point, or `_AS_WRITTEN` if the route mixes two."""
     by_knob, rest = precisions(asked, job.groups)
     quantises = any(value in shared.QUANTISED for value in by_knob.values())

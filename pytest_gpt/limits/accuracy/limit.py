@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.advice import Action, Placeholder, Step
 from pytest_gpt.core.problem import listing
 from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.verdicts import Origin, Status, Verdict
@@ -20,7 +20,10 @@ from pytest_gpt.limits.limit import Changed, Limit, Scope
 ACCURACY = "accuracy"
 SAFE_SHARE = 0.9
 """An engine that uses more of its tolerance may miss it on unseen samples."""
-_ADVICE = Step("Look for an accurate route:", Action.SEARCH), Step(f"Add {Term.UPDATE} to pin it.", Action.THEN_PIN)
+_ADVICE = (
+    Step("Look for an accurate route:", Action.SEARCH),
+    Step(f"Add {Placeholder.UPDATE} to pin it.", Action.THEN_PIN),
+)
 
 
 @dataclass(frozen=True)

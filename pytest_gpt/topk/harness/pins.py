@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from pytest_gpt.core import files
-from pytest_gpt.core.advice import Action, Step, Term
+from pytest_gpt.core.advice import Action, Placeholder, Step
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store.answers import FOLDER, Answers, encode, load
@@ -107,7 +107,8 @@ class Pins:
                     file.write(content)
         except OSError as error:
             raise Problem(
-                f"{self.shown} could not be written: {error.strerror}", f"Choose another folder with {Term.PINS}."
+                f"{self.shown} could not be written: {error.strerror}",
+                f"Choose another folder with {Placeholder.PINS}.",
             ) from None
 
     def _read(self) -> dict[str, str]:

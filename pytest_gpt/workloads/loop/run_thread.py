@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_gpt.backends import cpu
-from pytest_gpt.core.advice import Term
+from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.plain_values import as_rows
@@ -109,7 +109,7 @@ class Driver:
             pass
         raise Problem(
             f"{self.name} does not end within {self.timeout:g} s",
-            f"Give its loop a limit, or give it more time with {Term.TIMEOUT}.",
+            f"Give its loop a limit, or give it more time with {Placeholder.TIMEOUT}.",
             verdict=Verdict.TIMEOUT,
         )
 
