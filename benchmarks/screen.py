@@ -15,14 +15,14 @@ import random
 import statistics
 
 from pytest_gpt.core.race import GAIN, Ratio
-from pytest_gpt.core.routes import Knob, Term, parse_route, text_of
+from pytest_gpt.core.routes import Knob, RouteTerm, parse_route, text_of
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.search.choice import strategy_for
 from pytest_gpt.search.space import Space
 from pytest_gpt.store.journal import Measurement
 
 NAMES = [f"-k{number}" for number in range(200)]
-SPACE = Space.of([Term(name, ("off", "on"), True) for name in NAMES], dict.fromkeys(NAMES, Knob("off")))
+SPACE = Space.of([RouteTerm(name, ("off", "on"), True) for name in NAMES], dict.fromkeys(NAMES, Knob("off")))
 PAIRS = {
     "clash": "two gains lose together",
     "unlock": "a knob gains only beside a gain",

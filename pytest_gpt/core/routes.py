@@ -32,7 +32,7 @@ class BadRoute(Problem):
 
 
 @dataclass(frozen=True)
-class Term:
+class RouteTerm:
     """One knob of an expression, with its values. It is `variable` if they are written in brackets."""
 
     knob: str
@@ -82,7 +82,7 @@ class Knob:
         return value
 
 
-def parse(expression: str) -> list[Term]:
+def parse(expression: str) -> list[RouteTerm]:
     """Read an expression, or raise a BadRoute that names the token at fault."""
     terms = [_term(token) for token in _tokens(expression.lstrip("\ufeff"))]
     if not terms:
@@ -100,8 +100,8 @@ def parse_route(text: str) -> Route:
     return {term.knob: term.values[0] for term in parse(text)}
 
 
-def fixed_terms(route: Route) -> list[Term]:
-    return [Term(knob, (value,), False) for knob, value in route.items()]
+def fixed_terms(route: Route) -> list[RouteTerm]:
+    return [RouteTerm(knob, (value,), False) for knob, value in route.items()]
 
 
 def text_of(route: Route) -> str:
@@ -133,7 +133,7 @@ def within(part: str, by_knob: Mapping[str, T]) -> dict[str, T]:
     return {split(knob)[1]: value for knob, value in by_knob.items() if split(knob)[0] == part}
 
 
-def check(terms: list[Term], knobs: Mapping[str, Knob], backend: str) -> None:
+def check(terms: list[RouteTerm], knobs: Mapping[str, Knob], backend: str) -> None:
     """Refuse every knob and value that the backend does not list."""
     for term in terms:
         knob = knobs.get(term.knob)
@@ -168,7 +168,7 @@ def _tokens(expression: str) -> list[str]:
     return [token for token in tokens if token]
 
 
-def _term(token: str) -> Term:
+def _term(token: str) -> RouteTerm:
     knob, equals, value = token.partition("=")
     if not equals:
         raise _malformed(token, 'has no "="')
@@ -192,7 +192,7 @@ def _term(token: str) -> Term:
         raise _malformed(token, "has the type name int32_t in place of a number")
     if any(len(listed.split()) > 1 for listed in values):
         raise _malformed(token, 'has a space inside a value; separate values with "|"')
-    return Term(knob, tuple(values), variable)
+    return RouteTerm(knob, tuple(values), variable)
 
 
 def _malformed(token: str, fault: str) -> BadRoute:

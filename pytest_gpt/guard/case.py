@@ -230,7 +230,7 @@ def _variants(
 
 
 def _knobs(
-    backend: BackendInfo, terms: list[routes.Term], groups: grouping.Groups, variants: list[str]
+    backend: BackendInfo, terms: list[routes.RouteTerm], groups: grouping.Groups, variants: list[str]
 ) -> dict[str, Knob]:
     """The backend's and the declaration's own, once the terms have been checked against them."""
     knobs = dict(backend.knobs)

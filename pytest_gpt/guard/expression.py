@@ -10,12 +10,14 @@ from pytest_gpt.backends import registry
 from pytest_gpt.core import files, routes
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem, nearest
-from pytest_gpt.core.routes import Knob, Term
+from pytest_gpt.core.routes import Knob, RouteTerm
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.models import layers
 
 
-def declared_terms(declared: object, backend: str, paths: Paths, groups: Collection[str]) -> tuple[bool, list[Term]]:
+def declared_terms(
+    declared: object, backend: str, paths: Paths, groups: Collection[str]
+) -> tuple[bool, list[RouteTerm]]:
     """Whether the expression starts with `auto`, and its terms."""
     if isinstance(declared, Mapping):
         declared = _for_backend(declared, backend)
@@ -48,12 +50,12 @@ def declared_terms(declared: object, backend: str, paths: Paths, groups: Collect
     return True, terms
 
 
-def with_layers(terms: list[Term], knobs: Mapping[str, Knob]) -> dict[str, Knob]:
+def with_layers(terms: list[RouteTerm], knobs: Mapping[str, Knob]) -> dict[str, Knob]:
     """The knobs, with one for each layer that the terms name."""
     return {**knobs, **{term.knob: knobs["-precision"] for term in terms if term.knob.startswith(layers.PREFIX)}}
 
 
-def check_terms(terms: list[Term], knobs: Mapping[str, Knob], platform: Platform, by_layer: bool) -> None:
+def check_terms(terms: list[RouteTerm], knobs: Mapping[str, Knob], platform: Platform, by_layer: bool) -> None:
     """Refuse a knob that would be ignored, with the most telling cause."""
     knobs = with_layers(terms, knobs) if by_layer else knobs
     for term in terms:

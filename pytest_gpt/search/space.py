@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from pytest_gpt.core.routes import Knob, Route, Term, for_parts, of_part, parse_route, split
+from pytest_gpt.core.routes import Knob, Route, RouteTerm, for_parts, of_part, parse_route, split
 
 SEARCHES = ("fast", "mixed", "mixed-fast", "full", "screen")
 
@@ -16,13 +16,13 @@ SEARCHES = ("fast", "mixed", "mixed-fast", "full", "screen")
 class Space:
     """The routes of an expression. `baseline` has fixed knobs at their value and variable ones at their default."""
 
-    terms: tuple[Term, ...]
+    terms: tuple[RouteTerm, ...]
     baseline: Route
     auto: tuple[str, ...] = ()
     """The parts in which the search may set any knob that is not fixed."""
 
     @classmethod
-    def of(cls, terms: list[Term], knobs: Mapping[str, Knob], auto: bool = False) -> Space:
+    def of(cls, terms: list[RouteTerm], knobs: Mapping[str, Knob], auto: bool = False) -> Space:
         """The space of one model's expression."""
         fixed = {term.knob: term.values[0] for term in terms if not term.variable}
         baseline = {term.knob: fixed.get(term.knob) or _default_value(term, knobs, fixed) for term in terms}
@@ -33,7 +33,7 @@ class Space:
     @classmethod
     def joined(cls, parts: Mapping[str, Space]) -> Space:
         """The spaces of several parts as one, in which each knob has its part's name in front."""
-        terms: list[Term] = []
+        terms: list[RouteTerm] = []
         baseline: Route = {}
         for part, own in parts.items():
             terms += [replace(term, knob=of_part(part, term.knob)) for term in own.terms]
@@ -110,7 +110,7 @@ class Space:
         return lists
 
 
-def _default_value(term: Term, knobs: Mapping[str, Knob], fixed: Route) -> str:
+def _default_value(term: RouteTerm, knobs: Mapping[str, Knob], fixed: Route) -> str:
     """The value that a variable knob has in the default route, spelled as the expression spells it."""
     knob = knobs[term.knob]
     value = knob.default

@@ -6,16 +6,16 @@ from hypothesis import strategies as st
 
 from pytest_gpt.core import routes
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.core.routes import Knob, Term
+from pytest_gpt.core.routes import Knob, RouteTerm
 
 words = st.text("abc01:_-.", min_size=1, max_size=5).filter(lambda word: "..." not in word)
 
 
 def test_lists_are_trimmed_and_any_white_space_splits_tokens():
     assert routes.parse("\ufeff-a=[ on || off ]\r\n\t-b:c=x=y  -d=[on]") == [
-        Term("-a", ("on", "off"), True),
-        Term("-b:c", ("x=y",), False),
-        Term("-d", ("on",), True),
+        RouteTerm("-a", ("on", "off"), True),
+        RouteTerm("-b:c", ("x=y",), False),
+        RouteTerm("-d", ("on",), True),
     ]
 
 
@@ -49,7 +49,7 @@ def test_malformed(expression, fault):
 
 @given(st.dictionaries(words, st.lists(words, min_size=1, max_size=4, unique=True), min_size=1))
 def test_an_expression_survives_printing(lists):
-    terms = [Term(knob, tuple(values), len(values) > 1) for knob, values in lists.items()]
+    terms = [RouteTerm(knob, tuple(values), len(values) > 1) for knob, values in lists.items()]
     assert routes.parse(" ".join(map(str, terms))) == terms
 
 

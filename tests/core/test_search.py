@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpt.core.routes import Knob, Term, parse
+from pytest_gpt.core.routes import Knob, RouteTerm, parse
 from pytest_gpt.search.space import Space
 
 KNOBS = {"-fuse": Knob("on"), "-tile": Knob("1"), "-pad": Knob("0")}
@@ -41,7 +41,7 @@ def test_a_switch_is_at_its_default_in_the_users_spelling():
 
 
 def test_a_huge_product_is_counted_without_listing():
-    terms = [Term(f"-k{n}", ("a", "b", "c"), True) for n in range(60)]
+    terms = [RouteTerm(f"-k{n}", ("a", "b", "c"), True) for n in range(60)]
     assert Space.of(terms, {term.knob: Knob("a") for term in terms}).size() == 3**60
 
 
@@ -49,7 +49,7 @@ def test_a_huge_product_is_counted_without_listing():
     st.lists(st.lists(st.sampled_from("abcd"), min_size=1, unique=True), max_size=4), st.sampled_from(["fast", "full"])
 )
 def test_counts_and_the_default_route(lists, search):
-    terms = [Term(f"-k{n}", tuple(values), True) for n, values in enumerate(lists)]
+    terms = [RouteTerm(f"-k{n}", tuple(values), True) for n, values in enumerate(lists)]
     space = Space.of(terms, {term.knob: Knob("a") for term in terms})
     assert len(list(space.fast())) == 1 + sum(value != "a" for values in lists for value in values)
     assert len(set(cells(space.full()))) == space.size()
