@@ -119,6 +119,9 @@ class FakeRunner(Runner):
 
         return call
 
+    def served_timer(self, inputs, call):
+        return self.timer(inputs)
+
     def close(self):
         pass
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeVar
 
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.timing import Call
+from pytest_gpt.data.device import DeviceArray
 from pytest_gpt.data.signature import Signature
 
 T = TypeVar("T")
@@ -81,9 +82,22 @@ class InOwnMode(Runner):
         self.single_threaded = runner.single_threaded
         self.thread_safe = runner.thread_safe
         self.takes_device_arrays = runner.takes_device_arrays
+        self.has_state = runner.has_state
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
         return self._in_mode(self.inner, inputs)
+
+    def call(self, inputs: Mapping[str, Any], resident: Container[str] = (), poison: bool = False) -> dict[str, Any]:
+        return self._in_mode(self.inner.call, inputs, resident, poison)
+
+    def upload(self, array: Array) -> Array | DeviceArray:
+        return self.inner.upload(array)
+
+    def wait(self) -> None:
+        self.inner.wait()
+
+    def reset(self) -> None:
+        self._in_mode(self.inner.reset)
 
     def signature(self) -> Signature | None:
         return self.inner.signature()
@@ -94,6 +108,9 @@ class InOwnMode(Runner):
     def timer(self, inputs: Arrays) -> Callable[[], Call]:
         time_one_call = self._in_mode(self.inner.timer, inputs)
         return functools.partial(self._in_mode, time_one_call)
+
+    def served_timer(self, inputs: Arrays, call: Callable[[], object]) -> Callable[[], Call]:
+        return self.inner.served_timer(inputs, call)
 
     def time_once(self, inputs: Arrays) -> Call:
         return self._in_mode(self.inner.time_once, inputs)

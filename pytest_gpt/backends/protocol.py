@@ -42,6 +42,8 @@ class Device:
     """Switches with which a build times kernels, where other builds do not."""
     compiles_on_load: bool = False
     """Whether an engine's first load compiles its kernels, which can take longer than its build."""
+    has_own_clock: bool = False
+    """Whether its runners time a call on the device alone, which is less than a caller waits."""
     fixes_shapes: bool = False
     """Whether an engine takes only the range of shapes that it was built for."""
     recorded_time_slack: float = 2.0

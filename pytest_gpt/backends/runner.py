@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -14,6 +14,7 @@ from pytest_gpt.backends import cpu
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.timing import Call
+from pytest_gpt.data.device import DeviceArray
 from pytest_gpt.data.signature import Signature, as_array
 
 T = TypeVar("T")
@@ -27,10 +28,30 @@ class Runner(ABC):
     """Whether it runs on the calling thread alone, so that its CPU time means something."""
     thread_safe = False
     takes_device_arrays = False
+    has_state = False
+    """Whether a call leaves something in the engine that the next call reads."""
 
     @abstractmethod
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
         """The outputs, in arrays that the caller owns."""
+
+    def call(self, inputs: Mapping[str, Any], resident: Container[str] = (), poison: bool = False) -> dict[str, Any]:
+        """As `__call__`. The outputs that are named `resident` stay on the device, as `DeviceArray`s, if there is one.
+
+        No input is written to. With `poison`, an output that the engine does not write reads as NaN, and not as
+        what an earlier call left in its memory. That costs time, so only checks of accuracy ask for it.
+        """
+        return self(inputs)
+
+    def upload(self, array: Array) -> Array | DeviceArray:
+        """The array on this engine's device."""
+        return array
+
+    def wait(self) -> None:  # noqa: B027
+        """Return once the device has finished the calls so far."""
+
+    def reset(self) -> None:  # noqa: B027
+        """Make an engine that `has_state` start afresh."""
 
     def signature(self) -> Signature | None:
         """What the engine takes and gives, if it can tell."""
@@ -41,9 +62,14 @@ class Runner(ABC):
         return functools.partial(self, inputs)
 
     def timer(self, inputs: Arrays) -> Callable[[], Call]:
-        """A function that times one call on these inputs."""
-        call = self.bare_call(inputs)
+        """A function that times one call by the runner's own `clock`, with the inputs already on the device."""
+        return self._wall_timer(self.bare_call(inputs))
 
+    def served_timer(self, inputs: Arrays, call: Callable[[], object]) -> Callable[[], Call]:
+        """A function that times `call`, which runs this engine on these inputs as a service would."""
+        return self._wall_timer(call)
+
+    def _wall_timer(self, call: Callable[[], object]) -> Callable[[], Call]:
         def time_with_cpu_clock() -> Call:
             cpu_start = time.thread_time()
             start = time.perf_counter()

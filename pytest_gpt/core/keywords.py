@@ -14,6 +14,7 @@ class Keywords(TypedDict, total=False):
     tolerance: object
     latency: object
     throughput: object
+    versus: object
     determinism: str | None
     routes: object
     engine: object
@@ -22,6 +23,7 @@ class Keywords(TypedDict, total=False):
     shapes: object
     backend: object
     plugins: object
+    assets: object
     max_engine_mb: float | None
     max_memory_mb: float | None
     max_load_ms: float | None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_gpt.core.arrays import Array
 from pytest_gpt.store.arrays import dtype_named
 
 
@@ -19,9 +20,15 @@ class DeviceArray:
     dtype: np.dtype[Any]
     owner: object
 
+    def to_host(self) -> Array:
+        """A NumPy copy. Only an engine's outputs are read this way."""
+        raise NotImplementedError
+
 
 def on_device(value: Any) -> DeviceArray | None:
     """Describe a PyTorch tensor on the first GPU, or a contiguous `__cuda_array_interface__`. None for all else."""
+    if isinstance(value, DeviceArray):
+        return value
     if hasattr(value, "is_cuda"):  # PyTorch's own interface has no bfloat16.
         if not value.is_cuda or value.device.index:
             return None
@@ -32,3 +39,7 @@ def on_device(value: Any) -> DeviceArray | None:
     if interface is None or interface.get("strides") is not None:
         return None
     return DeviceArray(interface["data"][0], tuple(interface["shape"]), np.dtype(interface["typestr"]), value)
+
+
+def on_host(value: Array | DeviceArray) -> Array:
+    return value.to_host() if isinstance(value, DeviceArray) else value

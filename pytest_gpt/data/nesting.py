@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pytest_gpt.core.problem import listing
+from pytest_gpt.data.state import State
 
 CLASH = "output_"
 """A graph cannot have an input and an output of one name, so the output gets this before it."""
@@ -42,7 +43,9 @@ class Named(dict[str, Any]):
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or hasattr(value, "detach") or hasattr(value, "__cuda_array_interface__")
+    return (
+        isinstance(value, np.ndarray | State) or hasattr(value, "detach") or hasattr(value, "__cuda_array_interface__")
+    )
 
 
 def holds_arrays(value: object, depth: int = _DEEPEST) -> bool:

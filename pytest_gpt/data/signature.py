@@ -51,6 +51,8 @@ class Signature:
     """A module's plain arguments, as text. They are built into its engine."""
     optional: dict[str, list[str]] = field(default_factory=dict, kw_only=True)
     """Inputs that are zeros where a call leaves them out. Each axis is a size, or another input's as `name:axis`."""
+    state: tuple[str, ...] = field(default=(), kw_only=True)
+    """The outputs that the user's loop only hands back to an engine."""
     attributes: dict[str, object] = field(default_factory=dict, kw_only=True, compare=False)
     """The plain values in the objects among a module's arguments. They are built in too. A pin does not hold them."""
 

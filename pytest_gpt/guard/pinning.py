@@ -56,6 +56,8 @@ def make_pin(
         loss=_rounded(figures.loss),
         latency_ms=_rounded_times(figures.shape_ms),
         named_ms={name: _rounded_times(times) for name, times in figures.named_ms.items()},
+        served_ms=_rounded_if_any(figures.served_ms),
+        versus=figures.versus,
         speedup=_rounded_if_any(candidate.speedup),
         trials=[_for_a_pin(trial, places) for trial in _telling(evidence.trials, candidate.route)],
         accepted=accepted[-_MOST_ACCEPTED:],
@@ -85,6 +87,7 @@ def _outlines(case: Case, candidate: Candidate, earlier: Pin | None) -> dict[str
         if model is not source.reference:
             outlines[name] = made
             continue
+        made = replace(made, state=list(workload.state_of(part)))
         if earlier and only_own_parts_are_new and part not in case.own_engines:
             pinned = earlier.outlines.get(name)
             if pinned and pinned.conditions_seal:

@@ -46,7 +46,9 @@ class Winner:
         """In this process. The worker has shown that this is safe."""
         workload, engine = self.case.workload, self.engine.split()[part]
         runtime, valid = Runtime(self.case.worker.backend), outline.valid_shapes(self.pin, part)
-        return LoadedEngine(runtime, engine, workload.plugins, workload.signature(part), name, valid=valid)
+        signature = replace(workload.signature(part), state=workload.state_of(part))
+        model = self.pin.models_digest
+        return LoadedEngine.load(runtime, engine, workload.plugins, signature, name, valid=valid, model=model)
 
     def using_device(self) -> AbstractContextManager[object]:
         return untimed_use(self.case.worker)

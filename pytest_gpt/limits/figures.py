@@ -68,6 +68,16 @@ class Footprint:
         return ", ".join(known) or "none"
 
 
+@dataclass(frozen=True)
+class Versus:
+    """How an engine raced what the team serves today."""
+
+    ms: float
+    """That one's time for a sample."""
+    speedup: float
+    """Its time over the engine's served time."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Figures:
     """The measured keys of a record. A figure that was not measured is None or empty."""
@@ -80,6 +90,9 @@ class Figures:
     worst_samples: list[SampleLoss] = field(default_factory=list)
     """Worst first."""
     latency_ms: float | None = None
+    served_ms: float | None = None
+    """The wall time of one sample through the code that `load()` runs."""
+    versus: Versus | None = None
     shape_ms: dict[str, float] = field(default_factory=dict)
     """The median call, by shape."""
     times_ms: dict[str, list[float]] = field(default_factory=dict)

@@ -42,7 +42,9 @@ def recall(outline: Outline, folder: Path, sha256: Callable[[list[str]], str]) -
 def signature(outline: Outline) -> Signature:
     inputs = dict(map(_tensor, outline.inputs))
     outputs = dict(map(_tensor, outline.outputs))
-    return Signature(inputs, outputs, constants=outline.constants, optional=outline.optional)
+    return Signature(
+        inputs, outputs, constants=outline.constants, optional=outline.optional, state=tuple(outline.state)
+    )
 
 
 def valid_shapes(pin: Pin, part: str = "") -> ValidShapes | None:

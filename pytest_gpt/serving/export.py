@@ -40,7 +40,7 @@ def open_export(folder: PathLike, plugins: PathLike | Sequence[PathLike]) -> Loa
     engines = Engine.of([path / name for name in pin.exported], parts=pin.engine_parts).split()
 
     def load_part(part: str) -> LoadedEngine:
-        return LoadedEngine(
+        return LoadedEngine.load(
             runtime,
             engines[part],
             libraries,
@@ -48,6 +48,7 @@ def open_export(folder: PathLike, plugins: PathLike | Sequence[PathLike]) -> Loa
             name=part or "engine",
             is_own=pin.matched.supplied,
             valid=outline.valid_shapes(pin, part),
+            model=pin.models_digest,
         )
 
     try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -12,18 +12,25 @@ from typing import Any
 
 import numpy as np
 
+from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.runtime import Runtime
 from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem, listing, reason
 from pytest_gpt.data.conditions import ValidShapes
-from pytest_gpt.data.device import on_device
+from pytest_gpt.data.device import on_device, on_host
 from pytest_gpt.data.nesting import Named
 from pytest_gpt.data.signature import Signature, Tensor, as_array, fit
+from pytest_gpt.data.state import Keeper, State
 
 
 class CallFailed(ValueError, RuntimeError):
     """The runtime refused a call. This is both kinds of error, since no runtime tells bad input from its own faults."""
+
+
+class _Every:
+    def __contains__(self, name: object) -> bool:
+        return True
 
 
 class LoadedEngine:
@@ -31,26 +38,50 @@ class LoadedEngine:
 
     def __init__(
         self,
+        runner: Runner,
+        stack: ExitStack,
+        signature: Signature | None,
+        name: str = "engine",
+        *,
+        valid: ValidShapes | None = None,
+        model: str = "",
+        outputs_on_device: bool = False,
+    ) -> None:
+        """Closing `stack` unloads the runner. `name` is what messages call it, and `model` is as `Keeper.model`."""
+        self._runner = runner
+        self._stack = stack
+        self._signature = signature
+        self._name = name
+        self._valid = valid
+        self._keeper = Keeper(model, on_host)
+        self._state = signature.state if signature else ()
+        self._resident: Container[str] = frozenset(self._state)
+        if outputs_on_device:
+            self._resident = _Every()
+        self._turn = nullcontext() if runner.thread_safe else threading.Lock()
+
+    @classmethod
+    def load(
+        cls,
         runtime: Runtime,
         engine: Engine,
         plugins: Sequence[Path],
         signature: Signature | None,
         name: str,
+        *,
         is_own: bool = False,
         valid: ValidShapes | None = None,
-    ) -> None:
-        """`name` is what messages call it. An engine that `is_own`, the user's, may take less than its model does."""
+        model: str = "",
+        outputs_on_device: bool = False,
+    ) -> LoadedEngine:
+        """An engine that `is_own`, the user's, may take less than its model does."""
         with ExitStack() as stack:
             runner = runtime.load(engine, plugins, stack)
-            self._signature = signature
             if is_own or signature is None:
-                self._signature = _combined(runner.signature(), signature)
-            self._stack = stack.pop_all()
-        self._runner = runner
-        self._name = name
-        self._closed = False
-        self._valid = valid
-        self._turn = nullcontext() if runner.thread_safe else threading.Lock()
+                signature = _combined(runner.signature(), signature)
+            return cls(
+                runner, stack.pop_all(), signature, name, valid=valid, model=model, outputs_on_device=outputs_on_device
+            )
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         __tracebackhide__ = True
@@ -63,16 +94,21 @@ class LoadedEngine:
             if self._valid:
                 self._valid.require(bound, self._name)
             with self._turn:
-                if self._closed:
+                if self._keeper.is_closed:
                     raise ValueError(f"{self._name} is closed. Call it inside its with block.")
-                return Named(self._run(bound))
+                outputs = Named(self._run(bound))
+            for name in self._state:
+                if dict.__contains__(outputs, name):
+                    value = outputs[name]
+                    outputs[name] = State(value, value.shape, value.dtype, self._keeper)
+            return outputs
         except Problem as problem:
             raise ValueError(" ".join([f"{problem.headline}.", *(step.text for step in problem.steps)])) from None
 
     def close(self) -> None:
         """Free the engine's memory."""
         with self._turn:
-            self._closed = True
+            self._keeper.is_closed = True
             self._stack.close()
 
     def __enter__(self) -> LoadedEngine:
@@ -83,7 +119,7 @@ class LoadedEngine:
 
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         try:
-            return self._runner(inputs)
+            return self._runner.call(inputs, self._resident)
         except (Problem, MemoryError):
             raise
         except Exception as error:
@@ -102,6 +138,8 @@ class LoadedEngine:
             value = inputs[name]
             if value is None and name in signature.optional:
                 return self._bind(self._rearranged(signature, inputs))
+            if type(value) is State:
+                value = value.held_for(self._keeper.model)
             if type(value) is np.ndarray and _is_ready(value, tensor):
                 bound[name] = value
                 continue
@@ -110,7 +148,7 @@ class LoadedEngine:
                 if resident and resident.dtype == tensor.dtype and tensor.takes(resident.shape):
                     bound[name] = resident
                     continue
-            bound[name] = fit(value, tensor, f'{self._name}: input "{name}"')
+            bound[name] = fit(on_host(value), tensor, f'{self._name}: input "{name}"')
         return bound
 
     def _rearranged(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -157,7 +195,7 @@ def _combined(of_engine: Signature | None, of_model: Signature | None) -> Signat
     if of_model is None:
         return of_engine
     optional = {name: axes for name, axes in of_model.optional.items() if name in of_engine.inputs}
-    return replace(of_engine, constants=of_model.constants, optional=optional)
+    return replace(of_engine, constants=of_model.constants, optional=optional, state=of_model.state)
 
 
 def _is_ready(array: Array, tensor: Tensor) -> bool:

@@ -17,6 +17,7 @@ from pytest_gpt.core.routes import PART_NAME, Route
 from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.trials import LayerLosses, Trial
 from pytest_gpt.limits.accuracy.findings import ScoreResult
+from pytest_gpt.limits.figures import Versus
 from pytest_gpt.store.matched import MatchedSet
 
 ENGINES, REFERENCES = "engines", "references"
@@ -71,6 +72,8 @@ class Outline:
     """What a call's shapes must meet for the engine to be valid, as in `size('x', 1) <= 16`."""
     conditions_seal: str = field(default="", metadata=UNLESS_EMPTY)
     """A digest of `conditions` and `seal`. Empty where the conditions are not known, as in an earlier release's pin."""
+    state: list[str] = field(default_factory=list, metadata=UNLESS_EMPTY)
+    """The outputs that `run` only hands back to an engine."""
 
     def __post_init__(self) -> None:
         if (self.conditions or self.conditions_seal) and self.conditions_seal != self._seal_of(self.conditions):
@@ -137,6 +140,9 @@ class Pin:
     scores: list[ScoreResult] = field(default_factory=list, metadata=UNLESS_EMPTY)
     named_ms: dict[str, dict[str, float]] = field(default_factory=dict, metadata=UNLESS_EMPTY)
     """As `latency_ms`, for each further thing that is timed, by its name."""
+    served_ms: float | None = field(default=None, metadata=UNLESS_EMPTY)
+    """The wall time of one sample through the code that `load()` runs."""
+    versus: Versus | None = field(default=None, metadata=UNLESS_EMPTY)
     race: PinRace | None = field(default=None, metadata=UNLESS_EMPTY)
     layer_losses: LayerLosses | None = field(default=None, metadata=UNLESS_EMPTY)
     document: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
@@ -188,6 +194,11 @@ class Pin:
     @property
     def engine_digest(self) -> str:
         return hashlib.sha256(" ".join(blob.file for blob in self.engine).encode()).hexdigest()[:16]
+
+    @property
+    def models_digest(self) -> str:
+        """The same for the exports of one model, or of one set of parts."""
+        return " ".join(sorted(model.identity or model.sha256 for model in self.matched.model.values()))
 
     @property
     def target(self) -> str:

@@ -184,6 +184,10 @@ class Workload(ABC):
     ) -> Arrays:
         """One sample's outputs. `sample` is given in a pass over a whole set. `meanwhile` is work for any wait."""
 
+    def state_of(self, part: str) -> tuple[str, ...]:
+        """The part's outputs that the user's code only hands back to an engine."""
+        return ()
+
     def confirm_calls(self) -> str:
         """Once an engine has run every sample: a digest of the calls that it got, where the samples do not fix them."""
         return ""

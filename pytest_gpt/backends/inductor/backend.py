@@ -94,5 +94,10 @@ class CudaBackend(_Inductor):
         platform = Platform(self.name, f"{self.name}-{slug(gpu.name)}", runtime, device)
         # Every build times its Triton kernels, to choose their block sizes.
         return Device(
-            platform, f"GPU-{gpu.uuid}", exclusive=True, parallel_builds=False, recorded_time_slack=GPU_TIME_SLACK
+            platform,
+            f"GPU-{gpu.uuid}",
+            exclusive=True,
+            parallel_builds=False,
+            has_own_clock=True,
+            recorded_time_slack=GPU_TIME_SLACK,
         )

@@ -99,6 +99,7 @@ class TrtBackend(GraphBackend):
             exclusive=True,
             parallel_builds=compiles_on_load,
             compiles_on_load=compiles_on_load,
+            has_own_clock=True,
             fixes_shapes=True,
             recorded_time_slack=GPU_TIME_SLACK,
         )
