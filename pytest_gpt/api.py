@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 from pytest_gpt.core.keywords import NAMES, Keywords
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.report.spelling import PYTHON
 from pytest_gpt.serving.export import open_export
 
 if TYPE_CHECKING:
@@ -51,6 +50,7 @@ def tune(*, budget: float | None = None, timeout: float = 1800, **keywords: Unpa
     from pytest_gpt.guard import standalone
     from pytest_gpt.report.progress import ProgressLines
     from pytest_gpt.report.result import Result, ResultData
+    from pytest_gpt.report.spelling import PYTHON
 
     seconds = None if budget is None else _seconds("budget", budget), _seconds("timeout", timeout)
     progress = ProgressLines(standalone.NAME, lambda line: print(line, file=sys.stderr, flush=True))
@@ -98,6 +98,8 @@ def load(folder: str | os.PathLike[str], *, plugins: Sequence[str | os.PathLike[
     try:
         return open_export(folder, plugins)
     except Problem as problem:
+        from pytest_gpt.report.spelling import PYTHON  # It imports the reports, which a service has no other use for.
+
         raise ValueError(PYTHON.in_full(problem, verdict=False)) from None
 
 

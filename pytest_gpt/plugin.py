@@ -11,7 +11,7 @@ import pytest
 from pytest_gpt.core import keywords
 
 if TYPE_CHECKING:
-    from pytest_gpt.hooks.fixtures import Engine, Engines
+    from pytest_gpt.hooks.fixtures import EngineFixture, PartEngineFixtures
     from pytest_gpt.hooks.topk_case import TopkCase
     from pytest_gpt.report.result import Result
 
@@ -77,7 +77,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> Generator[None, object, object]:
-    own = getattr(obj, "pytestmark", []) if isinstance(obj, FunctionType) else None
+    own = None
+    if isinstance(obj, FunctionType):
+        own = getattr(obj, "pytestmark", [])
     if not isinstance(own, list) or not any(mark.name == _MARKER for mark in (*own, *collector.iter_markers())):
         return (yield)
     from pytest_gpt.hooks import marker
@@ -110,7 +112,9 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    reports = [report for group in terminalreporter.stats.values() for report in group if hasattr(report, "trt_topk")]
+    reports = []
+    for group in terminalreporter.stats.values():
+        reports += [report for report in group if hasattr(report, "trt_topk")]
     if reports:
         from pytest_gpt.hooks.topk_summary import summarise
 
@@ -125,7 +129,7 @@ def _wake(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def trt_engine(request: pytest.FixtureRequest) -> Engine | Engines:
+def trt_engine(request: pytest.FixtureRequest) -> EngineFixture | PartEngineFixtures:
     """The engine under test: call it with keyword arrays or a dict, and get a dict of outputs. By name, for parts."""
     from pytest_gpt.hooks.fixtures import engine_of
 

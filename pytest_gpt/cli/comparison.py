@@ -38,7 +38,8 @@ class Difference:
 
 
 def between(old: Sequence[Pin | Answers], new: Sequence[Pin | Answers], keys: SampleKeys) -> list[Difference]:
-    before, after = list(old), list(new)
+    before = list(old)
+    after = list(new)
     found = []
     for belong_together in (_same_test, _only_renamed, _same_subject):
         for one in list(before):
@@ -75,7 +76,9 @@ def of_pair(old: Pin | Answers, new: Pin | Answers, keys: SampleKeys) -> Differe
         changes.insert(0, f"target {old.target} -> {new.target}")
     if not (weaker or accepted or changes) and dataclasses.replace(old, test=new.test) != new:
         changes.append("only the trials, or the names of the files behind the marker")
-    renamed = None if composed(old.test) == composed(new.test) else old.test
+    renamed = None
+    if composed(old.test) != composed(new.test):
+        renamed = old.test
     signs = {"weaker": weaker, "accepted": accepted, "changed": changes, "renamed": renamed}
     status = next((status for status, sign in signs.items() if sign), "same")
     return Difference(status, new.test, new.target, _kind(new), renamed, weaker, accepted, changes)
@@ -105,14 +108,19 @@ def _summary(pin: Pin | Answers) -> str:
 
 def _samples_gone(old: Pin, new: Pin, keys: SampleKeys) -> tuple[dict[str, int], list[str]]:
     """How many samples left each set, and a sentence for each set where that cannot be told."""
-    gone, doubts = {}, []
+    gone = {}
+    doubts = []
     for part in ("data", "holdout"):
-        was, now = getattr(old.matched, part), getattr(new.matched, part)
+        was = getattr(old.matched, part)
+        now = getattr(new.matched, part)
         if was is None or (now and now.same_as(was)):
             continue
         if now is None:
             gone[part] = was.count
-        elif (before := keys(old)) is not None and (after := keys(new)) is not None:
+            continue
+        before = keys(old)
+        after = None if before is None else keys(new)
+        if before is not None and after is not None:
             gone[part] = sum(key.startswith(f"{part}/") and not is_repeat(key) for key in before - after)
         else:
             doubts.append(f"the {part} changed, and without both pins' references it is unknown if a sample left")
@@ -141,11 +149,14 @@ def _result_changes(old: Pin, new: Pin) -> Iterator[str]:
         yield f"speed-up over the default route {figures.speedup(old.speedup)} -> {figures.speedup(new.speedup)}"
     if old.creep.over_best != new.creep.over_best:
         before = f"{old.creep.worst:.2f}x before"
-        yield f"creep: {new.creep if new.creep.over_best else 'none'}; {before}"
+        creep = new.creep if new.creep.over_best else "none"
+        yield f"creep: {creep}; {before}"
     if old.drift != new.drift:
-        yield f"drift: {new.drift if new.drift.updates else 'none'}"
+        drift = new.drift if new.drift.updates else "none"
+        yield f"drift: {drift}"
     if old.in_store != new.in_store:
-        yield f"the engine and references moved {'into' if new.in_store else 'out of'} a store"
+        direction = "into" if new.in_store else "out of"
+        yield f"the engine and references moved {direction} a store"
 
 
 def _answer_changes(old: Answers, new: Answers) -> tuple[list[str], list[str], list[str]]:
@@ -153,7 +164,9 @@ def _answer_changes(old: Answers, new: Answers) -> tuple[list[str], list[str], l
     answered = [case for case in differing if old.cases[case].split()[0] == new.cases[case].split()[0]]
 
     def said(what: str, cases: list[str]) -> list[str]:
-        return [f"{counted(len(cases), 'top-k case')} {what}: {listing(cases)}"] if cases else []
+        if not cases:
+            return []
+        return [f"{counted(len(cases), 'top-k case')} {what}: {listing(cases)}"]
 
     return (
         said("lost the pinned answer", [case for case in old.cases if case not in new.cases]),

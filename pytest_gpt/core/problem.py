@@ -37,12 +37,13 @@ class Problem(Exception):
         details: Iterable[tuple[str, str]] | None = None,
     ) -> Problem:
         """A copy with other parts. A Problem is never edited, since whoever raised it may still hold it."""
-        return Problem(
-            self.headline if headline is None else headline,
-            *(self.steps if steps is None else steps),
-            verdict=self.verdict,
-            details=self.details if details is None else details,
-        )
+        if headline is None:
+            headline = self.headline
+        if steps is None:
+            steps = self.steps
+        if details is None:
+            details = self.details
+        return Problem(headline, *steps, verdict=self.verdict, details=details)
 
 
 def undeclared(headline: str, keyword: str, example: str) -> Problem:
@@ -67,17 +68,23 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest choice, or else lists the choices."""
     known = list(choices)
     close = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Use one of: {listing(known, 24)}."
+    if close:
+        return f"Did you mean {close[0]}?"
+    return f"Use one of: {listing(known, 24)}."
 
 
 def listing(names: Sequence[str], most: int = 6) -> str:
     """The first few names, with a count of the rest."""
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most} more"
+    return text
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+    if count != 1:
+        noun += "s"
+    return f"{count:,} {noun}"
 
 
 def reason(error: BaseException, most: int = 1500) -> str:
@@ -85,7 +92,9 @@ def reason(error: BaseException, most: int = 1500) -> str:
     text = " ".join(str(error).split())
     if len(text) > most:
         text = text[:most] + " [...]"
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+    if not text:
+        return type(error).__name__
+    return f"{type(error).__name__}: {text}"
 
 
 def checked_number(what: str, value: object, signed: bool = False) -> float:
@@ -110,5 +119,7 @@ def user_code(what: str, kind: type[Problem] = Problem) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if "pytest_gpt" not in frame.filename]
         own = [frame for frame in theirs if "site-packages" not in frame.filename] or theirs
-        place = [("at", f"{own[-1].filename}:{own[-1].lineno}")] if own else []
+        place = []
+        if own:
+            place.append(("at", f"{own[-1].filename}:{own[-1].lineno}"))
         raise kind(f"{what} raised {reason(error)}", "Fix it and run it again.", details=place) from None

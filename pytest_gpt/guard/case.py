@@ -60,7 +60,9 @@ class Case:
     @property
     def supplied(self) -> SuppliedEngine | None:
         """The user's own engine, if there is nothing left for us to build."""
-        return SuppliedEngine.joined(self.own_engines) if self.matched.supplied else None
+        if not self.matched.supplied:
+            return None
+        return SuppliedEngine.joined(self.own_engines)
 
     @property
     def max_regression(self) -> float:
@@ -78,7 +80,9 @@ class Case:
         Empty if any `engine=` is only a file.
         """
         builders = [own.builder for own in self.own_engines.values()]
-        return digest([engine.identity, builders]) if builders and all(builders) else ""
+        if builders and all(builders):
+            return digest([engine.identity, builders])
+        return ""
 
     def strategy(self, before_retraining: LayerLosses | None = None) -> Strategy:
         """A new one, which has measured nothing."""
@@ -92,7 +96,9 @@ class Case:
     def check_route(self, route: KnobValues) -> None:
         for part in dict.fromkeys(routes.split(knob)[0] for knob in route):
             if part not in self.workload.parts:
-                raise routes.BadRoute(f'there is no part "{part}"' if part else "its knobs belong to no part")
+                if part:
+                    raise routes.BadRoute(f'there is no part "{part}"')
+                raise routes.BadRoute("its knobs belong to no part")
             terms = routes.fixed_terms(within(part, route))
             expression.check_terms(terms, within(part, self.knobs), self.matched.platform, self.backend.by_layer)
 
@@ -107,12 +113,14 @@ class Case:
                     grouping.check_groups(source.groups, graphs)
 
     def _layers(self, route: KnobValues) -> dict[str, list[str]]:
-        """Of each part that is searched automatically."""
-        workload, by_layer = self.workload, self.backend.by_layer
-        return {
-            part: workload.graph(part, workload.parts[part].variant(within(part, route))).layers if by_layer else []
-            for part in self.space.auto
-        }
+        """The layers of each part that is searched automatically. Empty if the backend has no knobs for them."""
+        if not self.backend.by_layer:
+            return {part: [] for part in self.space.auto}
+        found = {}
+        for part in self.space.auto:
+            model = self.workload.parts[part].variant(within(part, route))
+            found[part] = self.workload.graph(part, model).layers
+        return found
 
 
 @dataclass(frozen=True)
@@ -135,16 +143,21 @@ def prepare(
     stack: ExitStack,
 ) -> Case:
     """What `pin` says of an unchanged model is not worked out again."""
-    backend, declared_parts = worker.describe(), declared.by_part()
-    selections, search = latency.selections(declared.keywords, declared_parts), _search(declared["search"])
+    backend = worker.describe()
+    declared_parts = declared.by_part()
+    selections = latency.selections(declared.keywords, declared_parts)
+    search = _search(declared["search"])
     supplied = own_engines.keys() == declared_parts.keys()
     parts = {}
     for name, part in declared_parts.items():
         with _naming(name):
             known = _outlines_of(name, pin.outlines if pin else {})
             variants = _variants(part, paths, backend, known, needs_model=declared["run"] is not None)
-            parts[name] = _read_part(part, variants, None if supplied else own_engines.get(name), paths, backend)
-    plugins = _plugins(declared["plugins"], paths) if backend.takes_plugins else []
+            own_engine = None if supplied else own_engines.get(name)
+            parts[name] = _read_part(part, variants, own_engine, paths, backend)
+    plugins = []
+    if backend.takes_plugins:
+        plugins = _plugins(declared["plugins"], paths)
     if plugins:  # A library cannot be unloaded, and the next guard must not pass on it.
         stack.callback(worker.close)
 
@@ -238,8 +251,14 @@ def _read_part(
 
 def _outlines_of(part: str, outlines: Mapping[str, Outline]) -> Mapping[str, Outline]:
     """By variant."""
-    own = {name.partition(":")[2] or "default": one for name, one in outlines.items() if name.split(":")[0] == part}
-    return own if part else outlines
+    if not part:
+        return outlines
+    own = {}
+    for name, outline in outlines.items():
+        owner, _, variant = name.partition(":")
+        if owner == part:
+            own[variant or "default"] = outline
+    return own
 
 
 def _variants(
@@ -277,7 +296,9 @@ def _knobs(
 def _check_layers(knobs: list[str], known: list[str]) -> None:
     for knob in knobs:
         if not any(layers.covers(knob, layer) for layer in known):
-            advice = nearest(knob, map(layers.knob, known)) if known else "No node multiplies by weights."
+            advice = "No node multiplies by weights."
+            if known:
+                advice = nearest(knob, map(layers.knob, known))
             raise Problem(f"routes: {knob} matches no layer", advice)
 
 

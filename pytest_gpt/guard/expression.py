@@ -57,7 +57,8 @@ def with_layers(terms: list[RouteTerm], knobs: Mapping[str, Knob]) -> dict[str, 
 
 def check_terms(terms: list[RouteTerm], knobs: Mapping[str, Knob], platform: Platform, by_layer: bool) -> None:
     """Refuse a knob that would be ignored, with the most telling cause."""
-    knobs = with_layers(terms, knobs) if by_layer else knobs
+    if by_layer:
+        knobs = with_layers(terms, knobs)
     for term in terms:
         if term.knob not in knobs:
             _refuse(term.knob, knobs, platform, by_layer)
@@ -71,12 +72,16 @@ def _refuse(knob: str, knobs: Mapping[str, Knob], platform: Platform, by_layer: 
         raise routes.BadRoute(f"{backend} has no precision for a group or a layer, as in {knob}", "Remove that knob.")
     if family == "-precision" and colon:
         groups = [known.partition(":")[2] for known in knobs if ":" in known and knobs[known] is knobs["-precision"]]
-        advice = nearest(name, groups) if groups else f'Declare it, as in groups={{"{name}": "*{name}*"}}.'
+        advice = f'Declare it, as in groups={{"{name}": "*{name}*"}}.'
+        if groups:
+            advice = nearest(name, groups)
         raise routes.BadRoute(f'{knob} names the group "{name}", which groups= does not declare', advice)
     automatic = registry.automatic()
     owners = {f"-{other}": other for other in registry.names()}
-    owners |= {own: other for other, kind in automatic.items() for own in kind.knob_families}
-    if (owner := owners.get(family, backend)) != backend:
+    for other, kind in automatic.items():
+        owners |= dict.fromkeys(kind.knob_families, other)
+    owner = owners.get(family, backend)
+    if owner != backend:
         raise routes.BadRoute(
             f"{backend} has no knob {knob}; that belongs to {owner}",
             f'Give each backend its own expression, as in routes={{"{owner}": ..., "{backend}": ...}}.',
@@ -84,7 +89,7 @@ def _refuse(knob: str, knobs: Mapping[str, Knob], platform: Platform, by_layer: 
     if backend in automatic and not colon and not any(known.native for known in knobs.values()):
         raise routes.BadRoute(
             f"{platform.runtime} has no knob {knob}, and no database of build routes to look it up in",
-            *filter(None, (kind.native_knobs_advice for kind in automatic.values())),
+            *(kind.native_knobs_advice for kind in automatic.values() if kind.native_knobs_advice),
             nearest(knob, knobs),
         )
 

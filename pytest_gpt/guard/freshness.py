@@ -26,7 +26,8 @@ from pytest_gpt.store.scratch import Scratch
 def why_stale(pin: Pin, keywords: Mapping[str, object], base: Path, settings: Settings, receipt: str) -> str | None:
     """Raises a Problem if the guard cannot be read here. `receipt` is that of the test's latest run, if it passed."""
     assert settings.pins is not None
-    declared, platform = Declaration.of(keywords), pin.matched.platform
+    declared = Declaration.of(keywords)
+    platform = pin.matched.platform
     with ExitStack() as stack:
         runtimes = stack.enter_context(closing(Runtimes(replace(settings, backend=platform.backend))))
         paths = Paths(base, settings.root, stack.enter_context(closing(Scratch())).path)
@@ -39,7 +40,8 @@ def why_stale(pin: Pin, keywords: Mapping[str, object], base: Path, settings: Se
             case = read(declared)
         else:
             # What belongs to the other machine is taken on the pin's word. Models, samples and limits are compared.
-            case, was = read(_without_a_backend(declared, pin.target)), pin.matched
+            case = read(_without_a_backend(declared, pin.target))
+            was = pin.matched
             matched = replace(
                 case.matched, platform=platform, routes=was.routes, groups=was.groups, plugins=was.plugins
             )

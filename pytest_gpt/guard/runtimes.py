@@ -32,7 +32,9 @@ class Runtimes:
     def launch(self, declared: object) -> None:
         """Let a guard's likely worker start while this process does other work. `choose` reports any fault."""
         wanted = self.wanted(declared)
-        likely = next(n for n in AUTO if not registry.automatic()[n].absence()) if wanted == "auto" else wanted
+        likely = wanted
+        if wanted == "auto":
+            likely = next(name for name in AUTO if not registry.automatic()[name].absence())
         if isinstance(likely, str) and likely in registry.OURS and not self._workers:
             with suppress(WorkerError):
                 self.worker(likely).launch()
@@ -47,7 +49,13 @@ class Runtimes:
                 f"backend: a guard has one backend, not the list {wanted!r}",
                 "Name one. To find the fastest of several, give their list to pytest_gpt.tune().",
             )
-        for name in AUTO if wanted == "auto" else [wanted if isinstance(wanted, str) else repr(wanted)]:
+        if wanted == "auto":
+            candidates = list(AUTO)
+        elif isinstance(wanted, str):
+            candidates = [wanted]
+        else:
+            candidates = [repr(wanted)]
+        for name in candidates:
             fault = self._fault(name)
             if fault is None:
                 return self.worker(name)
@@ -73,7 +81,8 @@ class Runtimes:
             return None
         preferred, fallback = AUTO
         try:
-            if fault := self._fault(preferred):
+            fault = self._fault(preferred)
+            if fault:
                 return f"backend auto is {fallback}, on the CPU, since {fault}"
         except Problem:  # Each guard reports it.
             return None
@@ -105,8 +114,10 @@ class Runtimes:
 
     def _fault(self, name: str) -> WorkerError | None:
         """Why this backend cannot run here."""
-        if name in AUTO and (absence := registry.automatic()[name].absence()):  # Known without a worker's cost.
-            return WorkerError(absence, Verdict.SKIPPED)
+        if name in AUTO:
+            absence = registry.automatic()[name].absence()  # Known without a worker's cost.
+            if absence:
+                return WorkerError(absence, Verdict.SKIPPED)
         key = name, surroundings()
         if key not in self._faults:
             try:

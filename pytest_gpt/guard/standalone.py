@@ -32,8 +32,10 @@ def run(
                 return Guard(NAME, replace(settings, mode=mode), runtimes, progress, stack).run(own, settings.root)
 
             backends = keywords.get("backend")
-            several = isinstance(backends, list | tuple) and backends
-            result = best_of(several, keywords, guard) if several else guard(keywords, modes.TUNE)
+            if isinstance(backends, list | tuple) and backends:
+                result = best_of(backends, keywords, guard)
+            else:
+                result = guard(keywords, modes.TUNE)
 
         def explain() -> Explanation:
             with closing(runtimes):

@@ -43,7 +43,9 @@ def _resolve(
 ) -> tuple[Worker, SuppliedEngine, Path]:
     """The backend's worker, the engine and its first path. Where that is left to `auto`, the file decides."""
     # A backend that is absent skips the guard before the user's function needs it.
-    worker = None if runtimes.wanted(backend) == "auto" else runtimes.choose(backend)
+    worker = None
+    if runtimes.wanted(backend) != "auto":
+        worker = runtimes.choose(backend)
     given = _paths(declared, paths)
     name = paths.shown(given[0])
     if len(given) > 1 and (given[0].is_dir() or any(_owners(path) for path in given[1:])):
@@ -63,7 +65,8 @@ def _resolve(
         advice = f'Give each part its folder, as in Part(model, engine="{name}/{pin.engine_parts[0]}").'
         raise Problem(f"engine: the export {name} has several parts", advice)
     worker = worker or runtimes.choose(pin.matched.platform.backend)
-    if (target := worker.describe().device.platform.target) != pin.target:
+    target = worker.describe().device.platform.target
+    if target != pin.target:
         raise Problem(
             f"engine: the export {name} is for {pin.target}, and this guard runs on {target}",
             f"Give an export for this target, or choose its backend with {Placeholder.BACKEND}.",
@@ -101,17 +104,22 @@ def _owners(path: Path) -> list[str]:
 
 def _backend_for(path: Path, name: str) -> str:
     owners = _owners(path)
-    if automatic := [owner for owner in owners if owner in registry.AUTO]:
+    automatic = [owner for owner in owners if owner in registry.AUTO]
+    if automatic:
         return automatic[0]
-    known = "; ".join(f"{backend} takes {', '.join(kind.suffixes)}" for backend, kind in registry.ours().items())
+    if owners:
+        choices = owners[0]
+    else:
+        choices = "; ".join(f"{backend} takes {', '.join(kind.suffixes)}" for backend, kind in registry.ours().items())
     raise Problem(
         f"engine: {name} is not a kind of file that the backend auto runs",
-        f"Name its backend with {Placeholder.BACKEND}: {owners[0] if owners else known}.",
+        f"Name its backend with {Placeholder.BACKEND}: {choices}.",
     )
 
 
 def _refuse_another_kind(path: Path, name: str, worker: Worker) -> None:
-    backend, owners = worker.describe(), _owners(path)
+    backend = worker.describe()
+    owners = _owners(path)
     if backend.suffixes and path.suffix.lower() not in backend.suffixes and owners:
         raise Problem(
             f"engine: {name} is an engine for {owners[0]}, and this guard's backend is {backend.name}",

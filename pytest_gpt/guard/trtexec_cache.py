@@ -54,21 +54,23 @@ def imported(case: Case, worker: Worker, source: Import) -> tuple[SuppliedEngine
         note = f"trtexec built it with {' '.join(flags.unknown)}, for which there is no knob; a replay builds without"
         engine = replace(engine, engine=replace(engine.engine, notes=[note]))
     others = {row.route: row for row in cache.rows if row.route != winner.route}
-    trials = [
-        Trial(
-            row.route, row.status, None, row.ms, None, "; ".join(filter(None, ["from the tuning cache", row.message]))
-        )
-        for row in others.values()
-    ]
+    trials = []
+    for row in others.values():
+        message = "from the tuning cache"
+        if row.message:
+            message += f"; {row.message}"
+        trials.append(Trial(row.route, row.status, None, row.ms, None, message))
     return engine, str(route), trials
 
 
 def _route(case: Case, winner: KnobValues, flags: TunerFlags, expression: str) -> Route:
     """The winner with the tuner's flags, as the guard's own search would spell it."""
-    knobs, space = case.knobs, case.space
+    knobs = case.knobs
+    space = case.space
     case.check_route({**flags.built, **winner})
     built = {name: value for name, value in flags.built.items() if knobs[name].meaning(value) != knobs[name].default}
-    given, route = {**built, **winner}, {}
+    given = {**built, **winner}
+    route = {}
     for term in space.terms:
         knob = knobs[term.knob]
         spellings = {knob.meaning(value): value for value in (space.baseline[term.knob], *term.values)}
@@ -79,7 +81,8 @@ def _route(case: Case, winner: KnobValues, flags: TunerFlags, expression: str) -
         elif knob.meaning(space.baseline[term.knob]) == knob.default:
             route[term.knob] = space.baseline[term.knob]
     route = route | {name: value for name, value in given.items() if name not in route}
-    route = {**(flags.timed if space.auto else {}), **route}
+    if space.auto:
+        route = {**flags.timed, **route}
     if not space.allows(route):
         needed = " ".join([expression, *(f"{name}={value}" for name, value in built.items() if name not in winner)])
         raise Problem(
@@ -94,7 +97,9 @@ def _saved_engine(cache: Path, recorded: str | None) -> Path:
     if recorded is None:
         raise Problem(f"{cache.name} names no saved engine", "Give the file from trtexec --saveEngine with --engine.")
     beside = cache.with_name(PureWindowsPath(recorded).name or cache.name)
-    return beside if beside.is_file() and beside != cache else cache.parent / recorded
+    if beside.is_file() and beside != cache:
+        return beside
+    return cache.parent / recorded
 
 
 def export(sweep: Sweep, case: Case, path: Path, test: str) -> None:

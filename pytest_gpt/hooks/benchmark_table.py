@@ -47,7 +47,8 @@ def add_rows(config: pytest.Config, records: Sequence[Record]) -> None:
                 cprofile_stats=None,
                 has_error=False,
             )
-            row = Metadata(source, 1, {"timer": "CUDA events" if clock == "gpu" else "perf_counter"})  # type: ignore[no-untyped-call]
+            timer = "CUDA events" if clock == "gpu" else "perf_counter"
+            row = Metadata(source, 1, {"timer": timer})  # type: ignore[no-untyped-call]
             for ms in times:
                 row.update(ms / 1e3)  # type: ignore[no-untyped-call]
             session.benchmarks.append(row)

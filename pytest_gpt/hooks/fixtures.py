@@ -27,7 +27,7 @@ def _winner(node: pytest.Item, fixture: str) -> tuple[Winner, ResultData]:
     return node.stash[WINNER]
 
 
-class Engine:
+class EngineFixture:
     """The engine under test. Call it with keyword arrays or a dict; it returns a dict from output name to array."""
 
     def __init__(self, node: pytest.Item, part: str = "") -> None:
@@ -48,7 +48,7 @@ class Engine:
         return f"<trt_engine[{self._part!r}]>" if self._part else "<trt_engine>"
 
 
-class Engines(dict[str, Engine]):
+class PartEngineFixtures(dict[str, EngineFixture]):
     """For a guard with `parts=`: each part's engine by its name."""
 
     def __call__(self, *arguments: object, **named: object) -> None:
@@ -56,9 +56,11 @@ class Engines(dict[str, Engine]):
         raise TypeError(f"This guard has parts. Call one of them, as in trt_engine[{next(iter(self))!r}](...).")
 
 
-def engine_of(node: pytest.Item) -> Engine | Engines:
+def engine_of(node: pytest.Item) -> EngineFixture | PartEngineFixtures:
     parts = marker.keywords(node).get("parts")
-    return Engines({name: Engine(node, name) for name in parts}) if isinstance(parts, Mapping) else Engine(node)
+    if isinstance(parts, Mapping):
+        return PartEngineFixtures({name: EngineFixture(node, name) for name in parts})
+    return EngineFixture(node)
 
 
 def result_of(node: pytest.Item) -> Result:

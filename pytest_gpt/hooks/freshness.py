@@ -38,7 +38,8 @@ def objection(pin: Pin, root: Path, pytest_options: Sequence[str]) -> str | None
     if not file.is_file():
         return f"has no test: {file.name} is gone"
     with tempfile.TemporaryDirectory(prefix="pytest-gpt-") as name:
-        question, answer = Path(name, "pin.json"), Path(name, "answer.json")
+        question = Path(name, "pin.json")
+        answer = Path(name, "answer.json")
         question.write_bytes(pin_json.encode(pin))
         command = [sys.executable, "-m", __name__, str(question), str(answer), *pytest_options, str(file)]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -96,16 +97,22 @@ class _Comparer:
 
         if not item.get_closest_marker(marker.NAME):
             return "has no guard: its test has lost the marker"
-        keywords, settings = marker.with_fixtures(item), options.settings(item.config)
+        keywords = marker.with_fixtures(item)
+        settings = options.settings(item.config)
         try:
             stale = why_stale(self._pin, keywords, item.path.parent, settings, receipts.read(item))
         except Problem as problem:
             return _unknown(UPKEEP.text(problem.headline))
-        return f"is stale: {stale}" if stale else None
+        if stale:
+            return f"is stale: {stale}"
+        return None
 
     def _note_obstacle(self, report: pytest.CollectReport | pytest.TestReport) -> None:
         if not report.passed:
-            said = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+            if isinstance(report.longrepr, tuple):  # A skip: the file, the line and the reason.
+                said = report.longrepr[2]
+            else:
+                said = report.longreprtext
             lines = said.splitlines() or [report.outcome]
             errors = [line[1:].strip() for line in lines if line.startswith("E ")]
             self._say(_unknown((errors or lines)[-1]))

@@ -74,8 +74,10 @@ class GuardedTest:
             result = result.committed()
             self._record = self._spelling.record(result.record, result.problem)
             if result.problem:
-                report.outcome, report.longrepr = "failed", full_message(self._record)
-        self._record = self._record.ended(Outcome.FAILED if self._subtest_failed else Outcome(report.outcome))
+                report.outcome = "failed"
+                report.longrepr = full_message(self._record)
+        outcome = Outcome.FAILED if self._subtest_failed else Outcome(report.outcome)
+        self._record = self._record.ended(outcome)
         report.trt_record = to_plain(self._record)  # type: ignore[attr-defined]
         if result:
             self._leave_receipt(result)
@@ -94,7 +96,8 @@ class GuardedTest:
 
     def _run(self) -> GuardResult:
         item = self._item
-        if problem := marker.fault(item, self._watch.pins_of(item)):
+        problem = marker.fault(item, self._watch.pins_of(item))
+        if problem:
             return GuardResult(replace(self._record, verdict=problem.verdict), problem, None)
         keywords = marker.with_fixtures(item)
         stack = ExitStack()
@@ -113,19 +116,26 @@ class GuardedTest:
         if self._record.outcome is not Outcome.FAILED:
             message = printable(forbidden_skip(self._record.test, why_skipped(report)))
             self._record = replace(self._record, verdict=Verdict.SKIPPED, message=message)
-        report.outcome, report.longrepr = "failed", full_message(self._record)
+        report.outcome = "failed"
+        report.longrepr = full_message(self._record)
         vars(report).pop("wasxfail", None)
 
     def _note_body(self, report: pytest.TestReport) -> None:
         """The test ended otherwise than by its guard's verdict."""
         skipped = report.skipped and not self._subtest_failed
         why = why_skipped(report)
-        if self._result is None:
-            verdict = Verdict.SKIPPED if skipped else Verdict.ERROR
-            message = f"{why if skipped else 'the test failed before its guard ended'}; nothing was checked"
+        if self._result is None and skipped:
+            verdict = Verdict.SKIPPED
+            message = f"{why}; nothing was checked"
+        elif self._result is None:
+            verdict = Verdict.ERROR
+            message = "the test failed before its guard ended; nothing was checked"
+        elif skipped:
+            verdict = Verdict.SKIPPED
+            message = f"the guard passed, but the test's body was skipped: {why}"
         else:
-            verdict = Verdict.SKIPPED if skipped else Verdict.BODY_FAILED
-            message = "the guard passed, but the test's body " + (f"was skipped: {why}" if skipped else "failed")
+            verdict = Verdict.BODY_FAILED
+            message = "the guard passed, but the test's body failed"
         self._record = replace(self._record, verdict=verdict, message=printable(message))
 
     def _skip(self, report: pytest.TestReport) -> None:

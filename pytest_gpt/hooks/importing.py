@@ -15,11 +15,13 @@ from pytest_gpt.store import tuning_cache
 
 
 def run_import(cache: Path, engine: Path | None, pytest_arguments: Sequence[str]) -> int:
-    for path in filter(None, (cache, engine)):
-        if not path.is_file():
+    for path in (cache, engine):
+        if path is not None and not path.is_file():
             raise Problem(f"{path} is not a file", "Correct the path.")
     tuning_cache.read(cache, str(cache))
-    importer = _Importer(Import(cache.absolute(), engine.absolute() if engine else None))
+    if engine is not None:
+        engine = engine.absolute()
+    importer = _Importer(Import(cache.absolute(), engine))
     status = pytest.main([*pytest_arguments, "--trt-update"], plugins=[importer])
     if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED):
         return 2

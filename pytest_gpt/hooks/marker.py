@@ -17,9 +17,14 @@ _FROM_FIXTURES = ("model", "data", "tolerance", "latency")
 
 def keywords(node: pytest.Item | pytest.Collector, nearer: Iterable[pytest.Mark] = ()) -> dict[str, object]:
     """Keyword by keyword, the nearest marker wins: a parameter's, then the function's, the class's, the module's."""
-    inherited = [mark for part in node.listchain() for mark in part.own_markers]
-    marks = [mark for mark in (*inherited, *nearer) if mark.name == NAME]
-    return {keyword: value for mark in marks for keyword, value in mark.kwargs.items()}
+    outermost_first: list[pytest.Mark] = []
+    for holder in node.listchain():
+        outermost_first += holder.own_markers
+    given: dict[str, object] = {}
+    for mark in (*outermost_first, *nearer):
+        if mark.name == NAME:
+            given.update(mark.kwargs)
+    return given
 
 
 def with_fixtures(item: pytest.Item) -> dict[str, object]:
@@ -42,12 +47,16 @@ def fault(item: pytest.Item, pins: Sequence[str]) -> Problem | None:
         return Problem("trt_tune takes keywords only", 'Write trt_tune(model="model.onnx", data=..., tolerance=...).')
     own = getattr(getattr(item, "function", None), "pytestmark", [])
     given: dict[str, object] = {}
-    for keyword, value in (pair for mark in own if mark.name == NAME for pair in mark.kwargs.items()):
-        if not _is_same(given.setdefault(keyword, value), value):
-            return Problem(
-                f"two trt_tune markers on this function disagree about {keyword}=, and only one could be checked",
-                "Merge them. For several guards, give each case of a parametrize its own, as pytest.param(marks=...).",
-            )
+    for mark in own:
+        if mark.name != NAME:
+            continue
+        for keyword, value in mark.kwargs.items():
+            if not _is_same(given.setdefault(keyword, value), value):
+                return Problem(
+                    f"two trt_tune markers on this function disagree about {keyword}=, and only one could be checked",
+                    "Merge them. For several guards, give each case of a parametrize its own, "
+                    "as pytest.param(marks=...).",
+                )
     return None
 
 
@@ -59,7 +68,9 @@ def _is_same(one: object, other: object) -> bool:
 
 
 def fixtures_needed(given: Mapping[str, object]) -> list[str]:
-    known = {*given, "model"} if "parts" in given else given
+    known = set(given)
+    if "parts" in given:  # Each part names its own model.
+        known.add("model")
     return [f"trt_{keyword}" for keyword in _FROM_FIXTURES if keyword not in known]
 
 
@@ -67,7 +78,8 @@ def fixtures_needed(given: Mapping[str, object]) -> list[str]:
 def requesting_fixtures(collector: pytest.Collector, own: Iterable[pytest.Mark]) -> Iterator[None]:
     """Request the stand-in fixtures while one test is collected, so that a parametrised one multiplies it."""
     request = pytest.mark.usefixtures(*fixtures_needed(keywords(collector, own))).mark
-    collector.own_markers += [request] if request.args else []
+    if request.args:
+        collector.own_markers.append(request)
     try:
         yield
     finally:

@@ -32,14 +32,18 @@ def spelling(item: pytest.Item, selected: Sequence[str] | None = None) -> Spelli
 
 
 def command(item: pytest.Item, flags: str = "", selected: Sequence[str] | None = None) -> str:
-    """It runs this test, or what `selected` names in its file, with these flags and those that find its pin."""
-    config, given = item.config, item.config.option
+    """A pytest command for this test, or for `selected` in its file, with these flags and those that find its pin."""
+    config = item.config
+    given = config.option
     path = Path(os.path.relpath(item.path, config.invocation_params.dir)).as_posix()
     words = ["pytest", "::".join([path, *(selected or names(item))]), *flags.split()]
     if "--trt-update" in words and given.trt_update_in_ci:
         words.append("--trt-update-in-ci")
-    words += ["-c", given.inifilename] if given.inifilename else []
-    words += [f"--rootdir={given.rootdir}"] if given.rootdir else []
-    words += [f"--trt-backend={given.trt_backend}"] if given.trt_backend != "auto" else []
+    if given.inifilename:
+        words += ["-c", given.inifilename]
+    if given.rootdir:
+        words.append(f"--rootdir={given.rootdir}")
+    if given.trt_backend != "auto":
+        words.append(f"--trt-backend={given.trt_backend}")
     words += [f"--{name.replace('_', '-')}={getattr(given, name)}" for name in _CARRIED_FLAGS if getattr(given, name)]
     return shlex.join(words)

@@ -44,7 +44,9 @@ def _check(config: pytest.Config) -> None:
             "checks nothing. Update on your own machine, or add --trt-update-in-ci."
         )
     named = [("--trt-require", name) for name in given.trt_require]
-    for flag, name in named if given.trt_backend == "auto" else [*named, ("--trt-backend", given.trt_backend)]:
+    if given.trt_backend != "auto":
+        named.append(("--trt-backend", given.trt_backend))
+    for flag, name in named:
         if name not in registry.names():
             raise pytest.UsageError(f"{flag}: invalid choice: {name!r}. {nearest(name, registry.names())}")
     for part in _stale_on(config):
@@ -53,8 +55,10 @@ def _check(config: pytest.Config) -> None:
     for name, is_folder in _PATHS.items():
         path = path_of(config, name)
         if path and path.exists() and path.is_dir() != is_folder:
-            kinds = ("a folder", "a file") if is_folder else ("a file", "a folder")
-            raise pytest.UsageError(f"--{name.replace('_', '-')} takes {kinds[0]}, and {path} is {kinds[1]}.")
+            flag = f"--{name.replace('_', '-')}"
+            if is_folder:
+                raise pytest.UsageError(f"{flag} takes a folder, and {path} is a file.")
+            raise pytest.UsageError(f"{flag} takes a file, and {path} is a folder.")
     try:
         check_url(given.trt_store or config.getini("trt_store"))
     except Problem as problem:
@@ -68,13 +72,17 @@ def _check(config: pytest.Config) -> None:
 def path_of(config: pytest.Config, name: str) -> Path | None:
     """A flag's path, from the folder that pytest was started in."""
     text = config.getoption(name)
-    return Path(os.path.abspath(config.invocation_params.dir / os.path.expanduser(text))) if text else None
+    if not text:
+        return None
+    return Path(os.path.abspath(config.invocation_params.dir / os.path.expanduser(text)))
 
 
 def settings(config: pytest.Config) -> Settings:
     _check(config)
     given = config.option
     python = given.trt_pinned_python
+    if python and os.path.dirname(python):  # A bare name is no path, and stays as it is.
+        python = str(path_of(config, "trt_pinned_python"))
     return Settings(
         mode=_mode(config),
         root=config.rootpath,
@@ -82,7 +90,7 @@ def settings(config: pytest.Config) -> Settings:
         store=given.trt_store or config.getini("trt_store") or None,
         accept=ACCEPTABLE if given.trt_accept else accepted_kinds(config),
         skip_undecided=skips_undecided(config),
-        explain=tuple(Outcome) if given.trt_explain else (Outcome.FAILED,) if given.trt_explain_failures else (),
+        explain=_outcomes_to_explain(config),
         backend=given.trt_backend,
         require=tuple(given.trt_require),
         stale_on=_stale_on(config),
@@ -93,7 +101,7 @@ def settings(config: pytest.Config) -> Settings:
         tuning_cache=path_of(config, "trt_tuning_cache"),
         scheduler=given.trt_scheduler,
         imported=config.stash.get(IMPORT, None),
-        pinned_python=str(path_of(config, "trt_pinned_python")) if python and os.path.dirname(python) else python,
+        pinned_python=python,
     )
 
 
@@ -104,21 +112,37 @@ def skips_undecided(config: pytest.Config) -> bool:
     return choice == "skip" and not config.option.trt_strict
 
 
+def _outcomes_to_explain(config: pytest.Config) -> tuple[Outcome, ...]:
+    if config.option.trt_explain:
+        return tuple(Outcome)
+    if config.option.trt_explain_failures:
+        return (Outcome.FAILED,)
+    return ()
+
+
 def _mode(config: pytest.Config) -> modes.Mode:
     given = config.option
     if given.trt_dry_run:
         return modes.DRY_RUN
+    if given.trt_update:
+        if given.trt_replay:
+            return modes.UPDATE_BY_REPLAY
+        if given.trt_tune:
+            return modes.UPDATE_BY_SEARCH
+        return modes.UPDATE
     if given.trt_replay:
-        return modes.UPDATE_BY_REPLAY if given.trt_update else modes.REPLAY
+        return modes.REPLAY
     if given.trt_tune:
-        return modes.UPDATE_BY_SEARCH if given.trt_update else modes.TUNE
-    return modes.UPDATE if given.trt_update else modes.CHECK
+        return modes.TUNE
+    return modes.CHECK
 
 
 def _stale_on(config: pytest.Config) -> tuple[str, ...]:
-    """A list of nothing but parts that are off by default adds them."""
+    """The changes that make a pin stale. A list that names none of the defaults is added to them."""
     parts = tuple(" ".join(config.getini("trt_stale_on")).replace(",", " ").split())
-    return (*_STALE_ON, *parts) if parts and set(parts).isdisjoint(_STALE_ON) else parts
+    if parts and set(parts).isdisjoint(_STALE_ON):
+        return (*_STALE_ON, *parts)
+    return parts
 
 
 def accepted_kinds(config: pytest.Config) -> tuple[Verdict, ...]:
@@ -151,7 +175,10 @@ def _flag_or_ini(config: pytest.Config, name: str) -> float:
 def journals(config: pytest.Config) -> Path | None:
     """A folder in pytest's cache, for a run that searches."""
     cache = getattr(config, "cache", None)
+    may_search = config.option.trt_tune or config.option.trt_update
+    if not (cache and may_search):
+        return None
     try:
-        return cache.mkdir("pytest-gpt") if cache and (config.option.trt_tune or config.option.trt_update) else None
+        return Path(cache.mkdir("pytest-gpt"))
     except OSError:  # A read-only checkout can still be tuned; it only cannot resume.
         return None

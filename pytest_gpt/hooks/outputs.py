@@ -20,15 +20,22 @@ _FLAGS = {"trt_json": "--trt-json", "trt_junit": "--trt-junit", "trt_html": "--t
 class Outputs:
     def __init__(self, config: pytest.Config) -> None:
         """The environment is read now, before a test can change it."""
-        self.files = {flag: path for name, flag in _FLAGS.items() if (path := options.path_of(config, name))}
+        self.files: dict[str, Path] = {}
+        for name, flag in _FLAGS.items():
+            path = options.path_of(config, name)
+            if path:
+                self.files[flag] = path
         self.on_github = os.environ.get("GITHUB_ACTIONS") == "true"
         self._summary = os.environ.get("GITHUB_STEP_SUMMARY") if self.on_github else None
         self._root = config.rootpath
         self._workspace = Path(os.environ.get("GITHUB_WORKSPACE") or config.rootpath)
-        theirs = options.path_of(config, "xmlpath") if hasattr(config.option, "xmlpath") else None
-        taken = {os.path.realpath(theirs): "--junitxml"} if theirs else {}
+        taken = {}
+        if getattr(config.option, "xmlpath", None):  # The option is absent if pytest's JUnit plugin is off.
+            junitxml = options.path_of(config, "xmlpath")
+            taken[os.path.realpath(str(junitxml))] = "--junitxml"
         for flag, path in self.files.items():
-            if (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
+            other = taken.setdefault(os.path.realpath(path), flag)
+            if other != flag:
                 raise pytest.UsageError(f"{other} and {flag} both name {path}. Give each report a file of its own.")
 
     def write_files(self, run: Run) -> Iterator[str]:
@@ -54,8 +61,11 @@ class Outputs:
 
     def in_checkout(self, file: str) -> str:
         """A path from the rootdir, as GitHub knows it."""
-        path, workspace = (self._root / file).resolve(), self._workspace.resolve()
-        return (path.relative_to(workspace) if path.is_relative_to(workspace) else Path(file)).as_posix()
+        path = (self._root / file).resolve()
+        workspace = self._workspace.resolve()
+        if path.is_relative_to(workspace):
+            return path.relative_to(workspace).as_posix()
+        return Path(file).as_posix()
 
 
 def _content(flag: str, run: Run) -> str:

@@ -74,11 +74,13 @@ class PinWatch:
                 stored = self._load(path)
                 is_inside = holder == "." or composed(stored.test).startswith((f"{holder}::", f"{holder}/"))
                 if is_inside and has_device_of(stored.target):
-                    report.outcome, report.longrepr = "failed", forbidden_skip(stored.test, why_skipped(report))
+                    report.outcome = "failed"
+                    report.longrepr = forbidden_skip(stored.test, why_skipped(report))
                     return
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._tests.update(name for item in session.items for name in _ids(item))  # A plugin may have renamed them.
+        for item in session.items:
+            self._tests.update(_ids(item))  # A plugin may have renamed them.
         if hasattr(self._config, "workeroutput"):  # xdist's controller collects nothing itself.
             pinned = [test for test in self._tests if stem(test) in self._pins_by_stem]
             self._config.workeroutput["trt_collected"] = pinned, self._holders
@@ -90,7 +92,9 @@ class PinWatch:
         self._holders.update(holders)
 
     def pins_of(self, item: pytest.Item) -> list[str]:
-        paths = self._pins_by_stem.get(stem(pin_id(item)), []) if self._pins_by_stem else []
+        if not self._pins_by_stem:
+            return []
+        paths = self._pins_by_stem.get(stem(pin_id(item)), [])
         return [files.shown(path, self._config.rootpath) for path in paths]
 
     def has_pin_for_this_machine(self, item: pytest.Item, target: str | None) -> bool:
@@ -104,11 +108,15 @@ class PinWatch:
             return False
         around = list(itertools.accumulate(composed(test).split("::"), "{}::{}".format))
         innermost = next((holder for holder in reversed(around) if holder in self._holders), None)
-        return self._holders[innermost] if innermost else not (self._config.rootpath / test.partition("::")[0]).exists()
+        if innermost:
+            return self._holders[innermost]
+        file = self._config.rootpath / test.partition("::")[0]
+        return not file.exists()
 
     def _is_asked_for(self, test: str) -> bool:
         file, _, name = test.partition("::")
-        path, start = self._config.rootpath / file, self._config.invocation_params.dir
+        path = self._config.rootpath / file
+        start = self._config.invocation_params.dir
         return not self._config.option.pyargs and any(
             path.is_relative_to(os.path.abspath(start / place))
             and (inside in ("", name) or name.startswith((f"{inside}::", f"{inside}[")))
@@ -117,7 +125,8 @@ class PinWatch:
 
     def orphans(self, targets: Collection[str]) -> list[Orphan]:
         """`targets` are those that this run's guards were on."""
-        found, root = [], self._config.rootpath
+        found = []
+        root = self._config.rootpath
         for name in self._pins_by_stem.keys() - set(map(stem, self._tests)):
             for path in self._pins_by_stem[name]:
                 with suppress(Problem):  # An update has moved it, or `verify` will report it.
@@ -133,8 +142,9 @@ class PinWatch:
         return sorted(found, key=lambda orphan: orphan.pin)
 
     def _load(self, path: Path) -> pin.Pin | answers.Answers:
-        kind = pin_json.load if path.parent == self._folder else answers.load
-        return kind(path, path.name)
+        if path.parent == self._folder:
+            return pin_json.load(path, path.name)
+        return answers.load(path, path.name)
 
     @cached_property
     def _pins_by_stem(self) -> dict[str, list[Path]]:

@@ -10,7 +10,9 @@ from pytest_gpt.store.names import stem
 
 def read(item: pytest.Item) -> str:
     cache = getattr(item.config, "cache", None)
-    return str(cache.get(_key(item), "")) if cache else ""
+    if not cache:
+        return ""
+    return str(cache.get(_key(item), ""))
 
 
 def write(item: pytest.Item, receipt: str) -> None:

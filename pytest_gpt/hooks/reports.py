@@ -83,7 +83,10 @@ class Reports:
             records = self._records()
             terminalreporter.section(terminal.title(records))
             for line, outcome in terminal.summary(records, self._config.get_verbosity() > 0):
-                terminalreporter.line(line, **({_COLOURS[outcome]: True} if outcome else {}))
+                markup = {}
+                if outcome:
+                    markup[_COLOURS[outcome]] = True
+                terminalreporter.line(line, **markup)
             if self._outputs.on_github:
                 for command in self._annotations(records):
                     terminalreporter.line(command)
@@ -93,7 +96,10 @@ class Reports:
             terminalreporter.line(
                 "pytest-gpt: no test with the trt_tune marker ran, so no engine was checked", yellow=True
             )
-        for line in [*map(str, self._orphans), *([_ORPHAN_ADVICE] if self._orphans else [])]:
+        about_orphans = [str(orphan) for orphan in self._orphans]
+        if about_orphans:
+            about_orphans.append(_ORPHAN_ADVICE)
+        for line in about_orphans:
             terminalreporter.line(one_line(f"pytest-gpt: {line}"), red=True)
         for complaint in self._complaints:
             terminalreporter.line(complaint, red=True)

@@ -31,7 +31,9 @@ class Session:
 
     def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
         """The header's last line says what `auto` comes to."""
-        guards = [] if self._config.option.collectonly else [i for i in items if i.get_closest_marker(marker.NAME)]
+        if self._config.option.collectonly:
+            return []
+        guards = [item for item in items if item.get_closest_marker(marker.NAME)]
         notes = {
             self._started().auto_note(given.get("backend"))
             for given in map(marker.keywords, guards)
@@ -65,7 +67,8 @@ class Session:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.when == "teardown":
-            if test := self._running.pop(item, None):
+            test = self._running.pop(item, None)
+            if test:
                 test.report_teardown(report)
         elif item in self._running:
             self._running[item].report(report)

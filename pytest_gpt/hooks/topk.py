@@ -19,7 +19,8 @@ from pytest_gpt.topk.cases.suite import Suite, declare
 from pytest_gpt.topk.harness.pins import Pins
 from pytest_gpt.topk.oracle.rules import one_of
 
-NAME, FIXTURE = "trt_topk", "topk_case"
+NAME = "trt_topk"
+FIXTURE = "topk_case"
 
 _CASE = pytest.StashKey[TopkCase]()
 _SHARED = pytest.StashKey[Shared]()
@@ -52,10 +53,14 @@ def parametrise(metafunc: pytest.Metafunc) -> None:
 
 def _parameters(node: pytest.Item) -> list[_Parameter]:
     """Keyword by keyword, the nearest marker wins."""
-    marks = [mark for part in node.listchain() for mark in part.own_markers if mark.name == NAME]
+    marks = []
+    for holder in node.listchain():
+        marks += [mark for mark in holder.own_markers if mark.name == NAME]
     if any(mark.args for mark in marks):
         raise TypeError(f"it takes keywords only, as in {NAME}(k=64).")
-    given = {keyword: value for mark in marks for keyword, value in mark.kwargs.items()}
+    given: dict[str, Any] = {}
+    for mark in marks:
+        given.update(mark.kwargs)
     pin = given.pop("pin", False)
     one_of("pin", pin, (False, True))
     suite = declare(given)
@@ -67,7 +72,9 @@ def _parameters(node: pytest.Item) -> list[_Parameter]:
 
 
 def _parameter(item: pytest.Item) -> Any:
-    return item.callspec.params.get(FIXTURE) if hasattr(item, "callspec") else None
+    if not hasattr(item, "callspec"):
+        return None
+    return item.callspec.params.get(FIXTURE)
 
 
 def case_of(request: pytest.FixtureRequest) -> TopkCase:
@@ -83,7 +90,8 @@ def case_of(request: pytest.FixtureRequest) -> TopkCase:
         pytest.skip(str(error))
     except devices.Lost as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-    if why := plan.cannot_run(given.case, given.suite):
+    why = plan.cannot_run(given.case, given.suite)
+    if why:
         pytest.skip(f"the {given.case.family} probe did not run: {why}")
     case = TopkCase(given.case, given.suite, given.pin, naming.command(request.node), _shared(request.node))
     request.node.stash[_CASE] = case
@@ -92,7 +100,8 @@ def case_of(request: pytest.FixtureRequest) -> TopkCase:
 
 def _shared(item: pytest.Item) -> Shared:
     """One at a time, so that one isolated process at most holds the GPU."""
-    stash, test = item.config.stash, answers_id(item)
+    stash = item.config.stash
+    test = answers_id(item)
     if _SHARED not in stash:
         item.config.add_cleanup(lambda: stash[_SHARED].close())
     elif stash[_SHARED].test == test:
@@ -139,7 +148,9 @@ class Cases:
                 item.stash[_CASE].release()
                 del item.stash[_CASE]
         elif isinstance(given, _Parameter) and (report.when == "call" or not report.passed):
-            cause = item.stash[_CASE].cause if _CASE in item.stash else None
+            cause = None
+            if _CASE in item.stash:
+                cause = item.stash[_CASE].cause
             facts = {"test": answers_id(item), "cause": cause or given.case.family, "left_out": given.left_out}
             vars(report)[NAME] = facts | {"pinned": item.nodeid in self._pinned}
             if report.skipped and isinstance(report.longrepr, tuple):  # Point at the test, not at this file.
@@ -147,7 +158,8 @@ class Cases:
         return report
 
     def _hold_to_pins(self, item: pytest.Item, case: TopkCase) -> None:
-        settings, pins = options.settings(item.config), _pins(item)
+        settings = options.settings(item.config)
+        pins = _pins(item)
         pins.require_answered(case.name, case.entries())
         if not settings.mode.pins and pins.predate(case.family):
             pytest.skip("the answer is valid, but this case is newer than the pinned ones; --trt-update pins it too")
@@ -180,7 +192,8 @@ def _reported(item: pytest.Item) -> Iterator[None]:
 
 def answers_id(item: pytest.Item) -> str:
     """The id of its pin, without the case."""
-    whole, case = naming.pin_id(item), repr(_parameter(item))
+    whole = naming.pin_id(item)
+    case = repr(_parameter(item))
     for with_separator in (f"[{case}]", f"{case}-", f"-{case}"):
         if with_separator in whole:
             return whole.replace(with_separator, "", 1)

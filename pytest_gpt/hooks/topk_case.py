@@ -53,12 +53,18 @@ class TopkCase:
     """One case: `check(kernel)` runs it. `scores`, `k`, `lengths`, `starts` and `hint` are for a call of your own."""
 
     def __init__(self, case: Case, suite: Suite, pin: bool, command: str, shared: Shared) -> None:
-        self.name, self.family, self.k = case.name, case.family, case.k
+        self.name = case.name
+        self.family = case.family
+        self.k = case.k
         self.cause: str | None = None
         """Of its failure: an option, a family, or crash, hang or refused."""
         self.declined = False
         """Whether `check` skipped the test, because the kernel does not take the case."""
-        self._case, self._suite, self._pin, self._command, self._shared = case, suite, pin, command, shared
+        self._case = case
+        self._suite = suite
+        self._pin = pin
+        self._command = command
+        self._shared = shared
         self._inputs: Inputs | None = None
         self._given: dict[str, Array] = {}
         self._entries: list[str] = []
@@ -86,8 +92,11 @@ class TopkCase:
     def check(self, kernel: Callable[..., Any]) -> None:
         """Run the kernel on this case, as `check_topk` would."""
         __tracebackhide__ = True
-        case, suite, subject = self._case, self._suite, Kernel(kernel)
-        if lacking := subject.lacks(case.needs):
+        case = self._case
+        suite = self._suite
+        subject = Kernel(kernel)
+        lacking = subject.lacks(case.needs)
+        if lacking:
             self._decline(f'the kernel takes no {lacking}; skip="{lacking}" in the marker leaves these cases out')
         if failures.too_large(case, subject, suite):
             self._decline(f"its arrays are too large: {failures.TOO_LARGE}")
@@ -101,7 +110,8 @@ class TopkCase:
             self._decline(
                 printable(f'the kernel need not take this k; skip="{self.family}" leaves it out: {outcome.declined}')
             )
-        self._entries += [outcome.entry] if outcome.entry else []
+        if outcome.entry:
+            self._entries.append(outcome.entry)
 
     def _decline(self, why: str) -> NoReturn:
         __tracebackhide__ = True
@@ -109,7 +119,9 @@ class TopkCase:
         pytest.skip(why)
 
     def _report(self, failure: Failure, runner: Runner) -> str:
-        suite, shared, name = self._suite, self._shared, runner.kernel.name
+        suite = self._suite
+        shared = self._shared
+        name = runner.kernel.name
         shared.fatal += failure.wrong.fatal
         thorough = not failure.wrong.fatal or shared.fatal <= _FATAL_SHRUNK
         lines = [("case", self.name), *report.details(failure, runner, suite, thorough)]
@@ -118,7 +130,9 @@ class TopkCase:
         diagnosis = diagnose(runner, suite, [failure], [failure.case], shared.found[name], () if thorough else ["nan"])
         causes = [*report.faults(diagnosis.faults), *report.contracts(diagnosis)]
         self.cause = causes[0].name
-        notes = [cause.note for cause in causes if cause.note] + ([] if runner.can_go_on(suite) else [report.LOST])
+        notes = [cause.note for cause in causes if cause.note]
+        if not runner.can_go_on(suite):
+            notes.append(report.LOST)
         text = [printable(str(failure.wrong)), "", *report.labelled(lines), "", *notes]
         return "\n".join([*text, f"Run this case:  {self._command}"])
 
@@ -138,10 +152,15 @@ class TopkCase:
 
     def entries(self) -> dict[str, str]:
         """What to pin. A test may check several kernels."""
-        return {self.name + (f" #{count}" if count > 1 else ""): entry for count, entry in enumerate(self._entries, 1)}
+        by_name = {}
+        for count, entry in enumerate(self._entries, 1):
+            name = self.name if count == 1 else f"{self.name} #{count}"
+            by_name[name] = entry
+        return by_name
 
     def release(self) -> None:
-        self._inputs, self._given = None, {}
+        self._inputs = None
+        self._given = {}
 
     def _array(self, name: str) -> Array:
         suite = self._suite
@@ -150,10 +169,11 @@ class TopkCase:
         if self._inputs is None:
             self._inputs = build(self._case, suite, self._case.hint or "stale")
         if name not in self._given:
-            array = None if name == "scores" else self._inputs.in_order(getattr(self._inputs, name))
             if name == "scores":
-                array = scores_buffer(self._inputs, suite).array
-            elif array is not None:
-                array = arrays.to_device(np.array(array, suite.index_dtype), suite.device)
-            self._given[name] = array
+                self._given[name] = scores_buffer(self._inputs, suite).array
+            else:
+                array = self._inputs.in_order(getattr(self._inputs, name))
+                if array is not None:
+                    array = arrays.to_device(np.array(array, suite.index_dtype), suite.device)
+                self._given[name] = array
         return self._given[name]

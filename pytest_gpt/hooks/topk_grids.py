@@ -30,8 +30,10 @@ class Grids:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         plain = getattr(report, "trt_grids", ())
-        for cell in (cell for grid in plain for cell in grid["cells"] if cell.get("high") is None):
-            cell.pop("high", None)  # JSON has no infinity, and that is the default.
+        for grid in plain:
+            for cell in grid["cells"]:
+                if cell.get("high") is None:
+                    cell.pop("high", None)  # JSON has no infinity, and that is the default.
         self._reported += [(report.nodeid, from_plain(recording.Grid, grid)) for grid in plain]
 
     def gathered(self) -> list[tuple[str, recording.Grid]]:

@@ -20,12 +20,21 @@ def summarise(terminal: Any, reports: Sequence[Any]) -> None:
         outcomes = Counter(report.outcome for report in members)
         counts = [f"{outcomes[outcome]} {outcome}" for outcome in ("failed", "passed", "skipped") if outcomes[outcome]]
         pinned = sum(report.trt_topk["pinned"] for report in members)
-        counts += [f"{counted(pinned, 'answer')} pinned"] if pinned else []
-        colour = "red" if outcomes["failed"] else "green" if outcomes["passed"] else "yellow"
+        if pinned:
+            counts.append(f"{counted(pinned, 'answer')} pinned")
+        if outcomes["failed"]:
+            colour = "red"
+        elif outcomes["passed"]:
+            colour = "green"
+        else:
+            colour = "yellow"
         terminal.line(printable(f"{test}: {', '.join(counts)}"), **{colour: True})
-        if failing := sorted({report.trt_topk["cause"] for report in members if report.failed}):
+        failing = sorted({report.trt_topk["cause"] for report in members if report.failed})
+        if failing:
             terminal.line(f"  Failed in: {', '.join(failing)}")
         left_out = members[0].trt_topk["left_out"]
-        brief = [f"Left out: {counted(len(left_out), 'kind')} of case, which -v lists"] if left_out else []
-        for line in left_out_lines(left_out) if terminal.config.get_verbosity() > 0 else brief:
-            terminal.line(f"  {line}")
+        if terminal.config.get_verbosity() > 0:
+            for line in left_out_lines(left_out):
+                terminal.line(f"  {line}")
+        elif left_out:
+            terminal.line(f"  Left out: {counted(len(left_out), 'kind')} of case, which -v lists")

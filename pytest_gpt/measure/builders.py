@@ -52,7 +52,9 @@ class Prebuilt:
             raise self.fault
         if self.engine and self.kernels:
             worker.ask(Server.adopt, self.engine, self.kernels)
-        return self.engine.moved_to(engine_dir) if self.engine else None
+        if not self.engine:
+            return None
+        return self.engine.moved_to(engine_dir)
 
 
 class Builders(Protocol):
@@ -80,17 +82,23 @@ class LocalBuilders:
         if "" not in self._bench.workload.parts:  # Most routes of several parts share all builds but one.
             return {}
         routes = list(itertools.takewhile(self._times_no_kernels, routes))
-        if len(routes) >= _FEWEST_ROUTES and (count := min(self._processes(), len(routes))) > 1:
+        count = 0
+        if len(routes) >= _FEWEST_ROUTES:
+            count = min(self._processes(), len(routes))
+        if count > 1:
             while len(self._workers) < count:
                 self._workers.append(self._bench.worker.twin(untimed=True))
                 self._idle.put(self._workers[-1])
-        workload, device = self._bench.workload, self._bench.device
+        workload = self._bench.workload
+        device = self._bench.device
         batch = routes[: self._routes_a_process * len(self._workers)]
         if not batch:
             return {}
         jobs = [workload.job(route, Path(tempfile.mkdtemp(dir=workload.paths.scratch))) for route in batch]
-        replays = workload.traffic().by_size.values() if device.compiles_on_load else ()
-        samples = [step.inputs() for replay in replays for step in replay]
+        samples = []
+        if device.compiles_on_load:
+            for mix in workload.traffic().by_size.values():
+                samples += [call.inputs() for call in mix]
         with untimed_use(self._bench.worker):
             return dict(zip(batch, self._threads.map(lambda job: self._build(job, samples), jobs), strict=True))
 
@@ -105,7 +113,8 @@ class LocalBuilders:
         return all(knobs[name].meaning(route.get(name, knobs[name].default)) == "off" for name in switches)
 
     def _processes(self) -> int:
-        builds, device = self._bench.builds, self._bench.device
+        builds = self._bench.builds
+        device = self._bench.device
         if not builds or not device.parallel_builds:
             return 1
         # The first builds pay for imports and fill the caches.
@@ -118,18 +127,24 @@ class LocalBuilders:
         return _PROCESS_BYTES + _COPIES * max(size for _, size in self._bench.builds)
 
     def _build(self, job: Job, samples: Sequence[Arrays]) -> Prebuilt:
-        worker, kept = self._idle.get(), None
+        worker = self._idle.get()
+        kept = None
         try:
             with (
                 worker.one_timeout(),
                 tempfile.TemporaryDirectory(dir=job.folder, ignore_cleanup_errors=True) as folder,
             ):
                 kept = worker.ask(Server.build, dataclasses.replace(job, folder=Path(folder))).moved_to(job.folder)
-                kernels = worker.ask(Server.precompile, kept, job.plugins, samples) if samples else b""
+                kernels = b""
+                if samples:
+                    kernels = worker.ask(Server.precompile, kept, job.plugins, samples)
             if worker.ask(Server.peak_memory) > self._bytes_a_process():  # It keeps all that it has used.
                 worker.close()
             return Prebuilt(kept, log=worker.take_log(), kernels=kernels)
-        except WorkerError as fault:  # It may have crashed for lack of memory, so it gets another try alone.
-            return Prebuilt(kept, fault=fault if fault.status is Verdict.TIMEOUT else None, log=worker.take_log())
+        except WorkerError as fault:
+            if fault.status is Verdict.TIMEOUT:
+                return Prebuilt(kept, fault=fault, log=worker.take_log())
+            # It may have crashed for lack of memory, so it gets another try alone.
+            return Prebuilt(kept, log=worker.take_log())
         finally:
             self._idle.put(worker)

@@ -88,14 +88,17 @@ class Cluster:
             return ["the Dask scheduler has no workers, so every route was built here; start some with: dask worker"]
         if not self._workers:
             return [f"no Dask worker has {wanted}, so every route was built here; {listing(refused)}"]
-        left_out = f"{counted(len(refused), 'Dask worker')} left out, for lack of {wanted}: {listing(refused)}"
-        return [left_out] if refused else []
+        if not refused:
+            return []
+        return [f"{counted(len(refused), 'Dask worker')} left out, for lack of {wanted}: {listing(refused)}"]
 
     def prebuild(self, routes: Sequence[Route]) -> dict[Route, Prebuilt]:
         """The first few of these routes. Dask runs a lost worker's again on another; with none left, we do."""
         batch = routes[: max(1, _ROUTES_A_WORKER * len(self._workers))]
         results = dict.fromkeys(batch, Prebuilt())
-        requests = {route: self._request(route) for route in batch} if self._workers else {}
+        requests = {}
+        if self._workers:
+            requests = {route: self._request(route) for route in batch}
         futures = {
             route: self._client.submit(remote.build_and_run, request, workers=self._workers, pure=False)
             for route, request in requests.items()
@@ -115,10 +118,13 @@ class Cluster:
     def finish(self) -> str:
         with suppress(Exception):  # The cluster may be gone.
             self._client.run(remote.forget, self._sweep, workers=self._alive(), on_error="ignore")
-        here = f"; {counted(self._left_to_us, 'route')} left to this machine" if self._left_to_us else ""
         lost = self._enlisted - len(self._alive())
         done = f"{counted(sum(self._done.values()), 'route')} built on {counted(len(self._done), 'Dask worker')}"
-        return done + (f"; {counted(lost, 'worker')} lost on the way" if lost else "") + here
+        if lost:
+            done += f"; {counted(lost, 'worker')} lost on the way"
+        if self._left_to_us:
+            done += f"; {counted(self._left_to_us, 'route')} left to this machine"
+        return done
 
     def _alive(self) -> list[str]:
         try:
@@ -165,7 +171,9 @@ class Cluster:
         self._done[reply.worker] = self._done.get(reply.worker, 0) + 1
         if reply.engine is None:
             return Prebuilt(fault=WorkerError(reply.message, reply.status), log=reply.log)
-        workload, received, judge = self._bench.workload, [], Judge(self._bench.workload)
+        workload = self._bench.workload
+        judge = Judge(workload)
+        received = []
         folder = Path(tempfile.mkdtemp(dir=workload.paths.scratch))
         for file, content in zip(reply.engine.files, reply.contents, strict=True):
             copy = folder / f"part{file.path.suffix}"

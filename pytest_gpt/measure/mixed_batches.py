@@ -14,7 +14,8 @@ from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.workloads.workload import Workload
 
-_DRAWN, _MOST_OUTLIERS = 1024, 12
+_DRAWN = 1024
+_MOST_OUTLIERS = 12
 _MOST_ALONE = 16
 """Of one batch."""
 _JOINED = 4
@@ -70,7 +71,9 @@ def mixed_batches(workload: Workload) -> list[MixedBatch]:
         if waiting[shapes][:1] != [first] or len(spare[shapes]) < 2:
             continue
         batch = workload.batch(first.sample)
-        size = batch.rows if batch.rows > 1 else _joined_size(workload, batch)
+        size = batch.rows
+        if size <= 1:
+            size = _joined_size(workload, batch)
         rows = waiting[shapes][: min(size, _MOST_ALONE)]
         del waiting[shapes][: len(rows)]
         if batch.rows == 1:
@@ -97,7 +100,8 @@ def _outliers_and_drawn(workload: Workload, samples: list[Sample]) -> tuple[list
             columns[name][start : start + len(values)] = values
     ends = []
     for column in columns.values():
-        usual, spread = np.nanmedian(column), np.nanstd(column, dtype=np.float64)
+        usual = np.nanmedian(column)
+        spread = np.nanstd(column, dtype=np.float64)
         if spread > 0:
             ends += [
                 (abs(float(column[at]) - usual) / spread, at) for at in (np.nanargmax(column), np.nanargmin(column))

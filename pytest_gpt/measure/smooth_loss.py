@@ -34,7 +34,8 @@ class SmoothLoss:
         return sum(losses) / len(losses)
 
     def _outputs(self, engine: Engine) -> Iterator[Arrays]:
-        workload, worker = self._bench.workload, self._bench.worker
+        workload = self._bench.workload
+        worker = self._bench.worker
         replays = [mix for mix in workload.traffic().every.values() if not any(call.is_held_out for call in mix)]
         with untimed_use(worker), worker.load(engine, workload.plugins, fresh=False) as loaded:
             for step in itertools.chain(*replays[:_MOST_REPLAYS]):
@@ -54,4 +55,6 @@ def _relative_error(output: Array | None, expected: Array) -> float:
     if output is None or output.shape != expected.shape:
         return 1.0
     error = float(np.square(output - expected).sum()) / max(float(np.square(expected).sum()), 1e-30)
-    return min(error, 1e6) if math.isfinite(error) else 1e6
+    if not math.isfinite(error):
+        return 1e6
+    return min(error, 1e6)

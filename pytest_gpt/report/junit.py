@@ -19,25 +19,30 @@ from pytest_gpt.report.run import NOTHING_RAN, Run, full_message, headline, stat
 
 def properties(record: Record) -> dict[str, str]:
     """A figure that was not measured is left out."""
-    race = record.race
+    loss: object = record.loss
+    if record.loss is None and record.threshold is not None:  # It was judged, and no number describes its fault.
+        loss = "inf"
     found: dict[str, object] = {
         "verdict": record.verdict,
         "outcome": record.outcome,
         "mode": record.mode,
         "backend": record.backend,
-        "target": record.platform and record.platform.target,
-        "runtime": record.platform and record.platform.runtime,
-        "route": None if record.route is None else route_label(record.route),
+    }
+    if record.platform:
+        found |= {"target": record.platform.target, "runtime": record.platform.runtime}
+    if record.route is not None:
+        found["route"] = route_label(record.route)
+    found |= {
         "metric": record.metric,
-        "loss": "inf" if record.loss is None and record.threshold is not None else record.loss,
+        "loss": loss,
         "threshold": record.threshold,
         "latency_ms": record.latency_ms,
         "speedup": record.speedup,
         "ratio": record.ratio,
-        "ratio_low": race and race.ratio.low,
-        "ratio_high": race and race.ratio.high,
-        "ratio_limit": race and race.limit,
     }
+    race = record.race
+    if race:
+        found |= {"ratio_low": race.ratio.low, "ratio_high": race.ratio.high, "ratio_limit": race.limit}
     for reading in kinds.readings(record):
         found |= reading.numbers
     return {printable(f"trt_{name}"): printable(str(value)) for name, value in found.items() if value is not None}
@@ -46,7 +51,10 @@ def properties(record: Record) -> dict[str, str]:
 def document(run: Run) -> str:
     suites = [_suite(record, run.seconds.get(record.test, 0.0)) for record in run.records]
     cases = [_case("pytest-gpt", orphan.pin, Status.FAILED, str(orphan)) for orphan in run.orphans]
-    if caveats := [*([] if run.records else [NOTHING_RAN]), *run.caveats]:
+    caveats = list(run.caveats)
+    if not run.records:
+        caveats.insert(0, NOTHING_RAN)
+    if caveats:
         cases.append(_case("pytest-gpt", "run", Status.NOT_CHECKED, " ".join(caveats)))
     if cases:
         suites.append(_element(TestSuite("pytest-gpt", cases), 0))
@@ -70,10 +78,14 @@ def _element(suite: TestSuite, seconds: float) -> ElementTree.Element:
 
 
 def _cases(record: Record) -> Iterator[TestCase]:
-    verdict = f"{record.verdict}: {headline(record)}" if record.message else record.verdict
+    verdict: str = record.verdict
+    if record.message:
+        verdict = f"{record.verdict}: {headline(record)}"
     yield _case(record.test, "guard", status_of(record), verdict, full_message(record))
     for gate in record.gates:
-        text = gate.message if gate.status in (Status.PASSED, Status.FAILED) else f"{gate.status}: {gate.message}"
+        text = gate.message
+        if gate.status not in (Status.PASSED, Status.FAILED):  # JUnit calls all the others skipped.
+            text = f"{gate.status}: {text}"
         yield _case(record.test, f"gate {gate.name}", gate.status, text)
     if not record.from_pin:  # A pin's trials did not run today.
         yield from (_route(record, trial) for trial in record.trials)
@@ -86,21 +98,27 @@ def _cases(record: Record) -> Iterator[TestCase]:
 def _route(record: Record, trial: Trial) -> TestCase:
     """Dropping routes is a search's job, so one fails only where the search was left with none."""
     measured = f"loss {figures.number(trial.loss)}, {figures.number(trial.latency_ms)} ms"
-    text = "; ".join(filter(None, [f"{trial.status}: {measured}", trial.message]))
+    text = f"{trial.status}: {measured}"
+    if trial.message:
+        text += f"; {trial.message}"
     if trial.status is Verdict.OK:
         outcome = Status.PASSED
-        text += "; the engine under test" if trial.route == record.route else ""
+        if trial.route == record.route:
+            text += "; the engine under test"
+    elif record.outcome is Outcome.FAILED and record.route is None:
+        outcome = Status.FAILED
     else:
-        outcome = Status.FAILED if record.outcome is Outcome.FAILED and record.route is None else Status.WAIVED
+        outcome = Status.WAIVED
     return _case(record.test, f"route {route_label(trial.route)}", outcome, text, trial.log)
 
 
 def _case(test: str, name: str, status: Status, message: str, details: str = "") -> TestCase:
     """Whatever neither passed nor failed is skipped."""
     case = TestCase(printable(name), printable(test))
-    message, details = printable(message), printable(details)
+    message = printable(message)
+    details = printable(details)
     if status == Status.PASSED:
-        case.stdout = "\n".join(filter(None, [message, details]))
+        case.stdout = "\n".join(text for text in (message, details) if text)
     elif status == Status.FAILED:
         case.add_failure_info(message, details)
     else:

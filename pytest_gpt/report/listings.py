@@ -20,26 +20,35 @@ CHANGE_COLUMNS = ("commit", "date", "status", "loss", "speed-up", "time over the
 
 def knobs(offered: Mapping[str, Knob]) -> Iterator[str]:
     for name, knob in offered.items():
-        values = "on|off" if knob.is_switch else "|".join(knob.allowed)
-        yield f"{name}={f'[{values}]' if values else 'VALUE'}  (default {knob.default})"
+        allowed = "|".join(knob.allowed)
+        if knob.is_switch:
+            values = "[on|off]"
+        elif allowed:
+            values = f"[{allowed}]"
+        else:
+            values = "VALUE"
+        yield f"{name}={values}  (default {knob.default})"
         if knob.help:
             yield f"    {knob.help}"
 
 
 def tuning_cache(cache: TuningCache) -> Iterator[str]:
     winner = cache.winner
-    bar = f"{cache.metric} < {cache.threshold:g}" if cache.threshold else "not checked"
+    bar = "not checked"
+    if cache.threshold:
+        bar = f"{cache.metric} < {cache.threshold:g}"
+    best = "none: no route passed"
+    if winner:
+        best = f"{route_label(winner.route)} at {figures.number(winner.ms)} ms"
     facts = [
         ["routes", cache.expression],
         ["search", f"{cache.search}, tuner {cache.tuner_version}"],
         ["accuracy", bar],
-        [
-            "winner",
-            f"{route_label(winner.route)} at {figures.number(winner.ms)} ms" if winner else "none: no route passed",
-        ],
+        ["winner", best],
         ["engine", cache.engine or "-"],
-        *([["subgraph", cache.partition]] if cache.partition else []),
     ]
+    if cache.partition:
+        facts.append(["subgraph", cache.partition])
     yield from table(facts)
     rows = [
         [
@@ -59,7 +68,8 @@ def tuning_cache(cache: TuningCache) -> Iterator[str]:
 
 
 def _inputs_of(stored: Pin) -> Iterator[list[str]]:
-    matched, platform = stored.matched, stored.matched.platform
+    matched = stored.matched
+    platform = matched.platform
     yield ["test", stored.test]
     yield ["platform", "; ".join(text for text in (platform.runtime, platform.device, platform.driver) if text)]
     sources = {f"model {name}".removesuffix(" default"): source for name, source in matched.model.items()}
@@ -120,7 +130,7 @@ def pins(stored: Sequence[Pin]) -> list[str]:
             one.test,
             one.target,
             figures.number(one.loss),
-            figures.number(statistics.fmean(one.latency_ms.values()) if one.latency_ms else None),
+            figures.number(_mean_ms(one)),
             figures.speedup(one.speedup),
             figures.number(sum(blob.bytes for blob in one.engine) / 1e6),
             route_label(one.route),
@@ -128,6 +138,12 @@ def pins(stored: Sequence[Pin]) -> list[str]:
         for one in stored
     ]
     return table([["test", "target", "loss", "ms", "speed-up", "MB", "route"], *rows], (2, 3, 4, 5))
+
+
+def _mean_ms(stored: Pin) -> float | None:
+    if not stored.latency_ms:
+        return None
+    return statistics.fmean(stored.latency_ms.values())
 
 
 def answers(pinned: Answers) -> list[str]:
@@ -143,18 +159,23 @@ def history(found: History) -> Iterator[str]:
     for change, row in zip(found.changes, rows, strict=True):
         yield row
         yield from (f"  {label:<8}  {text}" for label, text in change_lines(change))
-    yield from (line for gap in found.gaps for line in ("", f"Partial: {gap}"))
+    for gap in found.gaps:
+        yield ""
+        yield f"Partial: {gap}"
 
 
 def change_cells(change: Change) -> list[str]:
     race = change.race
+    ratio = "-"
+    if race:
+        ratio = f"{race.value:.2f} ({race.low:.2f}-{race.high:.2f})"
     return [
         change.label,
         change.date[:10] or "-",
         change.status,
         figures.number(change.loss),
         figures.speedup(change.speedup),
-        f"{race.value:.2f} ({race.low:.2f}-{race.high:.2f})" if race else "-",
+        ratio,
     ]
 
 

@@ -10,7 +10,7 @@ from pytest_gpt.core.text import one_line, printable
 from pytest_gpt.core.verdicts import Status
 from pytest_gpt.guard.record import Record
 from pytest_gpt.report import explanation, figures, terminal
-from pytest_gpt.report.run import NOTHING_RAN, Run, full_message, remarks, status_of, totals_of, worst_first
+from pytest_gpt.report.run import NOTHING_RAN, Run, full_message, remark_lines, status_of, totals_of, worst_first
 
 _MOST_BYTES = 400_000
 """The room for the rows, and again for the details. GitHub drops a step's whole summary past 1 MiB."""
@@ -39,7 +39,7 @@ def _guards(records: Sequence[Record]) -> Iterator[str]:
     yield f"Mode: {_code(terminal.mode_and_targets(records))}"
     rows = list(_fitting([_row(record) for record in records]))
     yield "\n".join([_HEAD, *rows])
-    details = [_details(record) for record in records if record.message or remarks(record) or record.explanation]
+    details = [_details(record) for record in records if record.message or remark_lines(record) or record.explanation]
     shown = list(_fitting(details))
     yield from shown
     if len(rows) < len(records) or len(shown) < len(details):
@@ -69,7 +69,7 @@ def _details(record: Record) -> str:
     paragraphs = [full_message(record)]
     if record.explanation:
         paragraphs.append("\n".join(explanation.lines(record.explanation)))
-    paragraphs.append("\n".join(f"{label:<8} {text}" for label, text in remarks(record)))
+    paragraphs.append("\n".join(f"{label:<8} {text}" for label, text in remark_lines(record)))
     text = printable("\n\n".join(paragraph for paragraph in paragraphs if paragraph))
     if len(text) > _MOST_CHARACTERS:
         text = text[:_MOST_CHARACTERS] + " [...]"

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 NOTHING_RAN = "No guard ran, so no engine was checked."
 _LINES = {"score": 0, "budget": 1, "latency": 2, "rate": 3, "race": 4}
 """The order of a guard's readings, by their labels. Any other comes after these."""
+_DRAWN = ("budget", "size", "race")
+"""The readings that the HTML report has in its drawings and gates."""
 _COUNTED = (Status.FAILED, Status.PASSED, Status.UNDECIDED, Status.NOT_CHECKED)
 
 
@@ -40,6 +42,18 @@ class Run:
     orphans: Sequence[Orphan] = ()
 
 
+@dataclass(frozen=True)
+class Remark:
+    """A labelled line for something that a guard's row of figures leaves out."""
+
+    label: str
+    text: str
+    is_route: bool = False
+    """Whether the text is the route of the engine under test."""
+    is_drawn: bool = False
+    """Whether the HTML report shows the same in a drawing or a gate."""
+
+
 def worst_first(records: Sequence[Record]) -> list[Record]:
     return sorted(records, key=lambda record: (list(Outcome).index(record.outcome), record.test))
 
@@ -47,7 +61,9 @@ def worst_first(records: Sequence[Record]) -> list[Record]:
 def status_of(record: Record) -> Status:
     if record.outcome is not Outcome.SKIPPED:
         return Status(record.outcome.value)
-    return Status.UNDECIDED if record.verdict is Verdict.INCONCLUSIVE else Status.NOT_CHECKED
+    if record.verdict is Verdict.INCONCLUSIVE:
+        return Status.UNDECIDED
+    return Status.NOT_CHECKED
 
 
 def totals_of(records: Sequence[Record]) -> str:
@@ -65,17 +81,22 @@ def full_message(record: Record) -> str:
     return "\n".join([record.message, "", *record.next_steps]).strip()
 
 
-def remarks(record: Record) -> list[tuple[str, str]]:
-    """Labelled lines for what a row of figures leaves out."""
-    labelled = []
+def remarks(record: Record) -> list[Remark]:
+    """What a guard's row of figures leaves out, in the order in which reports show it."""
+    found = []
     if record.route is not None:
-        labelled.append(("route", route_label(record.route)))
+        found.append(Remark("route", route_label(record.route), is_route=True))
     readings = sorted(kinds.readings(record), key=lambda reading: _LINES.get(reading.label, len(_LINES)))
-    labelled += [(reading.label, reading.text) for reading in readings]
+    found += [Remark(reading.label, reading.text, is_drawn=reading.label in _DRAWN) for reading in readings]
     if record.pin_written:
-        labelled.append(("pinned", record.pin or ""))
-        labelled += [("accepted", text) for text in record.accepted]
-    labelled += [("warning", text) for text in record.warnings]
-    labelled += [("note", text) for text in record.notes]
-    labelled += [(str(index), route_label(route)) for index, route in enumerate(record.planned)]
-    return [(label, text) for label, text in labelled if text]
+        found.append(Remark("pinned", record.pin or ""))
+        found += [Remark("accepted", text) for text in record.accepted]
+    found += [Remark("warning", text) for text in record.warnings]
+    found += [Remark("note", text) for text in record.notes]
+    found += [Remark(str(index), route_label(route)) for index, route in enumerate(record.planned)]
+    return [remark for remark in found if remark.text]
+
+
+def remark_lines(record: Record) -> list[tuple[str, str]]:
+    """The label and the text of each remark, for reports in plain text."""
+    return [(remark.label, remark.text) for remark in remarks(record)]

@@ -74,7 +74,9 @@ class Spelling:
         headline = " ".join(problem.headline.splitlines())
         if problem.verdict in NOTHING_CHECKED and verdict:
             headline += "; nothing was checked"
-        lines = [f"{problem.verdict}: {headline}" if verdict and problem.verdict is not Verdict.SKIPPED else headline]
+        if verdict and problem.verdict is not Verdict.SKIPPED:  # pytest says "Skipped" itself.
+            headline = f"{problem.verdict}: {headline}"
+        lines = [headline]
         if problem.details:
             width = max(len(label) for label, _ in problem.details)
             lines += ["", *(f"  {label:<{width}}  {one_line(text)}" for label, text in problem.details)]
@@ -85,13 +87,21 @@ class Spelling:
 
     def record(self, record: Record, problem: Problem | None) -> Record:
         """A guard's record, ready for the reports."""
+        message = ""
+        next_steps = []
+        if problem:
+            message = self.describe(problem)
+            next_steps += self.steps(problem)
         found = record.explanation
-        remedies = explanation.steps(found, record.test) if found else []
+        if found:
+            if problem:
+                next_steps += explanation.steps(found, record.test)
+            found = self.explained(found)
         return replace(
             record,
-            message=self.describe(problem) if problem else "",
-            next_steps=[*self.steps(problem), *remedies] if problem else [],
-            explanation=self.explained(found) if found else None,
+            message=message,
+            next_steps=next_steps,
+            explanation=found,
             notes=list(map(self.text, record.notes)),
             warnings=list(map(self.text, record.warnings)),
             gates=[replace(gate, message=self.text(gate.message)) for gate in record.gates],

@@ -11,7 +11,7 @@ from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Outcome
 from pytest_gpt.guard.record import Record
 from pytest_gpt.report import explanation, figures
-from pytest_gpt.report.run import headline, remarks, totals_of, worst_first
+from pytest_gpt.report.run import headline, remark_lines, totals_of, worst_first
 from pytest_gpt.report.text_table import table
 
 _MOST_ADVISED = 3
@@ -66,7 +66,7 @@ def _short_names(records: Sequence[Record]) -> Iterator[str]:
 
 def _extras(record: Record, verbose: bool) -> Iterator[str]:
     """The lines under a guard's row."""
-    for label, text in [("why", headline(record)), *remarks(record)]:
+    for label, text in [("why", headline(record)), *remark_lines(record)]:
         if text:
             yield f"{label:<8} {text}"
     if verbose and record.trials:

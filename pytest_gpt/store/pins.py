@@ -58,7 +58,9 @@ class PinStore:
         return self.folder / f"{folder_name(test, target)}.json"
 
     def name(self, path: Path) -> str:
-        return files.shown(path, self.root) if path.is_relative_to(self.root) else str(path)
+        if path.is_relative_to(self.root):
+            return files.shown(path, self.root)
+        return str(path)
 
     def name_of(self, test: str, target: str) -> str:
         """What messages call this test's pin."""
@@ -83,7 +85,8 @@ class PinStore:
     def load(self, path: Path) -> Pin:
         """The pin in one of `paths`, which must be the file of its own test and target."""
         pin = load(path, self.name(path))
-        if path.name != (own := self.path(pin.test, pin.target)).name:
+        own = self.path(pin.test, pin.target)
+        if path.name != own.name:
             raise Problem(
                 f"{self.name(path)} holds the pin of {pin.test} on {pin.target}, which belongs in {own.name}",
                 "Undo the copy or the edit. A renamed test takes its pin along with:  pytest-gpt rename OLD NEW",
@@ -116,7 +119,8 @@ class PinStore:
     def beside_pins(self, blob: Blob, kind: str) -> Path:
         """The file in this folder, with its hash checked."""
         path = self.folder / kind / blob.file
-        if fault := blob.fault_of(path, f"the pinned {_NOUNS[kind]} {self.name(path)}"):
+        fault = blob.fault_of(path, f"the pinned {_NOUNS[kind]} {self.name(path)}")
+        if fault:
             raise self._damaged(kind, path, fault)
         return path
 
@@ -139,7 +143,8 @@ class PinStore:
     def write(self, pin: Pin, engine: Sequence[Path], references: Path, replaces: Pin | None) -> None:
         """Store the files, then the pin. `replaces` is the pin that the guard judged against, under any test's id."""
         pin = pin.placed(in_store=self.remote is not None)
-        path, content = self.path(pin.test, pin.target), encode(pin)
+        path = self.path(pin.test, pin.target)
+        content = encode(pin)
         decode(content, f"the new {self.name(path)}")
         if replaces and replaces.in_store:
             self.require_remote()
@@ -149,16 +154,18 @@ class PinStore:
                 self.remote.put(blob, kind, source)
         with self.lock():
             renamed = replaces is not None and stem(replaces.test) != stem(pin.test)
-            if self.read(pin.test, pin.target) != (None if renamed else replaces):
+            expected = None if renamed else replaces  # A renamed test has no pin under its new id yet.
+            if self.read(pin.test, pin.target) != expected:
                 raise Problem(
                     f"{self.name(path)} was changed by something else during this update, and was left as it is",
                     Step("Judge against the new pin:", Action.UPDATE),
                 )
-            for (kind, blob), source in [] if self.remote else parts:
-                stored = self.folder / kind / blob.file
-                if not (stored.is_file() and files.sha256(stored) == blob.sha256):
-                    files.copy(source, stored)
-                    self.beside_pins(blob, kind)
+            if not self.remote:
+                for (kind, blob), source in parts:
+                    stored = self.folder / kind / blob.file
+                    if not (stored.is_file() and files.sha256(stored) == blob.sha256):
+                        files.copy(source, stored)
+                        self.beside_pins(blob, kind)
             with files.atomic(path) as writer:
                 writer.write(content)
             if replaces and renamed:
@@ -166,10 +173,13 @@ class PinStore:
 
     def size_warnings(self, pin: Pin) -> list[str]:
         """For large files that are about to be committed as they are."""
+        if self.remote:
+            return []
         found = []
-        for kind in () if self.remote else _NOUNS:
+        for kind in _NOUNS:
             blobs = [blob for its_kind, blob in pin.blobs if its_kind == kind]
-            size, folder = sum(blob.bytes for blob in blobs), self.folder / kind
+            size = sum(blob.bytes for blob in blobs)
+            folder = self.folder / kind
             if size > LARGE_BYTES and not git.having(self.root, [folder / blobs[0].file], "filter", "lfs"):
                 found.append(
                     f"this pin has {size / 1e6:.0f} MB in {self.name(folder)}/; set trt_store, or keep that under "
@@ -179,15 +189,19 @@ class PinStore:
 
     def git_warnings(self, pin: Pin) -> list[str]:
         """For files that a commit would leave out or rewrite, so that only a fresh clone would fail."""
-        blobs = [] if self.remote else [self.folder / kind / blob.file for kind, blob in pin.blobs]
+        blobs = []
+        if not self.remote:
+            blobs = [self.folder / kind / blob.file for kind, blob in pin.blobs]
         folder = self.name(self.folder)
         found = []
-        if left_out := git.ignored(self.root, [self.path(pin.test, pin.target), *blobs]):
+        left_out = git.ignored(self.root, [self.path(pin.test, pin.target), *blobs])
+        if left_out:
             found.append(
                 f"git ignores {self.name(left_out[0])}, so a fresh clone will fail; "
                 f"end .gitignore with the lines !/{folder}/ and !/{folder}/**"
             )
-        if rewritten := git.having(self.root, blobs, "text", "set"):
+        rewritten = git.having(self.root, blobs, "text", "set")
+        if rewritten:
             found.append(
                 f"git takes {self.name(rewritten[0])} for text and may change its line ends; "
                 f"end .gitattributes with the line {folder}/*/** -text"

@@ -54,11 +54,11 @@ def _intervals(record: Record) -> Iterator[Element]:
 
 def _remarks(record: Record) -> Element:
     entries = []
-    for name, text in remarks(record):
-        if name in ("budget", "size", "race"):  # The drawings and the gates show these.
+    for remark in remarks(record):
+        if remark.is_drawn:
             continue
-        shown = _knobs(text) if name == "route" else text
-        entries += [tag("dt", name), tag("dd", shown)]
+        shown = _knobs(remark.text) if remark.is_route else remark.text
+        entries += [tag("dt", remark.label), tag("dd", shown)]
     return tag("dl", *entries)
 
 
@@ -84,7 +84,9 @@ def _samples(record: Record) -> Element | None:
 def _share(sample: SampleLoss) -> Element:
     if sample.loss is None or (sample.loss and sample.loss >= sample.limit):
         return badge(Status.FAILED, "over")
-    share = max(sample.loss / sample.limit, 0) if sample.limit else 0
+    share = 0.0
+    if sample.limit:
+        share = max(sample.loss / sample.limit, 0)
     return tag("span", tag("span", tag("span", style=f"width:{share:.0%}"), class_="bar"), f" {share:.0%}")
 
 

@@ -13,7 +13,8 @@ from pytest_gpt.core.identity import digest
 from pytest_gpt.store.arrays import Archive, dtype_named
 from pytest_gpt.workloads.traffic import CallMix, WeightedCall
 
-_TALLY, _TIMED = "calls/", "timed/"
+_TALLY = "calls/"
+_TIMED = "timed/"
 _KEPT_BYTES = 1 << 16
 """Of one input that is no float."""
 
@@ -78,7 +79,8 @@ def _inputs_of(entry: Arrays, alike: list[Arrays]) -> dict[str, Array]:
         if kind == "input":
             inputs[name] = stored
         elif kind == "shape":
-            dtype, shape = dtype_named(stored[0]), tuple(map(int, stored[1:]))
+            dtype = dtype_named(stored[0])
+            shape = tuple(map(int, stored[1:]))
             values = next((call[name] for call in alike if name in call and call[name].size), np.zeros(1))
             inputs[name] = np.resize(values, shape).astype(dtype)
     return inputs

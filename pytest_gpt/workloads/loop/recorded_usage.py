@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,38 +25,50 @@ def one_signature(forms: Sequence[Signature], recording: Recording, what: str) -
     """The fullest of the calls' signatures. An input that some calls leave out, as a cache is at first, is optional."""
     fullest = max(forms, key=lambda form: len(form.inputs))
     for form in forms:
-        if stray := [name for name in form.inputs if name not in fullest.inputs]:
+        stray = [name for name in form.inputs if name not in fullest.inputs]
+        if stray:
             others = listing([name for name in fullest.inputs if name not in form.inputs])
             raise Problem(f'{what} is called with "{stray[0]}" at times, and with {others} at others', OWN_PART)
         for name in {**form.constants, **fullest.constants}:
-            one, other = form.constants.get(name, "None"), fullest.constants.get(name, "None")
-            stands_for_inputs = any(f"{path}_".startswith(f"{name}_") for path in fullest.inputs)
-            if one != other and not stands_for_inputs:
+            one = form.constants.get(name, "None")
+            other = fullest.constants.get(name, "None")
+            if one != other and not _stands_for(name, fullest.inputs):
                 raise Problem(f'{what} is called with the plain argument "{name}" as {one} and as {other}', OWN_PART)
     always = [name for name in fullest.inputs if all(name in form.inputs for form in forms)]
     shapes = [call.shapes for call in recording.kept() if call.shapes.keys() == fullest.inputs.keys()]
     optional = {
         name: list(_empty_axes(name, always, shapes, recording)) for name in fullest.inputs if name not in always
     }
-    nones = {name: "None" for form in forms for name, text in form.constants.items() if text == "None"}
-    nones = {name: text for name, text in nones.items() if not any(f"{x}_".startswith(f"{name}_") for x in optional)}
+    nones = {}
+    for form in forms:
+        for name, text in form.constants.items():
+            if text == "None" and not _stands_for(name, optional):
+                nones[name] = text
     return replace(fullest, constants={**nones, **fullest.constants}, optional=optional)
+
+
+def _stands_for(argument: str, inputs: Iterable[str]) -> bool:
+    """Whether one of the inputs is this argument or a piece of it, as `cache_0` is of `cache`."""
+    return any(f"{name}_".startswith(f"{argument}_") for name in inputs)
 
 
 def usage_of(signature: Signature, recording: Recording, declared: Mapping[str, Span], archive: Path) -> Usage:
     """This writes the calls that may be calibrated on to `archive`."""
     kept = list(recording.kept())
     shapes = [_completed_shapes(signature, call) for call in kept]
-    drawn = sorted((call for call in kept if call.sample.split == "data"), key=lambda call: call.lot)
+    drawn = sorted((call for call in kept if call.sample.split == "data"), key=lambda call: call.sampling_key)
     write_archive(archive, ((f"data/{n}", signature.completed(call.inputs())) for n, call in enumerate(drawn)))
 
     commonest = sorted(recording.kinds[0].drawn, key=KeptCall.rank)
     usual = _completed_shapes(signature, commonest[len(commonest) // 2])
-    least, greatest = (
-        {name: [end(sizes) for sizes in zip(seen[name], *(one[name] for one in shapes), strict=True)] for name in usual}
-        for end, seen in ((min, recording.least), (max, recording.greatest))
-    )
-    varying = [(name, axis) for name in usual for axis, size in enumerate(least[name]) if size != greatest[name][axis]]
+    least = {}
+    greatest = {}
+    varying = []
+    for name in usual:
+        of_kept = [one[name] for one in shapes]
+        least[name] = [min(sizes) for sizes in zip(recording.least[name], *of_kept, strict=True)]
+        greatest[name] = [max(sizes) for sizes in zip(recording.greatest[name], *of_kept, strict=True)]
+        varying += [(name, axis) for axis, size in enumerate(least[name]) if size != greatest[name][axis]]
     sums = _sums(varying, shapes)
     # A compiler checks the least and the greatest shapes as if each were one call.
     for ends, ((name, axis), terms) in itertools.product((least, greatest), sums.items()):
@@ -77,13 +89,19 @@ def usage_of(signature: Signature, recording: Recording, declared: Mapping[str, 
 def _empty_axes(name: str, always: Sequence[str], shapes: Sequence[Shapes], recording: Recording) -> Iterator[str]:
     """An axis that varies goes with another input's, as a batch does, or else grows from nothing."""
     for axis, (least, greatest) in enumerate(zip(recording.least[name], recording.greatest[name], strict=True)):
-        twins = (
-            f"{other}:{at}"
-            for other in always
-            for at in range(len(shapes[0][other]))
-            if all(shape[other][at] == shape[name][axis] for shape in shapes)
-        )
-        yield str(least) if least == greatest else next(twins, "0")
+        if least == greatest:
+            yield str(least)
+        else:
+            yield _twin_axis(name, axis, always, shapes) or "0"
+
+
+def _twin_axis(name: str, axis: int, others: Sequence[str], shapes: Sequence[Shapes]) -> str | None:
+    """The first axis of another input that has the same size in every call, as `input:axis`."""
+    for other in others:
+        for at in range(len(shapes[0][other])):
+            if all(shape[other][at] == shape[name][axis] for shape in shapes):
+                return f"{other}:{at}"
+    return None
 
 
 def _completed_shapes(signature: Signature, call: KeptCall) -> Shapes:
@@ -108,5 +126,6 @@ def _example(inputs: Arrays, varying: Sequence[Axis], sums: Mapping[Axis, tuple[
     for name, axis in sorted(varying, key=sums.__contains__):
         have = grown[name].shape[axis]
         wanted = sum(grown[other].shape[at] for other, at in sums.get((name, axis), ())) or max(have, 2)
-        grown[name] = grown[name].take(np.arange(wanted), axis, mode="clip") if have else grown[name]
+        if have:
+            grown[name] = grown[name].take(np.arange(wanted), axis, mode="clip")
     return grown

@@ -34,7 +34,7 @@ class KeptCall:
     path: Path
 
     def __post_init__(self) -> None:
-        self.lot = zlib.crc32(f"{self.number} {self.sample.key} {self.number * 2654435761}".encode())
+        self.sampling_key = zlib.crc32(f"{self.number} {self.sample.key} {self.number * 2654435761}".encode())
         """The lowest are kept: a fair draw, and the same in every run and in any order of the samples."""
 
     @property
@@ -46,7 +46,7 @@ class KeptCall:
         return f"call {self.number} of {self.sample.label}"
 
     def rank(self) -> tuple[int, int]:
-        return self.bytes, self.lot
+        return self.bytes, self.sampling_key
 
     def inputs(self) -> Arrays:
         with Archive(self.path) as archive:
@@ -83,7 +83,8 @@ class Recording:
         return sorted((kind for kind in self._kinds.values() if kind.count), key=lambda k: (-k.count, k.ends[0].rank()))
 
     def kept(self) -> Iterator[KeptCall]:
-        return (call for kind in self._kinds.values() for call in kind.kept())
+        for kind in self._kinds.values():
+            yield from kind.kept()
 
     def add(self, sample: Sample, number: int, inputs: Arrays, selections: frozenset[str]) -> None:
         shapes = {name: array.shape for name, array in inputs.items()}
@@ -91,11 +92,12 @@ class Recording:
         self._seen += 1
         size = sum(array.nbytes for array in inputs.values())
         call = KeptCall(sample, number, shapes, size, self._folder / f"{self._seen}.zip")
-        before, kind = set(self.kept()), self._kind(shapes, selections)
+        before = set(self.kept())
+        kind = self._kind(shapes, selections)
         kind.ends = [extreme([*kind.ends, call], key=KeptCall.rank) for extreme in (min, max)]
         if sample.split == "data":
             kind.count += 1
-            kind.drawn = sorted([*kind.drawn, call], key=lambda one: one.lot)[:KEPT_OF_A_KIND]
+            kind.drawn = sorted([*kind.drawn, call], key=lambda one: one.sampling_key)[:KEPT_OF_A_KIND]
         while sum(one.bytes for one in self.kept()) > KEPT_BYTES:
             fullest = max(self._kinds.values(), key=lambda other: sum(one.bytes for one in other.drawn[1:]))
             if len(fullest.drawn) < 2:
@@ -117,13 +119,15 @@ class Recording:
 
     def _widen(self, shapes: Shapes) -> None:
         for name, shape in shapes.items():
-            least, greatest = self.least.setdefault(name, shape), self.greatest.setdefault(name, shape)
+            least = self.least.setdefault(name, shape)
+            greatest = self.greatest.setdefault(name, shape)
             if len(shape) != len(least):
                 raise Problem(
                     f'input "{name}" has rank {len(shape)}, and had rank {len(least)} in an earlier call',
                     "Give an input the same rank in every call.",
                 )
-            self.least[name], self.greatest[name] = tuple(map(min, least, shape)), tuple(map(max, greatest, shape))
+            self.least[name] = tuple(map(min, least, shape))
+            self.greatest[name] = tuple(map(max, greatest, shape))
 
 
 class Recorder:
@@ -138,7 +142,8 @@ class Recorder:
 
     def add(self, sample: Sample, part: str, inputs: Arrays) -> None:
         if sample is not self._sample:
-            self._sample, self._numbers = sample, {}
+            self._sample = sample
+            self._numbers = {}
             self.samples += 1
         number = self._numbers[part] = self._numbers.get(part, -1) + 1
         label = f"call {number} of {sample.label}"
