@@ -1,17 +1,20 @@
-"""Why three heuristics are no simpler: each test has a case that the heuristic gets right and a simpler rule wrong."""
+"""Why four heuristics are no simpler: each test has a case that the heuristic gets right and a simpler rule wrong."""
+
+import inspect
 
 import numpy as np
 import onnx
 import pytest
 
-from pytest_gpt import Tolerance
+from pytest_gpt import Score, Tolerance, load, tune
 from pytest_gpt.guard.modes import TUNE
 from pytest_gpt.limits.accuracy import broken_outputs, judging, vacuity
 from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.limits.accuracy.rules import rules_for
 from pytest_gpt.workloads import thin_data
+from pytest_gpt.workloads.reading import WorkloadReader
 
-from support import WIDTH, batch, parsed
+from support import ONE_THREAD, WIDTH, batch, parsed
 
 RULES = rules_for(Tolerance("cos", 0.01), ["y"])
 FEATURES = 4096
@@ -128,3 +131,50 @@ def test_the_exponential_tail_leaves_room_only_where_losses_vary():
     single_rows, single_rows_projected = growth_of_the_worst_loss(rows=1)
     assert batches_projected == pytest.approx(batches, rel=0.05)
     assert 1.3 * batches < single_rows_projected < single_rows
+
+
+def tuned_with_text(forward, key, texts):
+    """A module with `**kwargs`, under a score whose own function may read any key of a sample."""
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("onnxscript")
+    model = type("Net", (torch.nn.Module,), {"forward": forward})()
+
+    def on(outputs, sample):
+        return [f"{sample.get('caption')} {row}" for row in outputs["output"].argmax(-1)]
+
+    score = Score(lambda truth, predicted: np.mean(np.equal(truth, predicted)), on=on, limit=1)
+    data = [{"x": batch(seed), key: text} for seed, text in enumerate(texts)]
+    return tune(model=model, data=data, tolerance=score, routes=ONE_THREAD, backend="onnxruntime")
+
+
+def test_text_that_a_module_swallows_is_no_constant(monkeypatch):
+    """The simpler rule: every unknown text is a constant. It refuses a caption that differs between samples."""
+
+    def tuned():
+        return tuned_with_text(lambda self, x, **rest: x * 2, "caption", ["a", "b", "c", "d"])
+
+    assert tuned().scores
+    monkeypatch.setattr(WorkloadReader, "_ignored_text", lambda *_: [])
+    with pytest.raises(ValueError, match="caption"):
+        tuned()
+
+
+def test_text_that_a_module_reads_from_kwargs_is_not_ignored(monkeypatch, tmp_path):
+    """The simpler rule: every text that the signature does not name is ignored. It passes another model's engine."""
+    x = batch(0)
+
+    def forward(self, x, **rest):
+        return x * 2 if rest.get("mode") == "double" else x * 3
+
+    def served(folder):
+        tuned_with_text(forward, "mode", ["double"] * 4).export(folder)
+        with load(folder) as engine:
+            return engine(x=x)["output"]
+
+    def unnamed_text(self, first, signature):
+        named = inspect.signature(forward).parameters
+        return [name for name, value in first.items() if isinstance(value, str) and name not in named]
+
+    np.testing.assert_allclose(served(tmp_path / "heuristic"), x * 2)
+    monkeypatch.setattr(WorkloadReader, "_ignored_text", unnamed_text)
+    np.testing.assert_allclose(served(tmp_path / "simpler"), x * 3)
