@@ -18,7 +18,7 @@ from pytest_gpt import GuardFailed, __version__, tune
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.protocol import Unavailable
 from pytest_gpt.cli import main
-from pytest_gpt.core.routes import text_of as route_text
+from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard import modes
 from pytest_gpt.models.onnx.precision.knobs import INT8 as INT8_KNOBS
@@ -27,6 +27,11 @@ from pytest_gpt.report.html import page
 from pytest_gpt.report.run import Run, full_message
 
 __all__ = ["INT8_KNOBS", "Story", "Unavailable", "route_text"]
+
+
+def route_text(knobs):
+    return str(Route(knobs))
+
 
 MODES = {
     "check": modes.CHECK,
