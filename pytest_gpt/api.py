@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pytest_gpt.core.keywords import NAMES, Keywords
 from pytest_gpt.core.problem import Problem
@@ -82,21 +82,29 @@ def _with_each_keyword(signature: inspect.Signature) -> inspect.Signature:
 tune.__signature__ = _with_each_keyword(inspect.signature(tune))  # type: ignore[attr-defined]
 
 
-def load(folder: str | os.PathLike[str], *, plugins: Sequence[str | os.PathLike[str]] = ()) -> Any:
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    outputs: Literal["numpy", "device"] = "numpy",
+    plugins: Sequence[str | os.PathLike[str]] = (),
+) -> Any:
     """Open an export, with the settings that its engine was checked under. Use the result in a `with`, or close it.
 
     An export with parts gives a mapping from each name to its engine.
 
     Args:
         folder: What `result.export`, `pytest-gpt export` or `pytest-gpt tune` wrote.
+        outputs: With "device", outputs stay on the engine's device, as DLPack arrays. On a CPU those are NumPy's.
         plugins: The guard's plugin libraries, which an export does not hold.
 
     Raises:
         ValueError: The export is damaged, is for another target, or would be wrong on this CPU.
         RuntimeError: The runtime cannot load it.
     """
+    if not isinstance(outputs, str) or outputs not in ("numpy", "device"):
+        raise ValueError(f'outputs must be "numpy" or "device", not {outputs!r}.')
     try:
-        return open_export(folder, plugins)
+        return open_export(folder, plugins, outputs_on_device=outputs == "device")
     except Problem as problem:
         from pytest_gpt.report.spelling import PYTHON  # It imports the reports, which a service has no other use for.
 

@@ -174,6 +174,19 @@ def test_a_loaded_engine_is_called_like_trt_engine(deploy):
         engine(x=batch(0))
 
 
+def test_an_engine_says_what_it_takes_and_gives(deploy):
+    with load(deploy) as engine:
+        tensors = {**engine.inputs, **engine.outputs}
+    assert {name: (one.dtype, one.shape) for name, one in tensors.items()} == dict.fromkeys("xy", ("f4", (None, 32)))
+
+
+def test_outputs_on_a_cpu_device_are_dlpack_arrays(deploy):
+    with load(deploy, outputs="device") as engine, load(deploy) as usual:
+        assert np.array_equal(np.from_dlpack(engine(x=batch(0))["y"]), usual(x=batch(0))["y"])
+    with pytest.raises(ValueError, match='outputs must be "numpy" or "device", not'):
+        load(deploy, outputs="cuda")
+
+
 def test_the_command_exports_its_winner(project, capsys):
     assert main([*COMMAND, "--tolerance=COS:0.01", "--budget=1e-9", "--json"]) == 0
     document = json.loads(capsys.readouterr().out)

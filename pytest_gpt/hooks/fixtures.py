@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -11,6 +13,7 @@ from pytest_gpt.hooks import marker
 from pytest_gpt.report.result import Result, ResultData
 
 if TYPE_CHECKING:
+    from pytest_gpt.data.signature import Tensor
     from pytest_gpt.guard.result import Winner
     from pytest_gpt.serving.loaded import LoadedEngine
 
@@ -34,15 +37,34 @@ class EngineFixture:
         self._node = node
         self._part = part
         self._loaded: LoadedEngine | None = None
+        self._loading = threading.Lock()
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         __tracebackhide__ = True
+        with self._in_use() as engine:
+            return engine(inputs, **named)
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        with self._in_use() as engine:
+            return engine.inputs
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        with self._in_use() as engine:
+            return engine.outputs
+
+    @contextmanager
+    def _in_use(self) -> Iterator[LoadedEngine]:
+        """The engine, which is loaded on first use, with the right to use its device."""
+        __tracebackhide__ = True
         winner, _ = _winner(self._node, "trt_engine")
         with winner.using_device():
-            if self._loaded is None:
-                self._loaded = winner.load(repr(self).strip("<>"), self._part)
-                self._node.addfinalizer(self._loaded.close)
-            return self._loaded(inputs, **named)
+            with self._loading:
+                if self._loaded is None:
+                    self._loaded = winner.load(repr(self).strip("<>"), self._part)
+                    self._node.addfinalizer(self._loaded.close)
+            yield self._loaded
 
     def __repr__(self) -> str:
         return f"<trt_engine[{self._part!r}]>" if self._part else "<trt_engine>"

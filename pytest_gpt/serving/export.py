@@ -26,7 +26,9 @@ from pytest_gpt.store.pin import Pin
 PathLike = str | os.PathLike[str]
 
 
-def open_export(folder: PathLike, plugins: PathLike | Sequence[PathLike]) -> LoadedEngine | LoadedParts:
+def open_export(
+    folder: PathLike, plugins: PathLike | Sequence[PathLike], *, outputs_on_device: bool = False
+) -> LoadedEngine | LoadedParts:
     """Load an export's engine, or each of its parts.
 
     Raises:
@@ -49,6 +51,7 @@ def open_export(folder: PathLike, plugins: PathLike | Sequence[PathLike]) -> Loa
             is_own=pin.matched.supplied,
             valid=outline.valid_shapes(pin, part),
             model=pin.models_digest,
+            outputs_on_device=outputs_on_device,
         )
 
     try:

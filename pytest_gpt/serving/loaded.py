@@ -105,6 +105,20 @@ class LoadedEngine:
         except Problem as problem:
             raise ValueError(" ".join([f"{problem.headline}.", *(step.text for step in problem.steps)])) from None
 
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        """Each input's `dtype` and `shape`, by name. A free axis is None, and so is a shape that is not known."""
+        if self._signature is None:
+            return {}
+        return dict(self._signature.inputs)
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        """As `inputs`."""
+        if self._signature is None:
+            return {}
+        return dict(self._signature.outputs)
+
     def close(self) -> None:
         """Free the engine's memory."""
         with self._turn:
