@@ -48,6 +48,12 @@ def is_array(value: object) -> bool:
     )
 
 
+def is_on_a_gpu(value: object) -> bool:
+    if hasattr(value, "is_cuda"):  # PyTorch's interface raises for a tensor that needs gradients.
+        return bool(value.is_cuda)
+    return hasattr(value, "__cuda_array_interface__")
+
+
 def holds_arrays(value: object, depth: int = _DEEPEST) -> bool:
     """Whether the value is an array, or has one inside it. `depth` ends the search in a nest that holds itself."""
     if is_array(value):

@@ -17,7 +17,7 @@ from pytest_gpt.core.arrays import Array, Arrays, Span
 from pytest_gpt.core.identity import arrays_digest, digest
 from pytest_gpt.core.problem import Problem, listing, nearest
 from pytest_gpt.data.formats import UNNAMED, RawBytes, Values
-from pytest_gpt.data.nesting import lies_under
+from pytest_gpt.data.nesting import is_on_a_gpu, lies_under
 from pytest_gpt.data.signature import Signature, Tensor, as_array
 from pytest_gpt.data.sources import MOST_SAMPLES, Found, SampleSource
 from pytest_gpt.data.values import is_lone_text, is_packed, original_name, packed, unpacked
@@ -35,6 +35,8 @@ class Sample:
     key: str
     label: str
     shapes: dict[str, tuple[int, ...]]
+    on_device: frozenset[str] = frozenset()
+    """The inputs that it was given with on a GPU."""
 
     @property
     def split(self) -> str:
@@ -182,7 +184,7 @@ def spool(
             repeats[identity] += 1
             if repeats[identity] > 1:
                 key += f"-{repeats[identity]}"
-            items.append(Sample(key, label, bound.shapes))
+            items.append(Sample(key, label, bound.shapes, _on_device(values, bound)))
             digests.append(identity + arrays_digest(bound.others))
             yield key, {**bound.inputs, **bound.others}
 
@@ -190,6 +192,14 @@ def spool(
     write_archive(path, entries())
     fingerprint = Source(name, digest(digests), len(items), digest(sorted(digests)))
     return Samples(fingerprint, items, stack.enter_context(Archive(path)))
+
+
+def _on_device(values: Values, bound: Bound) -> frozenset[str]:
+    """An array that came under another name, such as its position, is taken to stand for all that have no match."""
+    there = {name for name, value in values.items() if is_on_a_gpu(value)}
+    if there - bound.shapes.keys():
+        there |= bound.shapes.keys() - values.keys()
+    return frozenset(there & bound.shapes.keys())
 
 
 def _stored_bytes(array: Array) -> int:

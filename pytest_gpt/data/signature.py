@@ -12,6 +12,7 @@ from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.identity import plain
 from pytest_gpt.core.problem import Problem, listing, nearest, reason
 from pytest_gpt.data import nesting
+from pytest_gpt.data.state import State
 from pytest_gpt.store.arrays import dtype_named
 
 
@@ -119,11 +120,22 @@ class Signature:
                 completed[name] = np.zeros(shape, self.inputs[name].dtype)
         return completed
 
-    def bind(self, values: Mapping[str, object], where: str) -> dict[str, Array]:
-        """The inputs among the `flat` values, in the model's types. Any other key must name an output."""
+    def bind(self, values: Mapping[str, object], where: str, keep_state: bool = False) -> dict[str, Any]:
+        """The inputs among the `flat` values, in the model's types. Any other key must name an output.
+
+        With `keep_state`, a `State` that fits is left as it is, unread.
+        """
         self.check_names(values, where)
-        given = {name: tensor for name, tensor in self.inputs.items() if name in values}
-        return {name: fit(values[name], tensor, f'{where}: input "{name}"') for name, tensor in given.items()}
+        bound: dict[str, Any] = {}
+        for name, tensor in self.inputs.items():
+            if name not in values:
+                continue
+            value = values[name]
+            if keep_state and isinstance(value, State) and value.dtype == tensor.dtype and tensor.takes(value.shape):
+                bound[name] = value
+            else:
+                bound[name] = fit(value, tensor, f'{where}: input "{name}"')
+        return bound
 
     def check_names(self, values: Mapping[str, object], where: str) -> None:
         """Refuse a key that names no input or output, and a call that lacks a required input."""

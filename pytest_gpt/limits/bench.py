@@ -23,6 +23,9 @@ from pytest_gpt.limits.accuracy.score import ScoredSet
 
 CallsByShape = dict[str, list[Call]]
 
+SERVED, DEVICE = "served", "device"
+"""The two clocks: the wall time through the code that `load()` runs, and the runtime's own time on its device."""
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -69,6 +72,7 @@ class Timed:
     """A pin records the times under it. If it names a `Latency` that selects calls, only those are timed."""
     clients: int = 0
     """If set, a call's time is that of a burst from so many threads, over the number of its calls."""
+    clock: str = SERVED
 
 
 class Timer(Protocol):
@@ -90,6 +94,12 @@ class Timer(Protocol):
 
     def against_budget(self, engine: Engine, limit_ms: float, percentile: float) -> tuple[Budget, CallsByShape]:
         """Time until the percentile is known to be within the limit, or over it."""
+
+    def served_ms(self, engine: Engine, thorough: bool) -> float:
+        """The time of one sample."""
+
+    def first_calls(self, engine: Engine, limit_ms: float, percentile: float) -> Budget | None:
+        """Hold the first call at each new shape to the limit, if the samples say that such calls are that common."""
 
     def against_record(self, engine: Engine, limits_ms: Mapping[str, float], slack: float) -> Budget:
         """The same for the median, with a limit for each shape. A time is over it only at `slack` times as much."""
@@ -127,6 +137,10 @@ class Instruments(Protocol):
         """How far over its limit a time must be to fail against one that was recorded on another day."""
 
     @property
+    def has_own_clock(self) -> bool:
+        """Whether the device's time is much less than a caller waits, as on a GPU."""
+
+    @property
     def has_holdout(self) -> bool: ...
 
     @property
@@ -146,7 +160,7 @@ class Instruments(Protocol):
         """Judge rows that ran alone against the same rows in a batch. Also returns the outputs that have no rows."""
 
     def memory_bytes(self, engine: Engine) -> int:
-        """What a new process needs to load it and run the largest calls."""
+        """What a new process needs to load it and run the samples of every shape."""
 
     def load_ms(self, engine: Engine, limit_ms: float) -> float:
         """The time of a load in a new process. One that is over the limit is tried again."""

@@ -14,7 +14,17 @@ from pytest_gpt.core.problem import Problem, checked_number, nearest
 from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.verdicts import Origin, Status, Verdict
 from pytest_gpt.limits import speed
-from pytest_gpt.limits.bench import CallsByShape, Candidate, Contender, EditedRun, Incumbent, Instruments, Timed
+from pytest_gpt.limits.bench import (
+    DEVICE,
+    SERVED,
+    CallsByShape,
+    Candidate,
+    Contender,
+    EditedRun,
+    Incumbent,
+    Instruments,
+    Timed,
+)
 from pytest_gpt.limits.figures import Figures, GateResult, Reading
 from pytest_gpt.limits.limit import Changed, Choice, Limit, Scope
 from pytest_gpt.limits.throughput import THROUGHPUT
@@ -37,6 +47,7 @@ class Latency:
         when: A function `(inputs) -> bool` that selects the calls that this is about.
         part: The one of `parts=` whose calls this is about.
         name: What reports call it.
+        clock: `"served"` is the wall time that a caller of `load()` waits. `"device"` is the runtime's time alone.
     """
 
     max_regression: float
@@ -45,6 +56,7 @@ class Latency:
     when: Callable[[Mapping[str, Any]], Any] | None
     part: str | None
     name: str | None
+    clock: str
 
     def __init__(
         self,
@@ -55,6 +67,7 @@ class Latency:
         when: Callable[[Mapping[str, Any]], Any] | None = None,
         part: str | None = None,
         name: str | None = None,
+        clock: str = SERVED,
     ) -> None:
         __tracebackhide__ = True
         max_regression = checked_number("Latency: max_regression", max_regression)
@@ -70,6 +83,9 @@ class Latency:
         for keyword, text in (("part", part), ("name", name)):
             if text is not None and not (isinstance(text, str) and text.strip()):
                 raise TypeError(f"Latency: {keyword}= takes a name, not {text!r}.")
+        if clock not in (SERVED, DEVICE):
+            raise ValueError(f'Latency: clock= is "{SERVED}" or "{DEVICE}", not {clock!r}.')
+        vars(self).update(clock=clock)
         vars(self).update(
             max_regression=max_regression, budget_ms=budget_ms, percentile=percentile, when=when, part=part, name=name
         )
@@ -93,6 +109,15 @@ class LatencySpec:
     """If it selects calls: short digests of some that it takes, and of the shapes at which it takes all."""
     passed_over: str = field(default="", metadata=UNLESS_EMPTY)
     """The same of those that it does not take."""
+    device_only: bool = field(default=False, metadata=UNLESS_EMPTY)
+
+    @property
+    def timed(self) -> Timed:
+        return Timed(self.name, clock=DEVICE if self.device_only else SERVED)
+
+    def recorded(self, bench: Instruments) -> Timed:
+        """What its times in a pin are of. A device that has a clock gives them by that, since it is steadier."""
+        return replace(self.timed, clock=DEVICE) if bench.has_own_clock else self.timed
 
     def __str__(self) -> str:
         text = f"max_regression {self.max_regression:g}"
@@ -100,6 +125,8 @@ class LatencySpec:
             text += f", p{self.percentile:g}"
         if self.budget_ms:
             text += f" within {self.budget_ms:g} ms"
+        if self.device_only:
+            text += ", by the device's clock"
         name = self.name
         if self.part not in name:
             name += f" of {self.part}"
@@ -125,6 +152,8 @@ class LatencySpec:
                 found.append(f"the budget of {was.budget_ms:g} ms is gone")
             elif self.budget_ms > was.budget_ms:
                 found.append(f"budget_ms grew from {was.budget_ms:g} to {self.budget_ms:g}")
+        if self.device_only and not was.device_only:
+            found.append("the clock went from the served time to the device's")
         if self.percentile < was.percentile and (was.budget_ms is not None or was.percentile > 50):
             found.append(f"the percentile fell from {was.percentile:g} to {self.percentile:g}")
         return found
@@ -195,20 +224,25 @@ class LatencyLimit(Limit):
     def admit(self, bench: Instruments, contender: Contender) -> Iterator[GateResult]:
         """Only the budgets that the fastest route may miss and a slower one meet: those that the ranking is not by."""
         for spec in (*self.latencies, self.latency):
-            if spec.budget_ms and Timed(spec.name) != bench.ranked_by:
+            if spec.budget_ms and spec.timed != bench.ranked_by:
                 yield _against_budget(spec, bench, contender.candidate)
+            yield from _first_calls(spec, bench, contender.candidate)
 
     def check(self, bench: Instruments, candidate: Candidate, incumbent: Incumbent | None) -> Iterator[GateResult]:
         specs = [*self.latencies, self.latency]  # The more specific failure is the more telling.
         for spec in specs:
-            yield _against_budget(spec, bench, candidate)
+            result = _against_budget(spec, bench, candidate)
+            if spec is self.latency:
+                served_ms = bench.timing(Timed()).served_ms(candidate.engine, thorough=candidate.is_recorded)
+                result = replace(result, figures=replace(result.figures, served_ms=served_ms))
+            yield result
+            yield from _first_calls(spec, bench, candidate)
         if incumbent is None:
             return
         for spec in specs:
-            against_pin = speed.AgainstPin(
-                SPEED, bench, incumbent, Timed(spec.name), spec.max_regression, spec.percentile
-            )
-            yield from against_pin.check(candidate)
+            recorded = spec.recorded(bench)
+            against_pin = speed.AgainstPin(SPEED, bench, incumbent, recorded, spec.max_regression, spec.percentile)
+            yield from against_pin.check(candidate, also=spec.timed if spec.timed != recorded else None)
         if candidate.origin is not Origin.PINNED:
             edited = incumbent.edited_run(candidate.engine)
             if edited:
@@ -245,7 +279,8 @@ def _read(keywords: Mapping[str, object], parts: Collection[str]) -> tuple[Laten
         if one is not whole:
             others[_name_for(one, taken=[*others, THROUGHPUT])] = one
     if whole is None:  # Where only some calls have a limit, all are still raced, with the widest of the margins.
-        whole = Latency(max(one.max_regression for one in listed))
+        clock = DEVICE if all(one.clock == DEVICE for one in listed) else SERVED
+        whole = Latency(max(one.max_regression for one in listed), clock=clock)
     return whole, others
 
 
@@ -285,6 +320,7 @@ def _name_for(latency: Latency, taken: Collection[str]) -> str:
 
 def _spec(name: str, latency: Latency, scope: Scope) -> LatencySpec:
     spec = LatencySpec(latency.max_regression, latency.budget_ms, latency.percentile, name, latency.part or "")
+    spec = replace(spec, device_only=latency.clock == DEVICE)
     if not latency.selects:
         return spec
     chosen = [one for one in scope.choices[name] if one.selected]
@@ -305,13 +341,25 @@ def _named(name: str, text: str) -> str:
 
 def _against_budget(spec: LatencySpec, bench: Instruments, candidate: Candidate) -> GateResult:
     """Without a budget it only measures."""
-    timer = bench.timing(Timed(spec.name))
+    timer, recorded = bench.timing(spec.timed), bench.timing(spec.recorded(bench))
     if spec.budget_ms is None:
-        calls = speed.calls_without_a_budget(timer, candidate)
-        return GateResult(BUDGET, Status.NO_LIMIT, "", _figures(spec.name, calls, timer.clock, None))
+        calls = speed.calls_without_a_budget(recorded, candidate)
+        return GateResult(BUDGET, Status.NO_LIMIT, "", _figures(spec.name, calls, recorded.clock, None))
     found, calls = timer.against_budget(candidate.engine, spec.budget_ms, spec.percentile)
-    figures = _figures(spec.name, calls, timer.clock, found)
+    if recorded is not timer:
+        calls = speed.calls_without_a_budget(recorded, candidate)
+    figures = _figures(spec.name, calls, recorded.clock, found)
     return speed.budget_result(BUDGET, found, _named(spec.name, str(found)), figures, "Raise budget_ms.")
+
+
+def _first_calls(spec: LatencySpec, bench: Instruments, candidate: Candidate) -> Iterator[GateResult]:
+    if spec.budget_ms is None or spec.device_only:
+        return
+    found = bench.timing(spec.timed).first_calls(candidate.engine, spec.budget_ms, spec.percentile)
+    if found:
+        name = _named(spec.name, "the first call at a new shape")
+        way_out = "Raise budget_ms, or pad to a few shapes. If these are all that you serve, give two samples of each."
+        yield speed.budget_result(BUDGET, found, f"{name}: {found}", Figures(budgets={name: found}), way_out)
 
 
 def _figures(name: str, calls: CallsByShape, clock: str, found: Budget | None) -> Figures:

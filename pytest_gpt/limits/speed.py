@@ -74,13 +74,17 @@ class AgainstPin:
     max_regression: float
     percentile: float = 50
 
-    def check(self, candidate: Candidate) -> Iterator[GateResult]:
+    def check(self, candidate: Candidate, also: Timed | None = None) -> Iterator[GateResult]:
+        """Where there is a race, a second one times `also`, by the served clock."""
         name = self.timed.name
         for result in self._results(candidate):
             if not name:
                 yield result
             elif result.status is not Status.NOT_CHECKED:  # The race of all calls has said why.
                 yield _under_name(name, result)
+            if also and result.figures.race:
+                served = replace(self, timed=also)._race(candidate.engine)
+                yield replace(_under_name(f"{name} as served".strip(), served), notes=())
 
     def _results(self, candidate: Candidate) -> Iterator[GateResult]:
         engine, incumbent = candidate.engine, self.incumbent

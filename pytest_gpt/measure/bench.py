@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_gpt.core import routes
@@ -16,10 +17,11 @@ from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.data.samples import Sample, Samples
+from pytest_gpt.data.shapes import by_shape
 from pytest_gpt.limits.accuracy import judging
 from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.limits.accuracy.flat_columns import FlatColumns
-from pytest_gpt.limits.bench import Judgement, Steadiness, Timed
+from pytest_gpt.limits.bench import DEVICE, Judgement, Steadiness, Timed
 from pytest_gpt.measure import repeats
 from pytest_gpt.measure.mixed_batches import MixedBatch, mixed_batches
 from pytest_gpt.store.pin import Pin
@@ -56,8 +58,10 @@ class Bench:
         self.workload = workload
         self.worker = worker
         self.references = references
-        self.ranked_by = ranked_by
         self.device = worker.describe().device
+        self.ranked_by = ranked_by
+        if self.has_own_clock and not ranked_by.clients:  # Every route pays the same for copies, which only add noise.
+            self.ranked_by = replace(ranked_by, clock=DEVICE)
         self.builds: list[tuple[float, int]] = []
         """The seconds and the engine's bytes, for each build so far."""
         self._pin = pin
@@ -78,6 +82,10 @@ class Bench:
     @property
     def recorded_time_slack(self) -> float:
         return self.device.recorded_time_slack
+
+    @property
+    def has_own_clock(self) -> bool:
+        return self.device.has_own_clock
 
     @property
     def has_holdout(self) -> bool:
@@ -224,7 +232,7 @@ class Bench:
 
     def timing(self, timed: Timed) -> TimedCalls:
         if not timed.clients and timed.name not in self.workload.selections:
-            timed = Timed()  # A latency that selects no calls is about all.
+            timed = Timed(clock=timed.clock)  # A latency that selects no calls is about all.
         if timed not in self._timers:
             pinned = self._pin.times(timed.name) if self._pin else {}
             choice = ShapeChoice(pinned, self._only_pinned_shapes)
@@ -238,13 +246,17 @@ class Bench:
 
     def memory_bytes(self, engine: Engine) -> int:
         if engine.identity not in self._memory:
-            whole = self.timing(Timed())
-            calls = {**self.workload.largest_calls(), **whole.timed(engine)}
+            workload, whole = self.workload, self.timing(Timed())
+            calls = {**workload.largest_calls(), **whole.timed(engine)}
+            # A runtime may keep kernels or buffers for each shape that it has seen.
+            of_each_shape = by_shape([sample for _, sample in workload.each_sample()]).values()
             with (
                 closing(self.worker.twin()) as worker,
                 locks.untimed_use(self.worker),
                 worker.load(engine, self.workload.plugins) as loaded,
             ):
+                for sample in of_each_shape:
+                    workload.call(loaded, workload.inputs(sample))
                 for shape, mix in calls.items():
                     whole.prepare(loaded, shape, mix)
                 self._memory[engine.identity] = worker.ask(Server.memory, loaded.handle)

@@ -11,7 +11,7 @@ from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.race import PairedTimer
 from pytest_gpt.limits.accuracy.findings import ScoreResult
-from pytest_gpt.limits.bench import EditedRun, Timed
+from pytest_gpt.limits.bench import DEVICE, SERVED, EditedRun, Timed
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
@@ -68,9 +68,10 @@ class PinnedEngine:
         if run is None:
             return None
         calls = {run.label: run.calls}
-        timer = self.bench.timing(Timed()).paired_timer(candidate, self.engine, self.old_runtime, its_calls=calls)
+        timed = Timed(clock=DEVICE if self.bench.has_own_clock else SERVED)  # As the pin's time is.
+        timer = self.bench.timing(timed).paired_timer(candidate, self.engine, self.old_runtime, its_calls=calls)
         allowance = run.allowance_ms / self.pin.latency_ms[run.label]
-        return EditedRun(timer, self._fault_on(Timed(), calls), allowance, self.is_same_subject)
+        return EditedRun(timer, self._fault_on(timed, calls), allowance, self.is_same_subject)
 
     def _fault_on(self, timed: Timed, calls: Mapping[str, CallMix]) -> str | None:
         loader = self.bench.timing(timed).alone(self.engine, calls, self.old_runtime)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.measure.bench import Bench
+from pytest_gpt.worker.loads import LoopCall
 from pytest_gpt.worker.locks import untimed_use
 from pytest_gpt.worker.server import Server
 
@@ -39,8 +41,9 @@ class SmoothLoss:
         replays = [mix for mix in workload.traffic().every.values() if not any(call.is_held_out for call in mix)]
         with untimed_use(worker), worker.load(engine, workload.plugins, fresh=False) as loaded:
             for step in itertools.chain(*replays[:_MOST_REPLAYS]):
-                outputs, _ = worker.ask(Server.serve, loaded.handle, step.part, step.inputs())
-                yield {name: _thinned(array) for name, array in outputs.items() if "float" in array.dtype.name}
+                outputs, _ = worker.ask(Server.serve, loaded.handle, LoopCall(step.part, step.inputs()))
+                arrays = cast(Arrays, outputs)  # It asked for no state.
+                yield {name: _thinned(array) for name, array in arrays.items() if "float" in array.dtype.name}
 
 
 def _thinned(array: Array) -> Array:

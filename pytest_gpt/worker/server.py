@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import gc
 import itertools
 import os
@@ -12,59 +11,35 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.protocol import Profiler, Unavailable
 from pytest_gpt.backends.registry import Entry
-from pytest_gpt.backends.runner import Runner, wall_timed
+from pytest_gpt.backends.runner import wall_timed
 from pytest_gpt.backends.runtime import BackendInfo, Runtime
-from pytest_gpt.core.arrays import Arrays
+from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.platform import cpu_architecture
 from pytest_gpt.core.problem import Problem, reason
-from pytest_gpt.core.timing import Call, weighted_sum
+from pytest_gpt.core.timing import Call
 from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.data.device import on_host
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.worker import wire
-from pytest_gpt.worker.bursts import Burst
-
-Calls = Sequence[tuple[str, Arrays, float]]
-"""Each call's part, inputs and weight."""
+from pytest_gpt.worker.loads import CallToTime, Held, Load, LoopCall
 
 _PR_SET_PDEATHSIG = 1
-_SHORT_MS = 2
-
-
-@dataclass
-class _Load:
-    runners: dict[str, Runner]
-    """By part."""
-    load_again: Callable[[str], Runner]
-    stack: contextlib.ExitStack
-    memory_before: int
-    timers: dict[str, Callable[[], Call]] = field(default_factory=dict)
-    copies: dict[str, list[Runner]] = field(default_factory=dict)
-
-    def for_clients(self, part: str, clients: int) -> list[Runner]:
-        """An engine that cannot be called by two threads at once is loaded for each."""
-        if self.runners[part].thread_safe:
-            return [self.runners[part]] * clients
-        copies = self.copies.setdefault(part, [self.runners[part]])
-        copies += [self.load_again(part) for _ in range(clients - len(copies))]
-        return copies
 
 
 class Server:
     """Each public method but `answer` is a request."""
 
     def __init__(self) -> None:
-        self._loads: dict[int, _Load] = {}
+        self._loads: dict[int, Load] = {}
         self._profilers: dict[int, tuple[Profiler, contextlib.ExitStack]] = {}
         self._handles = itertools.count()
 
@@ -98,7 +73,7 @@ class Server:
             parts = engine.split()
             runners = {part: self._runtime.load(own, plugins, stack) for part, own in parts.items()}
             kept = stack.pop_all()
-        self._loads[handle] = _Load(runners, lambda part: self._runtime.load(parts[part], plugins, kept), kept, before)
+        self._loads[handle] = Load(runners, lambda part: self._runtime.load(parts[part], plugins, kept), kept, before)
         return handle, next(iter(runners.values())).clock, all(one.single_threaded for one in runners.values())
 
     def is_portable(self, engine: Engine) -> bool:
@@ -124,41 +99,27 @@ class Server:
         self._runtime.kernels()[engine.paths[0].name] = kernels
 
     def unload(self, handle: int) -> None:
-        load = self._loads.pop(handle)
-        load.timers.clear()
-        load.stack.close()
+        self._loads.pop(handle).close()
 
     def run(self, handle: int, inputs: Arrays) -> Arrays:
-        return self._loads[handle].runners[""](inputs)
-
-    def serve(self, handle: int, part: str, inputs: Arrays, warm: bool = False) -> tuple[Arrays, Call]:
-        """With the time that a caller waits, any copies to a device included.
-
-        A process that has just woken is cold, which a short call shows. With `warm`, such a call is timed again.
-        """
-        call = functools.partial(self._loads[handle].runners[part], inputs)
-        outputs, taken = wall_timed(call)
-        if warm and taken.unhindered_ms < _SHORT_MS:
-            _, taken = wall_timed(call)
-        return outputs, taken
-
-    def prepare(self, handle: int, shape: str, calls: Calls) -> None:
+        """One sample of a lone engine, for a check of its accuracy."""
         load = self._loads[handle]
-        if shape not in load.timers:
-            load.timers[shape] = _summed([load.runners[part].timer(inputs) for part, inputs, _ in calls], calls)
+        load.start_sample()
+        return load.runners[""].call(inputs, poison=True)
+
+    def serve(self, handle: int, call: LoopCall) -> tuple[dict[str, Array | Held], Call]:
+        return self._loads[handle].serve(call)
+
+    def read_state(self, handle: int, number: int) -> Array:
+        return on_host(self._loads[handle].states[number])
+
+    def prepare(self, handle: int, key: str, calls: Sequence[CallToTime], served: bool) -> None:
+        self._loads[handle].prepare(key, calls, served)
 
     def prepare_bursts(
-        self, handle: int, shape: str, calls: Calls, clients: int, lengths: list[int] | None
+        self, handle: int, key: str, calls: Sequence[CallToTime], clients: int, lengths: list[int] | None
     ) -> list[int]:
-        """Returns the length of each call's burst. `lengths` are those of the other side of a race."""
-        load = self._loads[handle]
-        threads = load.stack.enter_context(ThreadPoolExecutor(clients))
-        bursts = [
-            Burst([functools.partial(runner, inputs) for runner in load.for_clients(part, clients)], threads, count)
-            for (part, inputs, _), count in itertools.zip_longest(calls, lengths or ())
-        ]
-        load.timers[shape] = _summed(bursts, calls)
-        return [burst.calls for burst in bursts]
+        return self._loads[handle].prepare_bursts(key, calls, clients, lengths)
 
     def time_once(self, handle: int, part: str, inputs: Arrays) -> Call:
         return self._loads[handle].runners[part].time_once(inputs)
@@ -178,7 +139,7 @@ class Server:
             return self._runtime.operators(profiler)
 
     def memory(self, handle: int) -> int:
-        """The bytes that an engine takes to run its prepared calls. It must be the first engine of this process."""
+        """The bytes that the first engine of this process has taken so far, with its prepared calls."""
         load = self._loads[handle]
         for timer in load.timers.values():
             for _ in range(3):  # An arena settles after the first calls.
@@ -199,13 +160,6 @@ class Server:
             return [timer() for timer in timers]
         finally:
             gc.enable()
-
-
-def _summed(timers: Sequence[Callable[[], Call]], calls: Calls) -> Callable[[], Call]:
-    weights = [weight for _, _, weight in calls]
-    if weights == [1]:
-        return timers[0]
-    return lambda: weighted_sum([timer() for timer in timers], weights)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import ClassVar
 from pytest_gpt.core.arrays import Array, Arrays, Span
 from pytest_gpt.core.identity import arrays_digest, digest
 from pytest_gpt.core.problem import Problem, listing
+from pytest_gpt.core.timing import Call
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data import shapes
 from pytest_gpt.data.batches import Batch
@@ -24,6 +26,7 @@ from pytest_gpt.store import upgrade
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.worker.client import Loaded, Worker
+from pytest_gpt.worker.loads import CallToTime, Placement
 from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads import thin_data
 from pytest_gpt.workloads.agreement import agree
@@ -168,9 +171,11 @@ class OneCall(Workload):
             sample.key: (WeightedCall("", functools.partial(self.inputs, sample), is_held_out=sample.split != "data"),)
             for sample in chosen
         }
+        counts = Counter(shapes.label(sample) for sample in chosen)
         return Traffic(
             {shape: calls[sample.key] for shape, sample in by_shape.items()},
             {f"{shapes.label(sample)}, {sample.label}": calls[sample.key] for sample in chosen},
+            new_shape_share=list(counts.values()).count(1) / len(chosen),
         )
 
     def selected(self, selection: str, samples: Iterable[Sample]) -> list[Sample]:
@@ -178,7 +183,16 @@ class OneCall(Workload):
         return [one for one in samples if latency is None or is_selected(latency, "", self.inputs(one), one.label)]
 
     def timer(self, worker: Worker, timed: Timed, choice: ShapeChoice) -> TimedCalls:
-        return TimedCalls(worker, self.plugins, lambda: self.traffic_for(timed), timed, choice)
+        return TimedCalls(worker, self, timed, choice)
+
+    def placement(self, part: str) -> Placement:
+        return Placement(self.data.items[0].on_device)
+
+    def served_timer(self, loaded: Loaded, sample: Sample) -> Callable[[], Call]:
+        call = CallToTime("", self.inputs(sample), 1, Placement(sample.on_device))
+        loaded.worker.ask(Server.prepare, loaded.handle, sample.key, [call], True)
+        # A process that has just woken is cold, so the timed call follows an untimed one.
+        return lambda: loaded.worker.ask(Server.time, sample.key, [loaded.handle] * 2)[1]
 
     def changed_since(self, pin: Pin, pinned: Archive, rules_changed: bool) -> str | None:
         for name, model in self.parts[""].variants.items():

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import itertools
+import math
+import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 from pytest_gpt.core import budget
 from pytest_gpt.core.budget import Budget
 from pytest_gpt.core.engine import Engine
-from pytest_gpt.core.race import WARM_UP, Loader, PairedTimer
+from pytest_gpt.core.race import WARM_UP, Loader, PairedTimer, Stopwatch
 from pytest_gpt.core.timing import Call
-from pytest_gpt.limits.bench import CallsByShape, Timed
+from pytest_gpt.limits.bench import SERVED, CallsByShape, Timed
 from pytest_gpt.worker import locks
 from pytest_gpt.worker.client import Loaded, Worker
+from pytest_gpt.worker.loads import CallToTime, Placement
 from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads import timed_shapes
 from pytest_gpt.workloads.traffic import CallMix, Traffic
+
+_MOST_FIRST_CALLS = 32
+"""In one load."""
 
 
 @dataclass(frozen=True)
@@ -40,32 +47,39 @@ class _Side:
     calls: Mapping[str, CallMix]
 
 
+class CallSource(Protocol):
+    """What timing needs of a workload."""
+
+    @property
+    def plugins(self) -> Sequence[Path]: ...
+
+    def traffic_for(self, timed: Timed) -> Traffic: ...
+
+    def placement(self, part: str) -> Placement: ...
+
+
 class TimedCalls:
     """The `Timer` of limits."""
 
     def __init__(
-        self,
-        worker: Worker,
-        plugins: Sequence[Path],
-        traffic: Callable[[], Traffic],
-        timed: Timed,
-        choice: ShapeChoice,
-        brief: bool = False,
+        self, worker: Worker, source: CallSource, timed: Timed, choice: ShapeChoice, brief: bool = False
     ) -> None:
         """Where models are large and calls dear, `brief` times no more than a verdict needs."""
         self._worker = worker
-        self._plugins = plugins
-        self._find_traffic = traffic
+        self._source = source
+        self._plugins = source.plugins
         self._timed = timed
         self._choice = choice
         self._brief = brief
         self._chosen: dict[str, CallMix] | None = None
         self._bursts: dict[str, list[int]] = {}
+        self._latest: dict[tuple[str, ...], CallsByShape] = {}
+        """By the engine's identity."""
         self.clock = "wall"
 
     @cached_property
     def traffic(self) -> Traffic:
-        return self._find_traffic()
+        return self._source.traffic_for(self._timed)
 
     @property
     def shapes(self) -> Collection[str]:
@@ -108,7 +122,29 @@ class TimedCalls:
         warm_up = 1 if self._brief else WARM_UP
         runs = [budget.time_alone(loader, len(timed), count, warm_up) for _ in range(loads)]
         pooled = [list(itertools.chain(*at_one_shape)) for at_one_shape in zip(*runs, strict=True)]
-        return dict(zip(timed, pooled, strict=True))
+        self._latest = {engine.identity: dict(zip(timed, pooled, strict=True))}
+        return self._latest[engine.identity]
+
+    def served_ms(self, engine: Engine, thorough: bool) -> float:
+        """The mean over the timed shapes. Calls that have just been timed are not timed again."""
+        calls = self._latest.get(engine.identity) or self.calls(engine, count=48 if thorough else 5)
+        return statistics.fmean(map(budget.median_ms, calls.values()))
+
+    def first_calls(self, engine: Engine, limit_ms: float, percentile: float) -> Budget | None:
+        """A runtime may compile kernels or capture a graph at each new shape. Their median is held to the limit."""
+        shapes = list(self.traffic.by_shape)
+        if len(shapes) < 2 or self.traffic.new_shape_share <= 1 - percentile / 100:
+            return None
+        spread = shapes[:: math.ceil(len(shapes) / _MOST_FIRST_CALLS)]
+        loader = self.alone(engine, {shape: self.traffic.by_shape[shape] for shape in spread})
+
+        @contextmanager
+        def load(order: Sequence[int]) -> Iterator[_FirstCalls]:
+            with loader(order) as stopwatch:
+                yield _FirstCalls(stopwatch, len(spread))
+
+        result, _ = budget.gate(load, {"a new shape": limit_ms}, 50, brief=True)
+        return result
 
     def against_budget(self, engine: Engine, limit_ms: float, percentile: float) -> tuple[Budget, CallsByShape]:
         """At the timed shapes, and at the slowest of all calls: time can depend on the values too."""
@@ -121,7 +157,8 @@ class TimedCalls:
                 timed[slowest] = every[slowest]
         loader = self._loader([_Side(self._worker, engine, timed)], warm=self._brief)
         result, pooled = budget.gate(loader, dict.fromkeys(timed, limit_ms), percentile, brief=self._brief)
-        return result, dict(zip(usual, pooled, strict=False))
+        self._latest = {engine.identity: dict(zip(usual, pooled, strict=False))}
+        return result, self._latest[engine.identity]
 
     def against_record(self, engine: Engine, limits_ms: Mapping[str, float], slack: float) -> Budget:
         calls = {shape: self.timed(engine)[shape] for shape in limits_ms}
@@ -130,7 +167,7 @@ class TimedCalls:
 
     def prepare(self, loaded: Loaded, shape: str, mix: CallMix) -> None:
         """Send a shape's inputs to the worker, so that timing it sends none."""
-        calls = [(call.part, call.inputs(), call.weight) for call in mix]
+        calls = [CallToTime(one.part, one.inputs(), one.weight, self._source.placement(one.part)) for one in mix]
         if self._timed.clients:
             # Both sides of a race get bursts of the same length.
             self._bursts[shape] = loaded.worker.ask(
@@ -142,11 +179,11 @@ class TimedCalls:
                 self._bursts.get(shape),
             )
         else:
-            loaded.worker.ask(Server.prepare, loaded.handle, self._key(shape), calls)
+            loaded.worker.ask(Server.prepare, loaded.handle, self._key(shape), calls, self._timed.clock == SERVED)
 
     def _key(self, shape: str) -> str:
         """A load that stays warm keeps its timers, and another kind of traffic may have the same shape."""
-        return f"{self._timed.name} {self._timed.clients} {shape}"
+        return f"{self._timed.name} {self._timed.clients} {self._timed.clock} {shape}"
 
     @contextmanager
     def _rough_times(self, engine: Engine) -> Iterator[Callable[[CallMix], float]]:
@@ -173,7 +210,7 @@ class TimedCalls:
                     loaded[number] = stack.enter_context(side.worker.load(side.engine, self._plugins, fresh))
                 for shape, number in itertools.product(shapes, order):
                     self.prepare(loaded[number], shape, sides[number].calls[shape])
-                stopwatch = _LoadedSides(loaded, list(map(self._key, shapes)), bool(self._timed.clients))
+                stopwatch = _LoadedSides(loaded, list(map(self._key, shapes)), self._timed)
                 self.clock = stopwatch.clock
                 yield stopwatch
 
@@ -183,11 +220,11 @@ class TimedCalls:
 class _LoadedSides:
     """The `Stopwatch` of a race or a budget."""
 
-    def __init__(self, loaded: dict[int, Loaded], shapes: Sequence[str], bursts: bool) -> None:
+    def __init__(self, loaded: dict[int, Loaded], shapes: Sequence[str], timed: Timed) -> None:
         self._shapes = shapes
         self._loaded = loaded
-        self.clock = "wall" if bursts else loaded[0].clock
-        self.single_threaded = not bursts and all(one.single_threaded for one in loaded.values())
+        self.clock = "wall" if timed.clients or timed.clock == SERVED else loaded[0].clock
+        self.single_threaded = not timed.clients and all(one.single_threaded for one in loaded.values())
 
     def time(self, shape: int, sides: Sequence[int]) -> list[Call]:
         order = [self._loaded[side] for side in sides]
@@ -195,3 +232,16 @@ class _LoadedSides:
             return list(order[0].worker.ask(Server.time, self._shapes[shape], [one.handle for one in order]))
         # A process that has just woken is cold, so across two workers each timed call follows an untimed one.
         return [one.worker.ask(Server.time, self._shapes[shape], [one.handle] * 2)[1] for one in order]
+
+
+@dataclass(frozen=True)
+class _FirstCalls:
+    """A `Stopwatch` that calls each shape once. The first of these pays for the load too, and is the warm-up."""
+
+    stopwatch: Stopwatch
+    shapes: int
+    clock: str = "wall"
+    single_threaded: bool = False
+
+    def time(self, shape: int, sides: Sequence[int]) -> list[Call]:
+        return [call for number in range(self.shapes) for call in self.stopwatch.time(number, [0])]

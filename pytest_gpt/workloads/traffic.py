@@ -11,6 +11,7 @@ from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, user_code
 from pytest_gpt.data.nesting import Named
 from pytest_gpt.data.shapes import ends_and_middle
+from pytest_gpt.data.state import State
 from pytest_gpt.limits.latency import Latency
 
 
@@ -39,6 +40,8 @@ class Traffic:
     """The first of each shape, smallest first."""
     every: dict[str, CallMix]
     """By a label that says where each is from."""
+    new_shape_share: float = 0.0
+    """The share of a service's calls to expect at a shape that it has not seen: that of the samples alone in theirs."""
 
     @property
     def by_size(self) -> dict[str, CallMix]:
@@ -52,9 +55,11 @@ def is_selected(latency: Latency, part: str, inputs: Mapping[str, Any], label: s
         return False
     if latency.when is None:
         return True
-    views = Named({name: array.view() for name, array in inputs.items()})
-    for view in views.values():
-        view.flags.writeable = False
+    views = Named(inputs)
+    for name, array in inputs.items():
+        if not isinstance(array, State):  # That is read only if the function looks at it.
+            views[name] = array.view()
+            views[name].flags.writeable = False
     with user_code(f"latency: at {label}, when={function_name(latency.when)}()", BadSelection):
         answer = latency.when(views)
         if answer is None:

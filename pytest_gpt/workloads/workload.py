@@ -16,6 +16,7 @@ from pytest_gpt.core.arrays import Arrays, Span
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.routes import KnobValues
+from pytest_gpt.core.timing import Call
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.paths import Paths
@@ -30,6 +31,7 @@ from pytest_gpt.models.source import Graph, ModelSource
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.worker.client import Loaded, Worker, WorkerError
+from pytest_gpt.worker.loads import Placement
 from pytest_gpt.workloads.source_models import SourceModels
 from pytest_gpt.workloads.timed_calls import ShapeChoice, TimedCalls
 from pytest_gpt.workloads.traffic import CallMix, Traffic
@@ -216,6 +218,13 @@ class Workload(ABC):
 
     @abstractmethod
     def timer(self, worker: Worker, timed: Timed, choice: ShapeChoice) -> TimedCalls: ...
+
+    @abstractmethod
+    def placement(self, part: str) -> Placement: ...
+
+    @abstractmethod
+    def served_timer(self, loaded: Loaded, sample: Sample) -> Callable[[], Call]:
+        """A function that times this sample once, as a service would run it."""
 
     def largest_calls(self) -> dict[str, CallMix]:
         """Among them are those that take the most memory."""

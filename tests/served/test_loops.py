@@ -81,7 +81,8 @@ def test_a_plain_check_runs_the_source_model_on_two_samples_only(loop):
     loop.pinned(run=lambda engine, sample: runs.append(sample["name"]) or iterate(engine, sample))
     runs.clear()
     loop.run().passes()
-    assert sorted(runs) == ["n1", "n1", "n2", "n3", "n4", "n4"]
+    *checked, _timed = runs
+    assert sorted(checked) == ["n1", "n1", "n2", "n3", "n4", "n4"]
 
 
 def test_a_loop_is_known_by_what_it_returns(loop):

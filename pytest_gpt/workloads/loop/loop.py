@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from pytest_gpt.backends.runner import wall_timed
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.problem import Problem, counted
@@ -15,19 +16,21 @@ from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.signature import Signature
+from pytest_gpt.data.state import State
 from pytest_gpt.limits.accuracy import judging
 from pytest_gpt.limits.bench import Timed
 from pytest_gpt.models import outline
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.worker.client import Loaded, Worker, WorkerError
-from pytest_gpt.worker.server import Server
+from pytest_gpt.worker.loads import Placement
 from pytest_gpt.workloads import thin_data
 from pytest_gpt.workloads.agreement import agree
 from pytest_gpt.workloads.loop import call_tally
 from pytest_gpt.workloads.loop.call_tally import CallCounter, Tally
 from pytest_gpt.workloads.loop.recording import KeptCall, Kind, Recorder, Recording
 from pytest_gpt.workloads.loop.run_thread import MOST_CALLS, WAKING_MS, Driver
+from pytest_gpt.workloads.loop.state import Output, RunInWorker
 from pytest_gpt.workloads.loop.timed_runs import TimedRuns
 from pytest_gpt.workloads.timed_calls import ShapeChoice, TimedCalls
 from pytest_gpt.workloads.traffic import CallMix, Traffic, WeightedCall
@@ -53,6 +56,7 @@ class SourcePass:
     usages: dict[str, Usage]
     tallies: dict[str, Tally]
     """By the sample's key."""
+    state: set[Output]
 
     @property
     def most_calls(self) -> int:
@@ -93,6 +97,8 @@ class Loop(Workload):
     _latest_ms: dict[str, float] = field(default_factory=dict)
     """How long each sample's latest run with engines took, by its key."""
     _latest_tallies: dict[str, Tally] = field(default_factory=dict)
+    _fed_with_state: dict[str, set[str]] = field(default_factory=dict)
+    """By part, the inputs that engines have been given state for."""
 
     feeds_outputs_back: ClassVar[bool] = True
     judges_raw_outputs: ClassVar[bool] = False
@@ -137,6 +143,11 @@ class Loop(Workload):
     def signature(self, part: str) -> Signature:
         return self._stand_in.signatures[part] if self._stand_in else self.usage(part).signature
 
+    def state_of(self, part: str) -> tuple[str, ...]:
+        if self._stand_in:
+            return self._stand_in.signatures[part].state
+        return tuple(sorted(name for owner, name in self.source_pass.state if owner == part))
+
     def usage(self, part: str) -> Usage:
         return self.source_pass.usages[part]
 
@@ -180,24 +191,33 @@ class Loop(Workload):
         return None if is_whole else self._pinned_engines_calls
 
     def _run(
-        self, loaded: Loaded, inputs: Arrays, note: Callable[[str, Arrays], None] | None = None, warm: bool = False
+        self, loaded: Loaded, inputs: Arrays, note: Callable[[str, Arrays], None] | None = None, is_timed: bool = False
     ) -> tuple[Arrays, Call]:
         """The time is that of the engines and of `run`'s own code, without the way to the worker and back."""
         calls: list[Call] = []
         not_the_engines_fault: list[Problem] = []
+        in_worker = RunInWorker(loaded, is_timed)
 
         def serve(part: str, arguments: Mapping[str, Any]) -> Arrays:
             signature, where = self.signature(part), f"a call of {part or 'the engine'}"
-            given = signature.bind(signature.flat(arguments, where), where)
+            flat, taken = wall_timed(lambda: signature.flat(arguments, where))
+            if arguments.keys() != signature.inputs.keys():  # Only then does `load()` pay for this too.
+                calls.append(taken)
+            given = signature.bind(flat, where, keep_state=True)
             try:
                 if note:
                     note(part, given)
             except Problem as problem:
                 not_the_engines_fault.append(problem)
                 raise
-            outputs, call = loaded.worker.ask(Server.serve, loaded.handle, part, signature.completed(given), warm)
-            calls.append(call)
-            return {name: array.copy() for name, array in outputs.items()}
+            fed = self._fed_with_state.setdefault(part, set())
+            fed.update(name for name, value in given.items() if isinstance(value, State))
+            try:
+                outputs, taken = in_worker.call(part, signature.completed(given), self.state_of(part))
+            except ValueError as error:  # State that was kept from an earlier run.
+                raise Problem(f"{where}: {error}") from None
+            calls.append(taken)
+            return outputs
 
         most = self.most_calls
         try:
@@ -209,6 +229,8 @@ class Loop(Workload):
                 raise WorkerError(problem.headline, Verdict.TIMEOUT) from None
             message = f"{problem.headline}; with the source models it works, in at most {counted(most, 'call')}"
             raise RunFailed(message) from None
+        finally:
+            in_worker.close()
         return finished.outputs, weighted_sum([*calls, finished.own], [1] * (len(calls) + 1))
 
     def confirm_calls(self) -> str:
@@ -231,16 +253,19 @@ class Loop(Workload):
 
     def timer(self, worker: Worker, timed: Timed, choice: ShapeChoice) -> TimedCalls:
         if timed == Timed():
-            return TimedRuns(worker, self.plugins, self.traffic, choice, self._slowest_samples, self._time_run)
-        return TimedCalls(worker, self.plugins, lambda: self.traffic_for(timed), timed, choice, brief=True)
+            return TimedRuns(worker, self, choice)
+        return TimedCalls(worker, self, timed, choice, brief=True)
 
-    def _slowest_samples(self) -> list[Sample]:
-        """Two, since the first run of a load is slow by itself, so the slowest may be the second."""
+    def placement(self, part: str) -> Placement:
+        return Placement(frozenset(self._fed_with_state.get(part, ())), self.state_of(part))
+
+    def served_timer(self, loaded: Loaded, sample: Sample) -> Callable[[], Call]:
+        return lambda: self._run(loaded, self.inputs(sample), is_timed=True)[1]
+
+    def samples_by_time(self) -> list[Sample]:
+        """The quickest first, by their latest runs with engines."""
         samples = [sample for _, sample in self.each_sample()]
-        return sorted(samples, key=lambda sample: self._latest_ms.get(sample.key, 0))[-2:]
-
-    def _time_run(self, loaded: Loaded, sample: Sample) -> Call:
-        return self._run(loaded, self.inputs(sample), warm=True)[1]
+        return sorted(samples, key=lambda sample: self._latest_ms.get(sample.key, 0))
 
     def traffic(self, selection: str = "") -> Traffic:
         kinds = self._kinds()

@@ -11,6 +11,7 @@ from pathlib import Path
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.data.samples import Sample
+from pytest_gpt.data.state import peeked
 from pytest_gpt.limits.latency import Latency
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.workloads.traffic import is_selected, selects_nothing
@@ -107,7 +108,7 @@ class Recording:
         for dropped in before - after:
             dropped.path.unlink()
         if call in after:
-            write_archive(call.path, [("call", inputs)])
+            write_archive(call.path, [("call", peeked(inputs))])
 
     def _kind(self, shapes: Shapes, selections: frozenset[str]) -> Kind:
         """By the inputs that a call has, and by which of their axes are empty or have one entry."""

@@ -30,6 +30,7 @@ from pytest_gpt.workloads.loop.call_tally import CallCounter, Tally
 from pytest_gpt.workloads.loop.loop import Loop, SourcePass, SpotChecks, allowed_calls
 from pytest_gpt.workloads.loop.recording import Recording
 from pytest_gpt.workloads.loop.run_thread import Driver
+from pytest_gpt.workloads.loop.state import Output, StateTrial
 from pytest_gpt.workloads.references import References
 from pytest_gpt.workloads.source_models import RunSource, SourceModels
 from pytest_gpt.workloads.traffic import BadSelection, is_selected
@@ -52,7 +53,10 @@ class SourceLoop:
     stack: ExitStack
     forms: dict[str, list[Signature]] = field(default_factory=dict)
     """The ways in which each part has been called."""
-    _lent: list[weakref.ref[Array]] = field(default_factory=list)
+    _lent: weakref.WeakValueDictionary[int, Array] = field(default_factory=weakref.WeakValueDictionary)
+    """The outputs that `run` was given in the spot checks and still has, by their `id`."""
+    _lent_as: dict[int, Output] = field(default_factory=dict)
+    _handed_back: set[Output] = field(default_factory=set)
     _spoiled: bool = False
 
     def spot_check(
@@ -69,7 +73,8 @@ class SourceLoop:
                     shape = [part, sorted((name, array.shape) for name, array in inputs.items())]
                     chosen = is_selected(latency, part, inputs, label)
                     choices[name].append(Choice(digest(shape), arrays_digest(inputs), chosen))
-            return self._lend(outputs)
+            self._handed_back.update(self._lent_as[id(one)] for one in inputs.values() if id(one) in self._lent)
+            return self._lend(part, outputs)
 
         results, tallies = {}, {}
         with self.models.running() as run_source:
@@ -105,7 +110,23 @@ class SourceLoop:
             usages = {part: self._usage(part, own, run_source) for part, own in recorder.recordings.items()}
             most_calls = max(tally.count for tally in tallies.values())
             self._refuse_unchecked_parts(loop, archive, most_calls, run_source)
-        return SourcePass(archive, recorder, usages, tallies)
+            state = self._find_state(loop, run_source)
+        return SourcePass(archive, recorder, usages, tallies, state)
+
+    def _find_state(self, loop: Loop, run_source: RunSource) -> set[Output]:
+        """Of the outputs that `run` handed back in the spot checks, those that it does not look at."""
+        trial = StateTrial(self._handed_back)
+        for _, sample in loop.each_sample():
+            expected = loop.spot_checks.results.get(sample.key)
+            if expected is None or not trial.unread:
+                continue
+            try:
+                outputs, _ = self._run(sample, loop.inputs(sample), run_source, trial.given, None, trial.taken_back)
+            except Problem:  # It needs true arrays, as `torch.from_numpy` does.
+                return set()
+            if not agree(outputs, expected, strict=True):
+                return set()
+        return trial.unread
 
     def _refuse_unchecked_parts(self, loop: Loop, results: Archive, most_calls: int, run_source: RunSource) -> None:
         def passes_nonsense(part: str, declared_only: bool) -> bool:
@@ -129,18 +150,26 @@ class SourceLoop:
                 )
 
     def _run(
-        self, sample: Sample, values: dict[str, Any], run_source: RunSource, on_call: OnCall, most: int | None = None
+        self,
+        sample: Sample,
+        values: dict[str, Any],
+        run_source: RunSource,
+        on_call: OnCall,
+        most: int | None = None,
+        prepared: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict,
     ) -> tuple[Arrays, Tally]:
         counter = CallCounter()
 
         def serve(part: str, arguments: Mapping[str, Any]) -> Arrays:
             where = f"a call of {part or 'the engine'}"
+            arguments = prepared(arguments)
             signature = self._signature(part, arguments)
             inputs = signature.bind(signature.flat(arguments, where), where)
             model = self.parts[part].reference
             outputs = run_source(model, inputs, where)
             counter.add(part, inputs)
-            if replaced := on_call(part, inputs, outputs):
+            replaced = on_call(part, inputs, outputs)
+            if replaced:
                 return replaced
             return outputs if model.eager else {name: array.copy() for name, array in outputs.items()}
 
@@ -182,17 +211,18 @@ class SourceLoop:
             "Keep its cache within one run, or turn the cache off for the guard.",
         )
 
-    def _lend(self, outputs: Arrays) -> Arrays:
+    def _lend(self, part: str, outputs: Arrays) -> Arrays:
         """Copies, which can be found again if `run` keeps them."""
         copies = {name: array.copy() for name, array in outputs.items()}
-        self._lent += map(weakref.ref, copies.values())
+        for name, copy in copies.items():
+            self._lent[id(copy)] = copy
+            self._lent_as[id(copy)] = part, name
         return copies
 
     def _spoil_what_was_kept(self) -> None:
         """A `run` may make all its calls and still use earlier outputs. Now that will show in its next results."""
-        for reference in self._lent:
-            kept = reference()
-            if kept is not None and kept.flags.writeable:
+        for kept in list(self._lent.values()):
+            if kept.flags.writeable:
                 kept[...] = broken_outputs.like({"": kept}, np.random.default_rng(0))[""]
                 self._spoiled = True
         self._lent.clear()

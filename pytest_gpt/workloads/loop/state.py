@@ -1,0 +1,81 @@
+"""A loop's state: finding the outputs that `run` only hands back, and leaving them in the worker."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from pytest_gpt.core.arrays import Array, Arrays
+from pytest_gpt.core.timing import Call
+from pytest_gpt.data import nesting
+from pytest_gpt.data.state import Keeper, State
+from pytest_gpt.store.arrays import dtype_named
+from pytest_gpt.worker.client import Loaded
+from pytest_gpt.worker.loads import Held, LoopCall
+from pytest_gpt.worker.server import Server
+
+Output = tuple[str, str]
+"""A part, and the name of one of its outputs."""
+
+
+class StateTrial:
+    """Gives `run` some of the source models' outputs as `State`, to learn which of them it never looks at."""
+
+    def __init__(self, candidates: set[Output]) -> None:
+        self.unread = set(candidates)
+        self._keeper = Keeper("", self._read)
+
+    def given(self, part: str, inputs: Arrays, outputs: Arrays) -> dict[str, Any]:
+        given: dict[str, Any] = {name: array.copy() for name, array in outputs.items()}
+        for name, array in given.items():
+            if (part, name) in self.unread:
+                given[name] = State(((part, name), array), array.shape, array.dtype, self._keeper)
+        return given
+
+    def taken_back(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A call's arguments, as a source model can take them."""
+
+        def plain(path: str, leaf: object) -> object:
+            if isinstance(leaf, State):
+                return leaf.peek() if leaf.was_looked_at else leaf.held_for("")[1]
+            return leaf
+
+        return dict(nesting.mapped(dict(arguments), plain))
+
+    def _read(self, held: tuple[Output, Array]) -> Array:
+        output, array = held
+        self.unread.discard(output)
+        return array
+
+
+class RunInWorker:
+    """The calls of one run with engines. Their state lasts until it is closed."""
+
+    def __init__(self, loaded: Loaded, is_timed: bool) -> None:
+        self._loaded = loaded
+        self._is_timed = is_timed
+        self._keeper = Keeper("", self._read)
+        self._dropped: list[int] = []
+        self._has_started = False
+
+    def call(self, part: str, inputs: Mapping[str, Any], state: tuple[str, ...]) -> tuple[dict[str, Any], Call]:
+        """The outputs, with those named in `state` as `State`; and the time of the call in the worker."""
+        sent = {name: value.held_for("") if isinstance(value, State) else value for name, value in inputs.items()}
+        dropped = [self._dropped.pop() for _ in range(len(self._dropped))]  # Another thread may add to it meanwhile.
+        request = LoopCall(part, sent, state, not self._has_started, dropped, self._is_timed)
+        self._has_started = True
+        outputs, taken = self._loaded.worker.ask(Server.serve, self._loaded.handle, request)
+        return {name: self._for_the_run(value) for name, value in outputs.items()}, taken
+
+    def close(self) -> None:
+        self._keeper.is_closed = True
+
+    def _for_the_run(self, output: Array | Held) -> Array | State:
+        if not isinstance(output, Held):
+            return output.copy()  # It arrived read-only.
+        weakref.finalize(output, self._dropped.append, output.number)
+        return State(output, output.shape, dtype_named(output.dtype), self._keeper)
+
+    def _read(self, held: Held) -> Array:
+        return self._loaded.worker.ask(Server.read_state, self._loaded.handle, held.number)
