@@ -59,7 +59,7 @@ def tune(*, budget: float | None = None, timeout: float = 1800, **keywords: Unpa
         problem, winner = outcome.problem, outcome.winner
         if problem and problem.verdict is Verdict.INVALID:
             raise ValueError(PYTHON.in_full(problem, verdict=False))
-        exportable = (winner.pin, winner.engine) if winner else None
+        exportable = winner.exportable if winner else None
         found = ResultData(
             PYTHON.record(outcome.record, problem), exportable, lambda: PYTHON.explained(outcome.explain())
         )

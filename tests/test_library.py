@@ -190,7 +190,7 @@ def test_outputs_on_a_cpu_device_are_dlpack_arrays(deploy):
 def test_the_command_exports_its_winner(project, capsys):
     assert main([*COMMAND, "--tolerance=COS:0.01", "--budget=1e-9", "--json"]) == 0
     document = json.loads(capsys.readouterr().out)
-    assert (document["ok"], list(document["files"])) == (True, ["engine.onnx", "pin.json"])
+    assert (document["ok"], list(document["files"])) == (True, ["engine.onnx", "requirements.txt", "pin.json"])
     assert document["guard"]["warnings"][0].startswith("--budget cut the search after 1 of")
     with load("deploy") as engine:
         assert engine(x=batch(0))["y"].shape == (8, 32)

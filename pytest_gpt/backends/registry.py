@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import TYPE_CHECKING
 
+from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.core.verdicts import Verdict
 
@@ -74,6 +75,24 @@ def find(name: object) -> Entry:
             verdict=Verdict.UNAVAILABLE,
         )
     return next(iter(found.values()))
+
+
+def requirements(platform: Platform) -> list[str]:
+    """The lines for pip that give a platform's runtime. It need not be installed here."""
+    if platform.backend not in OURS:
+        for point in metadata.entry_points(group=GROUP, name=platform.backend):
+            if point.dist:
+                return [f"{point.dist.name}=={point.dist.version}  # It was checked with {platform.runtime}."]
+        return [f"# Also install the package that offers the backend {platform.backend}, with {platform.runtime}."]
+    # Ours give their runtime as its package's name and version, which TensorRT may follow with "for CUDA 13".
+    runtime, _, cuda = platform.runtime.partition(" for CUDA ")
+    package, _, version = runtime.partition(" ")
+    if cuda:
+        package += f"_cu{cuda}"
+    lines = [f"{package}=={version}"]
+    if platform.backend == "tensorrt":
+        lines += ["cuda-bindings>=12.8", "nvidia-ml-py>=12"]
+    return lines
 
 
 def ours() -> dict[str, type[Backend]]:

@@ -11,6 +11,7 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.hooks import freshness
+from pytest_gpt.serving.exportable import Exportable
 from pytest_gpt.store import export
 from pytest_gpt.store.pin import Pin
 
@@ -19,13 +20,13 @@ def run(arguments: Namespace) -> int:
     export.require_unused(arguments.folder)
     project = Project.of(arguments)
     pin = project.choose(arguments.pin, arguments.target)
-    engine = project.store.engine(pin)
+    exportable = Exportable(pin, project.store.engine(pin), project.store.assets(pin))
     warnings = []
     if arguments.allow_stale:
         warnings.append("the pin was not compared with its guard, so this engine may be of an earlier model")
     else:
         _require_fresh(pin, project, arguments.trt_store)
-    sums = export.write(arguments.folder, pin, engine)
+    sums = exportable.write(arguments.folder)
     platform = pin.matched.platform
     lines = [
         f"Exported {pin.test} to {arguments.folder}: {', '.join(sums)}, SHA256SUMS.",

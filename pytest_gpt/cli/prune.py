@@ -13,8 +13,9 @@ from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.hooks import query_pytest
 from pytest_gpt.store import orphans
+from pytest_gpt.store.blob import BLOB_NAME
 from pytest_gpt.store.names import composed
-from pytest_gpt.store.pin import BLOB_NAME, ENGINES, REFERENCES, Pin
+from pytest_gpt.store.pin import ASSETS, ENGINES, REFERENCES, Pin
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.store.remote import BadCopy
 
@@ -65,7 +66,7 @@ def _unneeded_files(store: PinStore, pins: list[Pin], notes: list[str]) -> Itera
                 stored[store.folder / kind / blob.file] = blob
             else:
                 needed.add(store.folder / kind / blob.file)
-    for folder in (store.folder, store.folder / ENGINES, store.folder / REFERENCES):
+    for folder in (store.folder, store.folder / ENGINES, store.folder / REFERENCES, store.folder / ASSETS):
         if folder != store.folder and folder.is_symlink():
             notes.append(f"kept {store.name(folder)}/: it is a link, so other projects may use it")
             continue

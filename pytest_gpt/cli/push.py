@@ -8,7 +8,7 @@ from pytest_gpt.cli import output
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem, counted
-from pytest_gpt.store.pin import Blob
+from pytest_gpt.store.blob import Blob
 from pytest_gpt.store.pin_json import encode
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure, cached

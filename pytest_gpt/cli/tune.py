@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
     with standalone.run(keywords, arguments.budget, arguments.timeout, progress) as result:
         problem, winner = result.problem, result.winner
         if winner:
-            sums = export.write(folder, winner.pin, winner.engine)
+            sums = winner.exportable.write(folder)
     record = COMMAND.record(result.record, problem)
     if problem and problem.verdict in (Verdict.INVALID, Verdict.UNAVAILABLE):
         output.failure(problem, arguments.json, COMMAND)

@@ -150,14 +150,19 @@ def stored_name(path: Path) -> str:
     return files.sha256(path) + (suffix if re.fullmatch(r"\.[a-z0-9]{1,16}", suffix) else ".bin")
 
 
+def is_plain_name(name: str) -> bool:
+    """Whether it is a relative path in its simplest spelling, which stays inside its folder."""
+    is_simplest = name == PurePosixPath(name).as_posix() != "."
+    return name.isprintable() and "\\" not in name and is_simplest and files.stays_inside(name)
+
+
 def check_names(names: Sequence[str]) -> None:
     """Raise ValueError unless files can have these names side by side in an export, on any file system."""
     if len(names) > MOST_FILES:
         raise ValueError(f"the engine is over the limit of {MOST_FILES:,} files")
     taken = {PIN_FILE.casefold(), SUMS_FILE.casefold()}
     for name in names:
-        plain = name.isprintable() and "\\" not in name and name == PurePosixPath(name).as_posix() != "."
-        if not (plain and files.stays_inside(name)):
+        if not is_plain_name(name):
             raise ValueError(f"an engine's file cannot be named {name[:80]!r}")
         if name.casefold() in taken:
             raise ValueError(f"the name {name[:80]!r} is taken, by another of the engine's files or by an export's own")

@@ -33,8 +33,10 @@ from pytest_gpt.search.auto import AutoSearch
 from pytest_gpt.search.choice import strategy_for
 from pytest_gpt.search.space import SEARCHES, Space
 from pytest_gpt.search.strategy import Strategy
+from pytest_gpt.store import assets as asset_files
+from pytest_gpt.store.blob import blob_of
 from pytest_gpt.store.matched import MatchedSet, Source
-from pytest_gpt.store.pin import Outline, Pin
+from pytest_gpt.store.pin import ASSETS, Outline, Pin
 from pytest_gpt.worker.client import Worker
 from pytest_gpt.workloads import scoring
 from pytest_gpt.workloads.reading import ReadWorkload, WorkloadReader
@@ -56,6 +58,8 @@ class Case:
     """By part."""
     with_declared_shapes: set[str]
     """The parts that have `shapes=`."""
+    assets: dict[str, Path]
+    """By their paths in the folder of assets."""
 
     @property
     def supplied(self) -> SuppliedEngine | None:
@@ -147,6 +151,9 @@ def prepare(
     declared_parts = declared.by_part()
     selections = latency.selections(declared.keywords, declared_parts)
     search = _search(declared["search"])
+    assets = asset_files.declared(declared["assets"], paths)
+    if assets and ASSETS in map(str.casefold, declared_parts):
+        raise Problem(f'parts: "{ASSETS}" cannot name a part, since the assets have that folder', "Rename the part.")
     supplied = own_engines.keys() == declared_parts.keys()
     parts = {}
     for name, part in declared_parts.items():
@@ -165,13 +172,13 @@ def prepare(
     sources = {name: one.source for name, one in parts.items()}
     models = SourceModels(worker, runtimes.worker, paths, plugins)
     read = WorkloadReader(declared.keywords, shapes, sources, selections, models, pin, stack).read(own_engines.get(""))
-    matched = _matched_set(declared, read, parts, search, backend, supplied)
+    matched = _matched_set(declared, read, parts, search, backend, supplied, assets)
     knobs: dict[str, Knob] = {}
     for name, one in parts.items():
         knobs |= for_parts([name], one.knobs)
     space = Space.joined({name: one.space for name, one in parts.items()})
     shaped = {name for name, given in shapes.items() if given}
-    case = Case(read.workload, worker, matched, backend, knobs, space, max_routes, own_engines, shaped)
+    case = Case(read.workload, worker, matched, backend, knobs, space, max_routes, own_engines, shaped, assets)
     case.strategy()  # It refuses too large a search.
     # For a module the check of its groups waits for a build, which needs the export anyway.
     has_module = any(model.eager for _, model in read.workload.models.values())
@@ -187,6 +194,7 @@ def _matched_set(
     search: str,
     backend: BackendInfo,
     supplied: bool,
+    assets: Mapping[str, Path],
 ) -> MatchedSet:
     workload = read.workload
     scope = Scope(
@@ -215,6 +223,7 @@ def _matched_set(
         run=read.run,
         parts=[name for name in parts if name],
         witnesses=read.spot_checked,
+        assets={name: blob_of(path) for name, path in assets.items()},
     )
 
 

@@ -141,7 +141,7 @@ class Phases:
         pending = None
         if self.store and self.settings.mode.pins and stem(pin.test) != stem(self.test):
             pending = PendingPin(self.store, pinned.path, pin)  # The pin of a renamed test moves to its new name.
-        return Ending(found, Winner(pin.renamed(self.test), engine, case, pending))
+        return Ending(found, Winner(pin.renamed(self.test), engine, status.assets, case, pending))
 
     def _with_a_new_engine(self, origin: Origin, review: Evidence) -> Ending:
         status = review.pin_status
@@ -162,7 +162,8 @@ class Phases:
         pending = None
         if self.store and self.settings.mode.pins:
             pending = PendingPin(self.store, stored.path, status.pin if status else None)
-        return Ending(found + Evidence(warnings=warnings), Winner(pin, candidate.engine, self.case, pending))
+        winner = Winner(pin, candidate.engine, self.case.assets, self.case, pending)
+        return Ending(found + Evidence(warnings=warnings), winner)
 
     def _try_a_new_engine(self, origin: Origin, status: PinStatus | None) -> Evidence:
         """The references, the candidate and its limits."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 from pytest_gpt.core.advice import Action, Step
 from pytest_gpt.core.engine import Engine
@@ -23,11 +24,12 @@ from pytest_gpt.workloads.references import other_outputs, samples_gone
 
 @dataclass(frozen=True)
 class PinStatus:
-    """`engine` or `references` is None where `damage` says why."""
+    """`engine` or `references` is None, or `assets` is empty, where `damage` says why."""
 
     pin: Pin
     engine: Engine | None
     references: Archive | None
+    assets: dict[str, Path]
     damage: list[Problem]
     changes: dict[str, Changed]
     """By the word of `trt_stale_on`."""
@@ -47,6 +49,11 @@ class PinStatus:
             pinned = stack.enter_context(Archive(store.references(pin)))
         except DamagedBlob as problem:
             damage.append(problem)
+        assets = {}
+        try:
+            assets = store.assets(pin)
+        except DamagedBlob as problem:
+            damage.append(problem)
 
         workload, before = case.workload, pin.matched
         misfit = other_outputs(pinned, workload) if pinned else None
@@ -63,7 +70,7 @@ class PinStatus:
                 changes["model"] = Changed(f"model ({unseen})", needs_verb=True)
         stale = [word for word in changes if word in stale_on]
         gone = samples_gone(pinned, workload) if pinned else {}
-        return cls(pin, engine, pinned, damage, changes, stale, matched.weakenings(before, today, gone))
+        return cls(pin, engine, pinned, assets, damage, changes, stale, matched.weakenings(before, today, gone))
 
     @property
     def change_texts(self) -> list[str]:

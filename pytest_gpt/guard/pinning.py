@@ -23,8 +23,8 @@ from pytest_gpt.models import outline
 from pytest_gpt.models.source import Traced
 from pytest_gpt.store import pin_json
 from pytest_gpt.store.arrays import Archive
+from pytest_gpt.store.blob import blob_of
 from pytest_gpt.store.pin import Outline, Pin, PinRace
-from pytest_gpt.store.pins import blob_of
 from pytest_gpt.workloads import known_functions
 
 _MOST_TRIALS = 256

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from pytest_gpt.backends.runtime import Runtime
@@ -17,7 +19,9 @@ from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.explaining import NO_ENGINE
 from pytest_gpt.guard.record import PIN, GateSummary, Record
 from pytest_gpt.models import outline
+from pytest_gpt.serving.exportable import Exportable
 from pytest_gpt.serving.loaded import LoadedEngine
+from pytest_gpt.store.assets import unpack
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.worker.locks import untimed_use
@@ -38,6 +42,8 @@ class Winner:
 
     pin: Pin
     engine: Engine
+    assets: dict[str, Path]
+    """The files of the pin's assets, by name."""
     case: Case
     pending: PendingPin | None
     """Set if this run is to store the pin."""
@@ -49,6 +55,19 @@ class Winner:
         signature = replace(workload.signature(part), state=workload.state_of(part))
         model = self.pin.models_digest
         return LoadedEngine.load(runtime, engine, workload.plugins, signature, name, valid=valid, model=model)
+
+    @property
+    def exportable(self) -> Exportable:
+        return Exportable(self.pin, self.engine, self.assets)
+
+    @cached_property
+    def asset_folder(self) -> Path | None:
+        """Copies of the assets under their own names, which last as long as the engine's files. None without any."""
+        if not self.assets:
+            return None
+        folder = Path(tempfile.mkdtemp(dir=self.case.workload.paths.scratch))
+        unpack(self.assets, folder)
+        return folder
 
     def using_device(self) -> AbstractContextManager[object]:
         return untimed_use(self.case.worker)
@@ -71,7 +90,7 @@ class GuardResult:
             return self
         pin, pending, store = winner.pin, winner.pending, winner.pending.store
         try:
-            store.write(pin, winner.engine.paths, pending.references, pending.replaces)
+            store.write(pin, winner.engine.paths, pending.references, winner.assets, pending.replaces)
         except (Problem, OSError) as fault:
             problem = as_problem(fault)
             return GuardResult(replace(record, verdict=problem.verdict, outcome=Outcome.FAILED), problem, None)

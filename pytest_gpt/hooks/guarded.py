@@ -43,9 +43,7 @@ class GuardedTest:
         winner = result.winner
         if winner:
             self._record = self._spelling.record(result.record, None)
-            found = ResultData(
-                self._record, (winner.pin, winner.engine), lambda: self._spelling.explained(result.explain())
-            )
+            found = ResultData(self._record, winner.exportable, lambda: self._spelling.explained(result.explain()))
             self._item.stash[WINNER] = winner, found
             return
         self._record = self._spelling.record(result.record, result.problem)

@@ -113,6 +113,8 @@ def _files_of(stored: Pin) -> Iterator[list[str]]:
     yield ["files", "in a store" if stored.in_store else "beside the pin"]
     for name, blob in stored.exported.items():
         yield ["engine", f"{blob.file}, {blob.bytes:,} bytes, exported as {name}"]
+    for name, blob in stored.exported_assets.items():
+        yield ["asset", f"{blob.file}, {blob.bytes:,} bytes, exported as {name}"]
     for text in stored.accepted:
         yield ["accepted", text]
 

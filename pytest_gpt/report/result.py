@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
-from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.trials import Trial
@@ -18,14 +17,13 @@ from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.report import explanation, terminal
 from pytest_gpt.report.run import Run
 from pytest_gpt.report.spelling import PYTHON
-from pytest_gpt.store import export
-from pytest_gpt.store.pin import Pin
+from pytest_gpt.serving.exportable import Exportable
 
 
 @dataclass(frozen=True)
 class ResultData:
     record: Record
-    winner: tuple[Pin, Engine] | None
+    winner: Exportable | None
     """None if no engine passed."""
     explain: Callable[[], Explanation] | None = None
     """None in another process than the guard's."""
@@ -87,7 +85,7 @@ class Result:
         if winner is None:
             raise ValueError("There is nothing to export, since no engine passed.")
         try:
-            export.write(path, *winner)
+            winner.write(path)
         except Problem as problem:
             raise ValueError(PYTHON.in_full(problem, verdict=False)) from None
         return path

@@ -1,4 +1,4 @@
-"""An export: a folder with an engine, the pin that says what it was checked against, and their hashes."""
+"""An export: a folder with an engine, its assets and requirements, the pin that it passed, and their hashes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_gpt.core import files
@@ -14,9 +14,11 @@ from pytest_gpt.core.engine import PIN_FILE, SUMS_FILE, Engine, refuse_reserved
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import documents
-from pytest_gpt.store.pin import Pin
+from pytest_gpt.store.blob import Blob
+from pytest_gpt.store.pin import ASSETS, Pin
 from pytest_gpt.store.pin_json import decode, encode
 
+REQUIREMENTS_FILE = "requirements.txt"
 _AGAIN = "Copy the whole folder again as binary files, or export it again."
 
 
@@ -29,7 +31,7 @@ def require_unused(folder: Path) -> None:
         raise Problem(f"{folder} cannot be made, since {nearest} is not a folder that takes files", "Name another.")
 
 
-def write(folder: Path, pin: Pin, engine: Engine) -> dict[str, str]:
+def write(folder: Path, pin: Pin, engine: Engine, assets: Mapping[str, Path], requirements: str) -> dict[str, str]:
     """Write an export, and return each file's SHA-256. Their list is placed last, so a folder with it is whole."""
     refuse_reserved(pin.engine_parts)
     require_unused(folder)
@@ -37,24 +39,44 @@ def write(folder: Path, pin: Pin, engine: Engine) -> dict[str, str]:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as name:
         partial = Path(name)
-        blobs = pin.exported
-        for file, source in zip(blobs, engine.paths, strict=True):
-            files.copy(source, partial / file)
-        (partial / PIN_FILE).write_bytes(encode(pin))
-        sums = {file: files.sha256(partial / file) for file in [*blobs, PIN_FILE]}
-        if any(sums[file] != blob.sha256 for file, blob in blobs.items()):
-            raise Problem("the engine changed while it was copied", "Export it again.", verdict=Verdict.ERROR)
+        sums = {}
+        for (file, blob), source in zip(pin.exported.items(), engine.paths, strict=True):
+            sums[file] = _copy(source, blob, partial, file)
+        sums |= _write_beside_the_engine(partial, pin, assets, requirements)
         for part in dict.fromkeys(pin.engine_parts):  # Each folder is an export by itself too.
             own = pin.of_part(part)
-            (partial / part / PIN_FILE).write_bytes(encode(own))
-            sums[f"{part}/{PIN_FILE}"] = files.sha256(partial / part / PIN_FILE)
-            _write_sums(partial / part, {file: sums[f"{part}/{file}"] for file in [*own.exported, PIN_FILE]})
-            sums[f"{part}/{SUMS_FILE}"] = files.sha256(partial / part / SUMS_FILE)
+            own_sums = {file: blob.sha256 for file, blob in own.exported.items()}
+            own_sums |= _write_beside_the_engine(partial / part, own, assets, requirements)
+            _write_sums(partial / part, own_sums)
+            own_sums[SUMS_FILE] = files.sha256(partial / part / SUMS_FILE)
+            sums |= {f"{part}/{file}": digest for file, digest in own_sums.items()}
         _write_sums(partial, sums)
         for file in [*sums, SUMS_FILE]:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (partial / file).replace(folder / file)
     return sums
+
+
+def _write_beside_the_engine(folder: Path, pin: Pin, assets: Mapping[str, Path], requirements: str) -> dict[str, str]:
+    sums = {}
+    for name, blob in pin.matched.assets.items():
+        file = f"{ASSETS}/{name}"
+        if (folder / file).exists():
+            raise Problem(f"the engine has a file {file}, where an asset belongs", "Rename the asset, and pin again.")
+        sums[file] = _copy(assets[name], blob, folder, file)
+    if not (folder / REQUIREMENTS_FILE).exists():  # A backend's engine may bring its own.
+        (folder / REQUIREMENTS_FILE).write_bytes(requirements.encode())
+        sums[REQUIREMENTS_FILE] = files.sha256(folder / REQUIREMENTS_FILE)
+    (folder / PIN_FILE).write_bytes(encode(pin))
+    sums[PIN_FILE] = files.sha256(folder / PIN_FILE)
+    return sums
+
+
+def _copy(source: Path, blob: Blob, folder: Path, name: str) -> str:
+    files.copy(source, folder / name)
+    if files.sha256(folder / name) != blob.sha256:
+        raise Problem(f"{name} changed while it was copied", "Export it again.", verdict=Verdict.ERROR)
+    return blob.sha256
 
 
 def _write_sums(folder: Path, sums: dict[str, str]) -> None:
@@ -80,9 +102,9 @@ def read_pin(folder: Path) -> Pin:
 
 
 def read(folder: Path) -> tuple[Pin, list[Path]]:
-    """The pin and the engine's files, with every hash checked."""
+    """The pin and the engine's files, with their hashes and those of the assets checked."""
     pin = read_pin(folder)
-    for name, blob in pin.exported.items():
+    for name, blob in (pin.exported | pin.exported_assets).items():
         fault = blob.fault_of(folder / name, str(folder / name))
         if fault:
             raise _damaged(folder, name, fault)
@@ -91,7 +113,7 @@ def read(folder: Path) -> tuple[Pin, list[Path]]:
 
 def copy_checked(folder: Path, pin: Pin, paths: Sequence[Path], private: Path) -> list[Path]:
     """Copy some of an export's files, and check the hashes of the copies, which nobody else can change."""
-    blobs = pin.exported
+    blobs = pin.exported | pin.exported_assets
     copies = []
     for path in paths:
         name = path.relative_to(folder).as_posix()

@@ -13,6 +13,8 @@ from pytest_gpt.core.schema import UNLESS_EMPTY, one_of_each
 from pytest_gpt.limits import kinds
 from pytest_gpt.limits.accuracy.limit import AccuracyLimit
 from pytest_gpt.limits.limit import Changed, Limit
+from pytest_gpt.store.assets import check_names
+from pytest_gpt.store.blob import Blob
 
 KEYWORDS = ("model", "data", "holdout", "tolerance", "latency", "routes", "search", "groups", "shapes")
 """With `PLATFORM_PARTS`, the words of `trt_stale_on`. Every other keyword counts under one of these."""
@@ -61,6 +63,11 @@ class MatchedSet:
     """With these, `model` is by part, and `routes`, `groups` and `shapes` have the part before each name."""
     witnesses: list[str] = field(default_factory=list, metadata=UNLESS_EMPTY)
     """The keys of the few samples on which every check tries `run` with the source models."""
+    assets: dict[str, Blob] = field(default_factory=dict, metadata=UNLESS_EMPTY)
+    """By their paths in the folder of assets. They count as part of the model."""
+
+    def __post_init__(self) -> None:
+        check_names(self.assets)
 
     def limit(self, kind: type[L]) -> L:
         return next(limit for limit in self.limits if isinstance(limit, kind))
@@ -143,6 +150,9 @@ def _model_changes(old: MatchedSet, new: MatchedSet) -> Iterator[Changed]:
     if [plugin.sha256 for plugin in old.plugins] != [plugin.sha256 for plugin in new.plugins]:
         names = listing([plugin.name for plugin in new.plugins])
         yield Changed(f"plugins ({names or 'none'})", needs_verb=True)
+    assets = [name for name in {**old.assets, **new.assets} if old.assets.get(name) != new.assets.get(name)]
+    if assets:
+        yield Changed(f"assets ({listing(assets)})", needs_verb=True)
     if bool(old.run) != bool(new.run):
         yield _added_or_removed("run=", bool(new.run))
     if old.reference != new.reference:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pytest_gpt.core import files
 from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.engine import MOST_FILES, Engine, check_names
 from pytest_gpt.core.race import Ratio
@@ -18,43 +17,11 @@ from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.trials import LayerLosses, Trial
 from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.limits.figures import Versus
+from pytest_gpt.store.blob import Blob
 from pytest_gpt.store.matched import MatchedSet
 
-ENGINES, REFERENCES = "engines", "references"
-MOST_BLOB_BYTES = 10**12
-
-
-BLOB_NAME = re.compile(r"[0-9a-f]{64}\.[a-z0-9]{1,16}")
-
-
-@dataclass(frozen=True)
-class Blob:
-    """A stored file. Its name is its SHA-256 and a suffix."""
-
-    file: str
-    bytes: int
-
-    def __post_init__(self) -> None:
-        if not BLOB_NAME.fullmatch(self.file):
-            raise ValueError(f"{self.file[:80]!r} is not a SHA-256 and a suffix")
-        if not 0 <= self.bytes <= MOST_BLOB_BYTES:
-            raise ValueError(f"the size of {self.file} is not between 0 and the limit of 1 TB")
-
-    @property
-    def sha256(self) -> str:
-        return self.file[:64]
-
-    def fault_of(self, path: Path, name: str) -> str | None:
-        """Why the file at `path` is not this one."""
-        if not path.is_file():
-            return "is missing"
-        files.refuse_lfs_pointer(path, name)
-        size = path.stat().st_size
-        if size < self.bytes:
-            return f"is truncated: {size:,} of {self.bytes:,} bytes"
-        if size > self.bytes or files.sha256(path) != self.sha256:
-            return "has changed: its SHA-256 is not the pinned one"
-        return None
+ENGINES, REFERENCES, ASSETS = "engines", "references", "assets"
+"""The folders beside the pins, and in a store. An export has `ASSETS` too."""
 
 
 @dataclass(frozen=True)
@@ -209,6 +176,11 @@ class Pin:
         """The engine's files, by their names in an export."""
         return dict(zip(self.engine_in(Path()).exported_names(), self.engine, strict=True))
 
+    @property
+    def exported_assets(self) -> dict[str, Blob]:
+        """By their names in an export."""
+        return {f"{ASSETS}/{name}": blob for name, blob in self.matched.assets.items()}
+
     def engine_in(self, folder: Path) -> Engine:
         """The pinned engine, if its files lie in this folder."""
         paths = [folder / blob.file for blob in self.engine]
@@ -229,8 +201,10 @@ class Pin:
 
     @property
     def blobs(self) -> list[tuple[str, Blob]]:
-        """Each file with the name of its folder: the engine's, then the references."""
-        return [*((ENGINES, blob) for blob in self.engine), (REFERENCES, self.references)]
+        """Each file with the name of its folder: the engine's, the references, and the assets."""
+        engine = [(ENGINES, blob) for blob in self.engine]
+        assets = [(ASSETS, blob) for blob in self.matched.assets.values()]
+        return [*engine, (REFERENCES, self.references), *assets]
 
 
 def check_target(target: str) -> None:

@@ -1,10 +1,10 @@
-"""The folder of pins, with the engines and references that they name."""
+"""The folder of pins, with the engines, references and assets that they name."""
 
 from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,24 +19,21 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.store import git
 from pytest_gpt.store.arrays import Archive
+from pytest_gpt.store.blob import Blob
 from pytest_gpt.store.matched import MatchedSet, likeness, same_subject
 from pytest_gpt.store.names import folder_name, stem
-from pytest_gpt.store.pin import ENGINES, REFERENCES, Blob, Pin
+from pytest_gpt.store.pin import ASSETS, ENGINES, REFERENCES, Pin
 from pytest_gpt.store.pin_json import decode, encode, load
 from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure, check_url
 
 LARGE_BYTES = 50_000_000
 PIN_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{10}\.[\w-]+\.json")
 
-_NOUNS = {ENGINES: "engine", REFERENCES: "reference file"}
+_NOUNS = {ENGINES: "engine", REFERENCES: "reference file", ASSETS: "asset"}
 
 
 class DamagedBlob(Problem):
     """A pinned file that belongs beside the pins is missing, or is not what the pin says."""
-
-
-def blob_of(path: Path) -> Blob:
-    return Blob(path.name, path.stat().st_size)
 
 
 @dataclass(frozen=True)
@@ -116,6 +113,11 @@ class PinStore:
                 raise self._damaged(REFERENCES, path, "has no samples")
         return path
 
+    def assets(self, pin: Pin) -> dict[str, Path]:
+        """The file of each asset, with its hash checked."""
+        pinned = pin.matched.assets
+        return dict(zip(pinned, self._located(pin, ASSETS, list(pinned.values())), strict=True))
+
     def beside_pins(self, blob: Blob, kind: str) -> Path:
         """The file in this folder, with its hash checked."""
         path = self.folder / kind / blob.file
@@ -140,7 +142,9 @@ class PinStore:
     def lock(self) -> BaseFileLock:
         return files.machine_lock(str(self.folder.resolve()))
 
-    def write(self, pin: Pin, engine: Sequence[Path], references: Path, replaces: Pin | None) -> None:
+    def write(
+        self, pin: Pin, engine: Sequence[Path], references: Path, assets: Mapping[str, Path], replaces: Pin | None
+    ) -> None:
         """Store the files, then the pin. `replaces` is the pin that the guard judged against, under any test's id."""
         pin = pin.placed(in_store=self.remote is not None)
         path = self.path(pin.test, pin.target)
@@ -148,7 +152,8 @@ class PinStore:
         decode(content, f"the new {self.name(path)}")
         if replaces and replaces.in_store:
             self.require_remote()
-        parts = list(zip(pin.blobs, [*engine, references], strict=True))
+        sources = [*engine, references, *(assets[name] for name in pin.matched.assets)]
+        parts = list(zip(pin.blobs, sources, strict=True))
         if self.remote:
             for (kind, blob), source in parts:
                 self.remote.put(blob, kind, source)
@@ -166,6 +171,9 @@ class PinStore:
                     if not (stored.is_file() and files.sha256(stored) == blob.sha256):
                         files.copy(source, stored)
                         self.beside_pins(blob, kind)
+                if assets:
+                    # Many are text, and git may change the line ends of text in a checkout.
+                    (self.folder / ASSETS / ".gitattributes").write_bytes(b"*.asset -text\n")
             with files.atomic(path) as writer:
                 writer.write(content)
             if replaces and renamed:

@@ -17,7 +17,7 @@ from typing import Any
 from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.store.pin import Blob
+from pytest_gpt.store.blob import Blob
 
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "http", "https"}
 """These show a file only once all of it has arrived, and have no folders to make."""
@@ -90,7 +90,7 @@ def check_url(url: str) -> None:
 
 
 class Remote:
-    """Files lie at `URL/engines/NAME` and `URL/references/NAME`. Nothing is ever deleted there."""
+    """Files lie at `URL/engines/NAME`, and likewise in `references` and `assets`. Nothing is ever deleted there."""
 
     def __init__(self, url: str, root: Path) -> None:
         self.name = re.sub(r"://[^/]*@", "://***@", url)

@@ -60,7 +60,13 @@ def test_the_example_through_every_mode_an_upgrade_export_and_load(project, site
     project.run("--trt-update", "--trt-replay").passes("a recorded time is weaker")
 
     assert main(["export", "test_model", "deploy"]) == main(["verify"]) == 0
-    assert {path.name for path in Path("deploy").iterdir()} == {"graph.np1", "settings.json", "pin.json", "SHA256SUMS"}
+    assert {path.name for path in Path("deploy").iterdir()} == {
+        "graph.np1",
+        "settings.json",
+        "requirements.txt",
+        "pin.json",
+        "SHA256SUMS",
+    }
     with load("deploy") as engine:
         assert np.array_equal(engine(x=batch(0))["y"], np.load("y.npy"))
 

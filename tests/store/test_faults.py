@@ -132,7 +132,9 @@ def test_a_pin_that_could_not_be_read_back_is_not_written(project):
     pin, store = pinned(project), store_of(project)
     before = project.stored()
     with pytest.raises(Problem, match='"loss" cannot be None'):
-        store.write(dataclasses.replace(pin, loss=float("inf")), store.engine(pin).paths, store.references(pin), pin)
+        store.write(
+            dataclasses.replace(pin, loss=float("inf")), store.engine(pin).paths, store.references(pin), {}, pin
+        )
     assert project.stored() == before
 
 

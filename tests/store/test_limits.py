@@ -73,5 +73,5 @@ def test_a_stored_pin_with_a_reserved_name_opens_and_is_not_exported(tmp_path):
     pin = pin_format.decode(with_encoder_named("SHA256SUMS"), "pin")
     assert pin.engine_parts == ["decoder", "SHA256SUMS"]
     with pytest.raises(Problem, match="'SHA256SUMS' cannot name a part"):
-        export.write(tmp_path / "deploy", pin, Engine.of(export.read(LOOP)[1]))
+        export.write(tmp_path / "deploy", pin, Engine.of(export.read(LOOP)[1]), {}, "")
     assert not list(tmp_path.glob("deploy/*"))

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from pytest_gpt.store.pin import Blob
+from pytest_gpt.store.blob import Blob
 from pytest_gpt.store.remote import BadCopy, Remote, StoreFailure
 
 fsspec = pytest.importorskip("fsspec")
