@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -54,6 +55,11 @@ class EngineFixture:
         with self._in_use() as engine:
             return engine.outputs
 
+    @property
+    def assets(self) -> Path | None:
+        winner, _ = _winner(self._node, "trt_engine")
+        return winner.asset_folder
+
     @contextmanager
     def _in_use(self) -> Iterator[LoadedEngine]:
         """The engine, which is loaded on first use, with the right to use its device."""
@@ -72,6 +78,10 @@ class EngineFixture:
 
 class PartEngineFixtures(dict[str, EngineFixture]):
     """For a guard with `parts=`: each part's engine by its name."""
+
+    @property
+    def assets(self) -> Path | None:
+        return next(iter(self.values())).assets
 
     def __call__(self, *arguments: object, **named: object) -> None:
         __tracebackhide__ = True

@@ -19,6 +19,7 @@ from pytest_gpt.core.problem import Problem, listing, reason
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.models import outline
+from pytest_gpt.serving.assets import LoadedAssets
 from pytest_gpt.serving.loaded import LoadedEngine, LoadedParts
 from pytest_gpt.store import export, scratch
 from pytest_gpt.store.pin import Pin
@@ -54,10 +55,12 @@ def open_export(
             outputs_on_device=outputs_on_device,
         )
 
+    assets = LoadedAssets(path, pin) if pin.matched.assets else None
     try:
-        if pin.engine_parts:
-            return LoadedParts(load_part, engines)
-        return load_part("")
+        loaded = LoadedParts(load_part, engines) if pin.engine_parts else load_part("")
+        if assets:
+            loaded.take_assets(assets)
+        return loaded
     except Exception as error:  # Each runtime has exceptions of its own.
         if isinstance(error, Problem) and error.verdict is Verdict.INVALID:
             raise

@@ -22,6 +22,7 @@ from pytest_gpt.data.device import on_device, on_host
 from pytest_gpt.data.nesting import Named
 from pytest_gpt.data.signature import Signature, Tensor, as_array, fit
 from pytest_gpt.data.state import Keeper, State
+from pytest_gpt.serving.assets import LoadedAssets
 
 
 class CallFailed(ValueError, RuntimeError):
@@ -35,6 +36,8 @@ class _Every:
 
 class LoadedEngine:
     """Call it with keyword arrays or a dict, from any thread; it returns a dict from output name to array."""
+
+    _assets: LoadedAssets | None = None
 
     def __init__(
         self,
@@ -119,6 +122,19 @@ class LoadedEngine:
             return {}
         return dict(self._signature.outputs)
 
+    @property
+    def assets(self) -> Path | None:
+        """The folder with the guard's `assets=`, which lasts until the engine is closed. None if it had none."""
+        if self._assets is None:
+            return None
+        return self._assets.folder
+
+    def take_assets(self, assets: LoadedAssets, shared: bool = False) -> None:
+        """Closing this engine removes them, unless they are `shared` with other parts."""
+        self._assets = assets
+        if not shared:
+            self._stack.callback(assets.close)
+
     def close(self) -> None:
         """Free the engine's memory."""
         with self._turn:
@@ -191,6 +207,16 @@ class LoadedParts(Mapping[str, LoadedEngine]):
 
     def __call__(self, *arguments: object, **named: object) -> dict[str, Any]:
         raise TypeError(f"This engine has parts. Call one of them, as in engines[{next(iter(self))!r}](...).")
+
+    @property
+    def assets(self) -> Path | None:
+        """The one folder that all parts have."""
+        return next(iter(self.values())).assets
+
+    def take_assets(self, assets: LoadedAssets) -> None:
+        for engine in self.values():
+            engine.take_assets(assets, shared=True)
+        self._stack.callback(assets.close)
 
     def close(self) -> None:
         self._stack.close()
