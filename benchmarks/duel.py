@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.runtime import Runtime
 from pytest_gpt.core.engine import Engine
-from pytest_gpt.store import pin
+from pytest_gpt.store import pin_json
 from pytest_gpt.store.pins import PinStore
 
 
@@ -20,7 +20,7 @@ def runtime(backend: str) -> Runtime:
 
 def pinned_engine(folder: Path) -> Engine:
     (path,) = folder.glob("trt_pins/*.json")
-    return PinStore(path.parent, folder).engine(pin.load(path, path.name))
+    return PinStore(path.parent, folder).engine(pin_json.load(path, path.name))
 
 
 def time_ratio(backend: str, one: Engine, other: Engine, samples: list[dict]) -> float:

@@ -37,7 +37,7 @@ from pytest_gpt import Latency, Tolerance
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.runtime import Runtime
 from pytest_gpt.core.job import Job
-from pytest_gpt.store.matched import Span
+from pytest_gpt.core.arrays import Span
 
 SAMPLE = {{"x": np.random.default_rng(0).random({shape}, dtype=np.float32)}}
 pytestmark = [pytest.mark.parametrize("kind", ["same", "slower"]), pytest.mark.parametrize("trial", range({count}))]

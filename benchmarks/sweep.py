@@ -24,7 +24,6 @@ from duel import pinned_engine, runtime, time_ratio
 
 from pytest_gpt.backends import registry
 from pytest_gpt.core.engine import Engine
-from pytest_gpt.core.routes import Route
 from pytest_gpt.limits.accuracy import judging
 
 if TYPE_CHECKING:  # A route's process should import no more than it needs.
@@ -57,9 +56,9 @@ def prepared(folder: Path, keywords: dict, stack: ExitStack) -> tuple[Case, list
 
     with closing(Runtimes(Settings(modes.TUNE, folder))) as runtimes:
         worker = runtimes.choose(keywords["backend"])
-        case = prepare(Declaration(**keywords), Paths(folder, folder, folder), worker, {}, None, 99, runtimes, stack)
+        case = prepare(Declaration.of(keywords), Paths(folder, folder, folder), worker, {}, None, 99, runtimes, stack)
         data = case.workload.data
-        with Archive(references.take(case)) as expected:
+        with Archive(references.take(case.workload)) as expected:
             return case, [(data.inputs(sample), expected[sample.key]) for sample in data.items]
 
 
@@ -76,13 +75,13 @@ def as_trtexec(case: Case, samples: list) -> tuple[float, str, Engine]:
         seconds += time.perf_counter() - start
         if done.returncode:
             cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            print(f"crashed     {Route(route)!s}: {cause[:400]}", flush=True)
+            print(f"crashed     {route}: {cause[:400]}", flush=True)
             continue
         passed, ms, engine = pickle.loads((own / "result.pickle").read_bytes())
         if passed:
-            passing.append((ms, str(Route(route)), engine))
+            passing.append((ms, str(route), engine))
         else:
-            print(f"inaccurate  {Route(route)!s}", flush=True)
+            print(f"inaccurate  {route}", flush=True)
     return seconds, *min(passing, key=lambda entry: entry[0])[1:]
 
 

@@ -11,6 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from pytest_gpt.core.verdicts import Status
+from pytest_gpt.limits.figures import GateResult
+
 from store.helpers import commit
 from support import ONE_THREAD
 
@@ -58,3 +61,9 @@ def test_the_example_works_in_searches_pins_diffs_and_every_report(project, exte
     )
     assert diff.returncode == 1
     assert f"max_file_mb was {LIMIT}, and is now 1" in diff.stdout
+
+
+@pytest.mark.parametrize("status", [Status.FAILED, Status.UNDECIDED])
+def test_a_result_that_does_not_pass_needs_a_verdict(status):
+    with pytest.raises(ValueError, match="needs a verdict"):
+        GateResult("mine", status, "too large")

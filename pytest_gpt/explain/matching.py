@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.explain.ablation_graph import HEAD
-from pytest_gpt.explain.profiles import Timed
+from pytest_gpt.explain.profiles import TimedOperator
 from pytest_gpt.models import layers
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def is_product(kind: str) -> bool:
 class Matched:
     """An operator of a profile, with its place in the model."""
 
-    timed: Timed
+    timed: TimedOperator
     name: str
     """The name of the model's node, or else the operator's own."""
     nodes: frozenset[str]
@@ -88,7 +88,7 @@ class ModelNames:
         own = {name: name for name in modules}
         return cls(own, own)
 
-    def match(self, profile: Sequence[Timed]) -> Iterator[Matched]:
+    def match(self, profile: Sequence[TimedOperator]) -> Iterator[Matched]:
         """Find each operator's nodes and layer. One that names nothing belongs to the layer that ran before it."""
         operators = [timed.operator for timed in profile]
         named = [self._nodes(operator.nodes or (operator.name,)) for operator in operators]

@@ -27,7 +27,7 @@ _SECONDS = 1.5
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedOperator:
     """An operator with its usual time."""
 
     operator: OperatorTime
@@ -53,7 +53,9 @@ def call_times(workload: Workload, sides: Sequence[Side], steps: Sequence[Weight
     return list(map(_usual, times))
 
 
-def operator_times(workload: Workload, sides: Sequence[Side], step: WeightedCall, share: float) -> list[list[Timed]]:
+def operator_times(
+    workload: Workload, sides: Sequence[Side], step: WeightedCall, share: float
+) -> list[list[TimedOperator]]:
     """Each side's operators, in the order in which they ran. The step gets this `share` of the time."""
     inputs: Arrays = step.inputs()
     with tempfile.TemporaryDirectory(dir=workload.paths.scratch, ignore_cleanup_errors=True) as name:
@@ -90,7 +92,7 @@ def _usual(times: Sequence[float]) -> float:
     return sorted(times)[len(times) // 4]
 
 
-def _summed_up(profile: Sequence[OperatorTime], weight: float) -> list[Timed]:
+def _summed_up(profile: Sequence[OperatorTime], weight: float) -> list[TimedOperator]:
     """One entry for each operator of a profile that has many calls of each."""
     by_name: dict[str, list[OperatorTime]] = {}
     for operator in profile:
@@ -99,5 +101,5 @@ def _summed_up(profile: Sequence[OperatorTime], weight: float) -> list[Timed]:
     for calls in by_name.values():
         times = sorted(call.ms * weight for call in calls)
         noise = times[len(times) * 3 // 4] - times[len(times) // 4]
-        found.append(Timed(replace(calls[-1], ms=_usual(times)), noise))
+        found.append(TimedOperator(replace(calls[-1], ms=_usual(times)), noise))
     return found

@@ -34,7 +34,7 @@ def rebuilt(case: Case, bench: Bench, status: PinStatus, will_be_pinned: bool) -
     pin, scratch = status.pin, case.workload.paths.scratch
     if status.engine:
         status.engine.share_caches(scratch)
-    if pin.built_route is None:
+    if pin.matched.supplied:
         headline = "the pinned engine was given as engine=, so there is no route to build again"
         raise Problem(headline, _SEARCH_TODAYS, verdict=Verdict.STALE)
     try:

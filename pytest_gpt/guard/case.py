@@ -147,6 +147,7 @@ def prepare(
     declared_parts = declared.by_part()
     selections = latency.selections(declared.keywords, declared_parts)
     search = _search(declared["search"])
+    kinds.refuse_mistakes(declared.keywords)
     supplied = own_engines.keys() == declared_parts.keys()
     parts = {}
     for name, part in declared_parts.items():

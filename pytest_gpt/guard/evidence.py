@@ -153,8 +153,10 @@ class Evidence:
         for result in sorted(results, key=lambda result: list(Status).index(result.status)):
             if result.status is not Status.NO_LIMIT:
                 worst.setdefault(result.gate, result)
-        order = [PIN, *kinds.gates(timed=False), *kinds.gates(timed=True)]
-        return [GateSummary(gate, worst[gate].status, worst[gate].message) for gate in order if gate in worst]
+        order = [PIN, *kinds.gates(timed=False), *kinds.gates(timed=True), *worst]
+        return [
+            GateSummary(gate, worst[gate].status, worst[gate].message) for gate in dict.fromkeys(order) if gate in worst
+        ]
 
     def _results_with(self, failure: Problem | None) -> list[GateResult]:
         """The results, with one that has failed for the gate that the guard's failure belongs to."""
@@ -164,7 +166,10 @@ class Evidence:
             if result.verdict is failure.verdict and result.is_open:
                 return [*self.results, replace(result, status=Status.FAILED)]
         if failure.verdict in _GATE_OF:
-            return [GateResult(_GATE_OF[failure.verdict], Status.FAILED, failure.headline), *self.results]
+            return [
+                GateResult(_GATE_OF[failure.verdict], Status.FAILED, failure.headline, verdict=failure.verdict),
+                *self.results,
+            ]
         return list(self.results)
 
     def _pin_gate(self) -> list[GateResult]:

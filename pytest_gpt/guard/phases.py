@@ -78,12 +78,13 @@ class Phases:
             return self._with_a_new_engine(origin, review)
 
         if self.case.has_other_engines_than(status.engine):
-            if mode is modes.CHECK and self._has_changed_unseen(status, status.references):
-                return self.against(pin)
-            return self._with_a_new_engine(Origin.SUPPLIED, review)
+            restarted = None
+            if mode is modes.CHECK:
+                restarted = self._again_if_changed_unseen(status, status.references, review)
+            return restarted or self._with_a_new_engine(Origin.SUPPLIED, review)
         ending = self._with_the_pinned_engine(status, status.engine, status.references).after(review)
-        if _may_be_the_code(ending, pin) and self._has_changed_unseen(status, status.references):
-            return self.against(pin)
+        if _may_be_the_code(ending, pin):
+            return self._again_if_changed_unseen(status, status.references, ending.evidence) or ending
         return ending
 
     # The pin
@@ -108,19 +109,26 @@ class Phases:
             found += Evidence(warnings=(warning,))
         return found
 
-    def _has_changed_unseen(self, status: PinStatus, pinned: Archive) -> bool:
-        """Whether the user's code has changed on samples that a plain check does not try it on."""
+    def _again_if_changed_unseen(self, status: PinStatus, pinned: Archive, so_far: Evidence) -> Ending | None:
+        """Try the user's code on the samples that a plain check leaves out. If it has changed, the pin is stale."""
         workload = self.case.workload
-        if "model" not in self.settings.stale_on or not workload.look_closer():
-            return False
-        return workload.changed_since(status.pin, pinned, rules_changed="tolerance" in status.changes) is not None
+        try:
+            if "model" not in self.settings.stale_on or not workload.look_closer():
+                return None
+            if workload.changed_since(status.pin, pinned, rules_changed="tolerance" in status.changes) is None:
+                return None
+            return self.against(status.pin)
+        except FAULTS as fault:
+            return Ending(so_far + _stopped_by(fault))
 
     # The three ways
 
     def _fail_as_stale(self, status: PinStatus, review: Evidence) -> Ending:
         """The failure says whether a new engine would pass, so that the next command is known."""
         supplied = self.case.supplied is not None
-        trial = self._try_a_new_engine(Origin.SUPPLIED if supplied else Origin.REBUILT, status)
+        trial = self._choose_references(status)
+        if trial.bench:
+            trial += self._checked_without_search(Origin.SUPPLIED if supplied else Origin.REBUILT, trial.bench, status)
         return Ending(review + trial + Evidence(problem=advice.stale(status, trial, supplied)))
 
     def _with_the_pinned_engine(self, status: PinStatus, engine: Engine, pinned: Archive) -> Ending:
@@ -147,12 +155,25 @@ class Phases:
         status = review.pin_status
         if self.case.supplied or self.settings.imported:
             origin = Origin.SUPPLIED
-        found = review + self._try_a_new_engine(origin, status)
+        found = review + self._choose_references(status)
+        bench = found.bench
+        if bench is None:
+            return Ending(found)
+        if origin is not Origin.SEARCHED:
+            return self._with_a_pin(found + self._checked_without_search(origin, bench, status))
+        with Search(self.test, self.case, bench, self.settings, self.progress) as search:
+            ending = self._with_a_pin(found + self._checked(bench, search.run(status), status))
+            search.forget_if_decided(ending.evidence.problem)
+        return ending
+
+    def _with_a_pin(self, found: Evidence) -> Ending:
+        """If a new engine has passed, it is the winner, with a pin that describes it."""
+        status = found.pin_status
         bench, candidate = found.bench, found.candidate
         if found.problem or bench is None or candidate is None:
             return Ending(found)
         try:
-            if origin is not Origin.SEARCHED:  # A search has raced the default route itself.
+            if candidate.origin is not Origin.SEARCHED:  # A search has raced the default route itself.
                 candidate, trials = candidates.against_default(self.case, bench, candidate, found)
                 found = replace(found, candidate=candidate, trials=trials)
             stored = bench.references.archives[-1]
@@ -164,23 +185,10 @@ class Phases:
             pending = PendingPin(self.store, stored.path, status.pin if status else None)
         return Ending(found + Evidence(warnings=warnings), Winner(pin, candidate.engine, self.case, pending))
 
-    def _try_a_new_engine(self, origin: Origin, status: PinStatus | None) -> Evidence:
-        """The references, the candidate and its limits."""
-        found = self._choose_references(status)
-        bench = found.bench
-        if found.problem or bench is None:
-            return found
-        if origin is not Origin.SEARCHED:
-            return found + self._checked(bench, self._candidate_without_search(origin, bench, status), status)
-        with Search(self.test, self.case, bench, self.settings, self.progress) as search:
-            found += self._checked(bench, search.run(status), status)
-            search.forget_if_decided(found.problem)
-        return found
-
     # The references
 
     def _choose_references(self, status: PinStatus | None) -> Evidence:
-        """A bench with the references that a new engine is held to: the pin's, unless this run replaces the pin."""
+        """A problem, or a bench with the references for a new engine: the pin's, unless this run replaces the pin."""
         case, mode, found = self.case, self.settings.mode, Evidence()
         try:
             case.check_groups()
@@ -216,13 +224,15 @@ class Phases:
 
     # The candidate
 
-    def _candidate_without_search(self, origin: Origin, bench: Bench, status: PinStatus | None) -> Evidence:
+    def _checked_without_search(self, origin: Origin, bench: Bench, status: PinStatus | None) -> Evidence:
         try:
             if origin is Origin.REBUILT and status:
-                return candidates.rebuilt(self.case, bench, status, will_be_pinned=self.settings.mode.pins)
-            return candidates.supplied(self.case, status, self.settings.imported)
+                found = candidates.rebuilt(self.case, bench, status, will_be_pinned=self.settings.mode.pins)
+            else:
+                found = candidates.supplied(self.case, status, self.settings.imported)
         except FAULTS as fault:
             return _stopped_by(fault)
+        return self._checked(bench, found, status)
 
     def _checked(self, bench: Bench, found: Evidence, status: PinStatus | None) -> Evidence:
         """The evidence of a candidate, with that of its limits."""

@@ -129,8 +129,11 @@ class Search(AbstractContextManager["Search"]):
             found = self._on_winner(winner, sweep, strategy, pin, finals.warnings)
         except FAULTS as fault:
             found = Evidence(problem=as_problem(fault))
-        if cache:
-            trtexec_cache.export(sweep, case, cache / f"{self._name}.jsonl", self._test)
+        try:
+            if cache:
+                trtexec_cache.export(sweep, case, cache / f"{self._name}.jsonl", self._test)
+        except FAULTS as fault:
+            found = Evidence(problem=as_problem(fault))
         return found + Evidence(trials=tuple(sweep.trials()))
 
     def _on_winner(

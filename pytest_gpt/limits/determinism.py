@@ -32,6 +32,7 @@ class DeterminismLimit(Limit):
     label = DETERMINISM
     gates = (DETERMINISM,)
     stale_on = "tolerance"
+    needs_scope = True
 
     determinism: str | None = None
 

@@ -25,6 +25,10 @@ class Reading:
     """Its line under the guard. A reading without one shows only as numbers."""
     numbers: dict[str, float | None] = field(default_factory=dict)
     """By name, for JUnit's properties. None is left out."""
+    place: int = 9
+    """Among a guard's lines, the lowest first."""
+    is_drawn: bool = False
+    """Whether the HTML report shows the same in a drawing or a gate, and so leaves the line out."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,10 @@ class GateResult:
     advice: tuple[Step, ...] = ()
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.status in (Status.FAILED, Status.UNDECIDED) and self.verdict is Verdict.OK:
+            raise ValueError(f"the gate {self.gate} is {self.status}, so it needs a verdict, or the guard would pass")
 
     @property
     def is_open(self) -> bool:

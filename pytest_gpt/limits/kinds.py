@@ -27,6 +27,13 @@ def declared(keywords: Mapping[str, object], scope: Scope) -> list[Limit]:
     return [kind.declared(keywords, scope) for kind in KINDS]
 
 
+def refuse_mistakes(keywords: Mapping[str, object]) -> None:
+    """Those that show without a model or a sample."""
+    for kind in KINDS:
+        if not kind.needs_scope:
+            kind.declared(keywords, Scope())
+
+
 def for_a_guard(limits: Sequence[Limit]) -> list[Limit]:
     """In the order in which a guard checks them."""
     return sorted(limits, key=lambda limit: limit.is_timed)

@@ -105,9 +105,6 @@ class LatencySpec:
             name += f" of {self.part}"
         return f"{name}: {text}" if name else text
 
-    def without_calls(self) -> LatencySpec:
-        return replace(self, selected="", passed_over="")
-
     def covers(self, other: LatencySpec) -> bool:
         """Whether it is about all the calls that `other` is about. Where they know none in common, its name tells."""
         if not (self.selected and other.selected) or self.part != other.part:
@@ -135,6 +132,8 @@ class LatencyLimit(Limit):
     label = "latency"
     gates = (BUDGET, SPEED)
     is_timed = True
+    needs_scope = True
+    names_itself = True
 
     latency: LatencySpec
     """For all calls, or for a whole run."""
@@ -166,7 +165,8 @@ class LatencyLimit(Limit):
         return None
 
     def _has_the_numbers_of(self, pinned: LatencyLimit) -> bool:
-        return [one.without_calls() for one in self._all] == [one.without_calls() for one in pinned._all]
+        """To the digits that are shown, so that 1000 / 30 and 33.3333 are one budget."""
+        return list(map(str, self._all)) == list(map(str, pinned._all))
 
     def weakenings(self, pinned: LatencyLimit) -> list[str]:
         found = []
@@ -218,13 +218,13 @@ class LatencyLimit(Limit):
     def readings(cls, figures: Figures) -> Iterator[Reading]:
         if figures.budget:
             numbers = {"budget_measured_ms": figures.budget.ms, "budget_ms": figures.budget.limit_ms}
-            yield Reading(BUDGET, str(figures.budget), {**numbers})
+            yield Reading(BUDGET, str(figures.budget), {**numbers}, place=1, is_drawn=True)
         for name, found in figures.budgets.items():
             numbers = {f"budget_measured_ms[{name}]": found.ms, f"budget_ms[{name}]": found.limit_ms}
-            yield Reading(BUDGET, f"{name}: {found}", {**numbers})
+            yield Reading(BUDGET, f"{name}: {found}", {**numbers}, place=1, is_drawn=True)
         for name, times in figures.named_ms.items():
             if name not in (*figures.budgets, THROUGHPUT):
-                yield Reading("latency", f"{name}: {max(times.values()):.3g} ms")
+                yield Reading("latency", f"{name}: {max(times.values()):.3g} ms", place=2)
         for name, race in figures.races.items():
             if name != THROUGHPUT:
                 yield speed.race_reading(name, race)

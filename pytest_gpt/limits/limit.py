@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import TYPE_CHECKING, ClassVar
 
@@ -32,12 +32,12 @@ class Choice:
 class Scope:
     """What is known of a guard's models and samples by the time that its limits are read."""
 
-    parts: Collection[str]
-    rules: list[RuleSpec]
-    scores: list[ScoreSpec]
-    choices: Mapping[str, list[Choice]]
+    parts: Collection[str] = ()
+    rules: list[RuleSpec] = field(default_factory=list)
+    scores: list[ScoreSpec] = field(default_factory=list)
+    choices: Mapping[str, list[Choice]] = field(default_factory=dict)
     """For each latency that selects calls, by its name."""
-    has_rows: bool
+    has_rows: bool = False
     """Whether a sample is one call, whose rows can run alone."""
 
 
@@ -67,6 +67,10 @@ class Limit(ABC):
     """Whether it times calls. Such limits are checked last, so that an engine which fails anyway is not timed."""
     is_quick: ClassVar[bool] = False
     """Whether a search should apply it before the others, which cost more."""
+    needs_scope: ClassVar[bool] = False
+    """Whether it reads the `Scope`. If not, a mistake in its keywords is refused before any model is loaded."""
+    names_itself: ClassVar[bool] = False
+    """Whether its text says what it is about, so that a listing needs no label for it."""
 
     @classmethod
     @abstractmethod

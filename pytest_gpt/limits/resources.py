@@ -22,6 +22,7 @@ class ResourceLimit(Limit):
     label = "budgets"
     gates = (SIZE,)
     is_quick = True
+    names_itself = True
 
     footprint: Footprint = field(default_factory=Footprint)
 
@@ -72,7 +73,7 @@ class ResourceLimit(Limit):
         taken, limits = figures.footprint, figures.footprint_limits
         if taken:
             text = "" if limits == Footprint() else f"{taken}; limits: {limits}"
-            yield Reading(SIZE, text, asdict(taken))
+            yield Reading(SIZE, text, asdict(taken), is_drawn=True)
 
 
 def _excesses(taken: Footprint, limits: Footprint) -> list[str]:

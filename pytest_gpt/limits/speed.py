@@ -60,7 +60,8 @@ def race_result(
 
 
 def race_reading(name: str, race: Race) -> Reading:
-    return Reading("race", f"{name}: the time over the pin's is {race}", {f"ratio[{name}]": race.ratio.value})
+    text = f"{name}: the time over the pin's is {race}"
+    return Reading("race", text, {f"ratio[{name}]": race.ratio.value}, place=4, is_drawn=True)
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ class ThroughputLimit(Limit):
     label = "latency"
     gates = (THROUGHPUT,)
     is_timed = True
+    names_itself = True
 
     throughput: ThroughputSpec | None = field(default=None, metadata=UNLESS_EMPTY)
 
@@ -79,6 +80,10 @@ class ThroughputLimit(Limit):
 
     def __str__(self) -> str:
         return str(self.throughput or "")
+
+    def differs_from(self, pinned: ThroughputLimit) -> bool:
+        """To the digits that are shown."""
+        return str(self) != str(pinned)
 
     def weakenings(self, pinned: ThroughputLimit) -> list[str]:
         was, now = pinned.throughput, self.throughput
@@ -128,6 +133,6 @@ class ThroughputLimit(Limit):
         rate = figures.throughput
         if rate:
             numbers = {"per_second": rate.per_second, "min_per_second": rate.floor}
-            yield Reading("rate", f"the throughput is {rate}", numbers)
+            yield Reading("rate", f"the throughput is {rate}", numbers, place=3)
         if THROUGHPUT in figures.races:
             yield speed.race_reading(THROUGHPUT, figures.races[THROUGHPUT])

@@ -104,9 +104,9 @@ def _limits_of(stored: Pin) -> Iterator[list[str]]:
     """Those on time and size share a row. Accuracy's stands beside the loss."""
     limits = [limit for limit in stored.matched.limits if limit is not stored.matched.accuracy and str(limit)]
     for limit in limits:
-        if limit.stale_on != "latency":
+        if not limit.names_itself:
             yield [limit.label, str(limit)]
-    yield ["limits", kinds.in_words([limit for limit in limits if limit.stale_on == "latency"])]
+    yield ["limits", kinds.in_words([limit for limit in limits if limit.names_itself])]
 
 
 def _files_of(stored: Pin) -> Iterator[list[str]]:

@@ -15,10 +15,6 @@ if TYPE_CHECKING:
     from pytest_gpt.topk.speed.recording import Grid
 
 NOTHING_RAN = "No guard ran, so no engine was checked."
-_LINES = {"score": 0, "budget": 1, "latency": 2, "rate": 3, "race": 4}
-"""The order of a guard's readings, by their labels. Any other comes after these."""
-_DRAWN = ("budget", "size", "race")
-"""The readings that the HTML report has in its drawings and gates."""
 _COUNTED = (Status.FAILED, Status.PASSED, Status.UNDECIDED, Status.NOT_CHECKED)
 
 
@@ -86,8 +82,8 @@ def remarks(record: Record) -> list[Remark]:
     found = []
     if record.route is not None:
         found.append(Remark("route", route_label(record.route), is_route=True))
-    readings = sorted(kinds.readings(record), key=lambda reading: _LINES.get(reading.label, len(_LINES)))
-    found += [Remark(reading.label, reading.text, is_drawn=reading.label in _DRAWN) for reading in readings]
+    readings = sorted(kinds.readings(record), key=lambda reading: reading.place)
+    found += [Remark(reading.label, reading.text, is_drawn=reading.is_drawn) for reading in readings]
     if record.pin_written:
         found.append(Remark("pinned", record.pin or ""))
         found += [Remark("accepted", text) for text in record.accepted]

@@ -13,7 +13,7 @@ from pytest_gpt.core import files
 from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.engine import MOST_FILES, Engine, check_names
 from pytest_gpt.core.race import Ratio
-from pytest_gpt.core.routes import PART_NAME, Route
+from pytest_gpt.core.routes import PART_NAME, BadRoute, Route
 from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.trials import LayerLosses, Trial
 from pytest_gpt.limits.accuracy.findings import ScoreResult
@@ -213,8 +213,13 @@ class Pin:
 
     @property
     def built_route(self) -> Route | None:
-        """None if the user built the engine."""
-        return None if self.matched.supplied else Route.parse(self.route)
+        """None if the user built the engine, or if an edit has left no route to read."""
+        if self.matched.supplied:
+            return None
+        try:
+            return Route.parse(self.route)
+        except BadRoute:
+            return None
 
     @property
     def blobs(self) -> list[tuple[str, Blob]]:

@@ -28,7 +28,7 @@ def test_phase_two_crosses_the_whole_lists_of_the_knobs_that_gained():
 def test_the_default_is_measured_even_if_the_list_omits_it():
     space = Space.of(parse("-tile=[0|2] -pad=8"), KNOBS)
     assert cells(space.first_phase("fast")) == ["1 8", "0 8", "2 8"]
-    assert space.first_phase("full")[0] == {"-pad": "8"}
+    assert str(space.first_phase("full")[0]) == "-pad=8"
 
 
 def test_a_group_follows_a_fixed_precision_at_the_baseline():
@@ -37,7 +37,7 @@ def test_a_group_follows_a_fixed_precision_at_the_baseline():
 
 
 def test_a_switch_is_at_its_default_in_the_users_spelling():
-    assert Space.of(parse("-s=[0|1]"), {"-s": Knob.switch(True, "")}).baseline == {"-s": "1"}
+    assert str(Space.of(parse("-s=[0|1]"), {"-s": Knob.switch(True, "")}).baseline) == "-s=1"
 
 
 def test_a_huge_product_is_counted_without_listing():

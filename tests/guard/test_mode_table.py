@@ -170,3 +170,9 @@ def test_a_pinned_engine_that_no_longer_loads_is_only_a_warning_unless_pinning(l
 def test_the_record_of_a_failure_never_says_ok_and_no_unreached_gate_passes(lab):
     lab.script.on_load = lambda label: 1 / 0
     assert set(gates(lab.run(TUNE).fails("crashed", "no route runs")).values()) == {"not checked"}
+
+
+def test_a_budget_that_reads_the_same_is_no_change(lab):
+    lab.pinned(latency=Latency(budget_ms=1000 / 30))
+    lab.declare(latency=Latency(budget_ms=33.3333))
+    lab.run().passes()

@@ -12,7 +12,9 @@ def test_an_idle_plugin_imports_nothing_heavy_and_prints_nothing(project):
 
         def test_idle():
             assert not {"numpy", "onnx", "onnxruntime", "torch", "tensorrt", "tensorrt_rtx"} & set(sys.modules)
-            assert len([name for name in sys.modules if name.startswith("pytest_gpt")]) == 2
+            assert {name for name in sys.modules if "pytest_gpt." in name} == {
+                "pytest_gpt.plugin", "pytest_gpt.core", "pytest_gpt.core.keywords"
+            }
         """
     )
     result = project.pytester.runpytest_subprocess()

@@ -1,6 +1,5 @@
 """The folders here are projects as version 0.1.0 pinned and exported them. They must never be written again."""
 
-import dataclasses
 import json
 import platform
 import runpy
@@ -13,7 +12,7 @@ import pytest
 from pytest_gpt import load, replay_topk
 from pytest_gpt.cli import main
 from pytest_gpt.core.problem import Problem
-from pytest_gpt.store import pin
+from pytest_gpt.store import pin_json
 from pytest_gpt.store.arrays import Archive
 
 try:
@@ -74,7 +73,7 @@ def test_a_module_custom_metrics_and_top_k_answers_pass_unchanged(all_kinds):
 
 @pytest.mark.parametrize("path", sorted(ALL_KINDS.glob("trt_pins/*.json")), ids=lambda path: path.name[:12])
 def test_a_pin_is_written_back_to_the_byte(path):
-    assert pin.encode(pin.load(path, path.name)) == path.read_bytes()
+    assert pin_json.encode(pin_json.load(path, path.name)) == path.read_bytes()
 
 
 @on_x86
@@ -82,7 +81,7 @@ def test_a_pin_is_written_back_to_the_byte(path):
 @pytest.mark.parametrize("name", ["onnx", "module"])
 def test_its_exports_load_and_give_the_pinned_references(name):
     folder = ALL_KINDS / "exports" / name
-    references = ALL_KINDS / "trt_pins/references" / pin.load(folder / "pin.json", name).references.file
+    references = ALL_KINDS / "trt_pins/references" / pin_json.load(folder / "pin.json", name).references.file
     with load(folder) as engine, Archive(references) as archive:
         for key, sample in zip(archive.entries, ("1.npz", "2.npz"), strict=True):
             outputs = engine(np.load(ALL_KINDS / "data" / sample))
@@ -95,11 +94,11 @@ def edited(**matched):
     document |= {"format": 2, "later": "kept"}
     document["trials"][0]["later"] = "kept too"
     document["matched"]["latency"] |= matched
-    return json.dumps({**document, "seal": pin._seal(document)}).encode()
+    return json.dumps({**document, "seal": pin_json._seal(document)}).encode()
 
 
 def test_from_format_2_on_an_unknown_note_is_kept_and_an_unknown_limit_refused():
-    renamed = json.loads(pin.encode(dataclasses.replace(pin.decode(edited(), "p"), test="new")))
+    renamed = json.loads(pin_json.encode(pin_json.decode(edited(), "p").renamed("new")))
     assert (renamed["format"], renamed["later"], renamed["trials"][0]["later"]) == (2, "kept", "kept too")
     with pytest.raises(Problem, match=r"'matched.latency.max_load_ms', which this pytest-gpt does not know"):
-        pin.decode(edited(max_load_ms=5), "p")
+        pin_json.decode(edited(max_load_ms=5), "p")

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 from pytest_gpt import load
 from pytest_gpt.cli import main
-from pytest_gpt.store import answers, export, pin
+from pytest_gpt.store import answers, export, pin_json
 from pytest_gpt.store.arrays import Archive
 
 RELEASED = Path(__file__).parent / "format_2"
@@ -96,8 +96,8 @@ def test_the_command_reads_its_pins(released):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_pin_is_written_back_to_the_byte_and_its_export_is_whole(name):
     (path,) = RELEASED.glob(f"trt_pins/test_{name}-*.json")
-    stored = pin.load(path, path.name)
-    assert pin.encode(stored) == path.read_bytes()
+    stored = pin_json.load(path, path.name)
+    assert pin_json.encode(stored) == path.read_bytes()
     assert export.read(RELEASED / "exports" / name)[0] == stored
 
 

@@ -40,7 +40,7 @@ def arrange(lab, loss, ms=MS, recipes=("int8",), scale=1.0, **keywords):
 
 def winner(lab, mode=TUNE):
     lab.script.built.clear()
-    return Route.parse(lab.run(mode).passes().route)
+    return dict(Route.parse(lab.run(mode).passes().route))
 
 
 def test_the_best_alpha_is_found_and_no_layer_has_to_stay(lab):

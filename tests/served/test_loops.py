@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from pytest_gpt import Latency, Part, Score
-from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE, UPDATE_BY_REPLAY
 from pytest_gpt.limits.accuracy import broken_outputs
@@ -122,7 +121,7 @@ def test_auto_spends_the_tolerance_where_it_buys_the_most_time(parts):
     parts.script.recipes = [{"-precision": "int8"}]
     parts.script.ms = lambda route: 10 - 5 * low(route)
     parts.script.loss = lambda route: low(route) * (0.7 if parts.script.building == "encoder" else 0.7 / 9)
-    assert Route.parse(parts.pinned(routes="auto").route) == {"decoder:-precision": "int8"}
+    assert parts.pinned(routes="auto").route == "decoder:-precision=int8"
 
 
 def test_a_slower_decoder_is_red_and_a_slower_encoder_only_if_it_has_a_limit(parts):

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from pytest_gpt.cli import comparison
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.report import listings
-from pytest_gpt.store import answers, documents, tuning_cache
-from pytest_gpt.store import pin as pin_format
+from pytest_gpt.store import answers, documents, pin_json, tuning_cache
 from pytest_gpt.store.arrays import Archive, dtype_named, write_archive
 
 from store.helpers import command, pinned, store_of
@@ -41,12 +40,12 @@ def test_a_pin_with_any_field_changed_is_refused_or_fit_for_use(project, data):
     else:
         del holder[key]
     try:
-        pin = pin_format.decode(json.dumps(document).encode(), "pin")
+        pin = pin_json.decode(json.dumps(document).encode(), "pin")
     except Problem:
         return
     store = store_of(project)
     assert store.path(pin.test, pin.target).parent == store.folder
-    assert pin_format.decode(pin_format.encode(pin), "pin") == pin
+    assert pin_json.decode(pin_json.encode(pin), "pin") == pin
     assert all([list(listings.pin(pin)), listings.pins([pin])])
     for old, new in ((good, pin), (pin, good)):
         assert (comparison.of_pair(old, new, lambda _: None).status == "same") == (pin == good)
@@ -54,7 +53,7 @@ def test_a_pin_with_any_field_changed_is_refused_or_fit_for_use(project, data):
 
 @given(st.binary(max_size=40) | st.text(max_size=20).map(lambda text: text.encode("utf-16")))
 def test_any_other_content_is_a_problem_and_no_crash(content):
-    for read in (pin_format.decode, answers.decode, lambda b, name: tuning_cache.parse(b.decode("latin-1"), name)):
+    for read in (pin_json.decode, answers.decode, lambda b, name: tuning_cache.parse(b.decode("latin-1"), name)):
         with pytest.raises(Problem):
             read(content, "file")
 

@@ -31,6 +31,7 @@ class AccuracyLimit(Limit):
     label = "tolerance"
     gates = (ACCURACY,)
     stale_on = "tolerance"
+    needs_scope = True
 
     tolerance: list[RuleSpec]
     scores: list[ScoreSpec] = field(default_factory=list, metadata=UNLESS_EMPTY)
@@ -136,7 +137,8 @@ class AccuracyLimit(Limit):
     def readings(cls, figures: Figures) -> Iterator[Reading]:
         for one in figures.scores:
             name = f"{one.name}, {one.set}"
-            yield Reading("score", str(one), {f"score[{name}]": one.score, f"source_score[{name}]": one.source})
+            numbers = {f"score[{name}]": one.score, f"source_score[{name}]": one.source}
+            yield Reading("score", str(one), {**numbers}, place=0)
 
 
 def result_of(summary: AccuracySummary) -> GateResult:
