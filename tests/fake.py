@@ -18,6 +18,7 @@ from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.routes import Knob
 from pytest_gpt.core.timing import Call
+from pytest_gpt.core.verdicts import KEYWORDS
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.guard import Guard
 from pytest_gpt.guard.runtimes import Runtimes
@@ -26,7 +27,6 @@ from pytest_gpt.models.onnx.precision import knobs as precision
 from pytest_gpt.report import terminal
 from pytest_gpt.report.run import full_message
 from pytest_gpt.report.spelling import UPKEEP
-from pytest_gpt.store.matched import KEYWORDS
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.worker.server import Server
 

@@ -84,3 +84,8 @@ class Origin(Enum):
     REBUILT = "rebuilt from"
     SEARCHED = "built from"
     SUPPLIED = "given as"
+
+
+KEYWORDS = ("model", "data", "holdout", "tolerance", "latency", "routes", "search", "groups", "shapes")
+"""With `PLATFORM_PARTS`, the words of `trt_stale_on`. Every other keyword counts under one of these."""
+PLATFORM_PARTS = ("runtime", "driver", "device")

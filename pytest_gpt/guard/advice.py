@@ -10,12 +10,12 @@ from dataclasses import replace
 from pytest_gpt.core.advice import ACCEPTING, PINNING, Action, Step
 from pytest_gpt.core.problem import DiskProblem, Problem, listing
 from pytest_gpt.core.routes import route_label
-from pytest_gpt.core.verdicts import Origin, Status, Verdict
+from pytest_gpt.core.verdicts import PLATFORM_PARTS, Origin, Status, Verdict
 from pytest_gpt.guard.evidence import Evidence
 from pytest_gpt.guard.pin_status import PinStatus
 from pytest_gpt.limits.bench import Candidate
 from pytest_gpt.search.finals import MORE_TIME
-from pytest_gpt.store.matched import PLATFORM_PARTS, MatchedSet, same_subject
+from pytest_gpt.store.matched import MatchedSet, same_subject
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.worker.client import WorkerError
 from pytest_gpt.workloads.workload import Workload

@@ -11,10 +11,9 @@ import pytest
 
 from pytest_gpt.backends import registry
 from pytest_gpt.core.problem import Problem, nearest
-from pytest_gpt.core.verdicts import ACCEPTABLE, Outcome, Verdict
+from pytest_gpt.core.verdicts import ACCEPTABLE, KEYWORDS, PLATFORM_PARTS, Outcome, Verdict
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.settings import Import, Settings
-from pytest_gpt.store.matched import KEYWORDS, PLATFORM_PARTS
 from pytest_gpt.store.remote import check_url
 
 IMPORT = pytest.StashKey[Import]()

@@ -8,7 +8,7 @@ from collections.abc import Collection, Generator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -17,8 +17,11 @@ from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.guard.record import Orphan
 from pytest_gpt.hooks.naming import pin_id
-from pytest_gpt.store import answers, orphans, pin, pin_json
+from pytest_gpt.store import answers, orphans
 from pytest_gpt.store.names import composed, stem
+
+if TYPE_CHECKING:
+    from pytest_gpt.store.pin import Pin
 
 
 def why_skipped(report: pytest.TestReport | pytest.CollectReport) -> str:
@@ -141,8 +144,10 @@ class PinWatch:
                             )
         return sorted(found, key=lambda orphan: orphan.pin)
 
-    def _load(self, path: Path) -> pin.Pin | answers.Answers:
+    def _load(self, path: Path) -> Pin | answers.Answers:
         if path.parent == self._folder:
+            from pytest_gpt.store import pin_json  # It imports NumPy, which a run without guards does without.
+
             return pin_json.load(path, path.name)
         return answers.load(path, path.name)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_gpt.core import files
 from pytest_gpt.core.schema import from_plain, to_plain
 from pytest_gpt.store import documents
-from pytest_gpt.store.pin import check_target
+from pytest_gpt.store.names import check_target
 
 FORMAT = 1
 FOLDER = "topk"

@@ -10,13 +10,10 @@ from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.schema import UNLESS_EMPTY, one_of_each
+from pytest_gpt.core.verdicts import PLATFORM_PARTS
 from pytest_gpt.limits import kinds
 from pytest_gpt.limits.accuracy.limit import AccuracyLimit
 from pytest_gpt.limits.limit import Changed, Limit
-
-KEYWORDS = ("model", "data", "holdout", "tolerance", "latency", "routes", "search", "groups", "shapes")
-"""With `PLATFORM_PARTS`, the words of `trt_stale_on`. Every other keyword counts under one of these."""
-PLATFORM_PARTS = ("runtime", "driver", "device")
 
 L = TypeVar("L", bound=Limit)
 

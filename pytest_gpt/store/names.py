@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import unicodedata
 
 from pytest_gpt.core import files
@@ -22,3 +23,9 @@ def stem(test: str) -> str:
 def folder_name(test: str, target: str) -> str:
     """A name for the files that a guard keeps elsewhere, which matches its pin's."""
     return f"{stem(test)}.{target}"
+
+
+def check_target(target: str) -> None:
+    """A target becomes a part of a file's name."""
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,120}", target):
+        raise ValueError(f"{target[:80]!r} is not the name of a target")

@@ -18,6 +18,7 @@ from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.trials import LayerLosses, Trial
 from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.store.matched import MatchedSet
+from pytest_gpt.store.names import check_target
 
 ENGINES, REFERENCES = "engines", "references"
 MOST_BLOB_BYTES = 10**12
@@ -225,9 +226,3 @@ class Pin:
     def blobs(self) -> list[tuple[str, Blob]]:
         """Each file with the name of its folder: the engine's, then the references."""
         return [*((ENGINES, blob) for blob in self.engine), (REFERENCES, self.references)]
-
-
-def check_target(target: str) -> None:
-    """A target becomes a part of a file's name."""
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,120}", target):
-        raise ValueError(f"{target[:80]!r} is not the name of a target")

@@ -12,12 +12,14 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.store.pin import Blob
+
+if TYPE_CHECKING:
+    from pytest_gpt.store.pin import Blob
 
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "http", "https"}
 """These show a file only once all of it has arrived, and have no folders to make."""
