@@ -151,6 +151,7 @@ def prepare(
     declared_parts = declared.by_part()
     selections = latency.selections(declared.keywords, declared_parts)
     search = _search(declared["search"])
+    kinds.refuse_mistakes(declared.keywords)
     assets = asset_files.declared(declared["assets"], paths)
     if assets and ASSETS in map(str.casefold, declared_parts):
         raise Problem(f'parts: "{ASSETS}" cannot name a part, since the assets have that folder', "Rename the part.")

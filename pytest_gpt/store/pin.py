@@ -12,13 +12,14 @@ from typing import Any
 from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.engine import MOST_FILES, Engine, check_names
 from pytest_gpt.core.race import Ratio
-from pytest_gpt.core.routes import PART_NAME, Route
+from pytest_gpt.core.routes import PART_NAME, BadRoute, Route
 from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.trials import LayerLosses, Trial
 from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.limits.figures import Versus
 from pytest_gpt.store.blob import Blob
 from pytest_gpt.store.matched import MatchedSet
+from pytest_gpt.store.names import check_target
 
 ENGINES, REFERENCES, ASSETS = "engines", "references", "assets"
 """The folders beside the pins, and in a store. An export has `ASSETS` too."""
@@ -196,8 +197,13 @@ class Pin:
 
     @property
     def built_route(self) -> Route | None:
-        """None if the user built the engine."""
-        return None if self.matched.supplied else Route.parse(self.route)
+        """None if the user built the engine, or if an edit has left no route to read."""
+        if self.matched.supplied:
+            return None
+        try:
+            return Route.parse(self.route)
+        except BadRoute:
+            return None
 
     @property
     def blobs(self) -> list[tuple[str, Blob]]:
@@ -205,9 +211,3 @@ class Pin:
         engine = [(ENGINES, blob) for blob in self.engine]
         assets = [(ASSETS, blob) for blob in self.matched.assets.values()]
         return [*engine, (REFERENCES, self.references), *assets]
-
-
-def check_target(target: str) -> None:
-    """A target becomes a part of a file's name."""
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,120}", target):
-        raise ValueError(f"{target[:80]!r} is not the name of a target")
