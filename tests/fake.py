@@ -51,6 +51,9 @@ class Script:
         """Called for each untimed call."""
         self.sample_ms = lambda inputs: 0
         """What a sample adds to a call's time."""
+        self.own_clock = False
+        self.served_ms = lambda label, is_new_shape: 0
+        """What a caller waits beyond the engine's own time."""
         self.on_load = lambda label: None
         self.needs_vnni = lambda label: False
         self.building = None
@@ -94,7 +97,7 @@ class FakeBackend(GraphBackend):
 
     def _device(self):
         platform = Platform("fake", "fake-box", f"fake {self.version()}", self.script.device, self.script.driver)
-        return Device(platform, lock=f"fake {os.getpid()}", parallel_builds=False)
+        return Device(platform, lock=f"fake {os.getpid()}", parallel_builds=False, has_own_clock=self.script.own_clock)
 
 
 def engine_file(path, label="own", ms=10, loss=0, holdout_loss=None, scale=1.0):
@@ -106,6 +109,7 @@ def engine_file(path, label="own", ms=10, loss=0, holdout_loss=None, scale=1.0):
 class FakeRunner(Runner):
     def __init__(self, script, label, ms, losses, scale):
         script.on_load(label)
+        self.seen = set()
         self.script, self.label, self.ms, self.losses, self.scale = script, label, ms, losses, scale
 
     def __call__(self, inputs):
@@ -120,7 +124,14 @@ class FakeRunner(Runner):
         return call
 
     def served_timer(self, inputs, call):
-        return self.timer(inputs)
+        timer = self.timer(inputs)
+
+        def served():
+            is_new_shape = inputs["x"].shape not in self.seen
+            self.seen.add(inputs["x"].shape)
+            return Call(timer().ms + self.script.served_ms(self.label, is_new_shape))
+
+        return served
 
     def close(self):
         pass

@@ -407,7 +407,7 @@ def test_an_engine_may_lead_the_loop_to_other_calls_at_no_cost_to_a_plain_check(
     loop.pinned(run=until_large)
     runs.clear()
     loop.run().passes()
-    assert runs.count("n2") == 1
+    assert runs[:-1].count("n2") == 1  # The last run is the timed one.
 
 
 def in_chunks(rows, only=None):
