@@ -72,10 +72,24 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--budget", metavar="SECONDS", type=_seconds, help="start no new route after this long")
     tune.add_argument("--timeout", metavar="SECONDS", type=_seconds, default=1800, help="for one route (default: 1800)")
 
+    check = command("check", "hold an export to its own limits, on this machine and these samples", finds_pins=False)
+    check.add_argument("folder", type=Path, help="an export")
+    check.add_argument("--data", metavar="GLOB", action="append", required=True, help="samples: a file, folder or glob")
+    check.add_argument(
+        "--model",
+        action="append",
+        default=[],
+        help="its source, as a file or MODULE:NAME; PART=MODEL for each part; none if the samples have references",
+    )
+    check.add_argument("--tolerance", metavar="cos:0.01", action="append", default=[], help="beside the pinned ones")
+    check.add_argument("--run", metavar="MODULE:NAME", help="the guard's run=, for the export of a loop")
+    check.add_argument("--plugin", metavar="PATH", action="append", default=[], help="each of the guard's plugins=")
+    check.add_argument("--timeout", metavar="SECONDS", type=_seconds, default=1800, help="for a step (default: 1800)")
+
     command("list", "list the pins", "listing")
 
-    show = command("show", "describe a pin, or a tuning cache of trtexec or Torch-TensorRT")
-    show.add_argument("pin", metavar="FILE_OR_TEST")
+    show = command("show", "describe a pin, an export, or a tuning cache of trtexec or Torch-TensorRT")
+    show.add_argument("pin", metavar="PATH_OR_TEST")
 
     diff = command("diff", "say how the pins changed, and exit with 1 if a guard got weaker or a pin was deleted")
     diff.add_argument("old", metavar="REV_OR_OLD.json", help="a git revision to compare the work tree with, or a pin")
@@ -89,7 +103,8 @@ def _parser() -> argparse.ArgumentParser:
     log.add_argument("pin", metavar="FILE_OR_TEST")
     log.add_argument("--html", metavar="PATH", type=Path, help="also write a page that plots loss and speed")
 
-    command("verify", "check that every pin can be read, and that its files are there and unchanged")
+    verify = command("verify", "check that every pin can be read, and that its files are there and unchanged")
+    verify.add_argument("folder", nargs="?", type=Path, help="an export, to check in place of the pins")
     command("push", "upload every pin's engine and references to the store")
 
     export = command("export", "copy a pin's engine and matched set to a new folder, for deployment")

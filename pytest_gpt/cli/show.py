@@ -1,4 +1,4 @@
-"""`pytest-gpt show`: one pin, or a tuning cache."""
+"""`pytest-gpt show`: one pin, an export, or a tuning cache."""
 
 from __future__ import annotations
 
@@ -9,15 +9,19 @@ from pathlib import Path
 from pytest_gpt.cli import output
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core import files
+from pytest_gpt.core.engine import PIN_FILE
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.report import listings
-from pytest_gpt.store import answers, documents, pin_json, tuning_cache
+from pytest_gpt.store import answers, documents, export, pin_json, tuning_cache
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PIN_NAME
 
 
 def run(arguments: Namespace) -> int:
     name = arguments.pin
+    if os.path.isdir(name) and (os.sep in name or os.path.exists(os.path.join(name, PIN_FILE))):
+        # Any other folder may only be the namesake of a test.
+        return _show_pin(arguments, export.read_pin(Path(name)))
     if not os.path.isfile(name):
         return _show_pin(arguments, Project.of(arguments).choose(name, arguments.target))
     path = Path(name)

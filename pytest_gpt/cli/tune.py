@@ -54,7 +54,7 @@ def _keywords(arguments: Namespace) -> dict[str, object]:
         keywords["routes"] = "auto"
     if arguments.backend and "," in arguments.backend:
         keywords["backend"] = arguments.backend.replace(",", " ").split()
-    keywords["tolerance"] = [_tolerance(text) for text in arguments.tolerance]
+    keywords["tolerance"] = [tolerance_of(text) for text in arguments.tolerance]
     for name in ("data", "holdout"):
         given = getattr(arguments, name)
         if given and len(given) == 1:
@@ -63,7 +63,8 @@ def _keywords(arguments: Namespace) -> dict[str, object]:
     return keywords
 
 
-def _tolerance(text: str) -> Tolerance:
+def tolerance_of(text: str) -> Tolerance:
+    """Read a `--tolerance`."""
     try:
         metric, threshold = re.split(r"\s*[:=<]\s*", text.strip())
         limit = float(threshold)

@@ -145,8 +145,9 @@ def prepare(
     max_routes: int,
     runtimes: Runtimes,
     stack: ExitStack,
+    labelled: bool = False,
 ) -> Case:
-    """What `pin` says of an unchanged model is not worked out again."""
+    """What `pin` says of an unchanged model is not worked out again. Samples that are `labelled` may have any key."""
     backend = worker.describe()
     declared_parts = declared.by_part()
     selections = latency.selections(declared.keywords, declared_parts)
@@ -171,7 +172,8 @@ def prepare(
     shapes = {name: part.shapes for name, part in declared_parts.items()}
     sources = {name: one.source for name, one in parts.items()}
     models = SourceModels(worker, runtimes.worker, paths, plugins)
-    read = WorkloadReader(declared.keywords, shapes, sources, selections, models, pin, stack).read(own_engines.get(""))
+    reader = WorkloadReader(declared.keywords, shapes, sources, selections, models, pin, stack, labelled)
+    read = reader.read(own_engines.get(""))
     matched = _matched_set(declared, read, parts, search, backend, supplied, assets)
     knobs: dict[str, Knob] = {}
     for name, one in parts.items():

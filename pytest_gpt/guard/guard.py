@@ -23,6 +23,7 @@ from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.declaration import Declaration
 from pytest_gpt.guard.evidence import Evidence
 from pytest_gpt.guard.explaining import Explainer
+from pytest_gpt.guard.held_export import HeldExport
 from pytest_gpt.guard.phases import Ending, Phases
 from pytest_gpt.guard.pin_status import pin_of_renamed
 from pytest_gpt.guard.result import GuardResult
@@ -46,13 +47,16 @@ class Guard:
         self._stack = stack
         self._store = PinStore(settings.pins, settings.root, settings.store) if settings.pins else None
 
-    def run(self, keywords: Mapping[str, object], base: Path) -> GuardResult:
-        """Whatever goes wrong is in the result. It writes no pin. Relative paths start at `base`."""
+    def run(self, keywords: Mapping[str, object], base: Path, export: HeldExport | None = None) -> GuardResult:
+        """Whatever goes wrong is in the result. It writes no pin. Relative paths start at `base`.
+
+        With an `export`, the keywords are that one's, and its limits apply.
+        """
         with _without_warnings():
-            case, ending = self._run(keywords, base)
+            case, ending = self._run(keywords, base, export)
             return self._conclude(case, ending, supplied=keywords.get("engine") is not None)
 
-    def _run(self, keywords: Mapping[str, object], base: Path) -> tuple[Case | None, Ending]:
+    def _run(self, keywords: Mapping[str, object], base: Path, export: HeldExport | None) -> tuple[Case | None, Ending]:
         """There is no case if the declaration could not be read."""
         settings, case, found = self._settings, None, Evidence()
         try:
@@ -65,10 +69,25 @@ class Guard:
             if self._store and settings.mode is not modes.DRY_RUN:
                 found += Evidence(pin_name=self._store.name_of(self._test, platform.target))
                 pin = self._store.read(self._test, platform.target)
+            if export:
+                pin = export.pin
+            # The samples of a guard with a score had labels, and an export's may still have them.
+            labelled = export is not None and bool(export.pin.matched.accuracy.scores)
             with worker.released_after():
                 case = cases.prepare(
-                    declared, paths, worker, own_engines, pin, settings.max_routes, self._runtimes, self._stack
+                    declared,
+                    paths,
+                    worker,
+                    own_engines,
+                    pin,
+                    settings.max_routes,
+                    self._runtimes,
+                    self._stack,
+                    labelled,
                 )
+                if export:
+                    case = export.holding(case)
+                    return case, self._phases(case).of_an_export().after(found)
                 return case, self._check(case, pin).after(found)
         except advice.FAULTS as fault:
             return case, Ending(found + Evidence(problem=advice.as_problem(fault)))
@@ -101,8 +120,10 @@ class Guard:
                 found = Evidence(
                     notes=(f"held to the pin of {pin.test}, which is gone; an update moves that pin here",)
                 )
-        phases = Phases(self._test, case, settings, self._store, self._runtimes, self._progress, self._stack)
-        return phases.against(pin).after(found)
+        return self._phases(case).against(pin).after(found)
+
+    def _phases(self, case: Case) -> Phases:
+        return Phases(self._test, case, self._settings, self._store, self._runtimes, self._progress, self._stack)
 
     def _conclude(self, case: Case | None, ending: Ending, supplied: bool) -> GuardResult:
         """Choose the advice, derive the record, and explain it if that was asked for."""

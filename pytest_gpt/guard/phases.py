@@ -39,7 +39,7 @@ from pytest_gpt.workloads.references import References, covers_every_sample
 
 @dataclass(frozen=True)
 class Ending:
-    """How the phases ended. There is a winner unless the evidence has a problem."""
+    """How the phases ended. There is a winner unless the evidence has a problem, or is of an export."""
 
     evidence: Evidence
     winner: Winner | None = None
@@ -85,6 +85,10 @@ class Phases:
         if _may_be_the_code(ending, pin) and self._has_changed_unseen(status, status.references):
             return self.against(pin)
         return ending
+
+    def of_an_export(self) -> Ending:
+        """Only the limits. There is no winner, since the export has its pin already."""
+        return Ending(self._try_a_new_engine(Origin.SUPPLIED, None))
 
     # The pin
 

@@ -8,9 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_gpt.core.explanation import Explanation
+from pytest_gpt.core.problem import Problem
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.best_backend import best_of
 from pytest_gpt.guard.guard import Guard
+from pytest_gpt.guard.held_export import HeldExport
+from pytest_gpt.guard.record import Record
 from pytest_gpt.guard.result import GuardResult
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
@@ -42,3 +45,13 @@ def run(
                 return result.explain()
 
         yield replace(result, explain=explain)
+
+
+def check(
+    export: HeldExport, keywords: Mapping[str, object], timeout: float, progress: Progress
+) -> tuple[Record, Problem | None]:
+    """Hold an export to its limits. `keywords` are its own, with the samples."""
+    settings = Settings(modes.CHECK, Path.cwd(), timeout=timeout)
+    with ExitStack() as stack, closing(Runtimes(settings)) as runtimes:
+        result = Guard(export.pin.test, settings, runtimes, progress, stack).run(keywords, settings.root, export)
+    return replace(result.record, route=export.pin.route), result.problem

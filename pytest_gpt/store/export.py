@@ -83,16 +83,21 @@ def _write_sums(folder: Path, sums: dict[str, str]) -> None:
     (folder / SUMS_FILE).write_bytes("".join(f"{digest}  {file}\n" for file, digest in sums.items()).encode())
 
 
-def read_pin(folder: Path) -> Pin:
-    """An export's pin, with its own hash checked."""
+def require_an_export(folder: Path) -> None:
+    """Raise a Problem unless the folder is an export, if only a damaged one."""
     if not folder.is_dir():
         fault = "is a file, not an exported folder" if folder.exists() else "does not exist"
         raise Problem(f"{folder} {fault}", f"Give the folder that an export wrote. It has a {PIN_FILE}.")
-    missing = [name for name in (PIN_FILE, SUMS_FILE) if not (folder / name).is_file()]
-    if len(missing) == 2:
+    if not any((folder / name).is_file() for name in (PIN_FILE, SUMS_FILE)):
         raise Problem(f"{folder} is not an export: it has no {PIN_FILE}", "Give the folder that an export wrote.")
-    if missing:
-        raise _damaged(folder, missing[0], "is missing")
+
+
+def read_pin(folder: Path) -> Pin:
+    """An export's pin, with its own hash checked."""
+    require_an_export(folder)
+    for name in (PIN_FILE, SUMS_FILE):
+        if not (folder / name).is_file():
+            raise _damaged(folder, name, "is missing")
     sums = documents.content_of(folder / SUMS_FILE, str(folder / SUMS_FILE))
     content = documents.content_of(folder / PIN_FILE, str(folder / PIN_FILE))
     files.refuse_lfs_content(content, str(folder / PIN_FILE))
@@ -109,6 +114,25 @@ def read(folder: Path) -> tuple[Pin, list[Path]]:
         if fault:
             raise _damaged(folder, name, fault)
     return pin, [folder / name for name in pin.exported]
+
+
+def faults(folder: Path) -> list[Problem]:
+    """What is wrong with the files that the pin names, or else with the others in the list of hashes."""
+    try:
+        pin, _ = read(folder)
+    except Problem as problem:
+        return [problem]
+    checked = {*pin.exported, *pin.exported_assets, PIN_FILE}
+    found = []
+    for line in files.text_of(folder / SUMS_FILE).splitlines():
+        digest, name = line[:64].lower(), line[66:]
+        if name in checked or not files.stays_inside(name):
+            continue
+        if not (folder / name).is_file():
+            found.append(_damaged(folder, name, "is missing"))
+        elif files.sha256(folder / name) != digest:
+            found.append(_damaged(folder, name, f"has changed: its SHA-256 is not the one in {SUMS_FILE}"))
+    return found
 
 
 def copy_checked(folder: Path, pin: Pin, paths: Sequence[Path], private: Path) -> list[Path]:

@@ -55,6 +55,8 @@ class WorkloadReader:
     models: SourceModels
     pin: Pin | None
     stack: ExitStack
+    labelled: bool = False
+    """Whether the samples may have keys for a score that is not declared."""
 
     def read(self, supplied: SuppliedEngine | None) -> ReadWorkload:
         """`supplied` is a lone model's `engine=`, which may be all that knows its inputs."""
@@ -72,7 +74,7 @@ class WorkloadReader:
         _, first = head
         signature = self._signature(first, supplied)
         # A score's own function may read any key of a sample, so keys that the model does not know are no fault.
-        open_ended = any(callable(score.on) for score in scores_in(self._tolerance))
+        open_ended = self.labelled or any(callable(score.on) for score in scores_in(self._tolerance))
         if open_ended:
             notes = self._ignored_text(first, signature)
             if notes:

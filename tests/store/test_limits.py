@@ -12,8 +12,7 @@ from pytest_gpt.core import files
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.guard.declaration import Declaration
-from pytest_gpt.store import documents, export, git
-from pytest_gpt.store import pin as pin_format
+from pytest_gpt.store import documents, export, git, pin_json
 
 from store.helpers import command, commit, pinned
 
@@ -54,23 +53,23 @@ def test_an_oversized_pin_in_git_is_broken_and_unread(project, monkeypatch):
 @pytest.mark.parametrize("names", [["SHA256SUMS"], ["sha256sums"], ["pin.json"], ["Decoder", "decoder"]])
 def test_a_part_cannot_be_declared_under_a_name_that_an_export_uses(names):
     with pytest.raises(Problem, match=r"cannot name a part|differ only in letter case"):
-        Declaration(parts=dict.fromkeys(names, "model.onnx"), run=print).by_part()
+        Declaration({"parts": dict.fromkeys(names, "model.onnx"), "run": print}).by_part()
 
 
 def with_encoder_named(name):
     """The bytes of such a pin, as a release that took the name would have sealed them."""
     text = (LOOP / "pin.json").read_text().replace("encoder", name)
     document = json.loads(text)
-    return json.dumps({**document, "seal": pin_format._seal(document)}).encode()
+    return json.dumps({**document, "seal": pin_json._seal(document)}).encode()
 
 
 def test_a_pin_whose_parts_differ_only_in_case_is_broken():
     with pytest.raises(Problem, match="differ only in letter case"):
-        pin_format.decode(with_encoder_named("Decoder"), "pin")
+        pin_json.decode(with_encoder_named("Decoder"), "pin")
 
 
 def test_a_stored_pin_with_a_reserved_name_opens_and_is_not_exported(tmp_path):
-    pin = pin_format.decode(with_encoder_named("SHA256SUMS"), "pin")
+    pin = pin_json.decode(with_encoder_named("SHA256SUMS"), "pin")
     assert pin.engine_parts == ["decoder", "SHA256SUMS"]
     with pytest.raises(Problem, match="'SHA256SUMS' cannot name a part"):
         export.write(tmp_path / "deploy", pin, Engine.of(export.read(LOOP)[1]), {}, "")
