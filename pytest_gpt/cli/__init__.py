@@ -27,6 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if problem.verdict in (Verdict.UNAVAILABLE, Verdict.ERROR, Verdict.STALE):
             return 1
         return 2
+    except ModuleNotFoundError as error:  # A service installs this package without what only its commands need.
+        headline = f"{arguments.command} needs {error.name}, which is not installed"
+        advice = "Run it in an environment with the full install:  pip install pytest-gpt"
+        output.failure(Problem(headline, advice), as_json)
+        return 1
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python flushes again as it exits, which would print a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

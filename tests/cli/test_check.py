@@ -62,8 +62,9 @@ def test_an_engine_that_passed_on_its_samples_fails_on_another_kind(released):
         "accuracy",
         "determinism",
     }
-    # Values far beyond those that it was calibrated on.
-    traffic({"x": rows(1)}, {"x": rows(2) * np.geomspace(1, 1000, 16, dtype="float32")})
+    outlier = rows(0)
+    outlier[0, 0] = 1000  # It takes the whole range of int8, and leaves no steps for the other values.
+    traffic({"x": rows(1)}, {"x": outlier})
     failed = check("exports/int8", MODEL, "--json", status=1)
     assert (failed["ok"], failed["guard"]["verdict"]) == (False, "inaccurate")
 
