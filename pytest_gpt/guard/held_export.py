@@ -98,7 +98,7 @@ class HeldExport:
     def keywords(self, models: Mapping[str, object], more: Sequence[Tolerance]) -> dict[str, object]:
         """All but the samples. `models` is by part, and `more` are held beside the pinned tolerances."""
         keywords: dict[str, object] = {"backend": self.pin.matched.platform.backend, "run": self.run}
-        keywords["tolerance"] = [*map(self._declared, self._rules), *more]
+        keywords["tolerance"] = [*map(_as_declared, self._rules), *more]
         if not self.pin.engine_parts:
             return {**keywords, "model": models.get(""), "engine": self.folder}
         keywords["parts"] = {part: Part(models[part], engine=self.folder / part) for part in self.pin.matched.parts}
@@ -106,14 +106,6 @@ class HeldExport:
         # They have the workload sort its calls by part. Their numbers are the pin's.
         keywords["latency"] = [Latency(), *(Latency(part=one.part) for one in latencies if one.name == one.part)]
         return keywords
-
-    def _declared(self, rule: RuleSpec) -> object:
-        """A pinned rule as `tolerance=` takes it: for all outputs, or else by name."""
-        tolerance = Tolerance(rule.metric, rule.threshold, atol=rule.atol, rtol=rule.rtol, k=rule.k, scores=rule.scores)
-        recorded = self.pin.outlines.get(self.pin.matched.reference)
-        if recorded and not self.run and outline.signature(recorded).outputs.keys() == set(rule.outputs):
-            return tolerance
-        return dict.fromkeys(rule.outputs, tolerance)
 
     def holding(self, case: Case) -> Case:
         """The case of `keywords`, with the pinned limits. Raises a Problem if its models or samples do not fit."""
@@ -155,6 +147,12 @@ class HeldExport:
                 continue
             for label, shapes in case.workload.usage(part).shapes.items():
                 valid.require({name: np.broadcast_to(0, shapes[name]) for name in sorted(shapes)}, label)
+
+
+def _as_declared(rule: RuleSpec) -> dict[str, Tolerance]:
+    """A pinned rule that has no function, as `tolerance=` takes it."""
+    tolerance = Tolerance(rule.metric, rule.threshold, atol=rule.atol, rtol=rule.rtol, k=rule.k, scores=rule.scores)
+    return dict.fromkeys(rule.outputs, tolerance)
 
 
 def _require_references(case: Case) -> None:

@@ -158,6 +158,25 @@ def test_a_loop_is_checked_with_its_run_or_call_by_call(released):
     assert [text.split(":")[0] for text in runs["unchecked"]] == ["latency first steps of decoder"]
 
 
+def test_the_budget_of_a_part_travels(released):
+    import guards
+
+    result = pytest_gpt.tune(
+        parts={"encoder": "model.onnx", "decoder": "decoder.onnx"},
+        run=guards.generate,
+        data=guards.PROMPTS,
+        tolerance=Tolerance("lInf", 0.001),
+        latency=Latency(budget_ms=60_000, part="decoder"),
+        routes=ONE_THREAD,
+        backend="onnxruntime",
+    )
+    result.export("deploy")
+    traffic({"x": rows(0), "steps": 2}, {"x": rows(1), "steps": 4})
+    models = ["--model=encoder=model.onnx", "--model=decoder=decoder.onnx"]
+    document = check("deploy", "--run=guards:generate", *models, "--json")
+    assert (document["unchecked"], document["guard"]["budgets"]["decoder"]["limit_ms"]) == ([], 60_000)
+
+
 def test_verify_and_show_take_an_export(released):
     assert "-precision=int8" in command("show", "exports/int8")
     assert command("verify", "exports/loop", "--json")["ok"]

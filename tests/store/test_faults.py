@@ -14,7 +14,8 @@ import pytest
 from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.store.arrays import Archive
-from pytest_gpt.store.pins import PinStore, blob_of
+from pytest_gpt.store.blob import blob_of
+from pytest_gpt.store.pins import PinStore
 
 from store.helpers import TEST, command, pinned, save, store_of
 from support import mlp
@@ -23,6 +24,7 @@ KILLED_AT_EACH_LINE = """
 import dataclasses, itertools, os, pathlib, shutil, signal, sys
 from pytest_gpt.core import files
 from pytest_gpt.store import pins, remote
+from pytest_gpt.store.blob import blob_of
 
 root, url = pathlib.Path.cwd(), sys.argv[1] or None
 if url:
@@ -31,7 +33,7 @@ first = pins.PinStore(root / "trt_pins", root)
 old = first.load(*first.paths())
 (root / "new.onnx").write_bytes(b"a new engine")
 engine = files.name_by_content(root / "new.onnx", root)
-new = dataclasses.replace(old, engine=[pins.blob_of(engine)])
+new = dataclasses.replace(old, engine=[blob_of(engine)])
 references, seen = first.references(old), set()
 for step in itertools.count():
     folder = root / "steps" / str(step)
@@ -46,7 +48,7 @@ for step in itertools.count():
                     os.kill(os.getpid(), signal.SIGKILL)
                 return trace
         sys.settrace(trace)
-        pins.PinStore(folder / "trt_pins", folder, url).write(new, [engine], references, old)
+        pins.PinStore(folder / "trt_pins", folder, url).write(new, [engine], references, {}, old)
         os._exit(0)
     if (status := os.waitpid(child, 0)[1]) != signal.SIGKILL:
         sys.exit(bool(status))
