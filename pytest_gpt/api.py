@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
-from numbers import Real
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal
 
 from pytest_gpt.core.keywords import NAMES, Keywords
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from pytest_gpt.report.result import Result
+
+_MOST_THREADS = 999
+"""As many as a route can name."""
 
 
 class GuardFailed(AssertionError):
@@ -85,6 +88,7 @@ tune.__signature__ = _with_each_keyword(inspect.signature(tune))  # type: ignore
 def load(
     folder: str | os.PathLike[str],
     *,
+    threads: int | None = None,
     outputs: Literal["numpy", "device"] = "numpy",
     plugins: Sequence[str | os.PathLike[str]] = (),
 ) -> Any:
@@ -94,6 +98,7 @@ def load(
 
     Args:
         folder: What `result.export`, `pytest-gpt export` or `pytest-gpt tune` wrote.
+        threads: How many threads one call may use, in place of the route's count.
         outputs: With "device", outputs stay on the engine's device, as DLPack arrays. On a CPU those are NumPy's.
         plugins: The guard's plugin libraries, which an export does not hold.
 
@@ -103,12 +108,24 @@ def load(
     """
     if not isinstance(outputs, str) or outputs not in ("numpy", "device"):
         raise ValueError(f'outputs must be "numpy" or "device", not {outputs!r}.')
+    if threads is not None:
+        threads = _thread_count(threads)
     try:
-        return open_export(folder, plugins, outputs_on_device=outputs == "device")
+        return open_export(folder, plugins, threads=threads, outputs_on_device=outputs == "device")
     except Problem as problem:
         from pytest_gpt.report.spelling import PYTHON  # It imports the reports, which a service has no other use for.
 
         raise ValueError(PYTHON.in_full(problem, verdict=False)) from None
+
+
+def _thread_count(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"threads is a whole number, not {value!r}.")
+    if not 1 <= int(value) <= _MOST_THREADS:
+        raise ValueError(
+            f"threads must be from 1 to {_MOST_THREADS}, not {value!r}. Leave it out for the route's count."
+        )
+    return int(value)
 
 
 def _seconds(name: str, value: object) -> float:

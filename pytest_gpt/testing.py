@@ -110,11 +110,24 @@ class BackendContract:
         later = [bare(sample) for sample in others]
         assert any(not np.array_equal(later[0][name], before[name]) for name in before), "other inputs, same outputs"
         _assert_same(outputs, before, "a later call wrote into an earlier one's outputs")
-        _assert_same(bare(first), before, "the same inputs gave other outputs")
+        bare.reset()
+        _assert_same(bare(first), before, "the same inputs gave other outputs; state needs a reset() that clears it")
 
-    def test_two_loads_work_side_by_side_and_from_any_thread(self, exported: Path) -> None:
+    def test_outputs_are_the_callers_own(self, bare: Any) -> None:
+        sample, untouched = self.make_samples()[0], self.make_samples()[0]
+        outputs = bare(sample)
+        before = {name: array.copy() for name, array in outputs.items()}
+        for array in outputs.values():
+            array[...] = np.ones((), array.dtype)
+        _assert_same(sample, untouched, "an output shares its memory with an input")
+        bare.reset()
+        _assert_same(bare(sample), before, "an output shares its memory with the engine")
+
+    def test_two_loads_work_side_by_side_and_from_any_thread(self, exported: Path, bare: Any) -> None:
         samples = self.make_samples() * 4
-        with load(exported) as kept, ThreadPoolExecutor(4) as threads:
+        # With state, the order of the calls counts.
+        callers = 1 if bare.has_state else 4
+        with load(exported) as kept, ThreadPoolExecutor(callers) as threads:
             with load(exported) as closed:
                 expected = list(map(closed, samples))
             for outputs, alone in zip(threads.map(kept, samples), expected, strict=True):

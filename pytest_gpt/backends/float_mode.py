@@ -102,6 +102,9 @@ class InOwnMode(Runner):
     def signature(self) -> Signature | None:
         return self.inner.signature()
 
+    def description(self) -> Signature | None:
+        return self.inner.description()
+
     def bare_call(self, inputs: Arrays) -> Callable[[], object]:
         return self.inner.bare_call(inputs)
 

@@ -91,6 +91,10 @@ class Backend(ABC):
     """What `job.model` can be, best first: `onnx`, `pt2` or the suffix of the runtime's own model files."""
     suffixes: Sequence[str] = ()
     """The suffixes of the files that `engine=` takes."""
+    takes_threads = False
+    """Whether `load` obeys `threads`."""
+    threads: int | None = None
+    """Set by `load(threads=)`: how many threads one call may use, in place of the route's count."""
     _takes_groups = False
     """Whether a route may have `-precision:GROUP`."""
     _instruction_limits: Sequence[str] = ()
@@ -99,6 +103,8 @@ class Backend(ABC):
     """Set by `load()` for an export that was checked on a CPU without VNNI."""
     _checked_shapes: Mapping[str, Span] = {}
     """Set by `load()` for an export: by input, the shapes that its guard covered."""
+    _is_served = False
+    """Set by `load()`. The output is then a service's, where the runtime's log does not belong."""
 
     @abstractmethod
     def version(self) -> str:
@@ -114,7 +120,13 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, files: list[Path]) -> Callable[[dict[str, Any]], Mapping[str, Any]]:
-        """A function from inputs to outputs, both NumPy arrays by name. Its `close()` is called if it has one."""
+        """A function from inputs to outputs, both NumPy arrays by name. It may have these attributes:
+
+        - `close()`, which is called at the end;
+        - `reset()`, if a call leaves state in the engine for the next. It makes the engine start afresh;
+        - `thread_safe = True`, if calls may overlap. Each must then return new arrays, which are not copied;
+        - `input_types` and `output_types`, from name to `(dtype, shape)`, for `engine.inputs` and `engine.outputs`.
+        """
 
     def engine_files(self, path: Path) -> Sequence[Path]:
         """For `engine=`: this file, then those beside it that belong to it."""

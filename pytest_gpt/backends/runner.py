@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.timing import Call
 from pytest_gpt.data.device import DeviceArray
-from pytest_gpt.data.signature import Signature, as_array
+from pytest_gpt.data.signature import Signature, Tensor, as_array
 
 T = TypeVar("T")
 
@@ -56,6 +56,10 @@ class Runner(ABC):
     def signature(self) -> Signature | None:
         """What the engine takes and gives, if it can tell."""
         return None
+
+    def description(self) -> Signature | None:
+        """As `signature`, but only to be shown: no call is checked against it."""
+        return self.signature()
 
     def bare_call(self, inputs: Arrays) -> Callable[[], object]:
         """One call on these inputs, with nothing of ours around it."""
@@ -100,6 +104,8 @@ class FunctionRunner(Runner):
     def __init__(self, function: Callable[[dict[str, Any]], Mapping[str, Any]], backend: str) -> None:
         self._function = function
         self._backend = backend
+        self.has_state = hasattr(function, "reset")
+        self.thread_safe = bool(getattr(function, "thread_safe", False)) and not self.has_state
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
         outputs: object = self._function(dict(inputs))
@@ -108,11 +114,22 @@ class FunctionRunner(Runner):
                 f"an engine of the backend {self._backend} returned a {type(outputs).__name__}",
                 "Make it return a dict from output name to array.",
             )
+        if self.thread_safe:  # Its arrays are new, or overlapping calls would write into each other's.
+            return {str(name): _array(name, value) for name, value in outputs.items()}
         # Copied, since runtimes reuse their buffers.
         return {str(name): _array(name, value).copy() for name, value in outputs.items()}
 
     def bare_call(self, inputs: Arrays) -> Callable[[], object]:
         return lambda: self._function(dict(inputs))
+
+    def description(self) -> Signature:
+        inputs, outputs = (getattr(self._function, side, {}) for side in ("input_types", "output_types"))
+        return Signature(_tensors(inputs), _tensors(outputs))
+
+    def reset(self) -> None:
+        reset = getattr(self._function, "reset", None)
+        if reset:
+            reset()
 
     def close(self) -> None:
         close = getattr(self._function, "close", None)
@@ -128,6 +145,13 @@ def wall_timed(work: Callable[[], T]) -> tuple[T, Call]:
     result = work()
     ms = (time.perf_counter() - start) * 1e3
     return result, Call(ms, waited=min(ms, cpu.queue_wait_ms() - waited_before))
+
+
+def _tensors(types: Mapping[str, tuple[Any, Sequence[int | None] | None]]) -> dict[str, Tensor]:
+    tensors = {}
+    for name, (dtype, shape) in types.items():
+        tensors[name] = Tensor(np.dtype(dtype), None if shape is None else tuple(shape))
+    return tensors
 
 
 def _array(name: str, value: object) -> Array:

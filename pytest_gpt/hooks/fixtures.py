@@ -60,6 +60,10 @@ class EngineFixture:
         winner, _ = _winner(self._node, "trt_engine")
         return winner.asset_folder
 
+    def reset(self) -> None:
+        with self._in_use() as engine:
+            engine.reset()
+
     @contextmanager
     def _in_use(self) -> Iterator[LoadedEngine]:
         """The engine, which is loaded on first use, with the right to use its device."""
@@ -86,6 +90,10 @@ class PartEngineFixtures(dict[str, EngineFixture]):
     def __call__(self, *arguments: object, **named: object) -> None:
         __tracebackhide__ = True
         raise TypeError(f"This guard has parts. Call one of them, as in trt_engine[{next(iter(self))!r}](...).")
+
+    def reset(self) -> None:
+        for engine in self.values():
+            engine.reset()
 
 
 def engine_of(node: pytest.Item) -> EngineFixture | PartEngineFixtures:

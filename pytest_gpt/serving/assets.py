@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.store import export
 from pytest_gpt.store.pin import ASSETS, Pin
-from pytest_gpt.store.scratch import Scratch
+from pytest_gpt.store.scratch import shared_with_forks
 
 
 class LoadedAssets:
@@ -16,7 +16,7 @@ class LoadedAssets:
 
     def __init__(self, exported: Path, pin: Pin) -> None:
         try:
-            private = Scratch()
+            private = shared_with_forks()
             self.close = weakref.finalize(self, private.close)
             export.copy_checked(exported, pin, [exported / name for name in pin.exported_assets], private.path)
         except OSError as error:

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from pytest_gpt.backends import cpu, registry
 from pytest_gpt.backends.protocol import Unavailable
-from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.runtime import Runtime
 from pytest_gpt.core import files
 from pytest_gpt.core.engine import Engine
@@ -28,7 +27,11 @@ PathLike = str | os.PathLike[str]
 
 
 def open_export(
-    folder: PathLike, plugins: PathLike | Sequence[PathLike], *, outputs_on_device: bool = False
+    folder: PathLike,
+    plugins: PathLike | Sequence[PathLike],
+    *,
+    threads: int | None = None,
+    outputs_on_device: bool = False,
 ) -> LoadedEngine | LoadedParts:
     """Load an export's engine, or each of its parts.
 
@@ -39,21 +42,25 @@ def open_export(
     path = Path(folder).expanduser()
     pin = export.read_pin(path)
     runtime = _start_runtime(pin, path)
+    if threads is not None:
+        runtime.use_threads(threads)
     libraries = _checked_plugins(pin, plugins)
     engines = Engine.of([path / name for name in pin.exported], parts=pin.engine_parts).split()
 
     def load_part(part: str) -> LoadedEngine:
-        return LoadedEngine.load(
-            runtime,
-            engines[part],
-            libraries,
-            _model_signature(pin, part),
-            name=part or "engine",
-            is_own=pin.matched.supplied,
-            valid=outline.valid_shapes(pin, part),
-            model=pin.models_digest,
-            outputs_on_device=outputs_on_device,
-        )
+        with ExitStack() as copies:
+            return LoadedEngine.load(
+                runtime,
+                runtime.private_copy(engines[part], copies),
+                libraries,
+                _model_signature(pin, part),
+                name=part or "engine",
+                is_own=pin.matched.supplied,
+                valid=outline.valid_shapes(pin, part),
+                model=pin.models_digest,
+                outputs_on_device=outputs_on_device,
+                files=copies,
+            )
 
     assets = LoadedAssets(path, pin) if pin.matched.assets else None
     try:
@@ -132,7 +139,7 @@ def _advice_for_failed_load(pin: Pin, libraries: Sequence[Path]) -> str:
 
 
 class ExportRuntime(Runtime):
-    """A runtime that loads checked copies of one export's files, and refuses a CPU on which they would be wrong."""
+    """A runtime for one export. It makes checked copies of the files, and refuses a CPU on which they are wrong."""
 
     def __init__(self, entry: registry.Entry, pin: Pin, folder: Path) -> None:
         super().__init__(entry)
@@ -140,12 +147,23 @@ class ExportRuntime(Runtime):
         self._folder = folder
         self._backend._checked_without_vnni = cpu.lacked_vnni(pin.matched.platform.device)
         self._backend._checked_shapes = pin.matched.shapes
+        self._backend._is_served = True
 
-    def load(self, engine: Engine, plugins: Sequence[Path], stack: ExitStack) -> Runner:
-        """Load from copies that last until `stack` closes, since a runtime may map a file or read it late."""
+    def use_threads(self, count: int) -> None:
+        """Load with this many threads for a call, in place of the route's count."""
+        backend = self._backend
+        if not backend.takes_threads:
+            raise Problem(
+                f"threads= cannot be applied to an engine of the backend {backend.name}",
+                "Leave it out. If the backend has a knob for threads, set that in routes= and tune again.",
+            )
+        backend.threads = count
+
+    def private_copy(self, engine: Engine, stack: ExitStack) -> Engine:
+        """Copies that last until `stack` closes, since a runtime may map a file or read it late."""
         try:
             scratch.remove_abandoned()
-            private = scratch.Scratch()
+            private = scratch.shared_with_forks()
             # A service may never close its engine. The copies then go with this object, or as Python exits.
             owner = stack.enter_context(ExitStack())
             owner.callback(weakref.finalize(owner, private.close))
@@ -156,7 +174,7 @@ class ExportRuntime(Runtime):
                 "Make its files readable, and set TMPDIR to a folder with room for them.",
             ) from None
         self._refuse_weaker_cpu(copy)
-        return super().load(copy, plugins, stack)
+        return copy
 
     def _refuse_weaker_cpu(self, engine: Engine) -> None:
         checked = self._pin.matched.platform.device

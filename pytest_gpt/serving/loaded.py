@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
+import functools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -23,10 +23,7 @@ from pytest_gpt.data.nesting import Named
 from pytest_gpt.data.signature import Signature, Tensor, as_array, fit
 from pytest_gpt.data.state import Keeper, State
 from pytest_gpt.serving.assets import LoadedAssets
-
-
-class CallFailed(ValueError, RuntimeError):
-    """The runtime refused a call. This is both kinds of error, since no runtime tells bad input from its own faults."""
+from pytest_gpt.serving.sharing import CallFailed, SharedRunner
 
 
 class _Every:
@@ -49,11 +46,18 @@ class LoadedEngine:
         valid: ValidShapes | None = None,
         model: str = "",
         outputs_on_device: bool = False,
+        stated: Signature | None = None,
+        reload: Callable[[ExitStack], Runner] | None = None,
+        files: ExitStack | None = None,
     ) -> None:
-        """Closing `stack` unloads the runner. `name` is what messages call it, and `model` is as `Keeper.model`."""
-        self._runner = runner
-        self._stack = stack
+        """`name` is what messages call it, `model` is as `Keeper.model`, and `stated` is the runner's `description`.
+
+        For `stack`, `reload` and `files`, see `SharedRunner`.
+        """
+        self._files = files or ExitStack()
+        self._shared = SharedRunner(runner, stack, name, reload, self._files)
         self._signature = signature
+        self._stated = stated or Signature({}, {})
         self._name = name
         self._valid = valid
         self._keeper = Keeper(model, on_host)
@@ -61,7 +65,7 @@ class LoadedEngine:
         self._resident: Container[str] = frozenset(self._state)
         if outputs_on_device:
             self._resident = _Every()
-        self._turn = nullcontext() if runner.thread_safe else threading.Lock()
+            self._state = ()  # It stays on the device as every output does, and DLPack can take it there.
 
     @classmethod
     def load(
@@ -76,14 +80,25 @@ class LoadedEngine:
         valid: ValidShapes | None = None,
         model: str = "",
         outputs_on_device: bool = False,
+        files: ExitStack | None = None,
     ) -> LoadedEngine:
-        """An engine that `is_own`, the user's, may take less than its model does."""
+        """An engine that `is_own`, the user's, may take less than its model does. It takes over `files`."""
+        load = functools.partial(runtime.load, engine, plugins)
         with ExitStack() as stack:
-            runner = runtime.load(engine, plugins, stack)
+            runner = load(stack)
             if is_own or signature is None:
                 signature = _combined(runner.signature(), signature)
             return cls(
-                runner, stack.pop_all(), signature, name, valid=valid, model=model, outputs_on_device=outputs_on_device
+                runner,
+                stack.pop_all(),
+                signature,
+                name,
+                valid=valid,
+                model=model,
+                outputs_on_device=outputs_on_device,
+                stated=runner.description(),
+                reload=load,
+                files=files.pop_all() if files else None,
             )
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
@@ -96,10 +111,7 @@ class LoadedEngine:
             bound = self._bind(named)
             if self._valid:
                 self._valid.require(bound, self._name)
-            with self._turn:
-                if self._keeper.is_closed:
-                    raise ValueError(f"{self._name} is closed. Call it inside its with block.")
-                outputs = Named(self._run(bound))
+            outputs = Named(self._run(bound))
             for name in self._state:
                 if dict.__contains__(outputs, name):
                     value = outputs[name]
@@ -111,16 +123,23 @@ class LoadedEngine:
     @property
     def inputs(self) -> dict[str, Tensor]:
         """Each input's `dtype` and `shape`, by name. A free axis is None, and so is a shape that is not known."""
-        if self._signature is None:
-            return {}
-        return dict(self._signature.inputs)
+        inputs = dict((self._signature or self._stated).inputs)
+        for name in inputs.keys() & self._stated.inputs.keys():
+            inputs[name] = Tensor(inputs[name].dtype, _known_shape(inputs[name], self._stated.inputs[name]))
+        return inputs
 
     @property
     def outputs(self) -> dict[str, Tensor]:
-        """As `inputs`."""
-        if self._signature is None:
-            return {}
-        return dict(self._signature.outputs)
+        """As `inputs`. The types are the engine's, which a variant of the model may have changed."""
+        outputs = dict((self._signature or self._stated).outputs)
+        for name in outputs.keys() & self._stated.outputs.keys():
+            stated = self._stated.outputs[name]
+            outputs[name] = Tensor(stated.dtype, _known_shape(outputs[name], stated))
+        return outputs
+
+    def reset(self) -> None:
+        """Make an engine that keeps state of its own between calls start afresh. Any other is left as it is."""
+        self._shared.reset()
 
     @property
     def assets(self) -> Path | None:
@@ -133,13 +152,16 @@ class LoadedEngine:
         """Closing this engine removes them, unless they are `shared` with other parts."""
         self._assets = assets
         if not shared:
-            self._stack.callback(assets.close)
+            self._files.callback(assets.close)
 
     def close(self) -> None:
-        """Free the engine's memory."""
-        with self._turn:
-            self._keeper.is_closed = True
-            self._stack.close()
+        """Free the engine's memory, as soon as other threads' calls have ended."""
+        self._keeper.is_closed = True
+        self._shared.close()
+
+    @property
+    def _runner(self) -> Runner:
+        return self._shared.runner
 
     def __enter__(self) -> LoadedEngine:
         return self
@@ -149,8 +171,8 @@ class LoadedEngine:
 
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         try:
-            return self._runner.call(inputs, self._resident)
-        except (Problem, MemoryError):
+            return self._shared.call(inputs, self._resident)
+        except (Problem, CallFailed, MemoryError):
             raise
         except Exception as error:
             shapes = listing([f'"{name}" of shape {tuple(array.shape)}' for name, array in inputs.items()])
@@ -160,7 +182,7 @@ class LoadedEngine:
         """Check the inputs, and convert each to what the engine takes. A CUDA tensor that fits is not copied."""
         signature = self._signature
         if signature is None:
-            return {name: as_array(value, f'{self._name}: input "{name}"') for name, value in inputs.items()}
+            return {name: self._as_array(name, value) for name, value in inputs.items()}
         if inputs.keys() != signature.inputs.keys():
             inputs = self._rearranged(signature, inputs)
         bound: dict[str, Any] = {}
@@ -180,6 +202,11 @@ class LoadedEngine:
                     continue
             bound[name] = fit(on_host(value), tensor, f'{self._name}: input "{name}"')
         return bound
+
+    def _as_array(self, name: str, value: object) -> Array:
+        if type(value) is State:
+            value = on_host(value.held_for(self._keeper.model))
+        return as_array(value, f'{self._name}: input "{name}"')
 
     def _rearranged(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs under the engine's own names: nested ones flattened, and optional ones filled in."""
@@ -218,6 +245,10 @@ class LoadedParts(Mapping[str, LoadedEngine]):
             engine.take_assets(assets, shared=True)
         self._stack.callback(assets.close)
 
+    def reset(self) -> None:
+        for engine in self._engines.values():
+            engine.reset()
+
     def close(self) -> None:
         self._stack.close()
 
@@ -236,6 +267,16 @@ def _combined(of_engine: Signature | None, of_model: Signature | None) -> Signat
         return of_engine
     optional = {name: axes for name, axes in of_model.optional.items() if name in of_engine.inputs}
     return replace(of_engine, constants=of_model.constants, optional=optional, state=of_model.state)
+
+
+def _known_shape(of_model: Tensor, of_engine: Tensor) -> tuple[int | None, ...] | None:
+    """The sizes that either fixes. A module states none for its outputs, and samples alone fix none."""
+    if of_model.shape is None:
+        return of_engine.shape
+    if of_engine.shape is None or len(of_engine.shape) != len(of_model.shape):
+        return of_model.shape
+    pairs = zip(of_model.shape, of_engine.shape, strict=True)
+    return tuple(other if size is None else size for size, other in pairs)
 
 
 def _is_ready(array: Array, tensor: Tensor) -> bool:

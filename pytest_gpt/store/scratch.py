@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -30,6 +31,38 @@ class Scratch:
         if os.getpid() == self._owner:  # Not when a forked child ends.
             self._lock.release()
             shutil.rmtree(self.path, ignore_errors=True)
+
+
+class InheritedScratch:
+    """A temporary folder that forked children hold too. The last process to close it removes it."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self._lock = _locked(self.path)
+        (self.path / _LOCKED).touch()
+
+    def close(self) -> None:
+        # Closed and not unlocked: the lock then lasts while any process has its copy of the descriptor.
+        self._lock.close()
+        with suppress(OSError), _locked(self.path):
+            shutil.rmtree(self.path, ignore_errors=True)
+
+
+def shared_with_forks() -> Scratch | InheritedScratch:
+    if hasattr(os, "fork"):
+        return InheritedScratch()
+    return Scratch()
+
+
+def _locked(folder: Path) -> BinaryIO:
+    """The folder's lock file, locked as `FileLock` does it. Raises OSError if it is held."""
+    import fcntl
+
+    with ExitStack() as stack:
+        file = stack.enter_context((folder / _LOCK).open("ab"))
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        stack.pop_all()
+    return file
 
 
 def remove_abandoned() -> None:

@@ -2,6 +2,8 @@ import importlib.util
 import json
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -121,3 +123,72 @@ import numpy, pytest_gpt
 numpy.save("y.npy", pytest_gpt.load("deploy")(numpy.load("data/0.npz"))["y"])"""
     subprocess.run([sys.executable, "-c", script], check=True)
     assert np.load("y.npy").shape == (8, 32)
+
+
+def exported(route):
+    keywords = {"model": "model.onnx", "data": "data", "backend": "openvino", "tolerance": Tolerance("cos", 0.01)}
+    return tune(**keywords, routes=route).export("deploy")
+
+
+def compiled_with(engine, name):
+    return str(engine._runner.inner._function.request.get_compiled_model().get_property(name))
+
+
+def test_a_value_that_the_route_names_holds_under_any_hint_and_threads_can_be_overridden(project):
+    exported("-openvino:PERFORMANCE_HINT=THROUGHPUT -openvino:NUM_STREAMS=1 -openvino:INFERENCE_NUM_THREADS=2")
+    with load("deploy") as as_tuned, load("deploy", threads=1) as narrow:
+        assert compiled_with(as_tuned, "NUM_STREAMS") == compiled_with(narrow, "INFERENCE_NUM_THREADS") == "1"
+
+
+def test_overlapping_calls_each_have_a_request_and_their_own_outputs(project, openvino, monkeypatch):
+    with load(exported("-openvino:NUM_STREAMS=2")) as engine, ThreadPoolExecutor(3) as threads:
+        samples = [{"x": batch(seed, rows=1 + seed % 2)} for seed in range(9)]
+        expected = [engine(sample)["y"].tolist() for sample in samples]
+        infer, together = openvino.InferRequest.infer, threading.Barrier(3, timeout=20)
+
+        def infer_and_meet(*arguments, **keywords):
+            results = infer(*arguments, **keywords)
+            together.wait()
+            return results
+
+        monkeypatch.setattr(openvino.InferRequest, "infer", infer_and_meet)
+        assert [outputs["y"].tolist() for outputs in list(threads.map(engine, samples))] == expected
+
+
+@pytest.fixture
+def running_sum(project, openvino):
+    """An IR that adds up its inputs, and the keywords that check it."""
+    ops = importlib.import_module("openvino.opset13")
+    x, before = (ops.parameter([1, 32], np.float32, name=name) for name in ("x", "before"))
+    after = ops.add(x, before)
+    y = ops.negative(after)
+    for node, name in ((x, "x"), (before, "before"), (after, "after"), (y, "y")):
+        node.output(0).get_tensor().set_names({name})
+    model, passes = openvino.Model([y, after], [x, before]), importlib.import_module("openvino.passes")
+    manager = passes.Manager()
+    manager.register_pass(passes.MakeStateful({"before": "after"}))
+    manager.run_passes(model)
+    openvino.save_model(model, "sum.xml")
+    for index in range(4):
+        project.sample(index, x=batch(index, 1), y=-batch(index, 1))
+    return {"engine": "sum.xml", "data": "data", "backend": "openvino", "tolerance": Tolerance("lInf", 1e-5)}
+
+
+def test_an_engine_with_state_keeps_it_until_it_is_reset(running_sum):
+    ones = np.ones((1, 32), "f")
+    with load(tune(**running_sum).export("deploy")) as engine:
+        assert (engine.inputs["x"].shape, engine.outputs["y"].dtype) == ((1, 32), "f4")
+        sums = [engine(x=ones)["y"] for _ in range(3)]
+        engine.reset()
+        sums.append(engine(x=ones)["y"])
+    assert [one[0, 0] for one in sums] == [-1, -2, -3, -1]
+
+
+def test_trt_engine_can_be_reset(project, running_sum):
+    body = """
+        ones = np.ones(trt_engine.inputs["x"].shape, trt_engine.outputs["y"].dtype)
+        assert [trt_engine(x=ones)["y"][0, 0] for _ in range(2)] == [-1, -2]
+        trt_engine.reset()
+        assert trt_engine(x=ones)["y"][0, 0] == -1"""
+    project.pinned(body=body, model=None, routes=None, engine='"sum.xml"', backend='"openvino"')
+    project.run().passes()

@@ -111,6 +111,23 @@ def test_a_broken_or_doubled_backend_spoils_only_its_own_guards(project, site, c
     assert re.search(r"warn +mine +the backend mine cannot be loaded", capsys.readouterr().out)
 
 
+COUNTING = """def load(self, files):
+        run, calls = super().load(files), []
+        def counting(inputs):
+            calls.append(1)
+            return {"y": run(inputs)["y"] * len(calls)}
+        counting.reset = %s
+        return counting"""
+
+
+@pytest.mark.parametrize(("reset", "passed"), [("calls.clear", 3), ("lambda: None", 1)])
+def test_the_contract_takes_state_only_with_a_reset_that_clears_it(pytester, site, reset, passed):
+    variant(site, COUNTING % reset)
+    pytester.makepyfile("from pytest_gpt.testing import BackendContract as B\nclass TestIt(B): backend = 'mine'")
+    run = pytester.runpytest_inprocess("-k", "earlier_ones or side_by_side or callers_own", "-p", "no:hypothesispytest")
+    assert run.parseoutcomes().get("passed", 0) == passed
+
+
 def test_files_that_a_build_only_points_to_are_copied_and_subfolders_are_kept(project, site):
     variant(
         site,

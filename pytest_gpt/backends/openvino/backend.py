@@ -9,23 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt import Backend
-from pytest_gpt.backends.openvino import precision, saturation
+from pytest_gpt.backends.openvino import calls, precision, saturation
 from pytest_gpt.backends.openvino.profile import Counters
 
 FORMAT = 1
 """The version of the settings in the IR's `rt_info`."""
 
 _SETTINGS = "pytest_gpt"
+_AUTO = "auto"
+"""The default of a property that OpenVINO chooses by the hint or the system. Only defaults are not passed on."""
 _YES_NO = ("YES", "NO")
 _COUNT = "0|[1-9][0-9]{0,2}"
 _PROPERTIES = {
     "INFERENCE_NUM_THREADS": Backend.Knob(
         "0", (), "Threads for a call; 0 is one for each core.", _COUNT, promising=("1",)
     ),
-    "NUM_STREAMS": Backend.Knob("1", (), "How many calls can run side by side.", _COUNT),
+    "NUM_STREAMS": Backend.Knob(_AUTO, (), "How many calls can run side by side.", f"{_AUTO}|{_COUNT}"),
     "PERFORMANCE_HINT": Backend.Knob("LATENCY", ("LATENCY", "THROUGHPUT"), "What the other defaults aim at."),
-    "ENABLE_CPU_PINNING": Backend.Knob("YES", _YES_NO, "Bind each thread to a core.", promising=("NO",)),
-    "ENABLE_HYPER_THREADING": Backend.Knob("NO", _YES_NO, "Use both threads of a core.", promising=("YES",)),
+    "ENABLE_CPU_PINNING": Backend.Knob(_AUTO, (_AUTO, *_YES_NO), "Bind each thread to a core.", promising=("NO",)),
+    "ENABLE_HYPER_THREADING": Backend.Knob(_AUTO, (_AUTO, *_YES_NO), "Use both threads of a core.", promising=("YES",)),
     "SCHEDULING_CORE_TYPE": Backend.Knob(
         "ANY_CORE", ("ANY_CORE", "PCORE_ONLY", "ECORE_ONLY"), "Which cores of a hybrid CPU are used."
     ),
@@ -38,6 +40,7 @@ _PROPERTIES = {
 
 class OpenVinoBackend(Backend):
     suffixes = (".xml", ".onnx")
+    takes_threads = True
     _takes_groups = True
     _instruction_limits = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 
@@ -65,11 +68,11 @@ class OpenVinoBackend(Backend):
         return [path, path.with_suffix(".bin")]
 
     def load(self, files: list[Path]) -> Callable[[dict[str, Any]], dict[str, Any]]:
-        return _Request(self._compiled(files))
+        return calls.function_of(self._compiled(files))
 
     def profile(self, files: list[Path], folder: Path) -> Counters:
         compiled = self._compiled(files, PERF_COUNT="YES")
-        return Counters(compiled, _Request(compiled))
+        return Counters(compiled, calls.OneRequest(compiled))
 
     def _lacks_vnni(self) -> bool:
         return saturation.happens_in(_openvino().Core())
@@ -92,6 +95,8 @@ class OpenVinoBackend(Backend):
         if self._checked_without_vnni or self._is_held_back:
             # Only with VNNI does OpenVINO quantise the activations beside compressed weights, at a loss of accuracy.
             properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
+        if self.threads:
+            properties["INFERENCE_NUM_THREADS"] = str(self.threads)
         return core.compile_model(model, "CPU", {**properties, **more})
 
     def engine_files(self, path: Path) -> list[Path]:
@@ -114,39 +119,6 @@ def _external_weights(model: Path) -> list[Path]:
         if path.parent.is_relative_to(model.parent) and ".." not in place:
             found.append(path)
     return found
-
-
-class _Request:
-    """A compiled model as a function from named inputs to named outputs."""
-
-    def __init__(self, compiled: Any) -> None:
-        self.request = compiled.create_infer_request()
-        self._inputs = [list(port.get_names()) for port in compiled.inputs]
-        self._outputs = [_output_name(port) for port in compiled.outputs]
-
-    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """The outputs are views of the request's own tensors."""
-        feed = {}
-        for index, names in enumerate(self._inputs):
-            for name in names:
-                if name in inputs:
-                    array = inputs[name]
-                    if array.dtype.hasobject:
-                        array = array.astype(str)
-                    feed[index] = array
-                    break
-            else:
-                raise ValueError(f'the engine takes an input "{min(names)}" that the sample lacks')
-        results = self.request.infer(feed, share_outputs=True)
-        return dict(zip(self._outputs, results.values(), strict=True))
-
-
-def _output_name(port: Any) -> str:
-    """An output's name in the source graph. The port also has the names of the tensors that were folded into it."""
-    own = str(port.get_node().get_friendly_name()).removesuffix("/sink_port_0")
-    if own in port.get_names():
-        return own
-    return str(port.get_any_name())
 
 
 def _renumbered(xml: bytes) -> bytes:

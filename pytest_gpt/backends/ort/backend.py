@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
+from typing import Any
 
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.protocol import GraphBackend, Profiler
@@ -18,13 +20,20 @@ class OrtBackend(GraphBackend):
     """ONNX and the runtime are imported where they are used: a plain check builds nothing, and pytest runs nothing."""
 
     suffixes = (".onnx", ".ort")
+    takes_threads = True
     knob_families = ("-ort",)
     starter_routes = "-precision=[fp32|int8]"
     distributions = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvino")
 
     def version(self) -> str:
+        is_first_user = "onnxruntime" not in sys.modules
         import onnxruntime
 
+        # Some messages belong to no session. Their level is the whole process's, so an earlier user's choice stands.
+        if self._is_served and is_first_user:
+            from pytest_gpt.backends.ort import settings
+
+            onnxruntime.set_default_logger_severity(settings.FATAL_ONLY)
         return str(onnxruntime.__version__)
 
     def knobs(self) -> dict[str, Knob]:
@@ -57,7 +66,17 @@ class OrtBackend(GraphBackend):
     def load(self, files: list[Path]) -> Runner:
         from pytest_gpt.backends.ort.runner import OrtRunner
 
-        return OrtRunner(files[0])
+        return OrtRunner(files[0], self._adjust)
+
+    def _adjust(self, options: Any) -> None:
+        """Apply what `load()` asks for to a session's options."""
+        from pytest_gpt.backends.ort import settings
+
+        if self._is_served:  # An error still reaches the caller, as an exception with the same text.
+            options.log_severity_level = settings.FATAL_ONLY
+        if self.threads:
+            options.intra_op_num_threads = self.threads
+            options.inter_op_num_threads = self.threads
 
     def profile(self, files: list[Path], folder: Path) -> Profiler:
         from pytest_gpt.backends.ort.profile import OrtProfiler

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from pytest_gpt.backends.ort import saturation, settings
+from pytest_gpt.backends.ort import saturation
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.data.signature import Signature, Tensor
@@ -27,9 +27,10 @@ class OrtRunner(Runner):
 
     def __init__(self, engine: Path, adjust: Callable[[Any], None] | None = None) -> None:
         """`adjust` may change the session's options."""
-        chosen = settings.read(engine)
-        self.single_threaded = chosen.get("intra_op_num_threads") == "1" and "execution_mode" not in chosen
         self._session = saturation.session(engine, adjust, exact=saturation.happens_here())
+        options = self._session.get_session_options()
+        is_sequential = options.execution_mode == ort.ExecutionMode.ORT_SEQUENTIAL
+        self.single_threaded = options.intra_op_num_threads == 1 and is_sequential
         inputs = self._session.get_inputs()
         outputs = self._session.get_outputs()
         self._float_types = {value.name: _float_type(value) for value in inputs}

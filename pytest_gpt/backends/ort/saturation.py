@@ -21,7 +21,6 @@ from pytest_gpt.backends.ort import plain_graph, settings
 
 _SAFE_WEIGHT = 64
 """Two products of it with uint8 values still fit in 16 bits."""
-_FATAL_ONLY = 4
 _PRODUCT = (
     b'\x08\x07:E\n\x18\n\x01a\n\x01b\x12\x01y"\rMatMulInteger\x12\x08one_node'
     b"Z\t\n\x01a\x12\x04\n\x02\x08\x02Z\t\n\x01b\x12\x04\n\x02\x08\x03b\t\n\x01y\x12\x04\n\x02\x08\x06B\x02\x10\r"
@@ -67,7 +66,7 @@ def session(engine: Path, adjust: Callable[[Any], None] | None, exact: bool) -> 
         if adjust:
             adjust(options)
         if quietly:
-            options.log_severity_level = _FATAL_ONLY
+            options.log_severity_level = settings.FATAL_ONLY
         return ort.InferenceSession(str(engine), options, providers=["CPUExecutionProvider"])
 
     stored = settings.read(engine)
@@ -87,7 +86,7 @@ def remains_in(engine: Path) -> bool:
         optimised = Path(folder, "optimised.onnx")
 
         def keep_graph(options: Any) -> None:
-            options.log_severity_level = _FATAL_ONLY
+            options.log_severity_level = settings.FATAL_ONLY
             options.optimized_model_filepath = str(optimised)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
 

@@ -17,6 +17,8 @@ from pytest_gpt.models.onnx.precision.knobs import STATIC
 FORMAT = 2
 """Format 1 has no optimisers. An engine that turns none off is written in it, and so keeps its bytes."""
 METADATA_KEY = "pytest_gpt.session"
+FATAL_ONLY = 4
+"""A level of the log."""
 EXACT_INT8 = "session.x64quantprecision"
 
 _STORED = re.compile(re.escape(METADATA_KEY.encode()) + rb'.{2,4}?(\{"format".*?\}\})', re.DOTALL)
