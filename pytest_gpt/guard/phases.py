@@ -89,7 +89,10 @@ class Phases:
 
     def of_an_export(self) -> Ending:
         """Only the limits. There is no winner, since the export has its pin already."""
-        return Ending(self._try_a_new_engine(Origin.SUPPLIED, None))
+        found = self._choose_references(None)
+        if found.bench:
+            found += self._checked_without_search(Origin.SUPPLIED, found.bench, None)
+        return Ending(found)
 
     # The pin
 
