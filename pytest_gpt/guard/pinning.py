@@ -66,6 +66,7 @@ def make_pin(
         outlines=_outlines(case, candidate, earlier),
         first_seal=pin_json.lineage(earlier) if earlier else "",
         spread=figures.spread,
+        joined_rows=figures.joined_rows,
         reasons=candidate.reasons,
         cut=candidate.cut,
         layer_losses=candidate.layer_losses,

@@ -156,8 +156,8 @@ class Instruments(Protocol):
     def first_difference(self, engine: Engine) -> tuple[str, float] | None:
         """Call some samples again and again. Returns the first that gave other bits, and how far apart they were."""
 
-    def alone_against_batched(self, engine: Engine) -> tuple[AccuracySummary, list[str]]:
-        """Judge rows that ran alone against the same rows in a batch. Also returns the outputs that have no rows."""
+    def alone_against_batched(self, engine: Engine) -> tuple[AccuracySummary, list[str], int | None]:
+        """Judge rows alone against those in a batch. Also returns the outputs without rows, and `joined_rows`."""
 
     def memory_bytes(self, engine: Engine) -> int:
         """What a new process needs to load it and run the samples of every shape."""

@@ -79,13 +79,13 @@ class DeterminismLimit(Limit):
             return replace(_failure(message), figures=Figures(spread=spread))
         if self.determinism != "batch":
             return GateResult(DETERMINISM, Status.PASSED, _REPEATS)
-        summary, rowless = bench.alone_against_batched(engine)
+        summary, rowless, joined_rows = bench.alone_against_batched(engine)
         worst = summary.worst
         assert worst is not None
         message = f"a row alone and in a batch differs by {worst.share:.2%} of the tolerance, limit 1%"
         if worst.share > _BATCH_SHARE:
             return replace(_failure(message), details=(("worst", f"{summary.sample}: {worst.element}"),))
-        result = GateResult(DETERMINISM, Status.PASSED, f"{_REPEATS}; {message}")
+        result = GateResult(DETERMINISM, Status.PASSED, f"{_REPEATS}; {message}", Figures(joined_rows=joined_rows))
         if rowless:
             warning = f'determinism="batch" did not check {listing(rowless)}, since no axis has an entry for each row'
             result = replace(result, warnings=(warning,))

@@ -120,6 +120,8 @@ class Figures:
     named_ms: dict[str, dict[str, float]] = field(default_factory=dict)
     readings: list[Reading] = field(default_factory=list, metadata=UNLESS_EMPTY)
     """Of the limits that have no fields of their own here."""
+    joined_rows: int | None = field(default=None, metadata=UNLESS_EMPTY)
+    """The largest batch that passed `determinism="batch"`, if every input and output has its rows on the first axis."""
 
     def measured(self) -> dict[str, Any]:
         values = {one.name: getattr(self, one.name) for one in fields(Figures)}

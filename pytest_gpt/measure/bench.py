@@ -73,7 +73,7 @@ class Bench:
         self._memory: dict[_Identity, int] = {}
         self._steadiness: dict[_Identity, Steadiness] = {}
         self._differences: dict[_Identity, tuple[str, float] | None] = {}
-        self._in_batches: dict[_Identity, tuple[AccuracySummary, list[str]]] = {}
+        self._in_batches: dict[_Identity, tuple[AccuracySummary, list[str], int | None]] = {}
 
     @property
     def platform(self) -> Platform:
@@ -208,7 +208,7 @@ class Bench:
             self._differences[engine.identity] = next(differing, None)
         return self._differences[engine.identity]
 
-    def alone_against_batched(self, engine: Engine) -> tuple[AccuracySummary, list[str]]:
+    def alone_against_batched(self, engine: Engine) -> tuple[AccuracySummary, list[str], int | None]:
         if engine.identity not in self._in_batches:
             batches = self._mixed_batches
             with self._running(engine, fresh=False) as run:

@@ -90,14 +90,21 @@ def _apart(one: Array | None, other: Array) -> float:
 
 def alone_against_batched(
     workload: Workload, batches: list[MixedBatch], run: RunSample
-) -> tuple[AccuracySummary, list[str]]:
-    """Rows run alone, and beside other neighbours, judged against the batch; and the outputs that have no rows."""
+) -> tuple[AccuracySummary, list[str], int | None]:
+    """Rows run alone, and beside other neighbours, judged against the batch.
+
+    Also returns the outputs that have no rows, and the value of `Figures.joined_rows`.
+    """
     summary, checked = AccuracySummary(), set[str]()
     rows, end = 0, time.monotonic() + _SECONDS
+    largest, rows_are_first = 0, True
     try:
         for mixed in batches:
             if rows < _LEAST_ROWS or time.monotonic() <= end or mixed.has_outlier:
-                checked.update(_judge_batch(workload, mixed, run, summary))
+                with_rows, has_rows_first = _judge_batch(workload, mixed, run, summary)
+                checked.update(with_rows)
+                largest = max(largest, mixed.batch.rows)
+                rows_are_first = rows_are_first and has_rows_first
                 rows += len(mixed.rows)
     except (WorkerError, ValueError) as fault:
         raise Problem(
@@ -110,11 +117,17 @@ def alone_against_batched(
             'determinism: "batch" cannot be checked, since no two rows make a batch with an output for each',
             "Add a sample of several rows, or two samples of one shape. The first axis must be the batch.",
         )
-    return summary, [name for name in workload.outputs if name not in checked]
+    rowless = [name for name in workload.outputs if name not in checked]
+    return summary, rowless, largest if rows_are_first else None
 
 
-def _judge_batch(workload: Workload, mixed: MixedBatch, run: RunSample, summary: AccuracySummary) -> list[str]:
-    """Add one batch's findings to the summary. Returns the outputs that have an entry for each row."""
+def _judge_batch(
+    workload: Workload, mixed: MixedBatch, run: RunSample, summary: AccuracySummary
+) -> tuple[list[str], bool]:
+    """Add one batch's findings to the summary.
+
+    Returns the outputs that have an entry for each row, and whether all inputs and outputs have that on axis 0.
+    """
     inputs, batch = mixed.inputs(workload), mixed.batch
     kept, flipped = range(len(mixed.rows)), range(batch.rows)[::-1]
     together = run(inputs)
@@ -126,4 +139,5 @@ def _judge_batch(workload: Workload, mixed: MixedBatch, run: RunSample, summary:
         for other in (by_row.join(alone), backwards):
             outputs = {**expected, **{name: other[name] for name in by_row.axes}}
             summary.add(mixed.label, judging.judge(workload.rules, outputs, expected, their_inputs))
-    return list(by_row.axes)
+    has_rows_first = batch.axes == dict.fromkeys(inputs, 0) and by_row.axes == dict.fromkeys(together, 0)
+    return list(by_row.axes), has_rows_first

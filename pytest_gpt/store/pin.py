@@ -111,6 +111,8 @@ class Pin:
     served_ms: float | None = field(default=None, metadata=UNLESS_EMPTY)
     """The wall time of one sample through the code that `load()` runs."""
     versus: Versus | None = field(default=None, metadata=UNLESS_EMPTY)
+    joined_rows: int | None = field(default=None, metadata=UNLESS_EMPTY)
+    """As `Figures.joined_rows`. It says that a server may join requests along the first axis."""
     race: PinRace | None = field(default=None, metadata=UNLESS_EMPTY)
     layer_losses: LayerLosses | None = field(default=None, metadata=UNLESS_EMPTY)
     document: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
