@@ -137,6 +137,11 @@ class LoadedEngine:
             outputs[name] = Tensor(stated.dtype, _known_shape(outputs[name], stated))
         return outputs
 
+    @property
+    def has_state(self) -> bool:
+        """Whether it keeps state of its own between calls."""
+        return self._shared.runner.has_state
+
     def reset(self) -> None:
         """Make an engine that keeps state of its own between calls start afresh. Any other is left as it is."""
         self._shared.reset()
