@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from pytest_gpt.backends import cpu
+from pytest_gpt.backends.triton_form import TritonForm
 from pytest_gpt.core import routes
 from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.core.files import slug
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.platform import Platform, cpu_architecture
+from pytest_gpt.data.signature import Signature
+from pytest_gpt.store.pin import Pin
 
 
 class Unavailable(Exception):
@@ -84,6 +87,7 @@ class Backend(ABC):
     Unavailable: ClassVar = Unavailable
     Knob: ClassVar = routes.Knob
     Operator: ClassVar = OperatorTime
+    _TritonForm: ClassVar = TritonForm
 
     name = ""
     """The name of its entry point. It is set before any method is called."""
@@ -147,6 +151,10 @@ class Backend(ABC):
     def _needs_vnni(self, files: list[Path]) -> bool:
         """Whether this engine, as `load` runs it, can give other results on a CPU without VNNI."""
         return False
+
+    def _in_triton(self, files: list[Path], pin: Pin, stated: Signature) -> TritonForm:
+        """How Triton can serve this engine, whose source model has the signature `stated`."""
+        return TritonForm(obstacle=f"Triton has no backend for the engines of {self.name}")
 
     @cached_property
     def _is_held_back(self) -> bool:

@@ -17,6 +17,7 @@ from pytest_gpt.backends.float_mode import FloatMode, InOwnMode
 from pytest_gpt.backends.protocol import Backend, Device, GraphBackend, Profiler
 from pytest_gpt.backends.registry import NO_TELEMETRY, Entry
 from pytest_gpt.backends.runner import FunctionRunner, Runner
+from pytest_gpt.backends.triton_form import TritonForm
 from pytest_gpt.core.engine import Engine, check_names, stored_name
 from pytest_gpt.core.explanation import OperatorTime
 from pytest_gpt.core.files import lies_under, shown
@@ -24,6 +25,8 @@ from pytest_gpt.core.job import Job
 from pytest_gpt.core.problem import Problem, reason
 from pytest_gpt.core.routes import Knob, KnobValues
 from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.data.signature import Signature
+from pytest_gpt.store.pin import Pin
 
 _KNOB_NAME = re.compile(r"-[^\s=\[\]|]+")
 _KNOB_VALUE = re.compile(r"[^\s\[\]|]+")
@@ -144,6 +147,11 @@ class Runtime:
         with _no_telemetry(), ExitStack() as stack:
             parts = engine.split().values()
             return any(FloatMode().run(self._backend._needs_vnni, self._unpacked(own, stack)) for own in parts)
+
+    def in_triton(self, files: list[Path], pin: Pin, stated: Signature) -> TritonForm:
+        """How Triton can serve the engine in these files of an export."""
+        with _no_telemetry():
+            return FloatMode().run(self._backend._in_triton, files, pin, stated)
 
     def profile(self, engine: Engine, plugins: Sequence[Path], folder: Path, stack: ExitStack) -> Profiler:
         with _no_telemetry():

@@ -12,6 +12,7 @@ from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.hooks import freshness
 from pytest_gpt.serving.exportable import Exportable
+from pytest_gpt.serving.triton import repository
 from pytest_gpt.store import export
 from pytest_gpt.store.pin import Pin
 
@@ -26,15 +27,27 @@ def run(arguments: Namespace) -> int:
         warnings.append("the pin was not compared with its guard, so this engine may be of an earlier model")
     else:
         _require_fresh(pin, project, arguments.trt_store)
-    sums = exportable.write(arguments.folder)
     platform = pin.matched.platform
-    lines = [
-        f"Exported {pin.test} to {arguments.folder}: {', '.join(sums)}, SHA256SUMS.",
-        f"It was checked with {platform.runtime} on {platform.device}, from the route {route_label(pin.route)}",
-        f"Open it with pytest_gpt.load({str(arguments.folder)!r}), which applies the route's settings.",
-        *(f"Warning: {text}." for text in warnings),
-    ]
-    document = {"folder": str(arguments.folder), "files": sums, "pin": pin, "warnings": warnings}
+    checked = f"It was checked with {platform.runtime} on {platform.device}, from the route {route_label(pin.route)}"
+    document: dict[str, object] = {"folder": str(arguments.folder)}
+    if arguments.layout == "triton":
+        models = repository.write(arguments.folder, exportable)
+        document["models"] = models
+        lines = [
+            f"Exported {pin.test} to {arguments.folder}, as a model repository.",
+            checked,
+            *repository.lines(arguments.folder, pin, models),
+        ]
+    else:
+        sums = exportable.write(arguments.folder)
+        document["files"] = sums
+        lines = [
+            f"Exported {pin.test} to {arguments.folder}: {', '.join(sums)}, SHA256SUMS.",
+            checked,
+            f"Open it with pytest_gpt.load({str(arguments.folder)!r}), which applies the route's settings.",
+        ]
+    lines += [f"Warning: {text}." for text in warnings]
+    document |= {"pin": pin, "warnings": warnings}
     return output.result(arguments, document, lines)
 
 

@@ -111,6 +111,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("pin", metavar="FILE_OR_TEST")
     export.add_argument("folder", type=Path)
     export.add_argument("--allow-stale", action="store_true", help="do not compare the pin with today's guard")
+    for sub in (tune, export):
+        sub.add_argument("--layout", choices=("plain", "triton"), default="plain", help="triton: a model repository")
     for sub in (show, log, export):
         sub.add_argument("--target", help="for a test with pins on several targets")
 

@@ -15,6 +15,7 @@ from pytest_gpt.limits.accuracy.tolerance import Tolerance
 from pytest_gpt.report import json_file, terminal
 from pytest_gpt.report.progress import ProgressLines
 from pytest_gpt.report.spelling import COMMAND
+from pytest_gpt.serving.triton import repository
 from pytest_gpt.store import export
 
 
@@ -23,10 +24,12 @@ def run(arguments: Namespace) -> int:
     export.require_unused(folder)
     keywords = _keywords(arguments)
     progress = ProgressLines(standalone.NAME, lambda line: print(line, file=sys.stderr, flush=True))
-    sums = {}
+    sums, models = {}, []
     with standalone.run(keywords, arguments.budget, arguments.timeout, progress) as result:
         problem, winner = result.problem, result.winner
-        if winner:
+        if winner and arguments.layout == "triton":
+            models = repository.write(folder, winner.exportable)
+        elif winner:
             sums = winner.exportable.write(folder)
     record = COMMAND.record(result.record, problem)
     if problem and problem.verdict in (Verdict.INVALID, Verdict.UNAVAILABLE):
@@ -34,15 +37,19 @@ def run(arguments: Namespace) -> int:
         return 2 if problem.verdict is Verdict.INVALID else 1
     if problem:
         last = [*COMMAND.in_full(problem).splitlines(), "Nothing was written."]
+    elif winner and models:
+        last = [f"Exported to {folder}, as a model repository.", *repository.lines(folder, winner.pin, models)]
     else:
         written = ", ".join([*sums, "SHA256SUMS"])
         last = [f"Exported to {folder}: {written}.", f"Open it with pytest_gpt.load({str(folder)!r})."]
-    document = {
+    document: dict[str, object] = {
         "ok": not problem,
         "folder": None if problem else str(folder),
         "files": sums,
         "guard": json_file.entry(record),
     }
+    if models:
+        document["models"] = models
     return output.result(arguments, document, [*terminal.single(record), "", *last], failed=problem is not None)
 
 

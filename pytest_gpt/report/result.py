@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 from xml.etree import ElementTree
 
 from pytest_gpt.core.explanation import Explanation
@@ -18,6 +18,7 @@ from pytest_gpt.report import explanation, terminal
 from pytest_gpt.report.run import Run
 from pytest_gpt.report.spelling import PYTHON
 from pytest_gpt.serving.exportable import Exportable
+from pytest_gpt.serving.triton import repository
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,22 @@ class Result:
             raise ValueError("A result can be explained only in the process that made it.")
         return ExplainedResult(**vars(explain()))
 
-    def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the engine, and what it was checked against, to a new or empty folder that `load` opens."""
+    def export(self, folder: str | os.PathLike[str], *, layout: Literal["plain", "triton"] = "plain") -> Path:
+        """Write the engine, and what it was checked against, to a new or empty folder that `load` opens.
+
+        With `layout="triton"`, the folder is a model repository for Triton Inference Server.
+        """
         __tracebackhide__ = True
+        if layout not in ("plain", "triton"):
+            raise ValueError(f'layout must be "plain" or "triton", not {layout!r}.')
         winner, path = self._found().winner, Path(folder).expanduser()
         if winner is None:
             raise ValueError("There is nothing to export, since no engine passed.")
         try:
-            winner.write(path)
+            if layout == "triton":
+                repository.write(path, winner)
+            else:
+                winner.write(path)
         except Problem as problem:
             raise ValueError(PYTHON.in_full(problem, verdict=False)) from None
         return path

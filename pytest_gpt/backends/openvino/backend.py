@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt import Backend
-from pytest_gpt.backends.openvino import calls, precision, saturation
+from pytest_gpt.backends.openvino import calls, in_triton, precision, saturation
 from pytest_gpt.backends.openvino.profile import Counters
 
 FORMAT = 1
@@ -79,6 +79,20 @@ class OpenVinoBackend(Backend):
 
     def _needs_vnni(self, files: list[Path]) -> bool:
         return saturation.is_possible_in(_openvino().Core().read_model(files[0]))
+
+    def _in_triton(self, files: list[Path], pin: Any, stated: Any) -> Any:
+        # This much must be known even where OpenVINO is not installed.
+        if files[0].suffix == ".xml" and b'type="ReadValue"' in files[0].read_bytes():
+            return self._TritonForm(obstacle="it keeps state of its own", keeps_state=True)
+        model = _openvino().Core().read_model(files[0])
+        properties = {}
+        if model.has_rt_info(_SETTINGS):
+            properties = json.loads(model.get_rt_info(_SETTINGS).astype(str))["properties"]
+        obstacle = in_triton.obstacle(model, properties, stated)
+        if obstacle:
+            return self._TritonForm(obstacle=obstacle)
+        # Triton fixes the batch at `max_batch_size`, and refuses or pads a smaller one.
+        return self._TritonForm("openvino", parameters=in_triton.parameters(properties), takes_any_batch=False)
 
     def _compiled(self, files: list[Path], **more: str) -> Any:
         core = _openvino().Core()

@@ -9,9 +9,12 @@ from typing import Any
 from pytest_gpt.backends import cpu
 from pytest_gpt.backends.protocol import GraphBackend, Profiler
 from pytest_gpt.backends.runner import Runner
+from pytest_gpt.backends.triton_form import TritonForm
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.routes import Knob, KnobValues
+from pytest_gpt.data.signature import Signature
 from pytest_gpt.models.onnx.precision import knobs as precision
+from pytest_gpt.store.pin import Pin
 
 _HIDDEN_OVERFLOW = "ONNX Runtime may run fp16 nodes in fp32 on a CPU, which hides an overflow that a GPU would have"
 
@@ -92,6 +95,11 @@ class OrtBackend(GraphBackend):
         from pytest_gpt.backends.ort import saturation
 
         return saturation.remains_in(files[0])
+
+    def _in_triton(self, files: list[Path], pin: Pin, stated: Signature) -> TritonForm:
+        from pytest_gpt.backends.ort import in_triton
+
+        return in_triton.form(files[0])
 
     def engine_files(self, path: Path) -> list[Path]:
         if path.suffix.lower() != ".onnx":

@@ -77,8 +77,8 @@ def session(engine: Path, adjust: Callable[[Any], None] | None, exact: bool) -> 
     return opened(stored, quietly=False)
 
 
-def remains_in(engine: Path) -> bool:
-    """Whether an engine can saturate even when opened with `exact`. Only the runtime's optimised graph shows that."""
+def remains_in(engine: Path, exact: bool = True) -> bool:
+    """Whether an engine can saturate when opened with this `exact`. Only the runtime's optimised graph shows that."""
     with engine.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if all(content.find(name) < 0 for name in _IN_NAMES_OF_OPERATORS):
             return False
@@ -90,7 +90,7 @@ def remains_in(engine: Path) -> bool:
             options.optimized_model_filepath = str(optimised)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
 
-        session(engine, keep_graph, exact=True)
+        session(engine, keep_graph, exact)
         return _has_full_range_product(plain_graph.read(optimised))
 
 

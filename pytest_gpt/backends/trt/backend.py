@@ -7,11 +7,14 @@ from pathlib import Path
 
 from pytest_gpt.backends.protocol import GPU_TIME_SLACK, Device, GraphBackend, Profiler, TunerFlags, Unavailable
 from pytest_gpt.backends.runner import Runner
-from pytest_gpt.backends.trt import knobs, library, run_settings, trtexec
+from pytest_gpt.backends.triton_form import TritonForm
+from pytest_gpt.backends.trt import in_triton, knobs, library, run_settings, trtexec
 from pytest_gpt.core.files import slug
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.routes import Knob, KnobValues
+from pytest_gpt.data.signature import Signature
+from pytest_gpt.store.pin import Pin
 
 _FIRST_WITH_FP8 = 8, 9
 
@@ -77,6 +80,9 @@ class TrtBackend(GraphBackend):
 
     def kernels(self) -> dict[str, bytes]:
         return library.current().compiled
+
+    def _in_triton(self, files: list[Path], pin: Pin, stated: Signature) -> TritonForm:
+        return in_triton.form(files, pin, stated)
 
     def _device(self) -> Device:
         absence = self.absence()

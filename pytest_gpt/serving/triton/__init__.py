@@ -1,0 +1,1 @@
+"""An export as a model repository of Triton Inference Server."""
