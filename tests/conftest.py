@@ -39,4 +39,5 @@ def lab(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "entries", lambda: [registry.Entry(*entry) for entry in registry.OURS.items()])
     monkeypatch.setitem(registry.OURS, "fake", "fake:FakeBackend")
     monkeypatch.setattr("pytest_gpt.worker.client.Process", fake.InProcess)
+    monkeypatch.setattr("pytest_gpt.measure.served_sources.prepare", fake.ScriptedSource.of)
     return fake.Lab(tmp_path)

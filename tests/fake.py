@@ -5,7 +5,7 @@ import dataclasses
 import json
 import math
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -54,6 +54,8 @@ class Script:
         self.own_clock = False
         self.served_ms = lambda label, is_new_shape: 0
         """What a caller waits beyond the engine's own time."""
+        self.source_ms = None
+        """A function that gives the source model's time for a sample. Without one, it is not raced."""
         self.on_load = lambda label: None
         self.needs_vnni = lambda label: False
         self.building = None
@@ -135,6 +137,19 @@ class FakeRunner(Runner):
 
     def close(self):
         pass
+
+
+class ScriptedSource:
+    """Stands in for the source models in the default race of `versus=`."""
+
+    is_the_engine = False
+
+    @classmethod
+    def of(cls, workload, worker, candidate):
+        return cls() if FakeBackend.script.source_ms else None
+
+    def timers(self, samples):
+        return nullcontext(("the source model", [lambda: Call(FakeBackend.script.source_ms()) for _ in samples]))
 
 
 class InProcess:

@@ -99,6 +99,8 @@ class Backend(ABC):
     """Whether `load` obeys `threads`."""
     threads: int | None = None
     """Set by `load(threads=)`: how many threads one call may use, in place of the route's count."""
+    _threads_knob = ""
+    """The knob that says how many threads one call may use. Its value 0 leaves that to the runtime."""
     _takes_groups = False
     """Whether a route may have `-precision:GROUP`."""
     _instruction_limits: Sequence[str] = ()

@@ -47,6 +47,7 @@ class BackendInfo:
     takes_plugins: bool
     profiles: bool = False
     profile_advice: str = ""
+    threads_knob: str = ""
 
     @property
     def name(self) -> str:
@@ -95,6 +96,7 @@ class Runtime:
             takes_plugins=self._ours is not None and self._ours.takes_plugins,
             profiles=type(backend).profile is not Backend.profile,
             profile_advice=self._ours.profile_advice if self._ours else "",
+            threads_knob=backend._threads_knob,
         )
 
     @cached_property

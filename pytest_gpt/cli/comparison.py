@@ -144,6 +144,11 @@ def _result_changes(old: Pin, new: Pin) -> Iterator[str]:
         if old.latency_ms.get(shape) != new.latency_ms.get(shape):
             was, now = (figures.number(pin.latency_ms.get(shape)) for pin in (old, new))
             yield f"recorded latency at {shape}: {was} -> {now} ms (two runs, not a race)"
+    if old.served_ms != new.served_ms:
+        was, now = (figures.number(pin.served_ms) for pin in (old, new))
+        yield f"served time {was} -> {now} ms (two runs, not a race)"
+    if old.versus != new.versus:
+        yield f"over today's {figures.versus_speedup(old.versus)} -> {new.versus or '-'}"
     yield from (f"score now: {score}" for score in new.scores if score not in old.scores)
     if old.speedup != new.speedup:
         yield f"speed-up over the default route {figures.speedup(old.speedup)} -> {figures.speedup(new.speedup)}"

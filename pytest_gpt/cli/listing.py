@@ -20,6 +20,8 @@ def run(arguments: Namespace) -> int:
             {
                 "file": name(path),
                 **{key: getattr(pin, key) for key in ("test", "target", "route", "loss", "latency_ms", "speedup")},
+                "served_ms": pin.served_ms,
+                "versus": pin.versus,
                 "runtime": pin.matched.platform.runtime,
                 "engine": pin.engine,
                 "in_store": pin.in_store,

@@ -199,7 +199,9 @@ def _change(edit: _Edit) -> Change:
         return change
     if isinstance(new, Problem):
         return replace(change, status="broken", changes=[new.headline])
-    change = replace(change, route=new.route, loss=new.loss, speedup=new.speedup)
+    change = replace(
+        change, route=new.route, loss=new.loss, served_ms=new.served_ms, versus=new.versus, speedup=new.speedup
+    )
     rules = new.matched.accuracy.tolerance
     if len(rules) == 1 and not new.matched.accuracy.scores:
         change = replace(change, threshold=rules[0].threshold)

@@ -24,6 +24,8 @@ from pytest_gpt.data.values import is_lone_text, is_packed, original_name, packe
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.store.matched import Source
 
+CONSTANTS = "(constants)"
+"""The key under which a sample is stored with the plain arguments of its module."""
 _POSITION = re.compile(r"(input|output)(?:_(\d+))?")
 """A key that gives only a place among the model's inputs or outputs, such as `input_0`."""
 
@@ -113,7 +115,7 @@ class ForModel:
                 others[name] = as_array(value, f'{label}: reference "{name}"')
         others |= packed(for_functions, label)
         if signature.constants:  # They are part of the samples, so another value makes the pin stale.
-            others |= packed({"(constants)": signature.constants}, label)
+            others |= packed({CONSTANTS: signature.constants}, label)
         return Bound(inputs, {name: array.shape for name, array in inputs.items()}, others)
 
     def _is_for_functions(self, name: str) -> bool:

@@ -19,6 +19,11 @@ class Mode:
     with_stale_pin: Origin | None
     pins: bool = False
 
+    @property
+    def races_versus(self) -> bool:
+        """Whether a new engine is raced against what the team serves today. A check and a replay race only the pin."""
+        return self.pins or self.with_fresh_pin is SEARCHED
+
 
 CHECK = Mode("check", None, PINNED, None)
 REPLAY = Mode("replay", None, REBUILT, REBUILT)

@@ -25,6 +25,8 @@ from pytest_gpt.guard.searching import Search
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.limits import kinds
 from pytest_gpt.limits.bench import Candidate
+from pytest_gpt.limits.versus import VersusLimit
+from pytest_gpt.measure import versus
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.pinned_engine import PinnedEngine
 from pytest_gpt.search.progress import Progress
@@ -200,6 +202,7 @@ class Phases:
         case, mode, found = self.case, self.settings.mode, Evidence()
         try:
             case.check_groups()
+            self._try_versus()
             if self.store and mode.pins:
                 self.store.require_writable()
             # A plain check runs no source model for a pin that is fresh.
@@ -216,6 +219,12 @@ class Phases:
             return found + Evidence(warnings=tuple(references.doubts(case, chosen)), bench=self._bench(chosen, status))
         except FAULTS as fault:
             return found + _stopped_by(fault)
+
+    def _try_versus(self) -> None:
+        """A fault in `versus=` must not wait for the end of a search."""
+        given = self.case.matched.limit(VersusLimit).function
+        if given and self.settings.mode.races_versus:
+            versus.try_once(self.case.workload, self.case.worker, given)
 
     def _pinned_references(self, pinned: Archive) -> References:
         if covers_every_sample(pinned, self.case.workload):
@@ -255,7 +264,8 @@ class Phases:
 
     def _check_limits(self, bench: Bench, candidate: Candidate, status: PinStatus | None) -> Evidence:
         pinning = self.settings.mode.pins and candidate.origin is not Origin.PINNED
-        candidate = replace(candidate, is_recorded=pinning or self.store is None)
+        races_versus = self.settings.mode.races_versus and candidate.origin is not Origin.PINNED
+        candidate = replace(candidate, is_recorded=pinning or self.store is None, races_versus=races_versus)
         found = Evidence(candidate=candidate)
         try:
             incumbent = self._incumbent(bench, candidate, status)

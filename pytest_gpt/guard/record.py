@@ -59,6 +59,14 @@ class Record(Figures):
     def ratio(self) -> float | None:
         return self.race.ratio.value if self.race else None
 
+    @property
+    def versus_ms(self) -> float | None:
+        return self.versus.ms if self.versus else None
+
+    @property
+    def versus_speedup(self) -> float | None:
+        return self.versus.speedup if self.versus else None
+
     def ended(self, outcome: Outcome) -> Record:
         """With the test's outcome. A gate's miss that did not fail the test, as under xfail, is waived."""
         waived = [replace(gate, status=Status.WAIVED) if gate.status is Status.FAILED else gate for gate in self.gates]

@@ -18,7 +18,18 @@ from pytest_gpt.core.verdicts import Outcome
 if TYPE_CHECKING:
     from pytest_gpt.guard.record import Record
 
-_EXTRA_INFO = ("route", "loss", "threshold", "metric", "backend", "verdict", "speedup", "ratio")
+_EXTRA_INFO = (
+    "route",
+    "loss",
+    "threshold",
+    "metric",
+    "backend",
+    "verdict",
+    "speedup",
+    "ratio",
+    "served_ms",
+    "versus_ms",
+)
 _WANT_ROWS = ("json", "save", "autosave", "compare", "histogram")
 
 

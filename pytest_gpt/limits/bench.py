@@ -8,20 +8,24 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 from pytest_gpt.core.budget import Budget
 from pytest_gpt.core.creep import Creep
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.platform import Platform
-from pytest_gpt.core.race import PairedTimer
+from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.race import PairedTimer, Ratio
 from pytest_gpt.core.timing import Call
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.core.verdicts import Origin
 from pytest_gpt.limits.accuracy.findings import AccuracySummary, ScoreResult
 from pytest_gpt.limits.accuracy.score import ScoredSet
+from pytest_gpt.limits.figures import Versus
 
 CallsByShape = dict[str, list[Call]]
+ServeToday = Callable[[dict[str, Any]], object]
+"""The function of `versus=`."""
 
 SERVED, DEVICE = "served", "device"
 """The two clocks: the wall time through the code that `load()` runs, and the runtime's own time on its device."""
@@ -46,6 +50,8 @@ class Candidate:
     layer_losses: LayerLosses | None = None
     is_recorded: bool = False
     """Whether its times go into a pin or an export, which makes them worth more calls."""
+    races_versus: bool = False
+    """Whether it is raced against what the team serves today. Any other shows the pin's ratio."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +132,26 @@ class Steadiness:
     """The most that two outputs for one sample differed, if any did."""
 
 
+@dataclass(frozen=True)
+class VersusRace:
+    """An engine's served time against that of what the team serves today."""
+
+    name: str
+    """What was raced, in words."""
+    ms: float
+    """That one's time for a sample."""
+    served_ms: float
+    ratio: Ratio
+    """The engine's time over that one's."""
+    rounds: int
+    is_lost: bool
+    """Whether the engine is clearly slower."""
+
+
+class SourceFailed(Problem):
+    """The source models do not run as a service would run them. That is no fault of the engine."""
+
+
 class Instruments(Protocol):
     """Any method raises if the engine crashes or runs out of time. A limit need not catch that."""
 
@@ -167,6 +193,9 @@ class Instruments(Protocol):
 
     def timing(self, timed: Timed) -> Timer: ...
 
+    def race_versus(self, candidate: Candidate, given: ServeToday | None) -> VersusRace | None:
+        """Against the user's function, or else the source models. None if there is neither."""
+
 
 @dataclass(frozen=True)
 class EditedRun:
@@ -199,6 +228,10 @@ class Incumbent(Protocol):
 
     @property
     def spread(self) -> float | None: ...
+
+    @property
+    def versus(self) -> Versus | None:
+        """How it raced what the team serves, if that was with today's models and samples."""
 
     def recorded_ms(self, timed: Timed) -> Mapping[str, float]:
         """The median call by shape, when it was pinned."""

@@ -80,6 +80,11 @@ class Versus:
     """That one's time for a sample."""
     speedup: float
     """Its time over the engine's served time."""
+    name: str = ""
+    """What was raced, in words."""
+
+    def __str__(self) -> str:
+        return f"{self.speedup:.2f}x over the {rounded(self.ms)} ms of {self.name}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,12 +12,14 @@ from pytest_gpt.limits.latency import LatencyLimit
 from pytest_gpt.limits.limit import Changed, Limit, Scope
 from pytest_gpt.limits.resources import ResourceLimit
 from pytest_gpt.limits.throughput import ThroughputLimit
+from pytest_gpt.limits.versus import VersusLimit
 
 KINDS: list[type[Limit]] = [
     AccuracyLimit,
     DeterminismLimit,
     LatencyLimit,
     ThroughputLimit,
+    VersusLimit,
     ResourceLimit,
 ]
 """In the order in which messages name them."""

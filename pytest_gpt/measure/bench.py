@@ -21,8 +21,8 @@ from pytest_gpt.data.shapes import by_shape
 from pytest_gpt.limits.accuracy import judging
 from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.limits.accuracy.flat_columns import FlatColumns
-from pytest_gpt.limits.bench import DEVICE, Judgement, Steadiness, Timed
-from pytest_gpt.measure import repeats
+from pytest_gpt.limits.bench import DEVICE, Candidate, Judgement, ServeToday, Steadiness, Timed, VersusRace
+from pytest_gpt.measure import repeats, versus
 from pytest_gpt.measure.mixed_batches import MixedBatch, mixed_batches
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.worker import locks
@@ -243,6 +243,10 @@ class Bench:
     def ranking(self) -> TimedCalls:
         """Times what a search ranks routes by."""
         return self.timing(self.ranked_by)
+
+    def race_versus(self, candidate: Candidate, given: ServeToday | None) -> VersusRace | None:
+        samples = self.workload.served_samples(self.timing(Timed()).timed(candidate.engine))
+        return versus.race(self.workload, self.worker, candidate, samples, given)
 
     def memory_bytes(self, engine: Engine) -> int:
         if engine.identity not in self._memory:

@@ -12,6 +12,7 @@ from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.race import PairedTimer
 from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.limits.bench import DEVICE, SERVED, EditedRun, Timed
+from pytest_gpt.limits.figures import Versus
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
@@ -47,6 +48,10 @@ class PinnedEngine:
     @property
     def spread(self) -> float | None:
         return self.pin.spread
+
+    @property
+    def versus(self) -> Versus | None:
+        return self.pin.versus if self.is_same_subject else None
 
     def recorded_ms(self, timed: Timed) -> Mapping[str, float]:
         """A name that is new since the pin gets the times of all calls."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from pytest_gpt.core.arrays import Arrays, Span
+from pytest_gpt.core.timing import Call
 from pytest_gpt.data.conditions import Shapes
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.store.matched import Source
@@ -79,3 +81,27 @@ class Traced(Protocol):
 
         `checked` has the shapes of the calls on which its engine passed.
         """
+
+
+class ServedModel(Protocol):
+    """A model that runs in this process as a service would run it, without the checks that references get."""
+
+    @property
+    def name(self) -> str:
+        """What runs and where, in words."""
+
+    def __call__(
+        self, inputs: Mapping[str, Any], on_device: Collection[str], state: Collection[str]
+    ) -> tuple[dict[str, Any], Call]:
+        """One call's outputs, and the time that a service would wait for them.
+
+        The inputs that are named `on_device` start there, and the outputs that are named `state` stay there.
+        """
+
+
+@runtime_checkable
+class Servable(Protocol):
+    """A model that needs no engine to be served."""
+
+    def served(self, on_gpu: bool, threads: int | None) -> AbstractContextManager[ServedModel]:
+        """The user's model and its framework's settings are as they were once the block ends."""

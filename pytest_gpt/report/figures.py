@@ -8,8 +8,11 @@ from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.text import rounded
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.guard.record import Record
+from pytest_gpt.limits.figures import Versus
 
-COLUMNS = ("loss / limit", "ms", "speed-up", "time over pin (98% interval)")
+COLUMNS = ("loss / limit", "served ms", "over today's", "speed-up", "time over pin (98% interval)")
+NUMERIC = (1, 2, 3)
+"""Which of them hold a bare number, and so are aligned to the right."""
 
 
 def number(value: float | None) -> str:
@@ -39,7 +42,17 @@ def loss(record: Record) -> str:
 
 def columns(record: Record) -> list[str]:
     """A guard's cells under COLUMNS."""
-    return [loss(record), number(record.latency_ms), speedup(record.speedup), str(record.race or "-")]
+    gains = [speedup(record.versus_speedup), speedup(record.speedup)]
+    return [loss(record), number(record.served_ms), *gains, str(record.race or "-")]
+
+
+def numeric_after(cells: int) -> tuple[int, ...]:
+    """NUMERIC, for a table that has so many cells before COLUMNS."""
+    return tuple(cells + index for index in NUMERIC)
+
+
+def versus_speedup(versus: Versus | None) -> str:
+    return speedup(versus.speedup if versus else None)
 
 
 def duration(seconds: float) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from pytest_gpt.core.race import Ratio
+from pytest_gpt.limits.figures import Versus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,8 @@ class Change:
     loss: float | None = None
     threshold: float | None = None
     """The limit on `loss`, if the guard has one tolerance only."""
+    served_ms: float | None = None
+    versus: Versus | None = None
     speedup: float | None = None
     race: Ratio | None = None
     """The engine's time over that of the pin before it, at the worst shape."""

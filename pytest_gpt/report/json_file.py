@@ -13,7 +13,8 @@ FORMAT = 1
 
 
 def entry(record: Record) -> dict[str, object]:
-    return {**to_plain(record), "backend": record.backend, "ratio": record.ratio}
+    derived = {name: getattr(record, name) for name in ("backend", "ratio", "versus_ms", "versus_speedup")}
+    return {**to_plain(record), **derived}
 
 
 def document(run: Run) -> str:

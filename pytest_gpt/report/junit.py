@@ -37,6 +37,10 @@ def properties(record: Record) -> dict[str, str]:
         "loss": loss,
         "threshold": record.threshold,
         "latency_ms": record.latency_ms,
+        "clock": record.clock,
+        "served_ms": record.served_ms,
+        "versus_ms": record.versus_ms,
+        "versus_speedup": record.versus_speedup,
         "speedup": record.speedup,
         "ratio": record.ratio,
     }

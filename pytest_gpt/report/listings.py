@@ -15,7 +15,17 @@ from pytest_gpt.store.answers import Answers
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.tuning_cache import TuningCache
 
-CHANGE_COLUMNS = ("commit", "date", "status", "loss", "speed-up", "time over the pin before")
+CHANGE_COLUMNS = (
+    "commit",
+    "date",
+    "status",
+    "loss",
+    "served ms",
+    "over today's",
+    "speed-up",
+    "time over the pin before",
+)
+CHANGE_NUMBERS = (3, 4, 5, 6)
 
 
 def knobs(offered: Mapping[str, Knob]) -> Iterator[str]:
@@ -91,6 +101,8 @@ def _results_of(stored: Pin) -> Iterator[list[str]]:
     yield ["loss", f"{stored.loss:.3g}, under {stored.matched.accuracy}"]
     for score in stored.scores:
         yield ["score", str(score)]
+    yield ["served", f"{figures.number(stored.served_ms)} ms" if stored.served_ms else "-"]
+    yield ["versus", str(stored.versus or "-")]
     for name, times in [("latency", stored.latency_ms), *stored.named_ms.items()]:
         yield [name, ", ".join(f"{figures.number(ms)} ms at {shape}" for shape, ms in times.items())]
     yield ["speed-up", figures.speedup(stored.speedup)]
@@ -133,13 +145,16 @@ def pins(stored: Sequence[Pin]) -> list[str]:
             one.target,
             figures.number(one.loss),
             figures.number(_mean_ms(one)),
+            figures.number(one.served_ms),
+            figures.versus_speedup(one.versus),
             figures.speedup(one.speedup),
             figures.number(sum(blob.bytes for blob in one.engine) / 1e6),
             route_label(one.route),
         ]
         for one in stored
     ]
-    return table([["test", "target", "loss", "ms", "speed-up", "MB", "route"], *rows], (2, 3, 4, 5))
+    head = ["test", "target", "loss", "ms", "served ms", "over today's", "speed-up", "MB", "route"]
+    return table([head, *rows], (2, 3, 4, 5, 6, 7))
 
 
 def _mean_ms(stored: Pin) -> float | None:
@@ -156,7 +171,9 @@ def answers(pinned: Answers) -> list[str]:
 def history(found: History) -> Iterator[str]:
     yield found.title
     yield ""
-    head, *rows = table([[*CHANGE_COLUMNS, ""], *([*change_cells(one), one.subject] for one in found.changes)], (3, 4))
+    head, *rows = table(
+        [[*CHANGE_COLUMNS, ""], *([*change_cells(one), one.subject] for one in found.changes)], CHANGE_NUMBERS
+    )
     yield head
     for change, row in zip(found.changes, rows, strict=True):
         yield row
@@ -176,6 +193,8 @@ def change_cells(change: Change) -> list[str]:
         change.date[:10] or "-",
         change.status,
         figures.number(change.loss),
+        figures.number(change.served_ms),
+        figures.versus_speedup(change.versus),
         figures.speedup(change.speedup),
         ratio,
     ]

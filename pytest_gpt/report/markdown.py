@@ -17,7 +17,7 @@ _MOST_BYTES = 400_000
 _MOST_CHARACTERS = 8000
 """The room for one guard's details."""
 _SIGNS = {Status.FAILED: "❌", Status.PASSED: "✅", Status.UNDECIDED: "❔", Status.NOT_CHECKED: "⚠️"}
-_HEAD = f"| result | verdict | test | {' | '.join(figures.COLUMNS)} |\n|---|---|---|---|--:|--:|---|"
+_HEAD = f"| result | verdict | test | {' | '.join(figures.COLUMNS)} |\n|---|---|---|---|--:|--:|--:|---|"
 
 
 def summary(run: Run) -> str:

@@ -44,7 +44,16 @@ class Result:
     backend: str
     loss: float
     """The worst loss, holdout included, under the tolerance that comes nearest to its threshold."""
+    served_ms: float
+    """The wall time of one sample through the code that `load()` runs."""
+    versus_ms: float | None
+    """The time of one sample through `versus=`, or else the source model. In a plain check it is the pin's figure."""
+    versus_speedup: float | None
+    """That time over the served time, from their race."""
     latency_ms: float
+    """The engine's call alone, by `clock`."""
+    clock: str
+    """`wall`, or `gpu` for the time on the device."""
     speedup: float | None
     """Over the default route. In a plain check it is the pin's figure."""
     ratio: float | None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from pytest_gpt.core.routes import route_label
+from pytest_gpt.core.text import rounded
 from pytest_gpt.core.verdicts import Outcome, Status, Verdict
 from pytest_gpt.guard.record import Orphan, Record
 from pytest_gpt.limits import kinds
@@ -82,6 +83,8 @@ def remarks(record: Record) -> list[Remark]:
     found = []
     if record.route is not None:
         found.append(Remark("route", route_label(record.route), is_route=True))
+    if record.clock == "gpu" and record.latency_ms:
+        found.append(Remark("device", f"{rounded(record.latency_ms)} ms by the GPU's own clock"))
     readings = sorted(kinds.readings(record), key=lambda reading: reading.place)
     found += [Remark(reading.label, reading.text, is_drawn=reading.is_drawn) for reading in readings]
     if record.pin_written:

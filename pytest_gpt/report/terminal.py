@@ -34,7 +34,7 @@ def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, Out
     ordered = worst_first(records)
     names = _short_names(ordered)
     rows = [[record.verdict, name, *figures.columns(record)] for record, name in zip(ordered, names, strict=True)]
-    head, *lines = table([["verdict", "test", *figures.COLUMNS], *rows], (3, 4))
+    head, *lines = table([["verdict", "test", *figures.COLUMNS], *rows], figures.numeric_after(2))
     yield head, None
     for record, line in zip(ordered, lines, strict=True):
         yield one_line(line), record.outcome
@@ -48,9 +48,9 @@ def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, Out
 def single(record: Record) -> Iterator[str]:
     """One guard by itself, with every trial."""
     yield title([record])
-    head = ["verdict", *figures.COLUMNS[:3]]
-    row = [record.verdict, *figures.columns(record)[:3]]
-    for line in table([head, row], (2, 3)):
+    head = ["verdict", *figures.COLUMNS[:-1]]
+    row = [record.verdict, *figures.columns(record)[:-1]]
+    for line in table([head, row], figures.numeric_after(1)):
         yield one_line(line)
     for extra in _extras(record, verbose=True):
         yield one_line(f"  {extra}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -21,7 +21,7 @@ from pytest_gpt.data.signature import Signature
 from pytest_gpt.limits.accuracy import judging
 from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.limits.bench import Timed
-from pytest_gpt.models.source import ModelSource
+from pytest_gpt.models.source import ModelSource, ServedModel
 from pytest_gpt.store import upgrade
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
@@ -193,6 +193,13 @@ class OneCall(Workload):
         loaded.worker.ask(Server.prepare, loaded.handle, sample.key, [call], True)
         # A process that has just woken is cold, so the timed call follows an untimed one.
         return lambda: loaded.worker.ask(Server.time, sample.key, [loaded.handle] * 2)[1]
+
+    def served_samples(self, timed_shapes: Collection[str]) -> list[Sample]:
+        by_shape = shapes.by_shape(self.data.items)
+        return [by_shape[shape] for shape in timed_shapes]
+
+    def time_modules(self, modules: Mapping[str, ServedModel], others: Loaded | None, sample: Sample) -> Call:
+        return modules[""](self.inputs(sample), sample.on_device, ())[1]
 
     def changed_since(self, pin: Pin, pinned: Archive, rules_changed: bool) -> str | None:
         for name, model in self.parts[""].variants.items():

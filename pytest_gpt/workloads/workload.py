@@ -7,7 +7,7 @@ a member of `Workload`, so nothing outside this folder asks which it has.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -27,7 +27,7 @@ from pytest_gpt.limits.accuracy.score import Score
 from pytest_gpt.limits.bench import Timed
 from pytest_gpt.limits.latency import Latency
 from pytest_gpt.models import groups as grouping
-from pytest_gpt.models.source import Graph, ModelSource
+from pytest_gpt.models.source import Graph, ModelSource, ServedModel
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.worker.client import Loaded, Worker, WorkerError
@@ -225,6 +225,14 @@ class Workload(ABC):
     @abstractmethod
     def served_timer(self, loaded: Loaded, sample: Sample) -> Callable[[], Call]:
         """A function that times this sample once, as a service would run it."""
+
+    @abstractmethod
+    def served_samples(self, timed_shapes: Collection[str]) -> list[Sample]:
+        """Those that the served time is of."""
+
+    @abstractmethod
+    def time_modules(self, modules: Mapping[str, ServedModel], others: Loaded | None, sample: Sample) -> Call:
+        """Time a sample with modules in the place of engines. `others` has the parts that are no modules."""
 
     def largest_calls(self) -> dict[str, CallMix]:
         """Among them are those that take the most memory."""

@@ -43,8 +43,8 @@ def test_the_summary_has_a_row_for_each_guard_worst_first_and_keeps_text_as_text
         ("undecided", "test_undecided"),
         ("passed", "test_routes"),
     ]
-    assert rows[0][6].startswith(f"{story.guards['test_slower']['ratio']:.2f} (")
-    assert rows[1][3:] == ["-"] * 4
+    assert rows[0][7].startswith(f"{story.guards['test_slower']['ratio']:.2f} (")
+    assert rows[1][3:] == ["-"] * 5
     assert story.readable in words(page.findall("pre")[1])
 
 

@@ -41,6 +41,7 @@ _PROPERTIES = {
 class OpenVinoBackend(Backend):
     suffixes = (".xml", ".onnx")
     takes_threads = True
+    _threads_knob = "-openvino:INFERENCE_NUM_THREADS"
     _takes_groups = True
     _instruction_limits = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 

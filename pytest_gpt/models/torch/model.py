@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from pytest_gpt.core.arrays import Array, Arrays, Span
-from pytest_gpt.core.problem import Problem, listing, user_code
+from pytest_gpt.core.problem import Problem, counted, listing, user_code
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data import nesting
 from pytest_gpt.data.conditions import Shapes
 from pytest_gpt.data.formats import UNNAMED
 from pytest_gpt.data.signature import Signature, Tensor, as_array, constant_text, fit, kind_of
 from pytest_gpt.models.source import ONNX, Graph
-from pytest_gpt.models.torch import identity, validity, variation, writes
+from pytest_gpt.models.torch import identity, serving, validity, variation, writes
 from pytest_gpt.models.torch.arguments import Form, Nests, Reads, choose_form, is_numeric
 from pytest_gpt.models.torch.export import EXPORTERS, Export, run_program
 from pytest_gpt.models.torch.forward import UNNAMED_OUTPUT, Forward, unwrapped
@@ -162,6 +162,21 @@ class TorchModel:
 
     def sources_of_variation(self, example: Arrays) -> list[str]:
         return variation.causes(self._module, lambda: self.eager(example))
+
+    @contextmanager
+    def served(self, on_gpu: bool, threads: int | None) -> Iterator[serving.ServedModule]:
+        device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
+        with self._evaluating(), serving.using_threads(threads):
+            if device == "cuda":
+                place = "on the GPU"
+            elif on_gpu:
+                place = "on the CPU, not the GPU"
+            else:
+                place = f"with {counted(torch.get_num_threads(), 'thread')}"
+            with user_code(f"copying {self._name} to {device}"):
+                module = serving.moved_to(self._module, device)
+            name = f"the source model in PyTorch {place}"
+            yield serving.ServedModule(name, module, self._forward, self._form, device)
 
     def _outputs_without_memory(self, form: Form, inputs: Arrays) -> list[Array] | None:
         """What the module would give if it had never been called. None if its calls have left nothing in it."""
@@ -309,13 +324,7 @@ class TorchModel:
     def _tensors(self, arrays: Arrays) -> dict[str, Any]:
         """Copies of the arrays, as tensors on the module's device."""
         device = next((weight.device for weight in self._module.parameters()), "cpu")
-        tensors = {}
-        for name, array in arrays.items():
-            if array.dtype.name == "bfloat16":  # torch.from_numpy does not know this type.
-                tensors[name] = torch.from_numpy(array.astype(np.float32)).to(device, torch.bfloat16)
-            else:
-                tensors[name] = torch.from_numpy(array.copy()).to(device)
-        return tensors
+        return {name: serving.tensor_of(array).to(device) for name, array in arrays.items()}
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -47,7 +47,9 @@ def document(history: History) -> str:
         speed = _chart("speed", "Relative speed", _SPEED, changes, lambda one: one.relative_speed)
         parts.append(tag("section", tag("div", loss, speed, class_="columns")))
     rows: list[list[Child]] = [[*listings.change_cells(change), _details(change)] for change in history.changes]
-    parts.append(tag("section", table([*listings.CHANGE_COLUMNS, "what changed"], rows, (3, 4)), id="changes"))
+    parts.append(
+        tag("section", table([*listings.CHANGE_COLUMNS, "what changed"], rows, listings.CHANGE_NUMBERS), id="changes")
+    )
     return whole(f"pytest-gpt log: {history.title}", *parts)
 
 

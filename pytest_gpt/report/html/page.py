@@ -67,4 +67,4 @@ def _overview(records: Sequence[Record]) -> ElementTree.Element:
         ]
         for number, record in enumerate(records, 1)
     ]
-    return tag("section", table(head, rows, (4, 5)), id="overview")
+    return tag("section", table(head, rows, figures.numeric_after(3)), id="overview")

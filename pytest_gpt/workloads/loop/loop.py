@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -20,6 +21,7 @@ from pytest_gpt.data.state import State
 from pytest_gpt.limits.accuracy import judging
 from pytest_gpt.limits.bench import Timed
 from pytest_gpt.models import outline
+from pytest_gpt.models.source import ServedModel
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.worker.client import Loaded, Worker, WorkerError
@@ -261,6 +263,28 @@ class Loop(Workload):
 
     def served_timer(self, loaded: Loaded, sample: Sample) -> Callable[[], Call]:
         return lambda: self._run(loaded, self.inputs(sample), is_timed=True)[1]
+
+    def served_samples(self, timed_shapes: Collection[str]) -> list[Sample]:
+        samples = self.samples_by_time()
+        return [samples[len(samples) // 2]]
+
+    def time_modules(self, modules: Mapping[str, ServedModel], others: Loaded | None, sample: Sample) -> Call:
+        calls: list[Call] = []
+
+        def serve(part: str, arguments: Mapping[str, Any]) -> Arrays:
+            signature, where = self.signature(part), f"a call of {part or 'the model'}"
+            given = signature.bind(signature.flat(arguments, where), where, keep_state=part in modules)
+            if part in modules:
+                outputs, taken = modules[part](given, (), self.state_of(part))
+            else:
+                assert others is not None
+                with closing(RunInWorker(others, is_timed=True)) as in_worker:
+                    outputs, taken = in_worker.call(part, given, ())
+            calls.append(taken)
+            return outputs
+
+        finished = self.driver(copy.deepcopy(self.inputs(sample)), serve, allowed_calls(self.most_calls))
+        return weighted_sum([*calls, finished.own], [1] * (len(calls) + 1))
 
     def samples_by_time(self) -> list[Sample]:
         """The quickest first, by their latest runs with engines."""
