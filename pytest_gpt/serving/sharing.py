@@ -2,6 +2,7 @@
 
 A fork copies a runtime's memory but not its threads, so a call or a destructor in the child would wait for them for
 ever. The child therefore never touches the runner that it inherits, and loads one of its own when it is first called.
+A call also takes locks of the whole runtime, which a new load needs too. So a fork waits for a gap between calls.
 """
 
 from __future__ import annotations
@@ -9,9 +10,11 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Container, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_gpt.backends.runner import Runner
@@ -19,6 +22,12 @@ from pytest_gpt.backends.runner import Runner
 T = TypeVar("T")
 
 _OMP_PAUSE_SOFT = 1
+_FORK_WAIT_SECONDS = 5.0
+"""How long a fork waits for calls to end. One may itself be waiting for the thread that forks."""
+_SPIN_WAIT_SECONDS = 0.5
+"""How long it then waits for a runtime's threads to fall asleep. Another library's may never do so."""
+_FORKING = threading.Lock()
+"""Held during a fork. No call starts meanwhile."""
 
 
 class CallFailed(ValueError, RuntimeError):
@@ -47,7 +56,8 @@ class SharedRunner:
         self._holds_state = False
         """Whether a call has left something in the engine since it was loaded or reset."""
         self._start_unlocked()
-        _OPEN.add(self)
+        with _FORKING:
+            _LOADED.add(self)
 
     def call(self, inputs: Mapping[str, Any], resident: Container[str]) -> dict[str, Any]:
         return self._use(self._call, inputs, resident)
@@ -59,6 +69,9 @@ class SharedRunner:
         """Refuse new calls. Those under way finish, and the last frees the engine, so this never waits."""
         self._is_closed = True
         self._free_if_idle()
+
+    def is_in_use_elsewhere(self) -> bool:
+        return bool(set(self._users) - {threading.get_ident()})
 
     def after_fork(self) -> None:
         """In the child: let go of the runner, unless it is sure to work here."""
@@ -73,8 +86,8 @@ class SharedRunner:
         self._is_inherited = True
 
     def _start_unlocked(self) -> None:
-        self._users: list[None] = []
-        """An entry for each call under way. A list grows and shrinks atomically, for less than a lock costs."""
+        self._users: list[int] = []
+        """The thread of each call under way. A list grows and shrinks atomically, for less than a lock costs."""
         self._loading = threading.Lock()
         self._freeing = threading.Lock()
         self._turn: AbstractContextManager[object] = threading.Lock()
@@ -82,15 +95,19 @@ class SharedRunner:
             self._turn = nullcontext()
 
     def _use(self, work: Callable[..., T], *arguments: object) -> T:
-        users = self._users
-        users.append(None)  # Before the check, so that `close` either sees this call or is seen by it.
+        users, thread = self._users, threading.get_ident()
+        users.append(thread)  # Before the checks, so that a fork or `close` either sees this call or is seen by it.
+        if _FORKING.locked():
+            users.remove(thread)
+            with _FORKING:
+                users.append(thread)
         try:
             if self._is_closed:
                 raise CallFailed(f"{self._name} is closed. Call it inside its with block.")
             with self._turn:
                 return work(*arguments)
         finally:
-            users.pop()
+            users.remove(thread)
             if self._is_closed:
                 self._free_if_idle()
 
@@ -125,27 +142,50 @@ class SharedRunner:
     def _free_if_idle(self) -> None:
         # The lock is never released, so only one thread frees.
         if not self._users and self._freeing.acquire(blocking=False):
-            _OPEN.discard(self)
             with self._files:
                 self._stack.close()
 
 
-_OPEN: weakref.WeakSet[SharedRunner] = weakref.WeakSet()
+_LOADED: weakref.WeakSet[SharedRunner] = weakref.WeakSet()
 
 
 def _before_fork() -> None:
-    """End this thread's OpenMP workers, which start again when needed. GNU's would be waited for in the child."""
-    if not _OPEN:
+    _FORKING.acquire()
+    on_cpu = [shared for shared in _LOADED if shared.runner.clock != "gpu"]
+    if not on_cpu:
         return
+    _wait_while(lambda: any(shared.is_in_use_elsewhere() for shared in on_cpu), _FORK_WAIT_SECONDS)
+    # GNU's OpenMP would wait for this thread's workers in the child. Once paused, it starts new ones when needed.
     pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
     if pause:
         pause(_OMP_PAUSE_SOFT)
+    # OpenVINO's workers look for more work for a moment after a call, under locks that the child would find held.
+    _wait_while(_native_threads_run, _SPIN_WAIT_SECONDS)
 
 
-def _after_fork() -> None:
-    for shared in list(_OPEN):
+def _wait_while(is_busy: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while is_busy() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _native_threads_run() -> bool:
+    """Whether a thread that is not Python's is awake. Only Linux tells."""
+    of_python = {str(thread.native_id) for thread in threading.enumerate()} | {str(threading.get_native_id())}
+    with suppress(OSError):
+        for task in Path("/proc/self/task").iterdir():
+            with suppress(OSError):  # It has ended.
+                state = (task / "stat").read_bytes().rpartition(b")")[2].split()[:1]
+                if task.name not in of_python and state in ([b"R"], [b"D"]):
+                    return True
+    return False
+
+
+def _after_fork_in_child() -> None:
+    _FORKING.release()
+    for shared in _LOADED:
         shared.after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=_FORKING.release, after_in_child=_after_fork_in_child)

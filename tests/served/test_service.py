@@ -117,8 +117,46 @@ def test_a_forked_worker_shares_an_engine_that_has_no_threads(tmp_path):
 
 
 @needs_fork
-def test_a_fork_during_another_threads_call():
+def test_a_fork_waits_for_a_gap_between_other_threads_calls():
     script = """
+        import time
+        of_the_runtime, forked = threading.Lock(), threading.Event()
+
+        def locking(inputs):
+            with of_the_runtime:
+                time.sleep(0.02)
+            return {"y": inputs["x"]}
+
+        def keep_calling():
+            while not forked.is_set():
+                engine(x=x)
+
+        engine = engine_of(locking)
+        threading.Thread(target=keep_calling).start()
+        print([status(start(lambda: sys.exit(of_the_runtime.locked()))) for _ in range(3)])
+        forked.set()
+    """
+    assert service(script) == ["[0, 0, 0]"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which threads are awake")
+def test_a_fork_waits_for_a_runtimes_own_threads():
+    script = """
+        import _thread, time
+        sys.modules["pytest_gpt.serving.sharing"]._SPIN_WAIT_SECONDS = 20
+        engine, work = engine_of(dict), np.ones(1 << 22)
+        _thread.start_new_thread(np.sin, (work, work))  # `threading` does not know it, and it runs outside Python.
+        while work[0] == 1:
+            time.sleep(0.0001)
+        print(status(start(lambda: sys.exit(int(work[-1] == 1)))))
+    """
+    assert service(script) == ["0"]
+
+
+@needs_fork
+def test_a_fork_during_a_call_that_does_not_end():
+    script = """
+        sys.modules["pytest_gpt.serving.sharing"]._FORK_WAIT_SECONDS = 0.01
         inside, forked = threading.Event(), threading.Event()
 
         def slow_once(inputs):
