@@ -192,3 +192,18 @@ def test_trt_engine_can_be_reset(project, running_sum):
         assert trt_engine(x=ones)["y"][0, 0] == -1"""
     project.pinned(body=body, model=None, routes=None, engine='"sum.xml"', backend='"openvino"')
     project.run().passes()
+
+
+def test_scalar_empty_and_read_only_inputs_are_taken_and_left_alone(tmp_path):
+    model = parsed("""g (float[n, 32] x, float[m, 32] past, float k) => (float[r, 32] y, float[n, 32] same) {
+        a = Relu (x)  b = Concat <axis = 0> (past, a)  y = Mul (b, k)  same = Identity (x) }""")
+    samples = [{"x": batch(rows), "past": batch(0, rows), "k": np.array(rows + 2, "f")} for rows in (0, 2, 1)]
+    result = tune(model=model, data=samples, backend="openvino", tolerance=Tolerance("lInf", 1e-5))
+    for array in samples[1].values():
+        array.flags.writeable = False
+    with load(result.export(tmp_path / "deploy")) as engine:
+        results = [engine(sample) for sample in samples]
+    for rows, sample, outputs in zip((0, 2, 1), samples, results, strict=True):
+        assert np.allclose(outputs["y"], np.concatenate([batch(0, rows), batch(rows).clip(0)]) * (rows + 2))
+        assert np.array_equal(sample["x"], batch(rows))
+        assert not np.shares_memory(outputs["same"], sample["x"])

@@ -26,6 +26,8 @@ class OneRequest:
                     array = inputs[name]
                     if array.dtype.hasobject:
                         array = array.astype(str)
+                    elif array.ndim == 0:  # OpenVINO copies any other array that is read-only, and refuses this one.
+                        array = array.copy()
                     feed[index] = array
                     break
             else:
