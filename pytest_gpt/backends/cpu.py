@@ -8,6 +8,8 @@ import platform
 import re
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 from pytest_gpt.core.platform import cpu_architecture
@@ -81,6 +83,26 @@ def queue_wait_ms() -> float:
             return int(file.read().split()[1]) / 1e6
     except OSError:
         return 0.0
+
+
+def wait_until_idle(seconds: float = 0.25) -> None:
+    """Wait until no other thread of this process wants a core, where the system says so.
+
+    After a call, a runtime's threads spin for a while in case another follows. They would slow whatever is timed next.
+    """
+    end = time.monotonic() + seconds
+    while _has_other_running_threads() and time.monotonic() < end:
+        time.sleep(0.001)
+
+
+def _has_other_running_threads() -> bool:
+    own = str(threading.get_native_id())
+    for path in Path("/proc/self/task").glob("*/stat"):
+        with contextlib.suppress(OSError):  # The thread has ended meanwhile.
+            state = path.read_bytes().rpartition(b")")[2].split()[:1]
+            if state == [b"R"] and path.parent.name != own:
+                return True
+    return False
 
 
 def peak_memory() -> int:

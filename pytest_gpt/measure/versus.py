@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from pytest_gpt.backends import cpu
 from pytest_gpt.core import timing
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, user_code
@@ -27,6 +28,7 @@ from pytest_gpt.limits.bench import Candidate, ServeToday, VersusRace
 from pytest_gpt.measure import served_sources
 from pytest_gpt.worker import locks
 from pytest_gpt.worker.client import Worker
+from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads.workload import Workload
 
 Timer = Callable[[], Call]
@@ -84,10 +86,15 @@ def race(
         ours = [workload.served_timer(loaded, sample) for sample in samples]
         for timer in (*cold, *ours):
             timer()
-        return _run(name, ours, theirs, effort)
+        return _run(name, ours, theirs, effort, worker)
 
 
-def _run(name: str, ours: Sequence[Timer], theirs: Sequence[Timer], effort: _Effort) -> VersusRace:
+def _run(name: str, ours: Sequence[Timer], theirs: Sequence[Timer], effort: _Effort, worker: Worker) -> VersusRace:
+    def turn(timer: Timer) -> float:
+        cpu.wait_until_idle()
+        worker.ask(Server.wait_until_idle)
+        return _least_ms(timer)
+
     our_ms: list[float] = []
     their_ms: list[float] = []
     is_lost = None
@@ -96,11 +103,11 @@ def _run(name: str, ours: Sequence[Timer], theirs: Sequence[Timer], effort: _Eff
         for our_timer, their_timer in zip(ours, theirs, strict=True):
             # Each side leads every other round, so that going first favours neither.
             if len(our_ms) % 2:
-                our_total += _turn(our_timer)
-                their_total += _turn(their_timer)
+                our_total += turn(our_timer)
+                their_total += turn(their_timer)
             else:
-                their_total += _turn(their_timer)
-                our_total += _turn(our_timer)
+                their_total += turn(their_timer)
+                our_total += turn(our_timer)
         our_ms.append(our_total)
         their_ms.append(their_total)
         ratios = [our / their for our, their in zip(our_ms, their_ms, strict=True)]
@@ -112,12 +119,12 @@ def _run(name: str, ours: Sequence[Timer], theirs: Sequence[Timer], effort: _Eff
 def _against_itself(name: str, timers: Sequence[Timer]) -> VersusRace:
     """A race of the same bytes would show only noise."""
     timers[0]()
-    ms = statistics.fmean(_turn(timer) for timer in timers)
+    ms = statistics.fmean(_least_ms(timer) for timer in timers)
     return VersusRace(name, ms, ms, Ratio(1, 1, 1), 1, is_lost=False)
 
 
-def _turn(timer: Timer) -> float:
-    """The least time of a few calls. The first find cold caches, and the other side's threads still spinning."""
+def _least_ms(timer: Timer) -> float:
+    """Of a few calls, since the first finds cold caches and sleeping threads."""
     end = time.perf_counter() + _TURN_SECONDS
     times = [timer().ms]
     while len(times) < _TURN_CALLS and time.perf_counter() < end:

@@ -121,6 +121,9 @@ class Server:
     ) -> list[int]:
         return self._loads[handle].prepare_bursts(key, calls, clients, lengths)
 
+    def wait_until_idle(self) -> None:
+        cpu.wait_until_idle()
+
     def time_once(self, handle: int, part: str, inputs: Arrays) -> Call:
         return self._loads[handle].runners[part].time_once(inputs)
 

@@ -1,11 +1,15 @@
 """The race against what a team serves today, on ONNX Runtime."""
 
+import hashlib
+import sys
+import threading
 import time
 
 import onnx
 import pytest
 
 from pytest_gpt import Tolerance, tune
+from pytest_gpt.backends import cpu
 
 from support import batch, mlp
 
@@ -89,3 +93,15 @@ def test_a_module_is_copied_to_another_device_and_not_moved(torch):
     for one, device in ((moved, "meta"), (module, "cpu")):
         assert {tensor.device.type for tensor in (*one.state_dict().values(), one.table)} == {device}
     assert moved_to(module, "cpu") is module
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which threads run")
+def test_a_turn_waits_for_threads_that_still_run():
+    busy = threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha256", b"", b"", 1_000_000))  # It frees the GIL.
+    start = time.monotonic()
+    busy.start()
+    time.sleep(0.02)
+    cpu.wait_until_idle(seconds=60)
+    waited = time.monotonic() - start
+    busy.join()
+    assert waited > (time.monotonic() - start) / 2
