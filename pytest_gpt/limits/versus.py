@@ -17,6 +17,8 @@ from pytest_gpt.limits.figures import Figures, GateResult, Reading, Versus
 from pytest_gpt.limits.limit import Changed, Limit, Scope
 
 VERSUS = "versus"
+_WORTH_A_WARNING_MS = 0.05
+"""A call of microseconds is mostly overhead, which no route changes."""
 _HOW = "Write versus=serve_today, where serve_today(sample) answers one sample as your service does now."
 
 
@@ -86,7 +88,8 @@ class VersusLimit(Limit):
     def _judged(self, race: VersusRace) -> GateResult:
         found = Versus(_four_digits(race.ms), _four_digits(1 / race.ratio.value), race.name)
         figures = _figures(found, str(found))
-        if not race.is_lost:
+        is_trifling = not self.versus and race.served_ms - race.ms < _WORTH_A_WARNING_MS
+        if not race.is_lost or is_trifling:
             return GateResult(VERSUS, Status.PASSED if self.versus else Status.NO_LIMIT, str(found), figures)
         ratio = race.ratio
         message = f"served, the engine takes {ratio.value:.2f} times as long as {race.name}"

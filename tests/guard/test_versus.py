@@ -134,6 +134,12 @@ def test_losing_to_the_source_model_is_a_warning(lab):
     assert (record.versus_speedup, gate(record)) == (0.4, None)
 
 
+def test_losing_to_it_by_microseconds_is_no_warning(lab):
+    lab.script.ms, lab.script.source_ms = lambda route: 0.04, lambda: 0.02
+    record = lab.pinned()
+    assert (record.versus_speedup, record.warnings) == (0.5, [])
+
+
 @pytest.mark.parametrize(("ms", "most_calls"), [(2000, 6), (20, 16), (2, 16)])
 def test_a_clear_gap_ends_the_race(lab, ms, most_calls):
     calls = itertools.count()
