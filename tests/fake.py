@@ -92,7 +92,9 @@ class FakeBackend(GraphBackend):
         return [engine_file(job.folder / "engine.fake", *facts)]
 
     def load(self, files):
-        return FakeRunner(self.script, **json.loads(files[0].read_text()))
+        runner = FakeRunner(self.script, **json.loads(files[0].read_text()))
+        runner.seen = vars(self).setdefault("seen", set())  # As a runtime's kernels, these last as long as its process.
+        return runner
 
     def _needs_vnni(self, files):
         return self.script.needs_vnni(json.loads(files[0].read_text())["label"])
@@ -115,6 +117,7 @@ class FakeRunner(Runner):
         self.script, self.label, self.ms, self.losses, self.scale = script, label, ms, losses, scale
 
     def __call__(self, inputs):
+        self.seen.add(inputs["x"].shape)
         loss = self.losses[bool(inputs["x"].min() < 0)] + self.script.extra_loss(self.label, inputs)
         return {"y": inputs["x"] * self.scale + loss}
 

@@ -12,7 +12,7 @@ from pytest_gpt.core.budget import Budget
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, checked_number, nearest
 from pytest_gpt.core.schema import UNLESS_EMPTY
-from pytest_gpt.core.verdicts import Origin, Status, Verdict
+from pytest_gpt.core.verdicts import Origin, Status, Timing, Verdict
 from pytest_gpt.limits import speed
 from pytest_gpt.limits.bench import (
     DEVICE,
@@ -358,8 +358,10 @@ def _first_calls(spec: LatencySpec, bench: Instruments, candidate: Candidate) ->
     found = bench.timing(spec.timed).first_calls(candidate.engine, spec.budget_ms, spec.percentile)
     if found:
         name = _named(spec.name, "the first call at a new shape")
-        way_out = "Raise budget_ms, or pad to a few shapes. If these are all that you serve, give two samples of each."
-        yield speed.budget_result(BUDGET, found, f"{name}: {found}", Figures(budgets={name: found}), way_out)
+        text, way_out = f"{name}: {found}", "Raise budget_ms, or pad the inputs to a few shapes."
+        if found.verdict is not Timing.PASS:
+            text += "; if the samples have all the shapes that you serve, give two of each"
+        yield speed.budget_result(BUDGET, found, text, Figures(budgets={name: found}), way_out)
 
 
 def _figures(name: str, calls: CallsByShape, clock: str, found: Budget | None) -> Figures:

@@ -6,7 +6,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +25,7 @@ from pytest_gpt.worker.server import Server
 from pytest_gpt.workloads import timed_shapes
 from pytest_gpt.workloads.traffic import CallMix, Traffic
 
-_MOST_FIRST_CALLS = 32
+_MOST_FIRST_CALLS = 16
 """In one load."""
 
 
@@ -75,6 +75,7 @@ class TimedCalls:
         self._bursts: dict[str, list[int]] = {}
         self._latest: dict[tuple[str, ...], CallsByShape] = {}
         """By the engine's identity."""
+        self._first_calls: dict[tuple[tuple[str, ...], float], Budget] = {}
         self.clock = "wall"
 
     @cached_property
@@ -135,13 +136,19 @@ class TimedCalls:
         shapes = list(self.traffic.by_shape)
         if len(shapes) < 2 or self.traffic.new_shape_share <= 1 - percentile / 100:
             return None
-        spread = shapes[:: math.ceil(len(shapes) / _MOST_FIRST_CALLS)]
-        loader = self.alone(engine, {shape: self.traffic.by_shape[shape] for shape in spread})
+        key = engine.identity, limit_ms
+        if key not in self._first_calls:  # A search and then its guard ask this of the same engine.
+            self._first_calls[key] = self._time_first_calls(engine, shapes, limit_ms)
+        return self._first_calls[key]
+
+    def _time_first_calls(self, engine: Engine, shapes: list[str], limit_ms: float) -> Budget:
+        calls = {shape: self.traffic.by_shape[shape] for shape in shapes[:: math.ceil(len(shapes) / _MOST_FIRST_CALLS)]}
 
         @contextmanager
         def load(order: Sequence[int]) -> Iterator[_FirstCalls]:
-            with loader(order) as stopwatch:
-                yield _FirstCalls(stopwatch, len(spread))
+            # Runtimes keep their kernels for the whole process, so only a new one has seen no shape.
+            with closing(self._worker.twin()) as worker, self.alone(engine, calls, worker)(order) as stopwatch:
+                yield _FirstCalls(stopwatch, len(calls))
 
         result, _ = budget.gate(load, {"a new shape": limit_ms}, 50, brief=True)
         return result
