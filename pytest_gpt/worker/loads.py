@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from pytest_gpt.backends.runner import Runner, wall_timed
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.timing import Call, weighted_sum
@@ -161,7 +163,9 @@ def _as_served(runner: Runner, call: CallToTime) -> Callable[[], object]:
     tensors = {name: Tensor(array.dtype, array.shape) for name, array in call.inputs.items()}
     engine = LoadedEngine(runner, ExitStack(), Signature(tensors, {}, state=call.placement.state))
     on_device = {name: runner.upload(call.inputs[name]) for name in call.placement.on_device & call.inputs.keys()}
-    request = functools.partial(engine, {**call.inputs, **on_device})
+    # They arrived read-only, unlike a service's, and a runtime may copy such an array on every call.
+    writable = {name: np.require(array, requirements="W") for name, array in call.inputs.items()}
+    request = functools.partial(engine, {**writable, **on_device})
     if runner.clock == "wall":
         return request
 
