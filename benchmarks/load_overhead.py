@@ -19,12 +19,12 @@ PAIRS = 2000
 
 
 def bare_call(backend: str, engine: object, sample: dict) -> Callable[[], object]:
-    """As the runtime's own examples call it."""
+    """The runtime's own cheapest call that returns arrays which the caller owns."""
     if backend == "onnxruntime":
         session = engine._runner.inner._session
         return lambda: session.run(None, sample)
     request = engine._runner.inner._function.request
-    return lambda: request.infer(sample)
+    return lambda: request.infer(sample, share_inputs=True)
 
 
 def compare(name: str, backend: str, model: object, sample: dict) -> None:

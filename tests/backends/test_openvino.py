@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -140,6 +141,7 @@ def test_a_value_that_the_route_names_holds_under_any_hint_and_threads_can_be_ov
         assert compiled_with(as_tuned, "NUM_STREAMS") == compiled_with(narrow, "INFERENCE_NUM_THREADS") == "1"
 
 
+@pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="two streams need two cores")
 def test_overlapping_calls_each_have_a_request_and_their_own_outputs(project, openvino, monkeypatch):
     with load(exported("-openvino:NUM_STREAMS=2")) as engine, ThreadPoolExecutor(3) as threads:
         samples = [{"x": batch(seed, rows=1 + seed % 2)} for seed in range(9)]

@@ -65,10 +65,12 @@ class RequestPool(OneRequest):
 
 
 def function_of(compiled: Any) -> OneRequest:
-    pool = RequestPool(compiled)
-    if pool.request.query_state():
+    if compiled.create_infer_request().query_state():
         return StatefulRequest(compiled)
-    return pool
+    # One stream runs one call at a time, however many requests there are.
+    if compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS") > 1:
+        return RequestPool(compiled)
+    return OneRequest(compiled)
 
 
 def _name(port: Any) -> str:
