@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from pytest_gpt.core.problem import Problem, listing, nearest, reason
 from pytest_gpt.data import nesting
 from pytest_gpt.data.state import State
 from pytest_gpt.store.arrays import dtype_named
+
+_PLAIN = frozenset([np.ndarray, State, int, float, bool, str, type(None)])
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,7 @@ class Signature:
         Without `every_constant`, a call may leave a constant out.
         """
         self._require_attributes(values, where)
-        whole = [name for name in (*self.inputs, *self.outputs) if not isinstance(values.get(name), Mapping)]
-        found = nesting.leaves(dict(values), whole=frozenset(whole))
+        found = self._leaves(values)
         for name, text in self.constants.items():
             if name not in found and not every_constant:
                 continue
@@ -84,12 +85,31 @@ class Signature:
                 del found[path]
         return found
 
+    def _leaves(self, values: Mapping[str, object]) -> dict[str, object]:
+        """By path. A loop pays for this at each step, so what it usually gives is not searched like any nest."""
+        found: dict[str, object] = {}
+        for name, value in values.items():
+            if type(value) in _PLAIN:
+                found[str(name)] = value
+            elif _is_handed_back(value):
+                for path, array in value.items():
+                    found[f"{name}_{path}"] = array
+            else:
+                whole = [own for own in (*self.inputs, *self.outputs) if not isinstance(values.get(own), Mapping)]
+                found |= nesting.leaves(value, str(name), frozenset(whole))
+        return found
+
     def _require_attributes(self, values: Mapping[str, object], where: str) -> None:
         """Refuse an object whose plain attributes differ from those that the model was exported with."""
         if not self.attributes:
             return
         # A cache that is still empty stands for inputs that are left out.
-        given = {name: one for name, one in values.items() if nesting.holds_arrays(one) or not self._is_optional(name)}
+        given = {}
+        for name, value in values.items():
+            if type(value) in _PLAIN or _is_handed_back(value):  # These have no attributes.
+                continue
+            if nesting.holds_arrays(value) or not self._is_optional(name):
+                given[name] = value
         for path, value in nesting.attributes_of(given).items():
             if repr(self.attributes.get(path, value)) != repr(value):
                 raise Problem(
@@ -139,6 +159,8 @@ class Signature:
 
     def check_names(self, values: Mapping[str, object], where: str) -> None:
         """Refuse a key that names no input or output, and a call that lacks a required input."""
+        if values.keys() == self.inputs.keys():
+            return
         missing = [name for name in self.inputs if name not in values and name not in self.optional]
         sides = [("inputs", listing(list(self.inputs), 24)), ("outputs", listing(list(self.outputs), 24))]
         for name in values:
@@ -150,6 +172,11 @@ class Signature:
             raise Problem(f'{where}: the model has no input or output "{name}"', advice, details=sides)
         if missing:
             raise Problem(f'{where}: input "{missing[0]}" is missing', "Give every input by name.", details=sides)
+
+
+def _is_handed_back(value: object) -> TypeGuard[nesting.Named]:
+    """Whether it is a group of an engine's outputs, such as a cache, with nothing but arrays in it."""
+    return type(value) is nesting.Named and all(map(nesting.is_array, value.values()))
 
 
 def _size_of_optional(axis: str, inputs: Mapping[str, Any]) -> int:
