@@ -22,12 +22,13 @@ from pytest_gpt.core.job import Job
 
 
 def bare_ms(runner, calls: int) -> list[float]:
-    stream = runner.stream.handle
+    lane = runner.inner.lanes.all[0]
+    stream, context = lane.stream.handle, lane._contexts[0].trt_context
     (_, start), (_, end) = driver.cuEventCreate(0), driver.cuEventCreate(0)
     times = []
     for _ in range(calls):
         driver.cuEventRecord(start, stream)
-        runner.context.execute_async_v3(int(stream))
+        context.execute_async_v3(stream)
         driver.cuEventRecord(end, stream)
         driver.cuEventSynchronize(end)
         times.append(driver.cuEventElapsedTime(start, end)[1])

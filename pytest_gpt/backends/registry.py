@@ -91,7 +91,7 @@ def requirements(platform: Platform) -> list[str]:
         package += f"_cu{cuda}"
     lines = [f"{package}=={version}"]
     if platform.backend == "tensorrt":
-        lines += ["cuda-bindings>=12.8", "nvidia-ml-py>=12"]
+        lines += ["cuda-bindings>=12.8", "cuda-core>=1.0", "nvidia-ml-py>=12"]
     return lines
 
 

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from pytest_gpt.core.problem import listing
+from pytest_gpt.data.device import DeviceArray
 from pytest_gpt.data.state import State
 
 CLASH = "output_"
 """A graph cannot have an input and an output of one name, so the output gets this before it."""
 
 _DEEPEST = 12
+_ARRAYS = (np.ndarray, State, DeviceArray)
 
 
 class Named(dict[str, Any]):
@@ -43,9 +45,7 @@ class Named(dict[str, Any]):
 
 
 def is_array(value: object) -> bool:
-    return (
-        isinstance(value, np.ndarray | State) or hasattr(value, "detach") or hasattr(value, "__cuda_array_interface__")
-    )
+    return isinstance(value, _ARRAYS) or hasattr(value, "detach") or hasattr(value, "__cuda_array_interface__")
 
 
 def is_on_a_gpu(value: object) -> bool:

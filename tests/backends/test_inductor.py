@@ -89,6 +89,19 @@ def test_a_module_can_keep_its_precision_and_the_others_weights_shrink(torch):
     assert 1e-5 < (y - dense(torch)(x)).abs().max() < 0.05
 
 
+def test_an_input_is_known_to_be_only_read_unless_the_program_writes_to_it_or_to_a_view_of_it(torch):
+    from pytest_gpt.backends.inductor.builder import _only_read
+
+    class Writing(torch.nn.Module):
+        def forward(self, tensors):
+            tensors["b"][0].relu_()
+            return {"y": (tensors["a"] + tensors["b"] + tensors["c"]).relu_()}
+
+    names = ["c", "b", "a"]
+    program = torch.export.export(Writing(), ({name: torch.ones(2, 2) for name in names},))
+    assert _only_read(program, names) == ["c", "a"]
+
+
 def test_a_group_that_matches_no_module_is_told_the_modules_names(torch):
     keywords = {"data": {"x": batch(0)}, "tolerance": Tolerance("cos", 0.01), "routes": "-precision:a=[bf16]"}
     with pytest.raises(ValueError, match=r'(?s)"a" matches no module with the glob /0/\*.*modules +0, .*named_modules'):

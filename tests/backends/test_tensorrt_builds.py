@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpt.backends.trt import knobs, library
+from pytest_gpt.backends.trt import busy_shapes, knobs, library
 from pytest_gpt.backends.trt.backend import TrtBackend
 from pytest_gpt.backends.trt.layout import Layout
 from pytest_gpt.core import routes
@@ -147,6 +147,29 @@ def test_a_shape_tensor_gets_the_range_of_the_samples_values(build):
     assert engines[0].identity != engines[1].identity
 
 
+@pytest.mark.parametrize(
+    ("rows", "count", "busy"),
+    [
+        ([1, 16, 8, 4], 2, [8, 16]),
+        ([2, 2, 2, 4, 1], 1, [2]),
+        ([1, 16], 3, [16]),
+        ([16], 3, [16]),
+        ([1, 16], 0, []),
+    ],
+    ids=["the usual and the largest", "the most work", "one is left to check the general profile", "one shape", "off"],
+)
+def test_busy_shapes_are_the_samples_own(tmp_path, rows, count, busy):
+    write_archive(tmp_path / "data.zip", ((str(n), {"x": batch(n, size)}) for n, size in enumerate(rows)))
+    spans = {"x": Span([1, 32], [8, 32], [16, 32])}
+    job = Job(tmp_path, {"-shapes:busy": str(count)}, {}, spans, [tmp_path / "data.zip"], tmp_path, tmp_path)
+    assert busy_shapes.spans_of(job, spans) == [{"x": Span(*[[size, 32]] * 3)} for size in busy]
+    assert bool(job.notes) == (len(rows) == 1)
+
+
+def test_busy_shapes_make_another_plan(build):
+    assert build(mlp(), "-shapes:busy=3").size > build(mlp()).size
+
+
 def test_the_parsers_errors_are_in_the_message(build):
     model = mlp()
     model.graph.node[1].op_type = "NoSuchOperator"
@@ -261,9 +284,6 @@ def test_every_tensorrt_name_that_we_use_is_in_the_full_bindings_too(rtx, full_b
     used -= {"ctypes", "itemsize"}  # We use NumPy's.
     assert len(used) > 40
     only_for_rtx = {
-        "CudaGraphStrategy",
-        "cuda_graph_strategy",
-        "WHOLE_GRAPH_CAPTURE",
         "create_runtime_cache",
         "set_runtime_cache",
         "deserialize",

@@ -58,7 +58,7 @@ def test_padded_formats_take_and_give_plain_arrays(plans, gpu, given, returned):
     plans.network.get_input(0).allowed_formats = 1 << int(getattr(plans.trt.TensorFormat, given))
     plans.network.get_output(0).allowed_formats = 1 << int(getattr(plans.trt.TensorFormat, returned))
     runner = plans.load()
-    assert [runner.engine.get_tensor_format(name).name for name in "xy"] == [given, returned]
+    assert [runner.plan.engine.get_tensor_format(name).name for name in "xy"] == [given, returned]
     for rows in (4, 1):
         x = np.arange(rows * 60, dtype=np.float16).reshape(rows, 3, 4, 5)
         assert runner({"x": x})["y"].tolist() == (-x).tolist()
@@ -85,7 +85,7 @@ def test_a_tensor_at_an_odd_address_is_copied(plans):
     plans.parse("g (float[64] x) => (float[64] y) { y = Neg (x) }")
     runner, x = plans.load(), torch.arange(68.0, device="cuda")[4:]
     assert runner({"x": on_device(x)})["y"].tolist() == (-x).tolist()
-    assert runner.context.get_tensor_address("x") % 256 == 0
+    assert runner.lanes.all[0]._contexts[0].trt_context.get_tensor_address("x") % 256 == 0
 
 
 def test_a_later_call_leaves_an_earlier_ones_shape_output_alone(plans):
@@ -101,6 +101,29 @@ def test_a_later_call_leaves_an_earlier_ones_shape_output_alone(plans):
     runner = plans.load()
     sizes = [runner({"x": np.ones((rows, 2))})["size"] for rows in (3, 5, 8)]
     assert [size.tolist() for size in sizes] == [[3, 2], [5, 2], [8, 2]]
+
+
+def test_each_call_gets_the_profile_that_fits(plans):
+    plans.parse("g (float[n, 2] x) => (float[n, 2] y) { y = Neg (x) }", x=[(1, 2), (4, 2)])
+    profile = plans.builder.create_optimization_profile()
+    profile.set_shape("x", (8, 2), (8, 2), (16, 2))
+    plans.config.add_optimization_profile(profile)
+    runner = plans.load()
+    for rows in (9, 2, 16, 4):
+        assert runner({"x": np.ones((rows, 2))})["y"].tolist() == [[-1, -1]] * rows
+    with pytest.raises(ValueError, match=r"shape \(6, 2\).* \(1, 2\) to \(4, 2\) or \(8, 2\) to \(16, 2\)"):
+        runner({"x": np.ones((6, 2))})
+
+
+def test_a_profile_is_chosen_by_the_values_of_a_shape_input_too(plans):
+    plans.parse("g (float[1] x, int64[1] size) => (float[n] y) { y = Expand (x, size) }")
+    for least, greatest in ((1, 4), (8, 16)):
+        profile = plans.builder.create_optimization_profile()
+        profile.set_shape_input("size", [least], [greatest], [greatest])
+        plans.config.add_optimization_profile(profile)
+    runner = plans.load()
+    for size in (9, 2, 16, 9):
+        assert runner({"x": np.ones(1), "size": np.array([size])})["y"].tolist() == [1] * size
 
 
 def test_loads_run_in_threads_of_their_own_and_take_an_empty_input(plans):
@@ -122,4 +145,4 @@ def test_loads_run_in_threads_of_their_own_and_take_an_empty_input(plans):
 def test_only_the_environment_allows_host_code(plans, monkeypatch, allowed):
     monkeypatch.setenv(library.HOST_CODE, str(int(allowed)))
     plans.parse("g (float[4] x) => (float[4] y) { y = Neg (x) }")
-    assert plans.load()._runtime.engine_host_code_allowed is allowed
+    assert plans.load().plan.runtime.engine_host_code_allowed is allowed

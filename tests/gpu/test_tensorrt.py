@@ -33,7 +33,7 @@ def test_the_same_guard_with_auto_takes_the_gpu_and_never_passes_on_the_cpu(proj
     assert 0 < project.run().passes().guard["footprint"]["memory_mb"] < 50
     project.run("--trt-replay").passes()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    project.run().fails("no-pin", f"only on {gpu.target}", "no GPU can be used")
+    project.run().fails("unavailable", f"on {gpu.target}, and this machine has that device", "no GPU can be used")
 
 
 GRAPHS = {
@@ -74,27 +74,14 @@ def test_awkward_tensors_match_onnx_runtime_exactly(project, gpu, name):
 
 def test_outputs_can_come_through_the_allocator_that_data_dependent_shapes_need(project):
     body = """
-        from pytest_gpt.backends.trt import runner
+        from pytest_gpt.backends.trt import context
 
-        monkeypatch.setattr(runner, "_depends_on_data", lambda shape: True)
+        monkeypatch.setattr(context, "_depends_on_data", lambda shape: True)
         for rows in (2, 16, 1):
             assert (trt_engine(x=support.batch(0, rows))["y"] == -support.batch(0, rows)).all()
     """
     project.model(parsed("g (float[n, 32] x) => (float[n, 32] y) { y = Neg (x) }"))
     on_gpu(project, body=body, arguments="trt_engine, monkeypatch", shapes='{"x": ((1, 32), (8, 32), (16, 32))}')
-    project.run("--trt-tune", subprocess=True).passes()
-
-
-def test_the_graph_that_we_capture_for_the_full_tensorrt_replays(project):
-    body = """
-        x = support.batch(0)
-        expected = trt_engine(x=x)["y"]
-        runner = trt_engine._loaded._runner.inner
-        runner._captures = True
-        assert (trt_engine(x=x)["y"] == expected).all()
-        assert runner._graph is not None
-    """
-    on_gpu(project, body=body)
     project.run("--trt-tune", subprocess=True).passes()
 
 

@@ -76,7 +76,7 @@ class CudaBackend(_Inductor):
     kind = "cuda"
 
     def load(self, files: list[Path]) -> Runner:
-        from pytest_gpt.backends.inductor.runner import CudaRunner
+        from pytest_gpt.backends.inductor.cuda_runner import CudaRunner
 
         return CudaRunner(files[0], self._checked_shapes)
 

@@ -26,6 +26,7 @@ def build(job: Job, kind: str) -> list[Path]:
     _require_compiler()
     program = torch.export.load(job.model)
     example = _example(program)
+    only_read = _only_read(program, list(example)) if kind == "cuda" else []
     _convert(program, job)
     program = move_to_device_pass(program, kind)
     program.example_inputs = ({name: tensor.to(kind) for name, tensor in example.items()},), {}
@@ -41,7 +42,7 @@ def build(job: Job, kind: str) -> list[Path]:
     dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in example.items()}
     spans = {name: span for name, span in job.spans.items() if name in example}
     cuda_graph = job.route.get(knobs.CUDA_GRAPH) == "on"
-    return [package, settings.write(package, settings.Settings(dtypes, spans, cuda_graph))]
+    return [package, settings.write(package, settings.Settings(dtypes, spans, cuda_graph, only_read))]
 
 
 def _compile(program: Any, package: Path, configs: dict[str, Any]) -> None:
@@ -77,6 +78,13 @@ def _example(program: Any) -> dict[str, Any]:
             "Give the module itself as model=, or the compiled package as engine=.",
         )
     return arguments[0]
+
+
+def _only_read(program: Any, names: list[str]) -> list[str]:
+    """Those of the inputs, named in their order, that the program does not write to."""
+    signature = program.run_decompositions({}).graph_signature  # Only the functional form lists its writes.
+    written = set(signature.user_inputs_to_mutate.values())
+    return [name for name, node in zip(names, signature.user_inputs, strict=True) if node not in written]
 
 
 def _convert(program: Any, job: Job) -> None:

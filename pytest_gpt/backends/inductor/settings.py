@@ -19,6 +19,8 @@ class Settings:
     dtypes: dict[str, str] = field(default_factory=dict)
     spans: dict[str, Span] = field(default_factory=dict)
     cuda_graph: bool = False
+    only_read: list[str] = field(default_factory=list)
+    """The inputs that it is known not to write to. On a GPU these are not copied."""
 
 
 def beside(package: Path) -> Path:

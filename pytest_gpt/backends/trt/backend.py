@@ -23,7 +23,7 @@ class TrtBackend(GraphBackend):
     """CUDA is imported only where it is used, since TensorRT-RTX builds without a GPU."""
 
     suffixes = (".engine", ".plan", ".trt")
-    knob_families = ("-builder", "-cuda")
+    knob_families = ("-builder", "-cuda", "-shapes")
     starter_routes = "-precision=[fp32|fp16]"
     native_knobs_advice = "TensorRT's own knobs need TensorRT 11.1 or later on Linux; TensorRT-RTX would ignore them."
     profile_advice = "for a fuller profile, add -builder:profiling_verbosity=DETAILED to routes=, and pin it"
@@ -76,6 +76,7 @@ class TrtBackend(GraphBackend):
         return TrtProfiler(library.current(), files[0])
 
     def load_plugins(self, paths: Sequence[Path]) -> None:
+        library.current().is_quiet = self._is_served  # Every load starts here.
         library.current().load_plugins(paths)
 
     def kernels(self) -> dict[str, bytes]:

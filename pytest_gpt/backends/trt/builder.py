@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpt.backends.trt import knobs, run_settings
+from pytest_gpt.backends.trt import busy_shapes, knobs, run_settings
 from pytest_gpt.backends.trt.dialect import DIALECT
 from pytest_gpt.backends.trt.library import Library, name_in_model
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.job import Job
 from pytest_gpt.models.onnx import onnx_files
@@ -34,7 +35,7 @@ def build(library: Library, job: Job) -> list[Path]:
     if not parser.parse_from_file(str(job.folder / "network.onnx")):
         causes = [_parse_error(parser.get_error(index)) for index in range(parser.num_errors)]
         raise RuntimeError(f"TensorRT cannot parse the model: {'; '.join(causes[:4])}")
-    _add_profile(builder, config, network, job)
+    _add_profiles(builder, config, network, job)
 
     # A tactic that is in the cache is not timed again, so another route's time would hide what a knob does to it.
     cache = job.shared / f"timing-{digest(knobs.of_builder(job.route, offered))[:16]}.cache"
@@ -57,23 +58,32 @@ def _parse_error(error: Any) -> str:
     return f'node "{error.node_name()}" ({error.node_operator()}): {error.desc()}'
 
 
-def _add_profile(builder: Any, config: Any, network: Any, job: Job) -> None:
-    """Tell TensorRT the range of each input whose shape varies, or whose values are a shape."""
-    profile = builder.create_optimization_profile()
-    needed = False
+def _add_profiles(builder: Any, config: Any, network: Any, job: Job) -> None:
+    """Tell TensorRT the range of each input whose shape varies, or whose values are a shape.
+
+    The first profile takes every call, so a program that knows of no other still runs the plan.
+    """
     outputs = [network.get_output(index).name for index in range(network.num_outputs)]
+    spans: dict[str, Span] = {}
+    values = {}
+    tensor_names = {}
     for tensor in map(network.get_input, range(network.num_inputs)):
         name = tensor.name
         if name not in job.spans:
             name = name_in_model(name, outputs)
+        tensor_names[name] = tensor.name
         if tensor.is_shape_tensor:
-            profile.set_shape_input(tensor.name, *_value_range(name, job.samples))
-            needed = True
+            values[name] = _value_range(name, job.samples)
         elif -1 in tuple(tensor.shape):
-            span = job.spans[name]
-            profile.set_shape(tensor.name, span.min, span.opt, span.max)
-            needed = True
-    if needed:
+            spans[name] = job.spans[name]
+    if not spans and not values:
+        return
+    for own_spans in [spans, *busy_shapes.spans_of(job, spans)]:
+        profile = builder.create_optimization_profile()
+        for name, span in own_spans.items():
+            profile.set_shape(tensor_names[name], span.min, span.opt, span.max)
+        for name, (least, usual, greatest) in values.items():
+            profile.set_shape_input(tensor_names[name], least, usual, greatest)
         config.add_optimization_profile(profile)
 
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import mmap
+import os
 import uuid
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from pytest_gpt.backends.lanes import CAPTURE_LOCK
 from pytest_gpt.backends.protocol import Unavailable
 from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.problem import reason
@@ -20,13 +24,16 @@ try:
 except ImportError as error:
     raise Unavailable(f"{reason(error)}; pip install cuda-bindings nvidia-ml-py") from None
 
+_NO_TIMING = 2
+"""`CU_EVENT_DISABLE_TIMING`, with which an event is cheaper."""
+
 
 def call(name: str, *arguments: object) -> Any:
     """Call a function of the driver API, and return its first result. Raise if it fails."""
-    status, *results = getattr(driver, name)(*arguments)
-    if int(status):
-        raise RuntimeError(f"{name} failed with {status.name}")
-    return results[0] if results else None
+    results = getattr(driver, name)(*arguments)
+    if results[0]:
+        raise RuntimeError(f"{name} failed with {results[0].name}")
+    return results[1] if len(results) > 1 else None
 
 
 @functools.cache
@@ -82,76 +89,121 @@ def _driver_version() -> str:
         return "unknown"
 
 
+def device_of(pointer: int) -> int:
+    return int(call("cuPointerGetAttribute", driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer))
+
+
+def wait_for_every_stream() -> None:
+    with CAPTURE_LOCK:
+        call("cuCtxSynchronize")
+
+
+def _release_with(owner: object, function: str, resource: object) -> None:
+    """Have the driver release a resource when its owner goes, which can be on any thread and after the engine."""
+    process = os.getpid()
+
+    def release() -> None:
+        if os.getpid() == process:  # A forked child has no CUDA.
+            driver.cuCtxPushCurrent(_primary_context())
+            getattr(driver, function)(resource)
+            driver.cuCtxPopCurrent()
+
+    weakref.finalize(owner, release).atexit = False
+
+
 class Buffer:
     """Device memory. It is never empty, since TensorRT wants an address for an empty tensor too."""
 
     def __init__(self, size: int) -> None:
         self.size = max(size, 1)
         self.pointer = int(call("cuMemAlloc", self.size))
+        _release_with(self, "cuMemFree", self.pointer)
 
-    def free(self) -> None:
-        driver.cuMemFree(self.pointer)
+
+class PinnedMemory:
+    """Host memory that the device can write to while the host goes on."""
+
+    def __init__(self, size: int) -> None:
+        self.bytes = np.frombuffer(mmap.mmap(-1, size), np.uint8)
+        self.pointer = self.bytes.ctypes.data
+        driver.cuMemHostRegister(self.pointer, size, 0)  # Where this fails, copies are still right, but each waits.
+
+    def close(self) -> None:
+        driver.cuMemHostUnregister(self.pointer)
 
 
 class Stream:
+    """Its copies and launches are queued, and have happened once `wait` returns."""
+
     def __init__(self) -> None:
-        self.handle = call("cuStreamCreate", 1)  # Non-blocking: it does not wait for the default stream.
-        self._start = call("cuEventCreate", 0)
-        self._end = call("cuEventCreate", 0)
+        self._stream = call("cuStreamCreate", 1)  # Non-blocking: it does not wait for the default stream.
+        self.handle = int(self._stream)
+        _release_with(self, "cuStreamDestroy", self._stream)
+        self._start = self._event(timed=True)
+        self._end = self._event(timed=True)
+        self._here = self._event(timed=False)
+        self._elsewhere = self._event(timed=False)
+
+    def _event(self, timed: bool) -> Any:
+        event = call("cuEventCreate", 0 if timed else _NO_TIMING)
+        _release_with(self, "cuEventDestroy", event)
+        return event
 
     def upload(self, array: Array, pointer: int) -> None:
         if array.nbytes:
-            call("cuMemcpyHtoDAsync", pointer, array.ctypes.data, array.nbytes, self.handle)
-            self.wait()
+            call("cuMemcpyHtoDAsync", pointer, array.ctypes.data, array.nbytes, self._stream)
 
-    def download(self, pointer: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        array = np.empty(shape, dtype)
-        if array.nbytes:
-            call("cuMemcpyDtoHAsync", array.ctypes.data, pointer, array.nbytes, self.handle)
-            self.wait()
-        return array
+    def download(self, pointer: int, host_pointer: int, size: int) -> None:
+        if size:
+            call("cuMemcpyDtoHAsync", host_pointer, pointer, size, self._stream)
 
     def copy(self, source: int, target: int, size: int) -> None:
         if size:
-            call("cuMemcpyDtoDAsync", target, source, size, self.handle)
+            call("cuMemcpyDtoDAsync", target, source, size, self._stream)
 
-    def poison(self, buffer: Buffer) -> None:
-        """Fill with NaNs, so that an unwritten output cannot pass on what an earlier engine left there."""
-        call("cuMemsetD8Async", buffer.pointer, 0xFF, buffer.size, self.handle)
+    def poison(self, pointer: int, size: int) -> None:
+        """Fill with NaNs, so that an unwritten output cannot pass on what an earlier call left there."""
+        if size:
+            call("cuMemsetD8Async", pointer, 0xFF, size, self._stream)
+
+    def launch(self, graph: Graph) -> None:
+        call("cuGraphLaunch", graph.executable, self._stream)
 
     def wait(self) -> None:
-        call("cuStreamSynchronize", self.handle)
+        call("cuStreamSynchronize", self._stream)
+
+    def follow(self, other: int) -> None:
+        """Start later work only after what another stream has queued so far. The host does not wait."""
+        is_busy = driver.cuStreamQuery(other)[0]  # Asking is cheaper than an event, for the device too.
+        if is_busy:
+            call("cuEventRecord", self._elsewhere, other)
+            call("cuStreamWaitEvent", self._stream, self._elsewhere, 0)
+
+    def precede(self, other: int) -> None:
+        """The reverse of `follow`. Any thread may call this."""
+        call("cuEventRecord", self._here, self._stream)
+        call("cuStreamWaitEvent", other, self._here, 0)
 
     def time_ms(self, enqueue: Callable[[], None]) -> float:
-        call("cuEventRecord", self._start, self.handle)
+        call("cuEventRecord", self._start, self._stream)
         enqueue()
-        call("cuEventRecord", self._end, self.handle)
+        call("cuEventRecord", self._end, self._stream)
         call("cuEventSynchronize", self._end)
         return float(call("cuEventElapsedTime", self._start, self._end))
 
-    def capture(self, enqueue: Callable[[], None]) -> Graph:
-        call("cuStreamBeginCapture", self.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            enqueue()
-        finally:
-            graph = call("cuStreamEndCapture", self.handle)
-        executable = call("cuGraphInstantiate", graph, 0)
-        call("cuGraphDestroy", graph)
-        return Graph(executable, self)
 
-    def close(self) -> None:
-        driver.cuEventDestroy(self._start)
-        driver.cuEventDestroy(self._end)
-        driver.cuStreamDestroy(self.handle)
-
-
-@dataclass(frozen=True)
 class Graph:
-    executable: Any
-    stream: Stream
-
-    def launch(self) -> None:
-        call("cuGraphLaunch", self.executable, self.stream.handle)
-
-    def close(self) -> None:
-        driver.cuGraphExecDestroy(self.executable)
+    def __init__(self, enqueue: Callable[[int], None]) -> None:
+        """Capture what `enqueue` puts on the stream that it is given, which no other thread knows of."""
+        stream = Stream()
+        with CAPTURE_LOCK:
+            call("cuStreamBeginCapture", stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+            try:
+                enqueue(stream.handle)
+            finally:
+                graph = call("cuStreamEndCapture", stream.handle)
+        try:
+            self.executable = call("cuGraphInstantiate", graph, 0)
+        finally:
+            driver.cuGraphDestroy(graph)
+        _release_with(self, "cuGraphExecDestroy", self.executable)

@@ -12,6 +12,7 @@ from pytest_gpt.core.routes import Knob, KnobValues, Route
 from pytest_gpt.models.onnx.precision import knobs as precision
 
 CUDA_GRAPH = "-cuda:graph"
+BUSY_SHAPES = "-shapes:busy"
 INT8 = {
     **precision.INT8,
     "-int8:mode": Knob("static", ("static",), "TensorRT takes static Q/DQ only, calibrated on data."),
@@ -62,6 +63,9 @@ def offered(library: Library, config: Any) -> dict[str, Knob]:
         **precision.PRECISION,
         **INT8,
         **{f"-builder:{name}": knob for name, knob in builder.items()},
+        BUSY_SHAPES: Knob.count(
+            0, "How many of the samples' shapes get an optimisation profile of their own.", digits=2, promising=("3",)
+        ),
         CUDA_GRAPH: Knob.switch(False, "Run the engine as a captured CUDA graph.", promising=True),
     }
 

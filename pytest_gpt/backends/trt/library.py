@@ -10,8 +10,9 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -66,14 +67,17 @@ class Library:
         self._plugins: set[Path] = set()
         self.compiled: dict[str, bytes] = {}
         """TensorRT-RTX's runtime caches, by the engine's file name, oldest first."""
+        self.is_quiet = False
+        """Whether the log is dropped. The cause of a failure is in its exception even so."""
         errors = self._errors
+        log = self.log
 
         class Logger(module.ILogger):  # type: ignore[misc]
             def log(self, severity: Any, message: str) -> None:
                 if int(severity) <= int(module.ILogger.Severity.ERROR):
                     errors.append(message.strip())
                 if int(severity) <= int(module.ILogger.Severity.INFO):
-                    print(f"[{severity.name}] {message.strip()}", file=sys.stderr, flush=True)
+                    log(f"[{severity.name}] {message.strip()}")
 
         self.logger = Logger()
         if not self.is_rtx:  # TensorRT-RTX ships no standard plugins.
@@ -89,6 +93,10 @@ class Library:
             except importlib.metadata.PackageNotFoundError:
                 continue
         return f"{name} {self.trt.__version__}"
+
+    def log(self, line: str) -> None:
+        if not self.is_quiet:
+            print(line, file=sys.stderr, flush=True)
 
     def failure(self, what: str) -> RuntimeError:
         """An exception that says `what` failed, and why. TensorRT only returns None or False, and logs the cause."""
@@ -130,6 +138,18 @@ class Library:
             return int(engine.device_memory_size_v2)
         return int(engine.device_memory_size)  # TensorRT 10.0.
 
+    def host_turn(self) -> AbstractContextManager[object]:
+        """A lock for the contexts of one engine, where they need it. TensorRT-RTX allows an engine only one thread."""
+        if self.is_rtx:
+            return threading.Lock()
+        return nullcontext()
+
+    def set_activations(self, context: Any, pointer: int, size: int) -> None:
+        if hasattr(context, "set_device_memory"):
+            context.set_device_memory(pointer, size)
+        else:
+            context.device_memory = pointer  # TensorRT 10.0.
+
     def aliased_input(self, engine: Any, output: str) -> str | None:
         """The input that this output overwrites, as a KV cache's does. There is none before TensorRT 10.15."""
         if not hasattr(engine, "get_aliased_input_tensor"):
@@ -158,22 +178,22 @@ class Library:
             file.write(memoryview(config.get_timing_cache().serialize()))
 
     @contextmanager
-    def context(self, engine: Any, name: str, as_graph: bool) -> Iterator[tuple[Any, bool]]:
-        """An execution context, and whether the caller must capture the CUDA graph. TensorRT-RTX captures its own."""
+    def contexts(self, engine: Any, name: str) -> Iterator[Callable[[], Any]]:
+        """A function that makes an execution context, which must then be given memory with `set_activations`."""
+        without_memory = self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self.is_rtx:
-            yield engine.create_execution_context(), as_graph
+            yield lambda: engine.create_execution_context(without_memory)
             return
-        # By default TensorRT-RTX compiles a shape's kernels in the background, and gets faster in the middle of a race.
         config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(without_memory)
+        # By default TensorRT-RTX compiles a shape's kernels in the background, and gets faster in the middle of a race.
         config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
-        if as_graph:
-            config.cuda_graph_strategy = self.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         # Compiling takes seconds, and a race loads each engine several times. A new engine starts from the last one's.
         cache = config.create_runtime_cache()
         if self.compiled:
             cache.deserialize(self.compiled.get(name) or next(reversed(self.compiled.values())))
         config.set_runtime_cache(cache)
-        yield engine.create_execution_context(config), False
+        yield lambda: engine.create_execution_context(config)
         self.compiled.pop(name, None)
         self.compiled[name] = bytes(memoryview(cache.serialize()))
         while len(self.compiled) > _MOST_COMPILED:

@@ -41,7 +41,7 @@ class TrtProfiler:
         self._times = times
         self._recorder = Recorder()
         self._runner = TrtRunner(library, [plan])
-        self._runner.context.profiler = self._recorder
+        self._runner.plan.profiler = self._recorder
 
     def run(self, inputs: Arrays) -> None:
         """Launch twice, and keep each layer's later time. At first the early kernels wait for a host that just woke."""
@@ -50,7 +50,7 @@ class TrtProfiler:
         self._times[start:] = dict(self._times[start:]).items()
 
     def finish(self) -> list[OperatorTime]:
-        inspector = self._runner.engine.create_engine_inspector()
+        inspector = self._runner.plan.engine.create_engine_inspector()
         described = inspector.get_engine_information(self._trt.LayerInformationFormat.JSON)
         del inspector
         self._runner.close()
