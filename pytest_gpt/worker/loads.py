@@ -17,9 +17,8 @@ from pytest_gpt.core.timing import Call, weighted_sum
 from pytest_gpt.data.device import DeviceArray
 from pytest_gpt.data.signature import Signature, Tensor
 from pytest_gpt.serving.loaded import LoadedEngine
+from pytest_gpt.store.arrays import dtype_named
 from pytest_gpt.worker.bursts import Burst
-
-_SHORT_MS = 2
 
 
 @dataclass(frozen=True)
@@ -83,6 +82,7 @@ class Load:
 
     def start_sample(self) -> None:
         self.states.clear()
+        self._numbers = itertools.count()
         for runner in self.runners.values():
             if runner.has_state:
                 runner.reset()
@@ -102,12 +102,28 @@ class Load:
             return outputs
 
         outputs, taken = wall_timed(work)
-        # A process that has just woken is cold, which a short call on a CPU shows. On a device a second call would
-        # hide the cost of a change of shape, and an engine with state cannot be asked twice.
-        if call.is_timed and taken.unhindered_ms < _SHORT_MS and runner.clock == "wall" and not runner.has_state:
-            _, taken = wall_timed(work)
         held = {name: self._hold(outputs[name]) for name in call.state if name in outputs}
         return {**outputs, **held}, taken
+
+    def replay(self, calls: Sequence[LoopCall]) -> Call:
+        """Time the calls of one run back to back, through the code that `load()` returns."""
+        self.start_sample()
+        engines = {call.part: _like_loaded(self.runners[call.part], call.inputs, call.state) for call in calls}
+        inputs = [{name: _writable(value) for name, value in call.inputs.items()} for call in calls]
+
+        def work() -> None:
+            states: dict[int, object] = {}
+            numbers = itertools.count()  # As `_hold` gave them out.
+            for call, given in zip(calls, inputs, strict=True):
+                for number in call.dropped:
+                    states.pop(number, None)
+                found = {name: states[one.number] if isinstance(one, Held) else one for name, one in given.items()}
+                outputs = engines[call.part](found)
+                states.update((next(numbers), outputs[name]) for name in call.state if name in outputs)
+            for runner in self.runners.values():
+                runner.wait()
+
+        return wall_timed(work)[1]
 
     def _found(self, value: Array | Held) -> Array | DeviceArray:
         return self.states[value.number] if isinstance(value, Held) else value
@@ -160,11 +176,9 @@ class Load:
 
 def _as_served(runner: Runner, call: CallToTime) -> Callable[[], object]:
     """The call through the very code that `load()` returns, until its outputs are there."""
-    tensors = {name: Tensor(array.dtype, array.shape) for name, array in call.inputs.items()}
-    engine = LoadedEngine(runner, ExitStack(), Signature(tensors, {}, state=call.placement.state))
+    engine = _like_loaded(runner, call.inputs, call.placement.state)
     on_device = {name: runner.upload(call.inputs[name]) for name in call.placement.on_device & call.inputs.keys()}
-    # They arrived read-only, unlike a service's, and a runtime may copy such an array on every call.
-    writable = {name: np.require(array, requirements="W") for name, array in call.inputs.items()}
+    writable = {name: _writable(array) for name, array in call.inputs.items()}
     request = functools.partial(engine, {**writable, **on_device})
     if runner.clock == "wall":
         return request
@@ -174,6 +188,20 @@ def _as_served(runner: Runner, call: CallToTime) -> Callable[[], object]:
         runner.wait()
 
     return request_and_wait
+
+
+def _like_loaded(runner: Runner, inputs: Mapping[str, Array | Held], state: tuple[str, ...]) -> LoadedEngine:
+    """The runner as `load()` would return it, for calls with inputs of these types and ranks."""
+    tensors = {}
+    for name, value in inputs.items():
+        dtype = dtype_named(value.dtype) if isinstance(value, Held) else value.dtype
+        tensors[name] = Tensor(dtype, (None,) * len(value.shape))
+    return LoadedEngine(runner, ExitStack(), Signature(tensors, {}, state=state))
+
+
+def _writable(value: Array | Held) -> Array | Held:
+    """An array arrives read-only, unlike a service's, and a runtime may copy such a one on every call."""
+    return value if isinstance(value, Held) else np.require(value, requirements="W")
 
 
 def _summed(timers: Sequence[Callable[[], Call]], calls: Sequence[CallToTime]) -> Callable[[], Call]:

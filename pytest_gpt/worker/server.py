@@ -110,6 +110,9 @@ class Server:
     def serve(self, handle: int, call: LoopCall) -> tuple[dict[str, Array | Held], Call]:
         return self._loads[handle].serve(call)
 
+    def replay(self, handle: int, calls: Sequence[LoopCall]) -> Call:
+        return self._loads[handle].replay(calls)
+
     def read_state(self, handle: int, number: int) -> Array:
         return on_host(self._loads[handle].states[number])
 

@@ -196,15 +196,15 @@ class Loop(Workload):
         self, loaded: Loaded, inputs: Arrays, note: Callable[[str, Arrays], None] | None = None, is_timed: bool = False
     ) -> tuple[Arrays, Call]:
         """The time is that of the engines and of `run`'s own code, without the way to the worker and back."""
-        calls: list[Call] = []
+        flattening: list[Call] = []
         not_the_engines_fault: list[Problem] = []
         in_worker = RunInWorker(loaded, is_timed)
 
         def serve(part: str, arguments: Mapping[str, Any]) -> Arrays:
             signature, where = self.signature(part), f"a call of {part or 'the engine'}"
-            flat, taken = wall_timed(lambda: signature.flat(arguments, where))
-            if arguments.keys() != signature.inputs.keys():  # Only then does `load()` pay for this too.
-                calls.append(taken)
+            flat = signature.flat(arguments, where)
+            if is_timed and arguments.keys() != signature.inputs.keys():  # Only then does `load()` pay for it too.
+                flattening.append(wall_timed(lambda: signature.flat(arguments, where))[1])
             given = signature.bind(flat, where, keep_state=True)
             try:
                 if note:
@@ -233,7 +233,8 @@ class Loop(Workload):
             raise RunFailed(message) from None
         finally:
             in_worker.close()
-        return finished.outputs, weighted_sum([*calls, finished.own], [1] * (len(calls) + 1))
+        times = [in_worker.time_in_engines(), *flattening, finished.own]
+        return finished.outputs, weighted_sum(times, [1] * len(times))
 
     def confirm_calls(self) -> str:
         """An engine may lead `run` to other calls by other outputs. A `run` that skips calls by itself is refused."""

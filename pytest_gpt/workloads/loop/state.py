@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pytest_gpt.core.arrays import Array, Arrays
-from pytest_gpt.core.timing import Call
+from pytest_gpt.core.timing import Call, weighted_sum
 from pytest_gpt.data import nesting
 from pytest_gpt.data.state import Keeper, State
 from pytest_gpt.store.arrays import dtype_named
@@ -17,6 +19,10 @@ from pytest_gpt.worker.server import Server
 
 Output = tuple[str, str]
 """A part, and the name of one of its outputs."""
+
+_LONG_CALL_MS = 20
+"""The cost of waking a process is under about 2% of such a call."""
+_MOST_REPLAYED_BYTES = 256 << 20
 
 
 class StateTrial:
@@ -57,16 +63,29 @@ class RunInWorker:
         self._is_timed = is_timed
         self._keeper = Keeper("", self._read)
         self._dropped: list[int] = []
-        self._has_started = False
+        self._times: list[Call] = []
+        self._to_replay: list[LoopCall] = []
+        self._bytes = 0
 
-    def call(self, part: str, inputs: Mapping[str, Any], state: tuple[str, ...]) -> tuple[dict[str, Any], Call]:
-        """The outputs, with those named in `state` as `State`; and the time of the call in the worker."""
+    def call(self, part: str, inputs: Mapping[str, Any], state: tuple[str, ...]) -> dict[str, Any]:
+        """The outputs, with those named in `state` as `State`."""
         sent = {name: value.held_for("") if isinstance(value, State) else value for name, value in inputs.items()}
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]  # Another thread may add to it meanwhile.
-        request = LoopCall(part, sent, state, not self._has_started, dropped, self._is_timed)
-        self._has_started = True
+        request = LoopCall(part, sent, state, not self._times, dropped, self._is_timed)
         outputs, taken = self._loaded.worker.ask(Server.serve, self._loaded.handle, request)
-        return {name: self._for_the_run(value) for name, value in outputs.items()}, taken
+        self._times.append(taken)
+        self._bytes += sum(value.nbytes for value in sent.values() if not isinstance(value, Held))
+        if self._is_timed and self._bytes <= _MOST_REPLAYED_BYTES:
+            # Copies, since `run` may change an array later, and a `Held` that is kept is never dropped.
+            self._to_replay.append(replace(request, inputs=copy.deepcopy(sent)))
+        return {name: self._for_the_run(value) for name, value in outputs.items()}
+
+    def time_in_engines(self) -> Call:
+        """Of the finished run. A process that has just woken is cold, so short calls are timed again, back to back."""
+        total = weighted_sum(self._times, [1] * len(self._times))
+        if len(self._to_replay) < len(self._times) or total.ms > _LONG_CALL_MS * len(self._times):
+            return total
+        return self._loaded.worker.ask(Server.replay, self._loaded.handle, self._to_replay)
 
     def close(self) -> None:
         self._keeper.is_closed = True
