@@ -215,11 +215,9 @@ class Loop(Workload):
             fed = self._fed_with_state.setdefault(part, set())
             fed.update(name for name, value in given.items() if isinstance(value, State))
             try:
-                outputs, taken = in_worker.call(part, signature.completed(given), self.state_of(part))
+                return in_worker.call(part, signature.completed(given), self.state_of(part))
             except ValueError as error:  # State that was kept from an earlier run.
                 raise Problem(f"{where}: {error}") from None
-            calls.append(taken)
-            return outputs
 
         most = self.most_calls
         try:
@@ -280,7 +278,8 @@ class Loop(Workload):
             else:
                 assert others is not None
                 with closing(RunInWorker(others, is_timed=True)) as in_worker:
-                    outputs, taken = in_worker.call(part, given, ())
+                    outputs = in_worker.call(part, given, ())
+                    taken = in_worker.time_in_engines()
             calls.append(taken)
             return outputs
 

@@ -30,7 +30,7 @@ class TimedRuns(TimedCalls):
         self._loop = loop
 
     def served_ms(self, engine: Engine, thorough: bool) -> float:
-        """Of the middling sample, by real runs: the race's few calls leave out `run`'s own code, and each change of shape."""
+        """Of the middling sample, by real runs: a race's calls leave out `run`'s code and changes of shape."""
         samples = self._loop.samples_by_time()
         with locks.timing(self._worker), self._worker.load(engine, self._plugins, fresh=False) as loaded:
             timer = self._loop.served_timer(loaded, samples[len(samples) // 2])
