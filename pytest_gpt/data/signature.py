@@ -15,7 +15,8 @@ from pytest_gpt.data import nesting
 from pytest_gpt.data.state import State
 from pytest_gpt.store.arrays import dtype_named
 
-_PLAIN = frozenset([np.ndarray, State, int, float, bool, str, type(None)])
+_PLAIN_ARRAYS = frozenset([np.ndarray, State])
+_PLAIN = _PLAIN_ARRAYS | {int, float, bool, str, type(None)}
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Signature:
                     "An engine has one value of a plain argument. Give each value a guard or a part of its own.",
                     "If the module can take a tensor there, give it as an array.",
                 )
-        if not self.optional:
+        if not self.optional or _PLAIN_ARRAYS.issuperset(map(type, found.values())):
             return found
         for path, leaf in list(found.items()):
             # None, or a cache with nothing in it, leaves an optional input out.
@@ -159,8 +160,6 @@ class Signature:
 
     def check_names(self, values: Mapping[str, object], where: str) -> None:
         """Refuse a key that names no input or output, and a call that lacks a required input."""
-        if values.keys() == self.inputs.keys():
-            return
         missing = [name for name in self.inputs if name not in values and name not in self.optional]
         sides = [("inputs", listing(list(self.inputs), 24)), ("outputs", listing(list(self.outputs), 24))]
         for name in values:
@@ -176,7 +175,7 @@ class Signature:
 
 def _is_handed_back(value: object) -> TypeGuard[nesting.Named]:
     """Whether it is a group of an engine's outputs, such as a cache, with nothing but arrays in it."""
-    return type(value) is nesting.Named and all(map(nesting.is_array, value.values()))
+    return type(value) is nesting.Named and _PLAIN_ARRAYS.issuperset(map(type, value.values()))
 
 
 def _size_of_optional(axis: str, inputs: Mapping[str, Any]) -> int:

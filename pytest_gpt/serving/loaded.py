@@ -111,12 +111,12 @@ class LoadedEngine:
             bound = self._bind(named)
             if self._valid:
                 self._valid.require(bound, self._name)
-            outputs = Named(self._run(bound))
+            outputs: dict[str, Any] = dict(self._run(bound))
             for name in self._state:
-                if dict.__contains__(outputs, name):
+                if name in outputs:
                     value = outputs[name]
                     outputs[name] = State(value, value.shape, value.dtype, self._keeper)
-            return outputs
+            return Named(outputs)
         except Problem as problem:
             raise ValueError(" ".join([f"{problem.headline}.", *(step.text for step in problem.steps)])) from None
 
@@ -191,6 +191,7 @@ class LoadedEngine:
         if inputs.keys() != signature.inputs.keys():
             inputs = self._rearranged(signature, inputs)
         bound: dict[str, Any] = {}
+        takes_device_arrays = self._runner.takes_device_arrays
         for name, tensor in signature.inputs.items():
             value = inputs[name]
             if value is None and name in signature.optional:
@@ -200,7 +201,7 @@ class LoadedEngine:
             if type(value) is np.ndarray and _is_ready(value, tensor):
                 bound[name] = value
                 continue
-            if self._runner.takes_device_arrays:
+            if takes_device_arrays:
                 resident = on_device(value)
                 if resident and resident.dtype == tensor.dtype and tensor.takes(resident.shape):
                     bound[name] = resident
@@ -216,6 +217,8 @@ class LoadedEngine:
     def _rearranged(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs under the engine's own names: nested ones flattened, and optional ones filled in."""
         flat = signature.flat(inputs, self._name, every_constant=False)
+        if flat.keys() == signature.inputs.keys():
+            return flat
         signature.check_names(flat, self._name)
         return signature.completed(flat)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_gpt.backends.trt import cuda
 from pytest_gpt.backends.trt.layout import Layout
-from pytest_gpt.backends.trt.memory import Pool
+from pytest_gpt.backends.trt.memory import Pool, size_class
 from pytest_gpt.backends.trt.plan import Plan, Values
 from pytest_gpt.core.arrays import Array
 from pytest_gpt.data.device import DeviceArray
@@ -25,8 +25,10 @@ class Binding:
 
     profile: int
     inputs: dict[str, tuple[int, ...]]
-    in_memory: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """The shape of each tensor on the device. One with a layout is a single row there."""
+    in_memory: dict[str, tuple[tuple[int, ...], np.dtype[Any], int]] = field(default_factory=dict)
+    """The shape, type and size class of each tensor on the device. One with a layout is a single row there."""
+    in_place: set[str] = field(default_factory=set)
+    """The inputs that TensorRT can be given as they are."""
     layouts: dict[str, Layout] = field(default_factory=dict)
     host: dict[str, Array] = field(default_factory=dict)
     """The arrays that TensorRT reads or writes on the CPU."""
@@ -35,7 +37,7 @@ class Binding:
 
 
 class Context:
-    """It is held to one profile, and is told only what differs from its last call."""
+    """It is held to one profile, and is told only the shapes that differ from its last call's, since each is dear."""
 
     def __init__(self, plan: Plan, profile: int, activations: cuda.Buffer, pool: Pool) -> None:
         self._plan = plan
@@ -47,7 +49,6 @@ class Context:
                 raise plan.library.failure(f"TensorRT cannot use the optimisation profile {profile}")
         plan.library.set_activations(self.trt_context, activations.pointer, activations.size)
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._addresses: dict[str, int] = {}
         self._is_profiled = False
         self.allocators: dict[str, Any] = {}
 
@@ -60,9 +61,9 @@ class Context:
         for name in plan.on_host:
             if name in inputs:
                 binding.host[name] = _aligned(np.asarray(inputs[name]))
-                self._set_address(name, binding.host[name].ctypes.data)
+                self.trt_context.set_tensor_address(name, binding.host[name].ctypes.data)
             else:
-                self._set_address(name, 0)  # Or `infer_shapes` would write into another call's array.
+                self.trt_context.set_tensor_address(name, 0)  # Or `infer_shapes` would write into another call's array.
         try:
             with plan.host_turn:
                 self.trt_context.infer_shapes()
@@ -76,30 +77,37 @@ class Context:
 
     def _describe(self, binding: Binding, name: str, shape: tuple[int, ...]) -> None:
         plan = self._plan
+        dtype = plan.dtypes[name]
         is_linear = plan.is_linear(name, self._profile)
         if name in plan.on_host:
-            binding.host.setdefault(name, _aligned(np.zeros(shape, plan.dtypes[name])))
+            binding.host.setdefault(name, _aligned(np.zeros(shape, dtype)))
         elif name not in binding.inputs and _depends_on_data(shape):
             if not is_linear:
                 raise ValueError(f'the shape of output "{name}" depends on the data, so build it with a linear format')
             binding.late.append(name)
         elif is_linear:
-            binding.in_memory[name] = shape
+            binding.in_memory[name] = shape, dtype, size_class(shape, dtype)
+            # The engine writes into an input that an output aliases, and that must not be the caller's.
+            if name in binding.inputs and name not in plan.aliases.values():
+                binding.in_place.add(name)
         else:
             axis = plan.engine.get_tensor_vectorized_dim(name, self._profile)
             width = 1 if axis < 0 else plan.engine.get_tensor_components_per_element(name, self._profile)
             binding.layouts[name] = Layout(shape, tuple(self.trt_context.get_tensor_strides(name)), axis, width)
-            binding.in_memory[name] = (binding.layouts[name].scalars,)
+            row = (binding.layouts[name].scalars,)
+            binding.in_memory[name] = row, dtype, size_class(row, dtype)
 
     def bind(self, binding: Binding, arrays: Mapping[str, DeviceArray]) -> None:
         """Give the context a call's shapes and addresses."""
         plan = self._plan
         if not self._set_shapes(binding.inputs):
             raise plan.library.failure("TensorRT does not take the inputs' shapes")
+        set_address = self.trt_context.set_tensor_address
         for name, array in arrays.items():
-            self._set_address(name, array.pointer)
+            if not set_address(name, array.pointer):
+                raise plan.library.failure(f'TensorRT does not take the memory of "{name}"')
         for name, on_host in binding.host.items():
-            self._set_address(name, on_host.ctypes.data)
+            set_address(name, on_host.ctypes.data)
         for name in binding.late:
             if name not in self.allocators:
                 self.allocators[name] = _allocator(plan.library.trt, self._pool)
@@ -122,12 +130,6 @@ class Context:
                     return False
                 self._shapes[name] = shape
         return True
-
-    def _set_address(self, name: str, pointer: int) -> None:
-        if self._addresses.get(name) != pointer:
-            if not self.trt_context.set_tensor_address(name, pointer):
-                raise self._plan.library.failure(f'TensorRT does not take the memory of "{name}"')
-            self._addresses[name] = pointer
 
 
 def _aligned(array: Array) -> Array:

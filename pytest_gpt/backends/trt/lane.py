@@ -15,7 +15,7 @@ from pytest_gpt.backends.lanes import Graphs
 from pytest_gpt.backends.trt import cuda
 from pytest_gpt.backends.trt.context import ALIGNMENT, Binding, Context
 from pytest_gpt.backends.trt.library import name_in_model
-from pytest_gpt.backends.trt.memory import Pool, PooledArray, size_class
+from pytest_gpt.backends.trt.memory import Pool, PooledArray
 from pytest_gpt.backends.trt.plan import Plan, Values
 from pytest_gpt.core.arrays import Array
 from pytest_gpt.data.device import DeviceArray, callers_stream, on_host, require_first_gpu
@@ -133,20 +133,20 @@ class Lane:
         plan = self._plan
         inputs: dict[str, Array | DeviceArray] = {}
         for name in plan.inputs:
-            value = given.get(name)
-            if value is None:
-                value = given.get(name_in_model(name, plan.outputs))
-            if value is None:
-                raise ValueError(
-                    f'the engine takes an input "{name_in_model(name, plan.outputs)}" that the sample lacks'
-                )
+            value = given[name] if name in given else self._renamed(given, name)
+            dtype = plan.dtypes[name]
             if type(value) is DeviceArray and value.pointer:  # Its library may not have said where it is.
                 require_first_gpu(cuda.device_of(value.pointer))
-            dtype = plan.dtypes[name]
             if not isinstance(value, DeviceArray) or value.dtype != dtype or name in plan.on_host:
                 value = np.asarray(on_host(value), dtype, order="C")
             inputs[name] = value
         return inputs
+
+    def _renamed(self, given: Values, name: str) -> Array | DeviceArray:
+        in_model = name_in_model(name, self._plan.outputs)
+        if in_model not in given:
+            raise ValueError(f'the engine takes an input "{in_model}" that the sample lacks')
+        return given[in_model]
 
     def _key(self, inputs: Values) -> Hashable:
         """Calls with the same key have the same binding."""
@@ -184,25 +184,22 @@ class Lane:
 
     def _placed(self, binding: Binding, inputs: Values) -> dict[str, DeviceArray]:
         """The memory of a plain call. An input that is on the device is read where it lies, if it can be."""
-        plan = self._plan
+        aliases = self._plan.aliases
         arrays: dict[str, DeviceArray] = {}
-        for name, shape in binding.in_memory.items():
-            value = inputs.get(name)
-            if name in plan.aliases:
-                arrays[name] = arrays[plan.aliases[name]]
-            elif isinstance(value, DeviceArray) and self._is_readable(binding, name, value):
-                arrays[name] = value
+        for name, (shape, dtype, size) in binding.in_memory.items():
+            if name in aliases:
+                arrays[name] = arrays[aliases[name]]
+            elif name not in inputs:
+                arrays[name] = self._pool.array(shape, dtype, size)
             else:
-                arrays[name] = self._pool.array(shape, plan.dtypes[name])
-                if value is not None:
+                value: Any = inputs[name]
+                pointer = value.pointer if isinstance(value, DeviceArray) else 0
+                if pointer and pointer % ALIGNMENT == 0 and name in binding.in_place:
+                    arrays[name] = value
+                else:
+                    arrays[name] = self._pool.array(shape, dtype, size)
                     self._write(binding, name, value, arrays[name])
         return arrays
-
-    def _is_readable(self, binding: Binding, name: str, value: DeviceArray) -> bool:
-        # The engine writes into an input that an output aliases, and that must not be the caller's.
-        if name in binding.layouts or name in self._plan.aliases.values():
-            return False
-        return value.pointer != 0 and value.pointer % ALIGNMENT == 0
 
     def _fill(self, binding: Binding, inputs: Values, arrays: Mapping[str, DeviceArray]) -> None:
         for name, value in inputs.items():
@@ -227,11 +224,11 @@ class Lane:
             raise ValueError("-cuda:graph=on cannot hold an output whose shape depends on the data")
         plan = self._plan
         arrays: dict[str, DeviceArray] = {}
-        for name, shape in binding.in_memory.items():
+        for name, (shape, dtype, size) in binding.in_memory.items():
             if name in plan.aliases:
                 arrays[name] = arrays[plan.aliases[name]]
             else:
-                arrays[name] = self._memory_for_graphs(name, shape)
+                arrays[name] = _view(self._memory_for_graphs(name, size), shape, dtype)
         captured = _Captured(self._new_context(binding.profile), binding, arrays, self.stream)
         captured.context.bind(binding, arrays)
         self._fill(binding, inputs, arrays)
@@ -243,15 +240,13 @@ class Lane:
             plan.library.log(f"This shape runs without a CUDA graph: {error}")
         return captured
 
-    def _memory_for_graphs(self, name: str, shape: tuple[int, ...]) -> DeviceArray:
+    def _memory_for_graphs(self, name: str, size: int) -> PooledArray:
         """A graph's addresses are fixed, so calls are copied in and out. Graphs of like sizes use the same memory."""
-        dtype = self._plan.dtypes[name]
-        size = size_class(math.prod(shape) * dtype.itemsize)
         memory = self._graph_memory.get((name, size))
         if memory is None:
             memory = self._pool.array((size,), _BYTE)
             self._graph_memory[name, size] = memory
-        return _view(memory, shape, dtype)
+        return memory
 
     # After the launch
 
@@ -268,10 +263,11 @@ class Lane:
                 outputs[name] = None
                 for_host.append(name)
         # A caller may change a host array as soon as the call returns, so its copy must have ended.
-        on_device = [value for value in inputs.values() if isinstance(value, DeviceArray)]
-        if not for_host and len(on_device) == len(inputs):
-            self._precede_writers(on_device)
-            return outputs
+        if not for_host:
+            on_device = [value for value in inputs.values() if isinstance(value, DeviceArray)]
+            if len(on_device) == len(inputs):
+                self._precede_writers(on_device)
+                return outputs
 
         fetched = self._fetch({name: arrays[name] for name in for_host if name in arrays})
         for output in outputs.values():
@@ -314,14 +310,15 @@ class Lane:
         staged = []
         start = 0
         for name, array in arrays.items():
-            if start + array.nbytes <= _STAGING_BYTES:
-                self.stream.download(array.pointer, self._staging.pointer + start, array.nbytes)
+            size = array.nbytes
+            if start + size <= _STAGING_BYTES:
+                self.stream.download(array.pointer, self._staging.pointer + start, size)
                 fetched[name] = np.ndarray(array.shape, array.dtype, self._staging.bytes, start)
                 staged.append(name)
-                start += math.ceil(array.nbytes / ALIGNMENT) * ALIGNMENT
+                start += math.ceil(size / ALIGNMENT) * ALIGNMENT
             else:
                 fetched[name] = np.empty(array.shape, array.dtype)
-                self.stream.download(array.pointer, fetched[name].ctypes.data, array.nbytes)
+                self.stream.download(array.pointer, fetched[name].ctypes.data, size)
         self.stream.wait()
         for name in staged:
             fetched[name] = fetched[name].copy()

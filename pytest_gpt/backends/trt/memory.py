@@ -23,8 +23,9 @@ _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 """Where that code lies in each of the two structures of `dlpack.h`, by the capsule's name."""
 
 
-def size_class(size: int) -> int:
-    """A size rounded up by at most a quarter, so that a cache can grow for many calls within the same memory."""
+def size_class(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    """An array's bytes, rounded up by at most a quarter, so that a cache can grow for many calls in the same memory."""
+    size = math.prod(shape) * dtype.itemsize
     step = max(1 << size.bit_length() >> 3, _LEAST_STEP)
     return max(-(-size // step), 1) * step
 
@@ -46,9 +47,9 @@ class Pool:
         """Idle, but another library may have left work on them, on a stream that we do not know."""
         self._is_closed = False
 
-    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> PooledArray:
-        """A new array. Its values are whatever the memory held."""
-        size = size_class(math.prod(shape) * dtype.itemsize)
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int = 0) -> PooledArray:
+        """A new array, with whatever values the memory held. `size` is its `size_class`, if that is at hand."""
+        size = size or size_class(shape, dtype)
         idle = self._idle[size]
         if not idle:
             self._take_back_lent()
@@ -99,7 +100,12 @@ class PooledArray(DeviceArray):
     """Its memory goes back to the pool with the last reference to it, which may be another library's tensor."""
 
     def __init__(self, buffer: cuda.Buffer, shape: tuple[int, ...], dtype: np.dtype[Any], pool: Pool) -> None:
-        super().__init__(buffer.pointer, shape, dtype, buffer, pool.stream.handle)
+        # Not through `super()`, which would double the cost of what a loop does for each output at each step.
+        self.pointer = buffer.pointer
+        self.shape = shape
+        self.dtype = dtype
+        self.owner = buffer
+        self.stream = pool.stream.handle
         self._pool = pool
 
     def __del__(self) -> None:
