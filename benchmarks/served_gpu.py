@@ -23,6 +23,7 @@ import numpy as np
 import torch
 
 from pytest_gpt import Tolerance, load, tune
+from pytest_gpt.core.files import machine_lock
 
 PROMPT, NEW_TOKENS = 1024, 32
 IMAGE = (3, 224, 224)
@@ -36,16 +37,17 @@ def in_turns(sides: dict[str, Callable[[], object]], rounds: int, calls: int = 1
     from cuda.bindings.driver import cuCtxSynchronize
 
     times: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(rounds):
-        for name in random.sample(list(sides), len(sides)):
-            side = sides[name]
-            side()
-            cuCtxSynchronize()
-            for _ in range(calls):
-                start = time.perf_counter()
+    with machine_lock(f"timing on GPU-{torch.cuda.get_device_properties(0).uuid}"):  # The lock that guards take.
+        for _ in range(rounds):
+            for name in random.sample(list(sides), len(sides)):
+                side = sides[name]
                 side()
                 cuCtxSynchronize()
-                times[name].append((time.perf_counter() - start) * 1e3)
+                for _ in range(calls):
+                    start = time.perf_counter()
+                    side()
+                    cuCtxSynchronize()
+                    times[name].append((time.perf_counter() - start) * 1e3)
     return {name: statistics.median(own) for name, own in times.items()}
 
 
@@ -58,6 +60,7 @@ def tuned(folder: Path, **keywords: object) -> tuple[Path, float]:
     figures = folder.with_suffix(".json")
     if not figures.exists():
         result = tune(**keywords)
+        print(result, flush=True)
         result.export(folder)
         figures.write_text(json.dumps({"served_ms": result.served_ms, "route": str(result.route)}))
     kept = json.loads(figures.read_text())
@@ -70,7 +73,8 @@ class BareTensorRT:
         """With `own_graph`, TensorRT-RTX captures a CUDA graph by itself."""
         from pytest_gpt.backends.trt import library
 
-        self.trt = trt = library.current().trt
+        library.current().is_quiet = True
+        trt = library.current().trt
         self.runtime = trt.Runtime(library.current().logger)
         self.engine = self.runtime.deserialize_cuda_engine((export / "engine.engine").read_bytes())
         self.config = self.engine.create_runtime_config()
@@ -198,17 +202,15 @@ def shapes(folder: Path) -> None:
     ranged = [{"x": images(rows)} for rows in (1, 4, 8, 16, 32)]
     x = ranged[-1]["x"]
     as_graph = "-precision=fp16 -cuda:graph=on"
-    exports = {
-        "fixed": tuned(folder / "fixed", **common, data=[{"x": x}, {"x": images(32, seed=1)}], routes=as_graph),
-        "general": tuned(folder / "general", **common, data=ranged, routes=as_graph),
-        "auto": tuned(folder / "auto", **common, data=ranged, routes="auto -precision=fp16"),
-    }
-    engines = {name: load(export, outputs="device") for name, (export, _) in exports.items()}
-    times = in_turns({name: functools.partial(engine, x=x) for name, engine in engines.items()}, rounds=20, calls=10)
-    show("ResNet-18 x32, one profile for 1 to 32", times["general"], "the fixed engine", times["fixed"])
-    show("ResNet-18 x32, tuned for 1 to 32", times["auto"], "the fixed engine", times["fixed"], "[at most 1.05x]")
-    for engine in engines.values():
-        engine.close()
+    fixed, _ = tuned(folder / "fixed", **common, data=[{"x": x}, {"x": images(32, seed=1)}], routes=as_graph)
+    searches = {"general": as_graph, "busy": f"{as_graph} -shapes:busy=3", "auto": "auto -precision=[fp32|fp16]"}
+    for name, routes in searches.items():
+        export, _ = tuned(folder / name, **common, data=ranged, routes=routes)
+        with load(export, outputs="device") as ours, load(fixed, outputs="device") as other:
+            sides = {"ours": functools.partial(ours, x=x), "fixed": functools.partial(other, x=x)}
+            times = in_turns(sides, rounds=20, calls=10)
+        target = "[at most 1.05x]" if name == "auto" else ""
+        show(f"ResNet-18 x32, built for 1 to 32 by {routes}", times["ours"], "the fixed engine", times["fixed"], target)
 
 
 # A loop
