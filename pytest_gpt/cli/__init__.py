@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except ModuleNotFoundError as error:  # A service installs this package without what only its commands need.
         headline = f"{arguments.command} needs {error.name}, which is not installed"
-        advice = "Run it in an environment with the full install:  pip install pytest-gpt"
+        advice = "Run it in an environment where pytest-gpt is installed with its dependencies."
         output.failure(Problem(headline, advice), as_json)
         return 1
     except BrokenPipeError:

@@ -44,6 +44,12 @@ def run(arguments: Namespace) -> int:
 
     progress = ProgressLines("check", lambda line: print(line, file=sys.stderr, flush=True))
     record, problem = standalone.check(held, keywords, arguments.timeout, progress)
+    if problem is None and not arguments.model and record.loss == 0 < pin.loss:
+        problem = Problem(
+            "the samples' references are this engine's own outputs, so nothing was checked",
+            "Give --model, which computes the references, or log the source model's outputs.",
+            details=[("loss", f"0 on every sample, where its guard measured {pin.loss:.3g}")],
+        )
     if problem and problem.verdict in (Verdict.INVALID, Verdict.UNAVAILABLE):
         output.failure(problem, arguments.json, COMMAND)
         return 2 if problem.verdict is Verdict.INVALID else 1
@@ -70,6 +76,8 @@ def _require_what_cannot_travel(held: HeldExport, arguments: Namespace) -> None:
     matched, folder = held.pin.matched, held.folder
     if held.run and not matched.run:
         raise Problem(f"--run: the guard of {folder} had no run=", "Leave it out. Each sample is then one call.")
+    if held.run and not arguments.model:
+        raise Problem("--run needs the model too, for the references", "Add --model.")
     if held.run and held.is_one_part:
         raise Problem(f"--run: {folder} is one part, and {matched.run}() calls them all", "Check the whole export.")
     if len(arguments.plugin) < len(matched.plugins):

@@ -62,12 +62,16 @@ class Samples:
     source: Source
     items: list[Sample]
     archive: Archive
+    has_references: bool = True
+    """Whether arrays under the names of outputs count as references."""
 
     def inputs(self, sample: Sample) -> dict[str, Array]:
         return {name: array for name, array in self.archive[sample.key].items() if name in sample.shapes}
 
     def supplied(self, sample: Sample) -> dict[str, Array]:
         """The references that came with the sample."""
+        if not self.has_references:
+            return {}
         arrays = self.archive[sample.key].items()
         return {name: array for name, array in arrays if name not in sample.shapes and not is_packed(name)}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -103,6 +104,8 @@ class State(NDArrayOperatorsMixin):
         np.asarray(self)[index] = value
 
     def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -110,6 +113,18 @@ class State(NDArrayOperatorsMixin):
 
     def __bool__(self) -> bool:
         return bool(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __index__(self) -> int:
+        return operator.index(np.asarray(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(np.asarray(self), spec)
 
     def __dlpack__(self, **keywords: Any) -> Any:
         return np.asarray(self).__dlpack__(**keywords)

@@ -84,8 +84,9 @@ class HeldExport:
         return isinstance(limit, DeterminismLimit)
 
     def _applies(self, spec: LatencySpec) -> bool:
-        """A pin does not say whether a latency has a `when=`. Only one without it is named just after its part."""
-        return not self.lacks_run and (not spec.selected or spec.name == spec.part)
+        """A pin does not say whether a latency has a `when=`. One without it has its part's name and all its calls."""
+        is_whole_part = spec.name == spec.part and not spec.passed_over
+        return not self.lacks_run and (not spec.selected or is_whole_part)
 
     def _limit(self, pinned: Limit, declared: Limit) -> Limit:
         """The pinned limit as far as it applies, or else the one that `keywords` declared."""
@@ -114,6 +115,8 @@ class HeldExport:
                 _require_references(case)
             else:
                 self._require_pinned_model(part, source.reference.fingerprint)
+                # Logged traffic often holds the engine's own answers, which it would match whatever they are.
+                case.workload.data = replace(case.workload.data, has_references=False)
         for part in case.workload.parts:
             self._require_valid_shapes(case, part)
         pairs = zip(self.pin.matched.limits, case.matched.limits, strict=True)

@@ -60,6 +60,11 @@ class EngineFixture:
         winner, _ = _winner(self._node, "trt_engine")
         return winner.asset_folder
 
+    @property
+    def has_state(self) -> bool:
+        with self._in_use() as engine:
+            return engine.has_state
+
     def reset(self) -> None:
         with self._in_use() as engine:
             engine.reset()

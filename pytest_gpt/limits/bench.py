@@ -233,6 +233,9 @@ class Incumbent(Protocol):
     def versus(self) -> Versus | None:
         """How it raced what the team serves, if that was with today's models and samples."""
 
+    def as_recorded(self, timed: Timed) -> Timed:
+        """The same calls, by the clock that the pin's times are of."""
+
     def recorded_ms(self, timed: Timed) -> Mapping[str, float]:
         """The median call by shape, when it was pinned."""
 

@@ -134,7 +134,8 @@ class AgainstPin:
         return replace(result, notes=tuple(notes))
 
     def _against_record(self, engine: Engine, raced: bool = False) -> GateResult:
-        before, today, timing = self.incumbent.platform, self.bench.platform, self.bench.timing(self.timed)
+        before, today = self.incumbent.platform, self.bench.platform
+        timing = self.bench.timing(self.incumbent.as_recorded(self.timed))
         advice: tuple[Step, ...] = ()
         if before.runtime != today.runtime:
             advice = (Step(f"For a true race, give {Placeholder.PINNED_PYTHON} a Python that has {before.runtime}."),)

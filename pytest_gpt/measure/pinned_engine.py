@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_gpt.core import budget
 from pytest_gpt.core.creep import Creep
@@ -52,6 +52,12 @@ class PinnedEngine:
     @property
     def versus(self) -> Versus | None:
         return self.pin.versus if self.is_same_subject else None
+
+    def as_recorded(self, timed: Timed) -> Timed:
+        """A pin without a served time has the runtime's own times, on a CPU too."""
+        if self.pin.served_ms is None and not timed.clients:
+            return replace(timed, clock=DEVICE)
+        return timed
 
     def recorded_ms(self, timed: Timed) -> Mapping[str, float]:
         """A name that is new since the pin gets the times of all calls."""

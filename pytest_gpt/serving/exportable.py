@@ -37,7 +37,7 @@ def requirements(pin: Pin) -> str:
     """
     lines = [
         "# What pytest_gpt.load() needs for this export, with the runtime that it was checked on. Then add:",
-        f"#   pip install --no-deps pytest-gpt=={__version__}",
+        f"#   pip install --no-deps CLONE-OR-WHEEL  (pytest-gpt {__version__} or later)",
         *_OWN_NEEDS,
     ]
     if _may_have_types_that_numpy_lacks(pin):

@@ -11,7 +11,7 @@ from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, user_code
 from pytest_gpt.data.nesting import Named
 from pytest_gpt.data.shapes import ends_and_middle
-from pytest_gpt.data.state import State
+from pytest_gpt.data.state import Keeper, State, peeked
 from pytest_gpt.limits.latency import Latency
 
 
@@ -55,13 +55,25 @@ def is_selected(latency: Latency, part: str, inputs: Mapping[str, Any], label: s
         return False
     if latency.when is None:
         return True
-    views = Named(inputs)
+    try:
+        return _asked(latency.when, inputs, label)
+    except BadSelection:
+        if not any(isinstance(array, State) for array in inputs.values()):
+            raise
+        return _asked(latency.when, peeked(inputs), label)  # It may need true arrays.
+
+
+def _asked(when: Callable[[Mapping[str, Any]], Any], inputs: Mapping[str, Any], label: str) -> bool:
+    """The function cannot change what the engine gets, and state is read only if it looks at that."""
+    views = Named()
     for name, array in inputs.items():
-        if not isinstance(array, State):  # That is read only if the function looks at it.
+        if isinstance(array, State):
+            views[name] = State(array, array.shape, array.dtype, Keeper("", lambda state: state.peek().copy()))
+        else:
             views[name] = array.view()
             views[name].flags.writeable = False
-    with user_code(f"latency: at {label}, when={function_name(latency.when)}()", BadSelection):
-        answer = latency.when(views)
+    with user_code(f"latency: at {label}, when={function_name(when)}()", BadSelection):
+        answer = when(views)
         if answer is None:
             raise ValueError("it returned None, where True or False belongs")
         return bool(answer)

@@ -186,3 +186,11 @@ def test_verify_and_show_take_an_export(released):
     Path("exports/int8/engine.onnx").write_text("")
     assert "engine.onnx is truncated" in command("verify", "exports/int8", status=1)
     assert "engine.onnx is truncated" in check("exports/int8", MODEL, status=2)
+
+
+def test_logged_answers_of_the_engine_are_no_references(released):
+    loss = check("exports/int8", MODEL, "--json")["guard"]["loss"]
+    with pytest_gpt.load("exports/int8") as engine:
+        traffic(*({"x": rows(seed), **engine(x=rows(seed))} for seed in range(3)))
+    assert check("exports/int8", MODEL, "--json")["guard"]["loss"] == loss > 0
+    assert "this engine's own outputs" in check("exports/int8", status=2)

@@ -80,7 +80,7 @@ def test_a_plain_check_runs_the_source_model_on_two_samples_only(loop):
     loop.pinned(run=lambda engine, sample: runs.append(sample["name"]) or iterate(engine, sample))
     runs.clear()
     loop.run().passes()
-    *checked, _timed = runs
+    checked = runs[:-2]  # The timed run follows, and its replay.
     assert sorted(checked) == ["n1", "n1", "n2", "n3", "n4", "n4"]
 
 
@@ -396,8 +396,9 @@ def test_an_engine_may_lead_the_loop_to_other_calls_at_no_cost_to_a_plain_check(
     runs = []
 
     def until_large(engine, sample):
-        runs.append(sample["name"])
         x = first = engine(x=sample["start"])["y"]
+        if np.allclose(first, sample["start"] * 1.01):  # Only the source model has no loss.
+            runs.append(sample["name"])
         while x.max() < 1000:
             x = engine(x=x)["y"]
         return {"first": first}
@@ -407,7 +408,7 @@ def test_an_engine_may_lead_the_loop_to_other_calls_at_no_cost_to_a_plain_check(
     loop.pinned(run=until_large)
     runs.clear()
     loop.run().passes()
-    assert runs[:-1].count("n2") == 1  # The last run is the timed one.
+    assert set(runs) == {"n1", "n4"}
 
 
 def in_chunks(rows, only=None):

@@ -46,7 +46,7 @@ def test_a_service_needs_neither_pytest_nor_onnx(tmp_path, name, runtime):
         [sys.executable, "-c", SERVICE, tmp_path, *others], capture_output=True, text=True, check=False
     )
     assert done.stdout.startswith("(4, 16)\nabsent does not exist"), done.stderr
-    assert done.stderr.endswith("the full install:  pip install pytest-gpt\n")
+    assert done.stderr.endswith("is installed with its dependencies.\n")
 
 
 def test_our_own_needs_are_those_of_the_package():

@@ -8,7 +8,6 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from pytest_gpt.backends.runner import wall_timed
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.problem import Problem, counted
@@ -196,15 +195,12 @@ class Loop(Workload):
         self, loaded: Loaded, inputs: Arrays, note: Callable[[str, Arrays], None] | None = None, is_timed: bool = False
     ) -> tuple[Arrays, Call]:
         """The time is that of the engines and of `run`'s own code, without the way to the worker and back."""
-        flattening: list[Call] = []
         not_the_engines_fault: list[Problem] = []
         in_worker = RunInWorker(loaded, is_timed)
 
         def serve(part: str, arguments: Mapping[str, Any]) -> Arrays:
             signature, where = self.signature(part), f"a call of {part or 'the engine'}"
             flat = signature.flat(arguments, where)
-            if is_timed and arguments.keys() != signature.inputs.keys():  # Only then does `load()` pay for it too.
-                flattening.append(wall_timed(lambda: signature.flat(arguments, where))[1])
             given = signature.bind(flat, where, keep_state=True)
             try:
                 if note:
@@ -231,8 +227,21 @@ class Loop(Workload):
             raise RunFailed(message) from None
         finally:
             in_worker.close()
-        times = [in_worker.time_in_engines(), *flattening, finished.own]
-        return finished.outputs, weighted_sum(times, [1] * len(times))
+        own = self._time_own_code(inputs, in_worker) or finished.own
+        return finished.outputs, weighted_sum([in_worker.time_in_engines(), own], [1, 1])
+
+    def _time_own_code(self, inputs: Arrays, finished: RunInWorker) -> Call | None:
+        """`run` once more, on the outputs that it has just got."""
+        if not finished.can_be_replayed:
+            return None
+        answers, signatures = finished.answers(), {part: self.signature(part) for part in self.parts}
+
+        def answer(part: str, arguments: Mapping[str, Any]) -> Arrays:
+            if arguments.keys() != signatures[part].inputs.keys():  # `load()` pays for this too.
+                signatures[part].flat(arguments, part)
+            return next(answers)
+
+        return self.driver.time_alone(copy.deepcopy(dict(inputs)), answer)
 
     def confirm_calls(self) -> str:
         """An engine may lead `run` to other calls by other outputs. A `run` that skips calls by itself is refused."""
@@ -345,7 +354,17 @@ class Loop(Workload):
         for _, sample in self.each_sample():
             if sample.key in pinned.entries and self._returns_something_else(sample, pinned, rules_changed):
                 return f"{self.driver.name} gives other outputs"
-        return self._other_calls(pin, pinned)
+        return self._other_calls(pin, pinned) or self._state_looked_at()
+
+    def _state_looked_at(self) -> str | None:
+        """The pin's engines would hand `run` as `State` what it now needs as an array."""
+        if not (self._pinned and self._source_pass):
+            return None
+        for part, signature in self._pinned.signatures.items():
+            for name in signature.state:
+                if name not in self.state_of(part):
+                    return f'{self.driver.name} no longer only hands "{name}" back'
+        return None
 
     def _returns_something_else(self, sample: Sample, pinned: Archive, rules_changed: bool) -> bool:
         today = self.source_result(sample)

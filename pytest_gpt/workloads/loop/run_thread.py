@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_gpt.backends import cpu
+from pytest_gpt.backends.runner import wall_timed
 from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.identity import function_name
@@ -100,6 +101,18 @@ class Driver:
         ms = max(0.0, in_all.ms - in_engines.ms)
         waited = max(0.0, in_all.waited - in_engines.waited) + calls * WAKING_MS
         return Finished(outputs, calls, Call(ms, waited=min(ms, waited)))
+
+    def time_alone(self, sample: dict[str, Any], serve: Serve) -> Call | None:
+        """Time a run that has just ended well once more, without any wait. None if it goes otherwise."""
+
+        def engine_of(part: str) -> Callable[..., Named]:
+            return lambda inputs=None, /, **named: Named(serve(part, {**(inputs or {}), **named}))
+
+        engines = engine_of("") if "" in self.parts else _Engines({part: engine_of(part) for part in self.parts})
+        try:
+            return wall_timed(lambda: self.run(engines, sample))[1]
+        except Exception:
+            return None
 
     def _next(self, requests: queue.SimpleQueue[Any], start: float) -> Any:
         try:

@@ -110,23 +110,30 @@ class SourceLoop:
             usages = {part: self._usage(part, own, run_source) for part, own in recorder.recordings.items()}
             most_calls = max(tally.count for tally in tallies.values())
             self._refuse_unchecked_parts(loop, archive, most_calls, run_source)
-            state = self._find_state(loop, run_source)
+            state = self._find_state(loop, archive, run_source)
         return SourcePass(archive, recorder, usages, tallies, state)
 
-    def _find_state(self, loop: Loop, run_source: RunSource) -> set[Output]:
-        """Of the outputs that `run` handed back in the spot checks, those that it does not look at."""
-        trial = StateTrial(self._handed_back)
-        for _, sample in loop.each_sample():
-            expected = loop.spot_checks.results.get(sample.key)
-            if expected is None or not trial.unread:
-                continue
+    def _find_state(self, loop: Loop, results: Archive, run_source: RunSource) -> set[Output]:
+        """Of the outputs that `run` handed back in the spot checks, those that it looks at on no sample."""
+
+        def unread(sample: Sample, candidates: set[Output]) -> set[Output] | None:
+            """None if `run` needs a true array for one of them, as `torch.from_numpy` does."""
+            trial = StateTrial(candidates)
             try:
                 outputs, _ = self._run(sample, loop.inputs(sample), run_source, trial.given, None, trial.taken_back)
-            except Problem:  # It needs true arrays, as `torch.from_numpy` does.
-                return set()
-            if not agree(outputs, expected, strict=True):
-                return set()
-        return trial.unread
+            except Problem:
+                return None
+            return trial.unread if agree(outputs, results[sample.key], strict=True) else None
+
+        state = self._handed_back
+        for _, sample in loop.each_sample():
+            if not state:
+                break
+            together = unread(sample, state)
+            if together is None:
+                together = {output for output in state if unread(sample, {output})}
+            state = together
+        return state
 
     def _refuse_unchecked_parts(self, loop: Loop, results: Archive, most_calls: int, run_source: RunSource) -> None:
         def passes_nonsense(part: str, declared_only: bool) -> bool:

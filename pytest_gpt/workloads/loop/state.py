@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.timing import Call, weighted_sum
@@ -65,6 +67,7 @@ class RunInWorker:
         self._dropped: list[int] = []
         self._times: list[Call] = []
         self._to_replay: list[LoopCall] = []
+        self._answers: list[dict[str, Any]] = []
         self._bytes = 0
 
     def call(self, part: str, inputs: Mapping[str, Any], state: tuple[str, ...]) -> dict[str, Any]:
@@ -74,18 +77,28 @@ class RunInWorker:
         request = LoopCall(part, sent, state, not self._times, dropped, self._is_timed)
         outputs, taken = self._loaded.worker.ask(Server.serve, self._loaded.handle, request)
         self._times.append(taken)
-        self._bytes += sum(value.nbytes for value in sent.values() if not isinstance(value, Held))
+        self._bytes += sum(one.nbytes for one in (*sent.values(), *outputs.values()) if not isinstance(one, Held))
         if self._is_timed and self._bytes <= _MOST_REPLAYED_BYTES:
             # Copies, since `run` may change an array later, and a `Held` that is kept is never dropped.
             self._to_replay.append(replace(request, inputs=copy.deepcopy(sent)))
+            self._answers.append({name: _stand_in(value) for name, value in outputs.items()})
         return {name: self._for_the_run(value) for name, value in outputs.items()}
 
+    @property
+    def can_be_replayed(self) -> bool:
+        """Each call wakes two processes, which are then cold. Short calls show that, so they are timed again."""
+        is_short = sum(call.ms for call in self._times) <= _LONG_CALL_MS * len(self._times)
+        return is_short and len(self._to_replay) == len(self._times)
+
     def time_in_engines(self) -> Call:
-        """Of the finished run. A process that has just woken is cold, so short calls are timed again, back to back."""
-        total = weighted_sum(self._times, [1] * len(self._times))
-        if len(self._to_replay) < len(self._times) or total.ms > _LONG_CALL_MS * len(self._times):
-            return total
-        return self._loaded.worker.ask(Server.replay, self._loaded.handle, self._to_replay)
+        """Of the finished run."""
+        if self.can_be_replayed:
+            return self._loaded.worker.ask(Server.replay, self._loaded.handle, self._to_replay)
+        return weighted_sum(self._times, [1] * len(self._times))
+
+    def answers(self) -> Iterator[dict[str, Any]]:
+        """The outputs of each call, for a replay of `run` without engines."""
+        return iter(self._answers)
 
     def close(self) -> None:
         self._keeper.is_closed = True
@@ -98,3 +111,10 @@ class RunInWorker:
 
     def _read(self, held: Held) -> Array:
         return self._loaded.worker.ask(Server.read_state, self._loaded.handle, held.number)
+
+
+def _stand_in(output: Array | Held) -> Array | State:
+    """State has its shape and no values."""
+    if isinstance(output, Held):
+        return State(None, output.shape, dtype_named(output.dtype), Keeper("", np.asarray, is_closed=True))
+    return output.copy()
