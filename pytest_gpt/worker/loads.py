@@ -118,7 +118,7 @@ class Load:
                 for number in call.dropped:
                     states.pop(number, None)
                 found = {name: states[one.number] if isinstance(one, Held) else one for name, one in given.items()}
-                outputs = engines[call.part](found)
+                outputs = dict(engines[call.part](found))
                 states.update((next(numbers), outputs[name]) for name in call.state if name in outputs)
             for runner in self.runners.values():
                 runner.wait()

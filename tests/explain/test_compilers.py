@@ -12,7 +12,7 @@ from pytest_gpt.backends.trt import profile as trt
 from pytest_gpt.explain.ablation_graph import HEAD
 from pytest_gpt.explain.changes import compared
 from pytest_gpt.explain.matching import ModelNames
-from pytest_gpt.explain.profiles import Timed
+from pytest_gpt.explain.profiles import TimedOperator
 
 from explain.planted import stack
 from support import runtime
@@ -22,7 +22,9 @@ def kernels(*listed, described="{}", layers=3):
     graph = stack(layers).graph
     for node in graph.node:
         node.name = f"/block.{node.name[1:]}"
-    return list(ModelNames.of_graph(graph).match([Timed(one, 0) for one in trt.operators(list(listed), described)]))
+    return list(
+        ModelNames.of_graph(graph).match([TimedOperator(one, 0) for one in trt.operators(list(listed), described)])
+    )
 
 
 def test_tensorrts_kernels_are_matched_by_their_names_alone():

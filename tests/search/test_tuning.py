@@ -210,7 +210,7 @@ def test_builders_hand_their_compiled_kernels_to_the_worker_that_times(project, 
     monkeypatch.setattr(LocalBuilders, "_processes", lambda self: 2 if self._bench.builds else 1)
     assert set(project.run("--trt-tune").passes().statuses().values()) == {"ok"}
     assert adopted == [True] * (0 if fails else 5)
-    assert len(builds) == 1 + 6
+    assert len(builds) == 2 + 6  # The source model is built for its references and for its race.
 
 
 def test_parallel_builds_calibrate_once_and_a_builder_that_outgrows_its_share_is_replaced(project, monkeypatch):

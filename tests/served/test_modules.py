@@ -9,6 +9,7 @@ import pytest
 from pytest_gpt import GuardFailed, Part, Score, Tolerance, load, tune
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.nesting import Named
+from pytest_gpt.data.state import State
 
 from support import ONE_THREAD
 
@@ -134,6 +135,7 @@ def test_a_cache_that_starts_empty_through_tune_export_and_load(tmp_path):
     with load(folder) as engines, load((folder / "decoder").rename(tmp_path / "alone")) as engine:
         for found in (run(engines, data[1]), generate(engine, data[1])):
             np.testing.assert_allclose(found["x"], expected.detach(), atol=1e-5)
+        assert isinstance(engine(x=x, mask=np.ones((2, 3)))["cache"]["keys"], State)
         with pytest.raises(ValueError, match='"squash" is False, and the model is exported with the constant True'):
             engine(x=x, mask=np.ones((2, 3)), squash=False)
 

@@ -31,7 +31,7 @@ from pytest_gpt.workloads.loop import call_tally
 from pytest_gpt.workloads.loop.call_tally import CallCounter, Tally
 from pytest_gpt.workloads.loop.recording import KeptCall, Kind, Recorder, Recording
 from pytest_gpt.workloads.loop.run_thread import MOST_CALLS, WAKING_MS, Driver
-from pytest_gpt.workloads.loop.state import Output, RunInWorker
+from pytest_gpt.workloads.loop.state import Output, RunInWorker, output_of
 from pytest_gpt.workloads.loop.timed_runs import TimedRuns
 from pytest_gpt.workloads.timed_calls import ShapeChoice, TimedCalls
 from pytest_gpt.workloads.traffic import CallMix, Traffic, WeightedCall
@@ -147,7 +147,7 @@ class Loop(Workload):
     def state_of(self, part: str) -> tuple[str, ...]:
         if self._stand_in:
             return self._stand_in.signatures[part].state
-        return tuple(sorted(name for owner, name in self.source_pass.state if owner == part))
+        return tuple(name for name in self.signature(part).outputs if output_of(part, name) in self.source_pass.state)
 
     def usage(self, part: str) -> Usage:
         return self.source_pass.usages[part]

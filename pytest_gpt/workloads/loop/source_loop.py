@@ -30,7 +30,7 @@ from pytest_gpt.workloads.loop.call_tally import CallCounter, Tally
 from pytest_gpt.workloads.loop.loop import Loop, SourcePass, SpotChecks, allowed_calls
 from pytest_gpt.workloads.loop.recording import Recording
 from pytest_gpt.workloads.loop.run_thread import Driver
-from pytest_gpt.workloads.loop.state import Output, StateTrial
+from pytest_gpt.workloads.loop.state import Output, StateTrial, output_of
 from pytest_gpt.workloads.references import References
 from pytest_gpt.workloads.source_models import RunSource, SourceModels
 from pytest_gpt.workloads.traffic import BadSelection, is_selected
@@ -223,7 +223,7 @@ class SourceLoop:
         copies = {name: array.copy() for name, array in outputs.items()}
         for name, copy in copies.items():
             self._lent[id(copy)] = copy
-            self._lent_as[id(copy)] = part, name
+            self._lent_as[id(copy)] = output_of(part, name)
         return copies
 
     def _spoil_what_was_kept(self) -> None:

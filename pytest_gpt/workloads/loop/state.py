@@ -20,11 +20,16 @@ from pytest_gpt.worker.loads import Held, LoopCall
 from pytest_gpt.worker.server import Server
 
 Output = tuple[str, str]
-"""A part, and the name of one of its outputs."""
+"""A part, and the name of one of its outputs. See `output_of`."""
 
 _LONG_CALL_MS = 20
 """The cost of waking a process is under about 2% of such a call."""
 _MOST_REPLAYED_BYTES = 256 << 20
+
+
+def output_of(part: str, name: str) -> Output:
+    """A module's output has a prefix only in the calls that have an input of its name, so that does not count."""
+    return part, name.removeprefix(nesting.CLASH)
 
 
 class StateTrial:
@@ -37,8 +42,8 @@ class StateTrial:
     def given(self, part: str, inputs: Arrays, outputs: Arrays) -> dict[str, Any]:
         given: dict[str, Any] = {name: array.copy() for name, array in outputs.items()}
         for name, array in given.items():
-            if (part, name) in self.unread:
-                given[name] = State(((part, name), array), array.shape, array.dtype, self._keeper)
+            if output_of(part, name) in self.unread:
+                given[name] = State((output_of(part, name), array), array.shape, array.dtype, self._keeper)
         return given
 
     def taken_back(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
