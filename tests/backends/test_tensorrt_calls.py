@@ -126,9 +126,11 @@ def gpu(monkeypatch, tmp_path):
     engine.get_aliased_input_tensor.return_value = None
     engine.get_tensor_profile_shape = lambda name, profile: [(rows, WIDTH) for rows in gpu.profiles[profile]]
     engine.create_execution_context = lambda strategy: Context(gpu)
+    engine.create_runtime_config().create_runtime_cache().serialize.return_value = b""
     runners = []
 
-    def load(graph=False, profiles=((0, 8, 1 << 20),)):
+    def load(graph=False, profiles=((0, 8, 1 << 20),), module="tensorrt"):
+        trt.__name__ = module
         gpu.profiles, engine.num_optimization_profiles = profiles, len(profiles)
         (tmp_path / "a.engine").write_bytes(b"plan")
         runners.append(TrtRunner(library.Library(trt), [tmp_path / "a.engine", *run_settings.write(tmp_path, graph)]))
@@ -235,6 +237,14 @@ def test_calls_from_threads_overlap(gpu):
     with ThreadPoolExecutor(3) as threads:
         grown = list(threads.map(lambda rows: grow(runner, 5, rows), [1, 10, 20]))
     assert [array.to_host()[:, 0].tolist() for array in grown] == [list(range(rows)) for rows in (6, 15, 25)]
+
+
+def test_tensorrt_rtx_is_given_one_call_of_an_engine_at_a_time(gpu):
+    runner, barrier = gpu.load(module="tensorrt_rtx"), threading.Barrier(2, timeout=0.1)
+    gpu.meanwhile = barrier.wait
+    with ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(runner, {"x": counted(1)}) for _ in range(2)]
+    assert [type(call.exception()) for call in calls] == [threading.BrokenBarrierError] * 2
 
 
 def test_calls_take_turns_where_there_is_no_room_for_another_lane():

@@ -139,7 +139,7 @@ class Library:
         return int(engine.device_memory_size)  # TensorRT 10.0.
 
     def host_turn(self) -> AbstractContextManager[object]:
-        """A lock for the contexts of one engine, where they need it. TensorRT-RTX allows an engine only one thread."""
+        """A lock for the contexts of one engine. In TensorRT-RTX a call can fail while another thread queues one."""
         if self.is_rtx:
             return threading.Lock()
         return nullcontext()
