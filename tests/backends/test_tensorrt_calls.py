@@ -185,6 +185,15 @@ def test_a_loop_over_more_shapes_than_graphs_stops_capturing_and_a_busy_shape_st
     assert gpu.calls["cuStreamBeginCapture"] == lanes.MOST_GRAPHS + 1
 
 
+def test_a_shape_that_cannot_be_captured_runs_plainly_and_the_log_has_the_cause(gpu, monkeypatch, capsys):
+    execute = Context.execute_async_v3
+    monkeypatch.setattr(Context, "execute_async_v3", lambda self, on: on not in gpu.captures and execute(self, on))
+    runner = gpu.load(graph=True)
+    for _ in range(3):
+        assert (runner({"x": counted(2)})["y"] == counted(3)).all()
+    assert capsys.readouterr().err == "This shape runs without a CUDA graph: TensorRT cannot run the engine\n"
+
+
 def test_idle_memory_is_bounded(gpu, monkeypatch):
     monkeypatch.setattr("pytest_gpt.backends.trt.memory._SPARE_BYTES", 0)
     runner = gpu.load()

@@ -8,6 +8,7 @@ import os
 import uuid
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -191,19 +192,24 @@ class Stream:
         call("cuEventSynchronize", self._end)
         return float(call("cuEventElapsedTime", self._start, self._end))
 
-
-class Graph:
-    def __init__(self, enqueue: Callable[[int], None]) -> None:
-        """Capture what `enqueue` puts on the stream that it is given, which no other thread knows of."""
-        stream = Stream()
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        """Record what `enqueue` puts on this stream. No other thread may use the stream meanwhile."""
         with CAPTURE_LOCK:
-            call("cuStreamBeginCapture", stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+            call("cuStreamBeginCapture", self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
             try:
-                enqueue(stream.handle)
-            finally:
-                graph = call("cuStreamEndCapture", stream.handle)
+                enqueue()
+            except BaseException:
+                with suppress(RuntimeError):  # Its error would hide the cause.
+                    driver.cuGraphDestroy(call("cuStreamEndCapture", self._stream))
+                raise
+            graph = call("cuStreamEndCapture", self._stream)
         try:
-            self.executable = call("cuGraphInstantiate", graph, 0)
+            return Graph(call("cuGraphInstantiate", graph, 0))
         finally:
             driver.cuGraphDestroy(graph)
-        _release_with(self, "cuGraphExecDestroy", self.executable)
+
+
+class Graph:
+    def __init__(self, executable: Any) -> None:
+        self.executable = executable
+        _release_with(self, "cuGraphExecDestroy", executable)

@@ -234,8 +234,9 @@ class Lane:
         self._fill(binding, inputs, arrays)
         captured.launch()  # The first call at a shape does work that cannot be captured.
         self.stream.wait()
+        private = cuda.Stream()  # Other threads order their work by the lane's, which a capture would swallow.
         try:
-            captured.graph = cuda.Graph(captured.context.enqueue)
+            captured.graph = private.capture(functools.partial(captured.context.enqueue, private.handle))
         except RuntimeError as error:
             plan.library.log(f"This shape runs without a CUDA graph: {error}")
         return captured
