@@ -72,6 +72,6 @@ def test_a_file_that_is_no_plan_is_refused(project):
 
 
 def test_determinism_and_a_budget_over_many_shapes(project):
-    keywords = {**COMMON, "data": [batch(rows, rows) for rows in range(1, 7)], "latency": Latency(budget_ms=50)}
+    keywords = {**COMMON, "data": [batch(seed, 1 + seed % 6) for seed in range(12)], "latency": Latency(budget_ms=50)}
     result = tune(**keywords, routes="-precision=fp16 -cuda:graph=on", determinism="batch")
     assert (result.warnings, 0 < result.latency_ms < 50) == ([], True)
