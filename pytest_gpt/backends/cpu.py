@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
 from pytest_gpt.core.platform import cpu_architecture
@@ -90,18 +91,24 @@ def wait_until_idle(seconds: float = 0.25) -> None:
 
     After a call, a runtime's threads spin for a while in case another follows. They would slow whatever is timed next.
     """
-    end = time.monotonic() + seconds
-    while _has_other_running_threads() and time.monotonic() < end:
+    wait_while(lambda: has_thread_in((b"R",)), seconds)
+
+
+def wait_while(is_busy: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while is_busy() and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
-def _has_other_running_threads() -> bool:
-    own = str(threading.get_native_id())
-    for path in Path("/proc/self/task").glob("*/stat"):
-        with contextlib.suppress(OSError):  # The thread has ended meanwhile.
-            state = path.read_bytes().rpartition(b")")[2].split()[:1]
-            if state == [b"R"] and path.parent.name != own:
-                return True
+def has_thread_in(states: Container[bytes], except_for: Iterable[threading.Thread] = ()) -> bool:
+    """Whether another thread of this process is in one of these states, by Linux's letters. False on other systems."""
+    left_out = {str(thread.native_id) for thread in except_for} | {str(threading.get_native_id())}
+    with contextlib.suppress(OSError):
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # The thread has ended meanwhile.
+                state = (task / "stat").read_bytes().rpartition(b") ")[2][:1]
+                if state in states and task.name not in left_out:
+                    return True
     return False
 
 

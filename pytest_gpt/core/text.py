@@ -20,6 +20,11 @@ def rounded(value: float, digits: int = 3) -> str:
     return f"{value:.{digits}g}"
 
 
+def to_digits(value: float, digits: int = 4) -> float:
+    """A number to store, cut to so many significant digits."""
+    return float(f"{value:.{digits}g}")
+
+
 def one_line(text: str) -> str:
     """The text as one printable line, so that no part of it can pass for a line of our report."""
     return " ".join(printable(text).splitlines())

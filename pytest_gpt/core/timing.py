@@ -13,7 +13,7 @@ CONTENDED = 1.1
 """A machine is busy if its `contention` is over this."""
 
 _FEWEST_LOADS = 3
-_FLOOR_MS = 1e-6  # A coarse clock can read zero.
+FLOOR_MS = 1e-6  # A coarse clock can read zero.
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ def log_ratios(candidate: Sequence[float], reference: Sequence[float], block: in
     """One value per block of pairs: the log of the candidate's least time over the reference's."""
     values = []
     for start in range(0, len(candidate) - block + 1, block):
-        ours = max(min(candidate[start : start + block]), _FLOOR_MS)
-        theirs = max(min(reference[start : start + block]), _FLOOR_MS)
+        ours = max(min(candidate[start : start + block]), FLOOR_MS)
+        theirs = max(min(reference[start : start + block]), FLOOR_MS)
         values.append(math.log(ours / theirs))
     return values
 
@@ -146,5 +146,5 @@ def _loads_needed(count: int) -> int:
 
 def _times(calls: Sequence[Call], by_cpu: bool) -> list[float]:
     if by_cpu:
-        return [max(call.cpu_ms, _FLOOR_MS) for call in calls]
-    return [max(call.ms, _FLOOR_MS) for call in calls]
+        return [max(call.cpu_ms, FLOOR_MS) for call in calls]
+    return [max(call.ms, FLOOR_MS) for call in calls]

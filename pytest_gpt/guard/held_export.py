@@ -28,8 +28,8 @@ from pytest_gpt.models import outline
 from pytest_gpt.models.opaque import NoModel
 from pytest_gpt.store.matched import Source
 from pytest_gpt.store.pin import Pin
+from pytest_gpt.workloads.source_models import BRING_REFERENCES
 
-_BRING_REFERENCES = "give each sample its references, under the names of the outputs"
 _OTHER_SHAPES = "To serve such shapes, add them to the guard's samples, and tune and export it again."
 
 
@@ -135,7 +135,7 @@ class HeldExport:
         raise Problem(
             f"{given.name} is not the model that {self.folder / part} was checked against",
             "Give that one: its file, or for a PyTorch module the MODULE:NAME that makes it.",
-            f"Or leave the model out, and {_BRING_REFERENCES}.",
+            f"Or leave the model out, and {BRING_REFERENCES}.",
             details=[("pinned", names), ("given", f"{given.name} ({given.sha256[:12]})")],
         )
 
@@ -165,5 +165,5 @@ def _require_references(case: Case) -> None:
             if name not in given:
                 raise Problem(
                     f'{sample.label} has no reference for the output "{name}", and no model is given to compute it',
-                    f"Give the model that the export was checked against, or {_BRING_REFERENCES}.",
+                    f"Give the model that the export was checked against, or {BRING_REFERENCES}.",
                 )

@@ -14,6 +14,7 @@ from pytest_gpt.core import routes
 from pytest_gpt.core.creep import Creep, Drift
 from pytest_gpt.core.race import Race, Ratio
 from pytest_gpt.core.routes import Route
+from pytest_gpt.core.text import to_digits
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Origin, Verdict
 from pytest_gpt.guard.case import Case
@@ -53,7 +54,7 @@ def make_pin(
         engine_names=candidate.engine.names,
         engine_parts=candidate.engine.parts,
         references=blob_of(references.path),
-        loss=_rounded(figures.loss),
+        loss=to_digits(figures.loss),
         latency_ms=_rounded_times(figures.shape_ms),
         named_ms={name: _rounded_times(times) for name, times in figures.named_ms.items()},
         served_ms=_rounded_if_any(figures.served_ms),
@@ -144,16 +145,12 @@ def _for_a_pin(trial: Trial, places: Sequence[Path]) -> Trial:
     )
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.4g}")
-
-
 def _rounded_if_any(value: float | None) -> float | None:
-    return _rounded(value) if value else value
+    return to_digits(value) if value else value
 
 
 def _rounded_times(times: Mapping[str, float]) -> dict[str, float]:
-    return {shape: _rounded(ms) for shape, ms in times.items()}
+    return {shape: to_digits(ms) for shape, ms in times.items()}
 
 
 def _without_paths(text: str, places: Sequence[Path]) -> str:

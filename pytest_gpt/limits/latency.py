@@ -12,6 +12,7 @@ from pytest_gpt.core.budget import Budget
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, checked_number, nearest
 from pytest_gpt.core.schema import UNLESS_EMPTY
+from pytest_gpt.core.text import to_digits
 from pytest_gpt.core.verdicts import Origin, Status, Timing, Verdict
 from pytest_gpt.limits import speed
 from pytest_gpt.limits.bench import (
@@ -130,7 +131,7 @@ class LatencySpec:
         name = self.name
         if self.part not in name:
             name += f" of {self.part}"
-        return f"{name}: {text}" if name else text
+        return _named(name, text)
 
     def covers(self, other: LatencySpec) -> bool:
         """Whether it is about all the calls that `other` is about. Where they know none in common, its name tells."""
@@ -370,7 +371,7 @@ def _figures(name: str, calls: CallsByShape, clock: str, found: Budget | None) -
         return Figures(named_ms={name: medians}, budgets={name: found})
     if name:
         return Figures(named_ms={name: medians})
-    times = {shape: [float(f"{call.ms:.5g}") for call in some[:_REPORTED_CALLS]] for shape, some in calls.items()}
+    times = {shape: [to_digits(call.ms, 5) for call in some[:_REPORTED_CALLS]] for shape, some in calls.items()}
     mean = statistics.fmean(medians.values())
     return Figures(latency_ms=mean, shape_ms=medians, times_ms=times, clock=clock, budget=found)
 

@@ -15,7 +15,7 @@ from pytest_gpt.core.verdicts import Origin, Status, Timing, Verdict
 from pytest_gpt.limits.bench import CallsByShape, Candidate, Incumbent, Instruments, Timed, Timer
 from pytest_gpt.limits.figures import Figures, GateResult, Reading
 
-_FIND_FASTER = Step("Look for a faster route:", Action.SEARCH)
+FIND_FASTER = Step("Look for a faster route:", Action.SEARCH)
 _QUIETER = Step("Run it again on a quieter machine.")
 
 
@@ -36,7 +36,7 @@ def budget_result(gate: str, found: Budget, text: str, figures: Figures, way_out
         return GateResult(gate, Status.PASSED, text, figures)
     details = (("timed", f"{found.calls} times, at {found.shape}"),)
     if found.verdict is Timing.OVER:
-        advice = _FIND_FASTER, Step(way_out, otherwise=True)
+        advice = FIND_FASTER, Step(way_out, otherwise=True)
         return GateResult(gate, Status.FAILED, text, figures, Verdict.OVER_BUDGET, details, advice)
     why = "the machine is busy" if found.contended else "it is too close to call"
     message = f"the budget is undecided, since {why}: {text}"
@@ -44,7 +44,7 @@ def budget_result(gate: str, found: Budget, text: str, figures: Figures, way_out
 
 
 def race_result(
-    gate: str, timer: PairedTimer, race: Race, text: str, figures: Figures, if_slower: Step = _FIND_FASTER
+    gate: str, timer: PairedTimer, race: Race, text: str, figures: Figures, if_slower: Step = FIND_FASTER
 ) -> GateResult:
     if race.verdict is Timing.PASS:
         return GateResult(gate, Status.PASSED, text, figures)

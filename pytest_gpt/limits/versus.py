@@ -6,15 +6,15 @@ import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from pytest_gpt.core.advice import Action, Step
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.schema import UNLESS_EMPTY
-from pytest_gpt.core.text import rounded
+from pytest_gpt.core.text import rounded, to_digits
 from pytest_gpt.core.verdicts import Status, Verdict
 from pytest_gpt.limits.bench import Candidate, Contender, Incumbent, Instruments, ServeToday, SourceFailed, VersusRace
 from pytest_gpt.limits.figures import Figures, GateResult, Reading, Versus
 from pytest_gpt.limits.limit import Changed, Limit, Scope
+from pytest_gpt.limits.speed import FIND_FASTER
 
 VERSUS = "versus"
 _WORTH_A_WARNING_MS = 0.05
@@ -86,7 +86,7 @@ class VersusLimit(Limit):
         return GateResult(VERSUS, status, message, _figures(pinned, f"as pinned, {pinned}"))
 
     def _judged(self, race: VersusRace) -> GateResult:
-        found = Versus(_four_digits(race.ms), _four_digits(1 / race.ratio.value), race.name)
+        found = Versus(to_digits(race.ms), to_digits(1 / race.ratio.value), race.name)
         figures = _figures(found, str(found))
         is_trifling = not self.versus and race.served_ms - race.ms < _WORTH_A_WARNING_MS
         if not race.is_lost or is_trifling:
@@ -99,7 +99,7 @@ class VersusLimit(Limit):
         details = (
             ("versus", f"{times} for a sample; {ratio.low:.2f}-{ratio.high:.2f} in {counted(race.rounds, 'round')}"),
         )
-        advice = (Step("Look for a faster route:", Action.SEARCH),)
+        advice = (FIND_FASTER,)
         return GateResult(VERSUS, Status.FAILED, message, figures, Verdict.SLOWER, details, advice)
 
 
@@ -117,7 +117,3 @@ def _takes_one_argument(function: ServeToday) -> bool:
 
 def _figures(found: Versus, text: str) -> Figures:
     return Figures(versus=found, readings=[Reading(VERSUS, text)])
-
-
-def _four_digits(value: float) -> float:
-    return float(f"{value:.4g}")

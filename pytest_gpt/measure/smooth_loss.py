@@ -11,6 +11,7 @@ import numpy as np
 
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.engine import Engine
+from pytest_gpt.limits.accuracy.metrics import is_float
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.worker.loads import LoopCall
 from pytest_gpt.worker.locks import untimed_use
@@ -43,7 +44,7 @@ class SmoothLoss:
             for step in itertools.chain(*replays[:_MOST_REPLAYS]):
                 outputs, _ = worker.ask(Server.serve, loaded.handle, LoopCall(step.part, step.inputs()))
                 arrays = cast(Arrays, outputs)  # It asked for no state.
-                yield {name: _thinned(array) for name, array in arrays.items() if "float" in array.dtype.name}
+                yield {name: _thinned(array) for name, array in arrays.items() if is_float(array)}
 
 
 def _thinned(array: Array) -> Array:

@@ -42,7 +42,6 @@ _ROUNDS_FOR_AN_INTERVAL = timing.calls_needed(0.5)
 _MOST_ROUNDS = 15
 _OVERTIME_MS = 30_000
 _TURN_SECONDS, _TURN_CALLS = 0.02, 5
-_FLOOR_MS = 1e-6  # A coarse clock can read zero.
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ def _least_ms(timer: Timer) -> float:
     times = [timer().ms]
     while len(times) < _TURN_CALLS and time.perf_counter() < end:
         times.append(timer().ms)
-    return max(min(times), _FLOOR_MS)
+    return max(min(times), timing.FLOOR_MS)
 
 
 def _is_lost(ratios: Sequence[float], spent_ms: float, effort: _Effort) -> bool | None:

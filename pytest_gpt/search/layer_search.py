@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import REST, KnobValues, of_part, split, within
+from pytest_gpt.core.text import to_digits
 from pytest_gpt.core.trials import LayerLoss
 from pytest_gpt.models import layers
 from pytest_gpt.search.recipes import typical_loss
@@ -97,7 +98,7 @@ class LayerSearch:
 
     def losses(self) -> list[LayerLoss]:
         """The share of the tolerance that each layer or family takes by itself, to three digits."""
-        return [LayerLoss(unit.knob, float(f"{min(unit.cost, _MOST_SHARE):.3g}")) for unit in self._units]
+        return [LayerLoss(unit.knob, to_digits(min(unit.cost, _MOST_SHARE), 3)) for unit in self._units]
 
     def _gains(self) -> dict[str, float]:
         """The time that each family saves in low precision, found by timing the graph without it.

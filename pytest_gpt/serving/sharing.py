@@ -10,13 +10,12 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Container, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
+from pytest_gpt.backends import cpu
 from pytest_gpt.backends.runner import Runner
 
 T = TypeVar("T")
@@ -154,31 +153,13 @@ def _before_fork() -> None:
     on_cpu = [shared for shared in _LOADED if shared.runner.clock != "gpu"]
     if not on_cpu:
         return
-    _wait_while(lambda: any(shared.is_in_use_elsewhere() for shared in on_cpu), _FORK_WAIT_SECONDS)
+    cpu.wait_while(lambda: any(shared.is_in_use_elsewhere() for shared in on_cpu), _FORK_WAIT_SECONDS)
     # GNU's OpenMP would wait for this thread's workers in the child. Once paused, it starts new ones when needed.
     pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
     if pause:
         pause(_OMP_PAUSE_SOFT)
     # OpenVINO's workers look for more work for a moment after a call, under locks that the child would find held.
-    _wait_while(_native_threads_run, _SPIN_WAIT_SECONDS)
-
-
-def _wait_while(is_busy: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while is_busy() and time.monotonic() < deadline:
-        time.sleep(0.001)
-
-
-def _native_threads_run() -> bool:
-    """Whether a thread that is not Python's is awake. Only Linux tells."""
-    of_python = {str(thread.native_id) for thread in threading.enumerate()} | {str(threading.get_native_id())}
-    with suppress(OSError):
-        for task in Path("/proc/self/task").iterdir():
-            with suppress(OSError):  # It has ended.
-                state = (task / "stat").read_bytes().rpartition(b")")[2].split()[:1]
-                if task.name not in of_python and state in ([b"R"], [b"D"]):
-                    return True
-    return False
+    cpu.wait_while(lambda: cpu.has_thread_in((b"R", b"D"), except_for=threading.enumerate()), _SPIN_WAIT_SECONDS)
 
 
 def _after_fork_in_child() -> None:

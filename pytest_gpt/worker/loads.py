@@ -108,7 +108,8 @@ class Load:
     def replay(self, calls: Sequence[LoopCall]) -> Call:
         """Time the calls of one run back to back, through the code that `load()` returns."""
         self.start_sample()
-        engines = {call.part: _like_loaded(self.runners[call.part], call.inputs, call.state) for call in calls}
+        last_calls = {call.part: call for call in calls}
+        engines = {part: _like_loaded(self.runners[part], call.inputs, call.state) for part, call in last_calls.items()}
         inputs = [{name: _writable(value) for name, value in call.inputs.items()} for call in calls]
 
         def work() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pytest_gpt.core.arrays import Array, Arrays
+from pytest_gpt.limits.accuracy.metrics import is_float
 
 _ROUNDING, _ROUNDING_OF_HALVES = 0.01, 0.1
 """The share by which another machine may move a float. The first allows for TF32."""
@@ -20,7 +21,7 @@ def agree(today: Arrays, before: Arrays, strict: bool = False) -> bool:
 def _is_close(today: Array, before: Array, strict: bool) -> bool:
     if today.shape != before.shape or not before.size:
         return today.shape == before.shape
-    if "float" not in before.dtype.name or "float" not in today.dtype.name:
+    if not (is_float(before) and is_float(today)):
         forgiven = 0 if strict else max(1, before.size // 100)
         return bool((today != before).sum() <= forgiven)
     share = _ROUNDING_OF_HALVES if before.itemsize == 2 else _ROUNDING

@@ -10,6 +10,7 @@ import numpy as np
 
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.identity import digest
+from pytest_gpt.limits.accuracy.metrics import is_float
 from pytest_gpt.store.arrays import Archive, dtype_named
 from pytest_gpt.workloads.traffic import CallMix, WeightedCall
 
@@ -46,7 +47,7 @@ def entries(tallies: Mapping[str, Tally], timed: CallMix) -> Iterator[tuple[str,
         entry = {"part": np.array(step.part), "weight": np.array(step.weight)}
         for name, array in step.inputs().items():
             # A cache is large and its values cost no time. Lengths and positions are small, and must fit each other.
-            if "float" in array.dtype.name or array.nbytes > _KEPT_BYTES:
+            if is_float(array) or array.nbytes > _KEPT_BYTES:
                 entry[f"shape/{name}"] = np.array([array.dtype.name, *map(str, array.shape)])
             else:
                 entry[f"input/{name}"] = array

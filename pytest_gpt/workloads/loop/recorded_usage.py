@@ -11,6 +11,7 @@ import numpy as np
 
 from pytest_gpt.core.arrays import Arrays, Span
 from pytest_gpt.core.problem import Problem, listing
+from pytest_gpt.data.nesting import lies_under
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.store.arrays import write_archive
 from pytest_gpt.workloads.loop.recording import KeptCall, Recording, Shapes
@@ -49,7 +50,7 @@ def one_signature(forms: Sequence[Signature], recording: Recording, what: str) -
 
 def _stands_for(argument: str, inputs: Iterable[str]) -> bool:
     """Whether one of the inputs is this argument or a piece of it, as `cache_0` is of `cache`."""
-    return any(f"{name}_".startswith(f"{argument}_") for name in inputs)
+    return any(lies_under(name, argument) for name in inputs)
 
 
 def usage_of(signature: Signature, recording: Recording, declared: Mapping[str, Span], archive: Path) -> Usage:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -23,6 +23,8 @@ class RunsToTime(CallSource, Protocol):
 
     def samples_by_time(self) -> list[Sample]: ...
 
+    def served_samples(self, timed_shapes: Collection[str]) -> list[Sample]: ...
+
 
 class TimedRuns(TimedCalls):
     def __init__(self, worker: Worker, loop: RunsToTime, choice: ShapeChoice) -> None:
@@ -31,9 +33,9 @@ class TimedRuns(TimedCalls):
 
     def served_ms(self, engine: Engine, thorough: bool) -> float:
         """Of the middling sample, by real runs: a race's calls leave out `run`'s code and changes of shape."""
-        samples = self._loop.samples_by_time()
+        (sample,) = self._loop.served_samples(())
         with locks.timing(self._worker), self._worker.load(engine, self._plugins, fresh=False) as loaded:
-            timer = self._loop.served_timer(loaded, samples[len(samples) // 2])
+            timer = self._loop.served_timer(loaded, sample)
             if not thorough:
                 return timer().ms
             _, *runs = [timer() for _ in range(4)]

@@ -34,9 +34,8 @@ def convert(job: Job, dialect: Dialect) -> onnx.ModelProto:
     narrow = {knob: value for knob, value in asked.items() if value in half.TYPES}
     quantised = {knob: value for knob, value in asked.items() if value in QUANTISED}
     if quantised:
-        if (
-            rest != "fp32"
-        ):  # It covers the nodes without a knob, and what stays in floating point under a quantised one.
+        # The rest is the nodes without a knob, and what stays in floating point under a quantised one.
+        if rest != "fp32":
             narrow = dict.fromkeys(["-precision", *quantised], rest) | narrow
         quantise(model, quantised, job, normalised, dialect, outcome, beside_half=bool(narrow))
         if any(quantised[knob] == "int8" for knob in outcome.effective):
