@@ -18,10 +18,12 @@ if TYPE_CHECKING:
     from pytest_gpt.topk.harness.infer import infer_topk_options
     from pytest_gpt.topk.oracle.assertion import assert_topk
     from pytest_gpt.topk.speed.grid import compare_kernels
+    from pytest_gpt.workloads.generation.generate import Generate
 
 __version__ = "0.3.0"
 __all__ = [
     "Backend",
+    "Generate",
     "GuardFailed",
     "Latency",
     "Part",
@@ -40,6 +42,7 @@ __all__ = [
 # pytest imports this package in every suite, so its exports load on first use.
 _HOMES = {
     "Backend": "backends.protocol",
+    "Generate": "workloads.generation.generate",
     "GuardFailed": "api",
     "Latency": "limits.latency",
     "Part": "guard.declaration",

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import Any, TypeVar
 
 from pytest_gpt.backends.runner import Runner
@@ -82,6 +82,7 @@ class InOwnMode(Runner):
         self.single_threaded = runner.single_threaded
         self.thread_safe = runner.thread_safe
         self.takes_device_arrays = runner.takes_device_arrays
+        self.keeps_caches = runner.keeps_caches
         self.has_state = runner.has_state
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
@@ -92,6 +93,9 @@ class InOwnMode(Runner):
 
     def upload(self, array: Array) -> Array | DeviceArray:
         return self.inner.upload(array)
+
+    def placed(self, inputs: Arrays, names: Collection[str]) -> dict[str, Any]:
+        return self.inner.placed(inputs, names)
 
     def wait(self) -> None:
         self.inner.wait()

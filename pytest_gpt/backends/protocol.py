@@ -146,6 +146,10 @@ class Backend(ABC):
         """Load an engine to time its operators, for an explanation. `folder` is new and empty."""
         raise Unavailable(f"the backend {self.name} has no profiler")
 
+    def _recipes_for_generation(self) -> Sequence[routes.KnobValues] | None:
+        """As `recipes`, for the engines of a model that generates."""
+        return self.recipes()
+
     def _lacks_vnni(self) -> bool:
         """Whether the runtime's int8 products can saturate on this CPU."""
         return False

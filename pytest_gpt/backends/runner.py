@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -28,6 +28,8 @@ class Runner(ABC):
     """Whether it runs on the calling thread alone, so that its CPU time means something."""
     thread_safe = False
     takes_device_arrays = False
+    keeps_caches = False
+    """Whether it takes and gives caches as `Resident`s of its own, on the CPU."""
     has_state = False
     """Whether a call leaves something in the engine that the next call reads."""
 
@@ -46,6 +48,10 @@ class Runner(ABC):
     def upload(self, array: Array) -> Array | DeviceArray:
         """The array on this engine's device."""
         return array
+
+    def placed(self, inputs: Arrays, names: Collection[str]) -> dict[str, Any]:
+        """The inputs, with the named ones where an earlier call would have left them."""
+        return {name: self.upload(array) if name in names else array for name, array in inputs.items()}
 
     def wait(self) -> None:  # noqa: B027
         """Return once the device has finished the calls so far."""

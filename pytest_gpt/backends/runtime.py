@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -48,6 +48,7 @@ class BackendInfo:
     profiles: bool = False
     profile_advice: str = ""
     threads_knob: str = ""
+    recipes_for_generation: list[KnobValues] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -85,7 +86,7 @@ class Runtime:
         device = self.device()
         if not knobs:
             return BackendInfo(device, {}, recipes=[], formats=(), suffixes=(), by_layer=False, takes_plugins=False)
-        recipes = self._recipes()
+        recipes = self._recipes(backend.recipes())
         return BackendInfo(
             device,
             self.knobs,
@@ -97,6 +98,7 @@ class Runtime:
             profiles=type(backend).profile is not Backend.profile,
             profile_advice=self._ours.profile_advice if self._ours else "",
             threads_knob=backend._threads_knob,
+            recipes_for_generation=self._recipes(backend._recipes_for_generation()),
         )
 
     @cached_property
@@ -173,8 +175,7 @@ class Runtime:
             return {}
         return self._ours.kernels()
 
-    def _recipes(self) -> list[KnobValues]:
-        recipes = self._backend.recipes()
+    def _recipes(self, recipes: Sequence[KnobValues] | None) -> list[KnobValues]:
         if recipes is not None:
             return list(recipes)
         precision = self.knobs.get("-precision")

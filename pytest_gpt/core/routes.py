@@ -61,7 +61,9 @@ class Knob:
     remedies: tuple[str, ...] = ()
     """Those that it tries where a low precision loses too much."""
     only_with: tuple[tuple[str, str], ...] = ()
-    """Other knobs and their values, without which this one has no effect."""
+    """Other knobs and their values, as in `a` or `a|b`, without which this one has no effect."""
+    operators: tuple[str, ...] = ()
+    """If set, it has no effect on a graph that has none of these operators."""
 
     @classmethod
     def switch(cls, default: bool, help: str, promising: bool = False) -> Knob:

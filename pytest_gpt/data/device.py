@@ -22,7 +22,19 @@ NO_STREAM = -1
 _TORCH_STREAMS: dict[int, Any] = {}
 
 
-class DeviceArray:
+class Resident:
+    """An array that lies where an engine wants it, and is no NumPy array there."""
+
+    __slots__ = ()
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def to_host(self) -> Array:
+        """A copy of it."""
+        raise NotImplementedError
+
+
+class DeviceArray(Resident):
     """Contiguous memory on the first GPU. `owner` keeps it alive.
 
     Work on `stream` may still be writing it, and may write it again once it is let go. So a reader on another stream
@@ -140,8 +152,8 @@ def require_first_gpu(index: int) -> None:
         )
 
 
-def on_host(value: Array | DeviceArray) -> Array:
-    return value.to_host() if isinstance(value, DeviceArray) else value
+def on_host(value: Array | Resident) -> Array:
+    return value.to_host() if isinstance(value, Resident) else value
 
 
 def callers_stream() -> int:

@@ -92,6 +92,8 @@ class Case:
         """A new one, which has measured nothing."""
         if self.space.auto:
             recipes = self.backend.recipes
+            if self.workload.next_token_logits:
+                recipes = self.backend.recipes_for_generation
             if self.backend.by_layer and self.matched.limit(ResourceLimit).limits_bytes:
                 recipes = list(map(smallest, recipes))
             return AutoSearch(self.space, self.knobs, recipes, self._layers, before_retraining)
@@ -149,7 +151,7 @@ def prepare(
 ) -> Case:
     """What `pin` says of an unchanged model is not worked out again. Samples that are `labelled` may have any key."""
     backend = worker.describe()
-    declared_parts = declared.by_part()
+    declared_parts = declared.by_part(paths.scratch)
     selections = latency.selections(declared.keywords, declared_parts)
     search = _search(declared["search"])
     kinds.refuse_mistakes(declared.keywords)
@@ -175,6 +177,8 @@ def prepare(
     models = SourceModels(worker, runtimes.worker, paths, plugins)
     reader = WorkloadReader(declared.keywords, shapes, sources, selections, models, pin, stack, labelled)
     read = reader.read(own_engines.get(""))
+    if read.assets:
+        assets = asset_files.with_folder(assets, read.assets, paths)
     matched = _matched_set(declared, read, parts, search, backend, supplied, assets)
     knobs: dict[str, Knob] = {}
     for name, one in parts.items():

@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
 
 from pytest_gpt.core import keywords
 from pytest_gpt.core.engine import refuse_reserved
-from pytest_gpt.core.problem import Problem, nearest
+from pytest_gpt.core.problem import Problem, listing, nearest
 from pytest_gpt.core.routes import PART_NAME
+from pytest_gpt.models.variants import generative_steps
+from pytest_gpt.workloads.generation.generate import Generate
 
 _RUN = "Write run=my_loop, where my_loop(engine, sample) returns a dict of what is judged."
 
@@ -34,8 +37,13 @@ class Declaration:
         """None for a keyword that was not given."""
         return self.keywords.get(keyword)
 
-    def by_part(self) -> dict[str, Part]:
-        """In the order of their names. A lone model is the part without a name."""
+    def by_part(self, scratch: Path | None = None) -> dict[str, Part]:
+        """In the order of their names. A lone model is the part without a name.
+
+        Given a folder to work in, this also loads the model of a `Generate`, and splits it.
+        """
+        if scratch and isinstance(self["run"], Generate):
+            return self._split_for_generation(scratch)
         if self["parts"] is None:
             lone = Part(
                 self["model"],
@@ -54,6 +62,26 @@ class Declaration:
                 part = replace(part, routes=_routes_of(name, self["routes"], declared))
             parts[name] = part
         return parts
+
+    def _split_for_generation(self, scratch: Path) -> dict[str, Part]:
+        """`parts=` can give an encoder-decoder's parts keywords of their own. They all have one model."""
+        declared = self.by_part()
+        given = next(iter(declared.values())).model
+        if any(part.model is not given or part.shapes for name, part in declared.items() if name):
+            raise Problem("parts: with Generate, all parts have the same model, and none has shapes=", "Give model=.")
+        steps = generative_steps(given, scratch)
+        if "" in declared and "" not in steps:
+            whole = declared[""]
+            if whole.groups or whole.engine:
+                raise Problem(
+                    "groups= and engine= belong to one part, and an encoder-decoder has three",
+                    f"Write parts=, with Part(model, ...) for each of {listing(list(steps))}.",
+                )
+            declared = {name: replace(whole, routes=_routes_of(name, whole.routes, steps)) for name in steps}
+        if declared.keys() != steps.keys():
+            advice = "Give model=." if "" in steps else f"Its parts are {listing(list(steps))}."
+            raise Problem(f"parts: Generate does not split this model into {listing(list(declared))}", advice)
+        return {name: replace(part, model=steps[name]) for name, part in declared.items()}
 
     def _checked_parts(self) -> Mapping[str, object]:
         parts = self["parts"]

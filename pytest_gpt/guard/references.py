@@ -95,7 +95,8 @@ def drift(workload: Workload, status: PinStatus, today: Callable[[], Archive]) -
     shared = [sample for _, sample in workload.each_sample() if sample.key in pinned.entries]
     judge = Judge(workload)
     for sample in shared:
-        judge.add(sample, today()[sample.key], pinned[sample.key], workload.inputs(sample))
+        before = pinned[sample.key]
+        judge.add(sample, workload.comparable(sample, today()[sample.key], before), before, workload.inputs(sample))
     summary = judge.finish()
     if summary.worst is None:
         return None

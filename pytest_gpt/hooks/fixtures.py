@@ -12,6 +12,7 @@ import pytest
 
 from pytest_gpt.hooks import marker
 from pytest_gpt.report.result import Result, ResultData
+from pytest_gpt.serving.generating import Generating
 
 if TYPE_CHECKING:
     from pytest_gpt.data.signature import Tensor
@@ -31,7 +32,7 @@ def _winner(node: pytest.Item, fixture: str) -> tuple[Winner, ResultData]:
     return node.stash[WINNER]
 
 
-class EngineFixture:
+class EngineFixture(Generating):
     """The engine under test. Call it with keyword arrays or a dict; it returns a dict from output name to array."""
 
     def __init__(self, node: pytest.Item, part: str = "") -> None:
@@ -39,6 +40,7 @@ class EngineFixture:
         self._part = part
         self._loaded: LoadedEngine | None = None
         self._loading = threading.Lock()
+        self._parts: dict[str, EngineFixture] = {}
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         __tracebackhide__ = True
@@ -60,6 +62,16 @@ class EngineFixture:
         winner, _ = _winner(self._node, "trt_engine")
         return winner.asset_folder
 
+    def __getitem__(self, part: str) -> EngineFixture:
+        """One of the parts that `Generate` has split an encoder-decoder into."""
+        winner, _ = _winner(self._node, "trt_engine")
+        if part not in winner.pin.matched.parts:
+            raise KeyError(f"This guard has no part {part!r}.")
+        return self._parts.setdefault(part, EngineFixture(self._node, part))
+
+    def _engines(self, names: list[str]) -> Mapping[str, EngineFixture]:
+        return {name: self[name] if name else self for name in names}
+
     @property
     def has_state(self) -> bool:
         with self._in_use() as engine:
@@ -75,6 +87,8 @@ class EngineFixture:
         __tracebackhide__ = True
         winner, _ = _winner(self._node, "trt_engine")
         with winner.using_device():
+            if winner.pin.matched.parts and not self._part:
+                raise TypeError("This guard has parts. Use trt_engine.model, or call one, as in trt_engine['encoder'].")
             with self._loading:
                 if self._loaded is None:
                     self._loaded = winner.load(repr(self).strip("<>"), self._part)
@@ -85,12 +99,15 @@ class EngineFixture:
         return f"<trt_engine[{self._part!r}]>" if self._part else "<trt_engine>"
 
 
-class PartEngineFixtures(dict[str, EngineFixture]):
+class PartEngineFixtures(dict[str, EngineFixture], Generating):
     """For a guard with `parts=`: each part's engine by its name."""
 
     @property
     def assets(self) -> Path | None:
         return next(iter(self.values())).assets
+
+    def _engines(self, names: list[str]) -> Mapping[str, EngineFixture]:
+        return self
 
     def __call__(self, *arguments: object, **named: object) -> None:
         __tracebackhide__ = True

@@ -120,6 +120,8 @@ class Judgement:
     unread: Sequence[str]
     """The outputs that no rule reads."""
     warnings: Sequence[str]
+    equal_first_choices: float | None = None
+    """For a model that generates: the share of the steps at which its likeliest token is the source model's."""
 
 
 @dataclass(frozen=True)
@@ -170,11 +172,17 @@ class Instruments(Protocol):
     def has_holdout(self) -> bool: ...
 
     @property
+    def has_challenges(self) -> bool: ...
+
+    @property
     def ranked_by(self) -> Timed:
         """What a search ranks routes by."""
 
     def judge(self, engine: Engine, holdout_only: bool = False) -> Judgement:
         """Run the samples, and apply the tolerances and scores."""
+
+    def failed_challenge(self, engine: Engine) -> AccuracySummary | None:
+        """Judge a model that generates on a padded batch and on a long text. Returns the first that fails."""
 
     def steadiness(self, engine: Engine) -> Steadiness:
         """Call some samples again and again, and judge each output that differs from the first."""

@@ -31,6 +31,7 @@ from pytest_gpt.limits.limit import Changed, Choice, Limit, Scope
 from pytest_gpt.limits.throughput import THROUGHPUT
 
 BUDGET, SPEED = "budget", "speed"
+PREFILL, DECODE = "prefill", "decode"
 _PINNED_DIGESTS = 96
 _REPORTED_CALLS = 1000
 _NONE_TRIED = "?"
@@ -45,7 +46,8 @@ class Latency:
         max_regression: How much slower than the pinned engine it may be in a race; 0.05 is 5%.
         budget_ms: A limit on the time of one call, at every timed shape.
         percentile: The share of calls, in percent, that must be within `budget_ms`. Above 50, the race gates it too.
-        when: A function `(inputs) -> bool` that selects the calls that this is about.
+        when: A function `(inputs) -> bool` that selects the calls that this is about. With `Generate` also
+            `"prefill"`, for all calls up to the first token together, or `"decode"`, for a later token.
         part: The one of `parts=` whose calls this is about.
         name: What reports call it.
         clock: `"served"` is the wall time that a caller of `load()` waits. `"device"` is the runtime's time alone.
@@ -54,7 +56,7 @@ class Latency:
     max_regression: float
     budget_ms: float | None
     percentile: float
-    when: Callable[[Mapping[str, Any]], Any] | None
+    when: Callable[[Mapping[str, Any]], Any] | str | None
     part: str | None
     name: str | None
     clock: str
@@ -65,7 +67,7 @@ class Latency:
         budget_ms: float | None = None,
         percentile: float = 50,
         *,
-        when: Callable[[Mapping[str, Any]], Any] | None = None,
+        when: Callable[[Mapping[str, Any]], Any] | str | None = None,
         part: str | None = None,
         name: str | None = None,
         clock: str = SERVED,
@@ -79,8 +81,8 @@ class Latency:
         percentile = checked_number("Latency: percentile", percentile)
         if not 1 <= percentile <= 99.9:
             raise ValueError(f"Latency: percentile must be from 1 to 99.9, not {percentile:g}. The median is 50.")
-        if when is not None and not callable(when):
-            raise TypeError(f"Latency: when= takes a function (inputs) -> bool, not {when!r}.")
+        if not (when is None or callable(when) or when in (PREFILL, DECODE)):
+            raise TypeError(f"Latency: when= takes a function (inputs) -> bool, 'prefill' or 'decode', not {when!r}.")
         for keyword, text in (("part", part), ("name", name)):
             if text is not None and not (isinstance(text, str) and text.strip()):
                 raise TypeError(f"Latency: {keyword}= takes a name, not {text!r}.")
@@ -309,7 +311,9 @@ def _name_for(latency: Latency, taken: Collection[str]) -> str:
     words = []
     if latency.part:
         words.append(latency.part)
-    if latency.when:
+    if isinstance(latency.when, str):
+        words.append(latency.when)
+    elif latency.when:
         words.append(f"when {function_name(latency.when)}")
     stem = " ".join(words) or f"p{latency.percentile:g}"
     name, count = stem, 1

@@ -28,7 +28,7 @@ from pytest_gpt.store.pin import Pin
 from pytest_gpt.worker import locks
 from pytest_gpt.worker.client import Worker, WorkerError
 from pytest_gpt.worker.server import Server
-from pytest_gpt.workloads.judge import Judge
+from pytest_gpt.workloads.judge import Judge, first_failed_challenge
 from pytest_gpt.workloads.references import References
 from pytest_gpt.workloads.timed_calls import ShapeChoice, TimedCalls
 from pytest_gpt.workloads.workload import RunFailed, Workload
@@ -58,6 +58,7 @@ class Bench:
         self.workload = workload
         self.worker = worker
         self.references = references
+        workload.judge_against(references.archives)
         self.device = worker.describe().device
         self.ranked_by = ranked_by
         if self.has_own_clock and not ranked_by.clients:  # Every route pays the same for copies, which only add noise.
@@ -70,6 +71,7 @@ class Bench:
         self._failed_before: set[str] = set()
         self._built_parts: dict[str, dict[Route, Engine]] = {part: {} for part in workload.parts}
         # A search and then its guard ask these of the same engine.
+        self._challenged: dict[_Identity, AccuracySummary | None] = {}
         self._memory: dict[_Identity, int] = {}
         self._steadiness: dict[_Identity, Steadiness] = {}
         self._differences: dict[_Identity, tuple[str, float] | None] = {}
@@ -91,9 +93,14 @@ class Bench:
     def has_holdout(self) -> bool:
         return self.workload.holdout is not None
 
+    @property
+    def has_challenges(self) -> bool:
+        return bool(self.workload.next_token_logits)
+
     # Building
 
     def build(self, route: KnobValues, engine_dir: Path) -> Engine:
+        self.workload.get_ready(route)
         if "" in self.workload.parts:
             return self._build("", route, engine_dir)
         parts = {part: self._part(part, Route(routes.within(part, route))) for part in self.workload.parts}
@@ -133,7 +140,13 @@ class Bench:
         sets = self.workload.sets[1:] if holdout_only else self.workload.sets
         flat = FlatColumns()
         judge = self._judge(engine, sets, flat, stop_early=False)
-        return Judgement(judge.summary, judge.scores, judge.unread, flat.warnings())
+        return Judgement(judge.summary, judge.scores, judge.unread, flat.warnings(), judge.equal_first_choices)
+
+    def failed_challenge(self, engine: Engine) -> AccuracySummary | None:
+        if engine.identity not in self._challenged:
+            with locks.untimed_use(self.worker), self.worker.load(engine, self.workload.plugins, fresh=False) as loaded:
+                self._challenged[engine.identity] = first_failed_challenge(self.workload, loaded)
+        return self._challenged[engine.identity]
 
     def accuracy(self, engine: Engine, sets: Sequence[Samples], stop_early: bool = False) -> AccuracySummary:
         """`stop_early` starts with samples that failed before, and ends at a failure if the rest would be slow."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import cast
@@ -17,7 +16,6 @@ from pytest_gpt.worker.loads import LoopCall
 from pytest_gpt.worker.locks import untimed_use
 from pytest_gpt.worker.server import Server
 
-_MOST_REPLAYS = 16
 _MOST_ELEMENTS = 1 << 16
 """Of one output."""
 
@@ -39,12 +37,14 @@ class SmoothLoss:
     def _outputs(self, engine: Engine) -> Iterator[Arrays]:
         workload = self._bench.workload
         worker = self._bench.worker
-        replays = [mix for mix in workload.traffic().every.values() if not any(call.is_held_out for call in mix)]
         with untimed_use(worker), worker.load(engine, workload.plugins, fresh=False) as loaded:
-            for step in itertools.chain(*replays[:_MOST_REPLAYS]):
+            for step in workload.calls_to_price:
                 outputs, _ = worker.ask(Server.serve, loaded.handle, LoopCall(step.part, step.inputs()))
                 arrays = cast(Arrays, outputs)  # It asked for no state.
-                yield {name: _thinned(array) for name, array in arrays.items() if is_float(array)}
+                names = [name for name, array in arrays.items() if is_float(array)]
+                if workload.next_token_logits in names:  # What a cache loses in these calls shows there.
+                    names = [workload.next_token_logits]
+                yield {name: _thinned(arrays[name]) for name in names}
 
 
 def _thinned(array: Array) -> Array:

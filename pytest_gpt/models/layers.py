@@ -20,16 +20,35 @@ PREFIX = "-precision:@"
 _WEIGHTED = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "Attention")
 
 
-def owners(graph: onnx.GraphProto) -> list[str | None]:
-    """The layer of each node, in the graph's order. It is None for a node that comes before any layer."""
-    uses = Counter(node.name for node in graph.node)
-    constants = {"", *(tensor.name for tensor in graph.initializer)}
+def nodes_in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The graph's nodes. Each If is followed by those of its branches, where a merged decoder has all its layers."""
+    nodes = []
+    for node in graph.node:
+        nodes.append(node)
+        for branch in branches(node):
+            nodes += nodes_in_order(branch)
+    return nodes
+
+
+def branches(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    if node.op_type != "If":
+        return []
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def owners(graph: onnx.GraphProto, with_branches: bool = False) -> list[str | None]:
+    """The layer of each of the graph's nodes, or of its `nodes_in_order`. It is None before the first layer."""
+    nodes = nodes_in_order(graph) if with_branches else list(graph.node)
+    uses = Counter(node.name for node in nodes)
+    constants = {""}
+    for own in (graph, *(branch for node in nodes for branch in branches(node))):
+        constants.update(tensor.name for tensor in own.initializer)
     # For each value, the index and the name of its layer. Where two layers meet, the later one goes on.
     layer_of: dict[str, tuple[int, str]] = {}
     found: list[str | None] = []
-    for index, node in enumerate(graph.node):
+    for index, node in enumerate(nodes):
         owner = max((layer_of[name] for name in node.input if name in layer_of), default=None)
-        if constants.issuperset(node.input):
+        if constants.issuperset(node.input) and not branches(node):
             constants.update(node.output)
         elif node.op_type in _WEIGHTED and not constants.isdisjoint(node.input[:2]):
             layer = node.name
@@ -46,7 +65,7 @@ def owners(graph: onnx.GraphProto) -> list[str | None]:
 
 def names(graph: onnx.GraphProto) -> list[str]:
     """The graph's layers, in order."""
-    return list(dict.fromkeys(owner for owner in owners(graph) if owner))
+    return list(dict.fromkeys(owner for owner in owners(graph, with_branches=True) if owner))
 
 
 def knob(layer: str) -> str:

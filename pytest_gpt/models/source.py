@@ -36,6 +36,9 @@ class Graph:
     """
     of_modules: bool = False
     """Whether `node_names` are those of PyTorch modules."""
+    operators: list[str] | None = None
+    """The types of its nodes. None if they are not known."""
+    is_from_cache: bool = False
 
 
 class ModelSource(Protocol):

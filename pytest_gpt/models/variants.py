@@ -9,15 +9,15 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pytest_gpt.core.identity import function_name
-from pytest_gpt.core.problem import Problem, undeclared, user_code
+from pytest_gpt.core.problem import Problem, reason, undeclared, user_code
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.models import outline
 from pytest_gpt.models.onnx.model import OnnxModel
 from pytest_gpt.models.opaque import OpaqueFile
-from pytest_gpt.models.source import ONNX, ModelSource
+from pytest_gpt.models.source import ONNX, ModelSource, Traced
 from pytest_gpt.store.pin import Outline
 
 _FORMS = "Give an ONNX path, a ModelProto, a module, an ExportedProgram, a function that returns one, or a dict."
@@ -49,6 +49,21 @@ def load_variants(
     return models
 
 
+def generative_steps(declared: object, scratch: Path) -> Mapping[str, ModelSource]:
+    """The `model=` of a `Generate` guard, as a model for each of its parts."""
+    if declared is None:
+        raise undeclared("no model is declared", "model", "lambda: AutoModelForCausalLM.from_pretrained(NAME)")
+    model = _called(declared)
+    try:
+        from pytest_gpt.models.generation.source import GenerativeModel
+    except ImportError as error:
+        raise Problem(
+            f"run: Generate needs PyTorch and transformers 5: {reason(error)}",
+            'Install them with: pip install "pytest-gpt[generate]"',
+        ) from None
+    return GenerativeModel(model, Path(tempfile.mkdtemp(prefix="model-", dir=scratch))).parts
+
+
 def _is_module(value: object) -> bool:
     torch = sys.modules.get("torch")  # It is slow to import, and whoever has a module has imported it.
     return torch is not None and isinstance(value, torch.nn.Module | torch.export.ExportedProgram)
@@ -65,6 +80,8 @@ def _called(declared: object) -> object:
 def _model(
     declared: object, paths: Paths, known: Outline | None, formats: Sequence[str], forms: dict[Any, Any]
 ) -> ModelSource:
+    if isinstance(declared, Traced) and not _is_module(declared):  # One of `generative_steps`.
+        return cast(ModelSource, declared)
     if isinstance(declared, str | os.PathLike):
         path = paths.resolve(os.fspath(declared))
         suffix = path.suffix.lower().removeprefix(".")

@@ -244,7 +244,9 @@ class AutoSearch(Strategy):
             knob = self._knobs[name]
             if own == "-precision" and part in auto:  # The recipes have settled it.
                 continue
-            if any(self._value(route, of_part(part, other)) != needed for other, needed in knob.only_with):
+            if any(
+                self._value(route, of_part(part, other)) not in needed.split("|") for other, needed in knob.only_with
+            ):
                 continue
             for value in options:
                 if knob.meaning(value) != self._value(route, name):

@@ -111,6 +111,7 @@ class Sweep:
         for index, route in enumerate(waiting):
             if self._is_out_of_time():
                 break
+            self.bench.workload.get_ready(route)
             self._progress.route(self._position())
             start = time.monotonic()
             if route not in prebuilt and route not in self.rows:
@@ -176,7 +177,7 @@ class Sweep:
         failure = self.first_failure(row, [partial(limit.admit, self.bench, contender) for limit in limits])
         if failure is None:
             self._admitted.add(row.route)
-        elif failure is Verdict.INACCURATE and not row.elsewhere:
+        elif failure is Verdict.INACCURATE and self.bench.has_holdout and not row.elsewhere:
             self.held_back += 1
         return failure is None
 

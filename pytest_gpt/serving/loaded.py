@@ -18,11 +18,12 @@ from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem, listing, reason
 from pytest_gpt.data.conditions import ValidShapes
-from pytest_gpt.data.device import on_device, on_host
+from pytest_gpt.data.device import Resident, on_device, on_host
 from pytest_gpt.data.nesting import Named
 from pytest_gpt.data.signature import Signature, Tensor, as_array, fit
 from pytest_gpt.data.state import Keeper, State
 from pytest_gpt.serving.assets import LoadedAssets
+from pytest_gpt.serving.generating import Generating
 from pytest_gpt.serving.sharing import CallFailed, SharedRunner
 
 
@@ -31,7 +32,7 @@ class _Every:
         return True
 
 
-class LoadedEngine:
+class LoadedEngine(Generating):
     """Call it with keyword arrays or a dict, from any thread; it returns a dict from output name to array."""
 
     _assets: LoadedAssets | None = None
@@ -63,7 +64,7 @@ class LoadedEngine:
         self._keeper = Keeper(model, on_host)
         self._state = signature.state if signature else ()
         self._resident: Container[str] = frozenset(self._state)
-        if outputs_on_device:
+        if outputs_on_device and not runner.keeps_caches:
             self._resident = _Every()
             self._state = ()  # It stays on the device as every output does, and DLPack can take it there.
 
@@ -153,6 +154,11 @@ class LoadedEngine:
             return None
         return self._assets.folder
 
+    def _engines(self, names: list[str]) -> Mapping[str, LoadedEngine]:
+        if names != [""]:
+            raise ValueError("This is one part of an encoder-decoder. Load the whole export, and use its model.")
+        return {"": self}
+
     def take_assets(self, assets: LoadedAssets, shared: bool = False) -> None:
         """Closing this engine removes them, unless they are `shared` with other parts."""
         self._assets = assets
@@ -191,7 +197,7 @@ class LoadedEngine:
         if inputs.keys() != signature.inputs.keys():
             inputs = self._rearranged(signature, inputs)
         bound: dict[str, Any] = {}
-        takes_device_arrays = self._runner.takes_device_arrays
+        takes_device_arrays, keeps_caches = self._runner.takes_device_arrays, self._runner.keeps_caches
         for name, tensor in signature.inputs.items():
             value = inputs[name]
             if value is None and name in signature.optional:
@@ -199,6 +205,9 @@ class LoadedEngine:
             if type(value) is State:
                 value = value.held_for(self._keeper.model)
             if type(value) is np.ndarray and _is_ready(value, tensor):
+                bound[name] = value
+                continue
+            if keeps_caches and isinstance(value, Resident) and tensor.takes(value.shape):
                 bound[name] = value
                 continue
             if takes_device_arrays:
@@ -223,22 +232,22 @@ class LoadedEngine:
         return signature.completed(flat)
 
 
-class LoadedParts(Mapping[str, LoadedEngine]):
+class LoadedParts(Mapping[str, LoadedEngine], Generating):
     """The engines of a guard with `parts=`, by name, as its `run` takes them."""
 
     def __init__(self, load: Callable[[str], LoadedEngine], names: Iterable[str]) -> None:
         with ExitStack() as stack:
-            self._engines = {name: stack.enter_context(load(name)) for name in names}
+            self._by_part = {name: stack.enter_context(load(name)) for name in names}
             self._stack = stack.pop_all()
 
     def __getitem__(self, name: str) -> LoadedEngine:
-        return self._engines[name]
+        return self._by_part[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._engines)
+        return iter(self._by_part)
 
     def __len__(self) -> int:
-        return len(self._engines)
+        return len(self._by_part)
 
     def __call__(self, *arguments: object, **named: object) -> dict[str, Any]:
         raise TypeError(f"This engine has parts. Call one of them, as in engines[{next(iter(self))!r}](...).")
@@ -248,13 +257,16 @@ class LoadedParts(Mapping[str, LoadedEngine]):
         """The one folder that all parts have."""
         return next(iter(self.values())).assets
 
+    def _engines(self, names: list[str]) -> Mapping[str, LoadedEngine]:
+        return self
+
     def take_assets(self, assets: LoadedAssets) -> None:
         for engine in self.values():
             engine.take_assets(assets, shared=True)
         self._stack.callback(assets.close)
 
     def reset(self) -> None:
-        for engine in self._engines.values():
+        for engine in self._by_part.values():
             engine.reset()
 
     def close(self) -> None:

@@ -44,6 +44,13 @@ def declared(given: object, paths: Paths) -> dict[str, Path]:
     return {name: _copied(found[name], paths) for name in sorted(found)}
 
 
+def with_folder(assets: Mapping[str, Path], folder: Path, paths: Paths) -> dict[str, Path]:
+    """The user's assets, and the files of a folder that the guard itself has written."""
+    if any(PurePosixPath(name).parts[0].casefold() == folder.name for name in assets):
+        raise Problem(f'assets: "{folder.name}" is the name of the folder that Generate adds', "Rename yours.")
+    return dict(sorted({**assets, **declared(folder, paths)}.items()))
+
+
 def check_names(names: Collection[str]) -> None:
     """Raise ValueError unless assets can have these paths in one folder, on any file system."""
     if len(names) > MOST_FILES:

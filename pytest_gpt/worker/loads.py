@@ -178,9 +178,8 @@ class Load:
 def _as_served(runner: Runner, call: CallToTime) -> Callable[[], object]:
     """The call through the very code that `load()` returns, until its outputs are there."""
     engine = _like_loaded(runner, call.inputs, call.placement.state)
-    on_device = {name: runner.upload(call.inputs[name]) for name in call.placement.on_device & call.inputs.keys()}
-    writable = {name: _writable(array) for name, array in call.inputs.items()}
-    request = functools.partial(engine, {**writable, **on_device})
+    writable = {name: np.require(array, requirements="W") for name, array in call.inputs.items()}
+    request = functools.partial(engine, runner.placed(writable, call.placement.on_device))
     if runner.clock == "wall":
         return request
 

@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from pytest_gpt.core.arrays import Arrays
+from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.limits.accuracy import judging
 from pytest_gpt.limits.accuracy.findings import AccuracySummary, ScoreResult
 from pytest_gpt.limits.accuracy.resemblance import Resemblance
+from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.score import ScoredSet
-from pytest_gpt.workloads.workload import Workload
+from pytest_gpt.limits.accuracy.tolerance import Tolerance
+from pytest_gpt.worker.client import Loaded
+from pytest_gpt.workloads.workload import RunFailed, Workload
 
 _SAMPLES_TO_GIVE_UP = 8
+_COARSE = Tolerance("kl", 1)
+"""For a guard that has no tolerance on its logits. 4-bit weights stay well below it, and a lost mask does not."""
 
 
 class Judge:
@@ -23,8 +28,11 @@ class Judge:
         """Unless `declared_only`, an output that no rule reads must resemble its reference."""
         self._workload = workload
         self._declared_only = declared_only
+        self._choices = self._equal_choices = 0
+        # What a free run gives may differ from its first token on. The logits vouch for it.
+        freely_run = set(workload.outputs) - {workload.next_token_logits} if workload.next_token_logits else set()
         self._resemblances: dict[str, Resemblance] = defaultdict(
-            lambda: Resemblance(workload.rules, workload.scores, workload.feeds_outputs_back)
+            lambda: Resemblance(workload.rules, workload.scores, workload.feeds_outputs_back, freely_run)
         )
         self._sets: dict[str, list[ScoredSet]] = {}
         """Each score's rows, for "data" and for "holdout"."""
@@ -38,6 +46,8 @@ class Judge:
         self.summary.add(sample.label, findings, sample.split)
         if not outputs.keys() >= references.keys():
             return
+        if workload.next_token_logits:
+            self._count_choices(outputs[workload.next_token_logits], references[workload.next_token_logits])
         values = inputs
         if workload.scores:  # They need the sample's labels too.
             values = workload.set_of(sample).values(sample)
@@ -48,6 +58,16 @@ class Judge:
         resemblance = self._resemblances[sample.split]
         if not self._declared_only and resemblance.is_needed_for(references):
             resemblance.add(outputs, references, values)
+
+    def _count_choices(self, logits: Array, reference: Array) -> None:
+        self._choices += len(reference)
+        if logits.shape == reference.shape:
+            self._equal_choices += int((logits.argmax(-1) == reference.argmax(-1)).sum())
+
+    @property
+    def equal_first_choices(self) -> float | None:
+        """The share of the steps at which the engine's likeliest token is the source model's."""
+        return self._equal_choices / self._choices if self._choices else None
 
     @property
     def unread(self) -> list[str]:
@@ -90,3 +110,21 @@ class Judge:
     def _scored_sets(self) -> Iterator[ScoredSet]:
         for sets in self._sets.values():
             yield from sets
+
+
+def first_failed_challenge(workload: Workload, loaded: Loaded) -> AccuracySummary | None:
+    """Those that pass are left out of every figure, which is about the user's own samples."""
+    name = workload.next_token_logits
+    rules = [Rule(rule.tolerance, (name,)) for rule in workload.rules if rule.judges_directly(name)]
+    rules = rules or [Rule(_COARSE, (name,))]
+    summary = AccuracySummary()
+    try:
+        for label, logits, expected in workload.challenges(loaded):
+            summary = AccuracySummary()
+            summary.add(label, judging.judge(rules, {name: logits}, {name: expected}, {}), label)
+            if not summary.passed:
+                return summary
+    except RunFailed as fault:
+        summary.add("a text made of the samples", [judging.failure(rules, "with this engine,", str(fault))])
+        return summary
+    return None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pytest_gpt.core.arrays import Span
@@ -22,6 +23,7 @@ from pytest_gpt.limits.latency import Latency
 from pytest_gpt.limits.limit import Choice
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.workloads import find_signature
+from pytest_gpt.workloads.generation.generate import Generate
 from pytest_gpt.workloads.loop.loop import Loop
 from pytest_gpt.workloads.loop.run_thread import Driver
 from pytest_gpt.workloads.loop.source_loop import SourceLoop
@@ -43,6 +45,8 @@ class ReadWorkload:
     """The name of the user's loop."""
     spot_checked: list[str] = field(default_factory=list)
     """The keys of the samples that the loop was tried on."""
+    assets: Path | None = None
+    """A folder that the engine needs beside the user's assets."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,12 @@ class WorkloadReader:
         if data is None:
             raise undeclared("no data is declared, so there are no samples", "data", '"samples/*.npz"')
         source = SampleSource("data", data, self.models.paths)
+        if isinstance(run, Generate):
+            return self._generation(source, run)
+        for latency in self.selections.values():
+            if isinstance(latency.when, str):
+                advice = "Give when= a function (inputs) -> bool."
+                raise Problem(f'latency: when="{latency.when}" is for a guard with run=Generate(...)', advice)
         if callable(run):
             return self._loop(source, run)
         return self._one_call(source, supplied)
@@ -155,6 +165,23 @@ class WorkloadReader:
         )
         return ReadWorkload(workload, spans, choices, function_name(run), list(spot_checks.results))
 
+    def _generation(self, source: SampleSource, generate: Generate) -> ReadWorkload:
+        from pytest_gpt.models.generation.source import StepModel
+        from pytest_gpt.workloads.generation import reading
+
+        model = next(iter(self.parts.values())).reference
+        assert isinstance(model, StepModel)
+        declared = shapes.declared_spans(self.keywords.get("shapes"), None)
+        workload, folder = reading.read(
+            model.whole,
+            generate,
+            self._sets(source, source, ForRun(self._truths)),
+            declared,
+            self.models.worker.describe().device.fixes_shapes,
+            lambda outputs: self._common_fields(outputs, main=outputs[:1]),
+        )
+        return ReadWorkload(workload, declared, reading.choices(workload), "Generate", assets=folder)
+
     def _samples_to_spot_check(self, data: Samples) -> list[Sample]:
         """The pin's, while they are all there. Or else the smallest and the largest."""
         by_key = {sample.key: sample for sample in data.items}
@@ -182,7 +209,7 @@ class WorkloadReader:
     def _truths(self) -> set[str]:
         return {score.truth for score in scores_in(self._tolerance) if score.truth is not None}
 
-    def _common_fields(self, outputs: list[str]) -> dict[str, Any]:
+    def _common_fields(self, outputs: list[str], main: Sequence[str] = ()) -> dict[str, Any]:
         """Those that all workloads have, less the samples."""
         return {
             "paths": self.models.paths,
@@ -190,7 +217,7 @@ class WorkloadReader:
             "source_models": self.models,
             "formats": self.models.worker.describe().formats,
             "outputs": outputs,
-            "rules": rules_for(self._tolerance, outputs),
+            "rules": rules_for(self._tolerance, outputs, main),
             "scores": scores_in(self._tolerance),
             "selections": self.selections,
             "plugins": self.models.plugins,

@@ -53,7 +53,7 @@ def is_selected(latency: Latency, part: str, inputs: Mapping[str, Any], label: s
     """Whether a latency is about this call."""
     if latency.part not in (None, part):
         return False
-    if latency.when is None:
+    if not callable(latency.when):
         return True
     try:
         return _asked(latency.when, inputs, label)
@@ -80,7 +80,9 @@ def _asked(when: Callable[[Mapping[str, Any]], Any], inputs: Mapping[str, Any], 
 
 
 def selects_nothing(name: str, latency: Latency, first: str, count: int, shapes: str) -> Problem:
-    function = f"when={function_name(latency.when)}()" if latency.when else f'part="{latency.part}"'
+    function = f'part="{latency.part}"'
+    if latency.when:
+        function = f"when={function_name(latency.when)}()" if callable(latency.when) else f'when="{latency.when}"'
     return Problem(
         f'latency: "{name}" selects no call, so it would time nothing: {function} is true of none',
         "Correct it, or add samples that lead to such calls. It gets one call's inputs, by name.",

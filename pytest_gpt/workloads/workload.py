@@ -1,7 +1,7 @@
 """What engines are built from, what they are run on, and by which rules their outputs are judged.
 
-There are two kinds: `OneCall`, where a sample is one call, and the `Loop` of a `run=`. All that differs between them is
-a member of `Workload`, so nothing outside this folder asks which it has.
+There are three kinds: `OneCall`, where a sample is one call, the `Loop` of a user's `run=`, and the `Generation` of
+`Generate`. All that differs between them is a member of `Workload`, so nothing outside this folder asks which it has.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pytest_gpt.core.arrays import Arrays, Span
+from pytest_gpt.core.arrays import Array, Arrays, Span
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.routes import KnobValues
+from pytest_gpt.core.routes import KnobValues, of_part, within
 from pytest_gpt.core.timing import Call
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.batches import Batch
@@ -34,7 +34,9 @@ from pytest_gpt.worker.client import Loaded, Worker, WorkerError
 from pytest_gpt.worker.loads import Placement
 from pytest_gpt.workloads.source_models import SourceModels
 from pytest_gpt.workloads.timed_calls import ShapeChoice, TimedCalls
-from pytest_gpt.workloads.traffic import CallMix, Traffic
+from pytest_gpt.workloads.traffic import CallMix, Traffic, WeightedCall
+
+_MOST_REPLAYS = 16
 
 
 class RunFailed(WorkerError):
@@ -101,6 +103,7 @@ class Workload(ABC):
     selections: Mapping[str, Latency]
     """The latencies that select calls, by name."""
     plugins: list[Path]
+    _exported: set[int] = field(default_factory=set)
 
     feeds_outputs_back: ClassVar[bool]
     """Whether an engine's outputs can decide its next inputs."""
@@ -108,6 +111,8 @@ class Workload(ABC):
     """Whether the rules see an engine's own outputs, so that a row can run alone, or on another machine."""
     chooses_its_batch: ClassVar[bool]
     """Whether calls of a single row are the user's own choice, and no accident of the samples."""
+    next_token_logits: ClassVar[str] = ""
+    """For a model that generates: the output that is taken along the source's tokens. The others are of a free run."""
 
     # Samples and models
 
@@ -157,7 +162,21 @@ class Workload(ABC):
         """This exports a PyTorch module, the first time."""
         format, usage = self.format(model), self.usage(part)
         assert format is not None
-        return model.export(format, usage.example(), usage.spans, list(usage.signature.outputs))
+        is_new_export = model.eager is not None and id(model) not in self._exported
+        self._exported.add(id(model))
+        say, what = self.source_models.worker.say, of_part(part, model.fingerprint.name)
+        if is_new_export:
+            say(f"exporting {what}, which is outside the budget")
+        graph = model.export(format, usage.example(), usage.spans, list(usage.signature.outputs))
+        if is_new_export and graph.is_from_cache:
+            say("the export came from the cache")
+        return graph
+
+    def get_ready(self, route: KnobValues) -> None:
+        """Do what all builds of this route's models share, so that no route's time or timeout pays for it."""
+        for part, source in self.parts.items():
+            if source.supplied is None:
+                self.graph(part, source.variant(within(part, route)))
 
     def job(self, route: KnobValues, folder: Path, part: str = "") -> Job:
         """`route` is the part's own."""
@@ -185,6 +204,19 @@ class Workload(ABC):
         self, loaded: Loaded, inputs: Arrays, sample: Sample | None = None, meanwhile: Callable[[], None] | None = None
     ) -> Arrays:
         """One sample's outputs. `sample` is given in a pass over a whole set. `meanwhile` is work for any wait."""
+
+    def judge_against(self, archives: Sequence[Archive]) -> None:  # noqa: B027
+        """Told which references are in use, since what is run may depend on them."""
+
+    def challenges(self, loaded: Loaded) -> Iterator[tuple[str, Array, Array]]:
+        """Inputs that an engine must take and the samples may lack: a label, its `next_token_logits`, the source's."""
+        yield from ()
+
+    @property
+    def calls_to_price(self) -> list[WeightedCall]:
+        """Those on which a search measures what low precision costs each layer."""
+        replays = [mix for mix in self.traffic().every.values() if not any(call.is_held_out for call in mix)]
+        return [call for mix in replays[:_MOST_REPLAYS] for call in mix]
 
     def state_of(self, part: str) -> tuple[str, ...]:
         """The part's outputs that the user's code only hands back to an engine."""
@@ -234,6 +266,10 @@ class Workload(ABC):
     def time_modules(self, modules: Mapping[str, ServedModel], others: Loaded | None, sample: Sample) -> Call:
         """Time a sample with modules in the place of engines. `others` has the parts that are no modules."""
 
+    def long_sample(self) -> Sample | None:
+        """One to time only, on which an engine that is tuned for short ones may be slower than its source."""
+        return None
+
     def largest_calls(self) -> dict[str, CallMix]:
         """Among them are those that take the most memory."""
         return self.traffic().by_size
@@ -252,6 +288,10 @@ class Workload(ABC):
     @abstractmethod
     def changed_since(self, pin: Pin, pinned: Archive, rules_changed: bool) -> str | None:
         """In words, a change of the user's code, which no digest covers and which shows only in what it does."""
+
+    def comparable(self, sample: Sample, today: Arrays, pinned: Arrays) -> Arrays:
+        """Today's references of a sample, in the form in which they can be judged against the pin's."""
+        return today
 
     def look_closer(self) -> bool:
         """Make `changed_since` see every sample. Returns False if it always does."""

@@ -28,7 +28,8 @@ def build(job: Job, kind: str) -> list[Path]:
     example = _example(program)
     only_read = _only_read(program, list(example)) if kind == "cuda" else []
     _convert(program, job)
-    program = move_to_device_pass(program, kind)
+    # With its index: a program may assert a tensor's device, and "cuda" does not equal "cuda:0".
+    program = move_to_device_pass(program, torch.empty(0, device=kind).device)
     program.example_inputs = ({name: tensor.to(kind) for name, tensor in example.items()},), {}
     package = job.folder / "model.pt2"
     # Or each GPU kernel names its source, in a folder that is gone after the build, and equal kernels differ.

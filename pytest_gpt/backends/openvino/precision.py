@@ -16,6 +16,8 @@ KNOBS = {
     "-precision": replace(shared.PRECISION["-precision"], allowed=("fp32", "bf16", *shared.QUANTISED)),
     REST: replace(shared.PRECISION[REST], allowed=("fp32", "bf16")),
     **shared.INT8,
+    **shared.BLOCKS,
+    shared.FUSED: shared.GRAPH[shared.FUSED],
     "-int8:mode": Knob(
         "static",
         ("static", "dynamic"),
@@ -42,7 +44,7 @@ def apply(job: Job, core: Any) -> tuple[Path, str]:
         for knob, value in asked.items():
             if value not in shared.QUANTISED:
                 asked[knob] = "fp32"
-    if set(asked.values()) == {"fp32"}:
+    if set(asked.values()) == {"fp32"} and job.route[shared.FUSED] == "on":
         return job.model, hint
     return _converted(replace(job, route={**job.route, **asked}), core), hint
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,10 @@ from pytest_gpt.models.onnx.precision import knobs as precision
 from pytest_gpt.store.pin import Pin
 
 _HIDDEN_OVERFLOW = "ONNX Runtime may run fp16 nodes in fp32 on a CPU, which hides an overflow that a GPU would have"
+_IN_PLACE = replace(
+    Knob.switch(False, "Write each token into a cache that has room, and do not copy the cache.", promising=True),
+    operators=("Attention",),
+)
 
 
 class OrtBackend(GraphBackend):
@@ -43,13 +48,21 @@ class OrtBackend(GraphBackend):
     def knobs(self) -> dict[str, Knob]:
         from pytest_gpt.backends.ort import settings
 
-        return {**precision.PRECISION, **precision.INT8, **settings.KNOBS}
+        quantising = {**precision.PRECISION, **precision.INT8, **precision.BLOCKS, **precision.ARITHMETIC}
+        return {**quantising, **precision.GRAPH, precision.IN_PLACE: _IN_PLACE, **settings.KNOBS}
 
     def recipes(self) -> list[KnobValues]:
         int8 = [{"-precision": "int8", "-int8:mode": mode} for mode in ("dynamic", "static")]
         if cpu.instruction_set() in ("avx2", "avx512f"):  # Without VNNI only 7-bit weights keep the fast kernels.
             int8 += [{**recipe, "-int8:reduce_range": "on"} for recipe in int8]
         return [*int8, {"-precision": "int4"}]
+
+    def _recipes_for_generation(self) -> list[KnobValues]:
+        # A language model has outliers, so smoothing nearly always helps, and calibrated ranges nearly never do.
+        common = {"-int8:smooth": "0.5", precision.TIED: "on"}
+        dynamic = [recipe for recipe in self.recipes() if recipe.get("-int8:mode") == "dynamic"]
+        int4 = {"-precision": "int4", "-blocks:rounding": "data"}
+        return [{**recipe, **common} for recipe in ({"-precision": "block8"}, *dynamic, int4)]
 
     def build(self, job: Job) -> list[Path]:
         from pytest_gpt.backends.ort import settings
@@ -58,7 +71,8 @@ class OrtBackend(GraphBackend):
         from pytest_gpt.models.onnx.precision import graph
         from pytest_gpt.models.onnx.precision.convert import convert
 
-        model = convert(job, DIALECT)
+        fuses_pairs = job.route["-ort:session.disable_quant_qdq"] == "off"
+        model = convert(job, replace(DIALECT, block_operators=fuses_pairs))
         if graph.uses_fp16(model):
             job.notes.append(_HIDDEN_OVERFLOW)
         graph.remove_where(model.metadata_props, lambda entry: entry.key == settings.METADATA_KEY)

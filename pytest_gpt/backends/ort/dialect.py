@@ -21,4 +21,9 @@ def _loads(model: bytes) -> bool:
     return True
 
 
-DIALECT = Dialect(integer_operators=True, quantised_outputs=True, runs=lambda model: _loads(model.SerializeToString()))
+DIALECT = Dialect(
+    integer_operators=True,
+    block_operators=True,
+    quantised_outputs=True,
+    runs=lambda model: _loads(model.SerializeToString()),
+)

@@ -24,6 +24,8 @@ def form(engine: Path) -> TritonForm:
     # Triton refuses a config whose outputs differ from those that the session infers, so the file's word is not enough.
     with closing(OrtRunner(engine)) as runner:
         signature = runner.signature()
+    if runner.keeps_caches:
+        return TritonForm(obstacle="its caches grow in place, which only load() arranges", signature=signature)
     parameters = {}
     optimization = ""
     for name, value in settings.read(engine).items():

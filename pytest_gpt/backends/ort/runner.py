@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ import numpy as np
 import onnxruntime as ort
 
 from pytest_gpt.backends.ort import saturation
+from pytest_gpt.backends.ort.in_place import InPlaceCalls
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.data.signature import Signature, Tensor
+from pytest_gpt.models.onnx.precision.knobs import IN_PLACE_KEY
 from pytest_gpt.store.arrays import dtype_named
 
 _BFLOAT16 = "tensor(bfloat16)"
@@ -37,19 +39,38 @@ class OrtRunner(Runner):
         self._outputs = [value.name for value in outputs]
         # ONNX Runtime exchanges bfloat16 through its own values only, not through NumPy.
         self._through_values = any(value.type == _BFLOAT16 for value in (*inputs, *outputs))
+        self._in_place = None
+        description = self._session.get_modelmeta().custom_metadata_map.get(IN_PLACE_KEY)
+        if description:
+            self._in_place = InPlaceCalls(self._session, description)
+            self.keeps_caches = True
+            inputs = [value for value in inputs if value.name != self._in_place.filled_input]
+        self._inputs = inputs
+
+    def call(self, inputs: Mapping[str, Any], resident: Container[str] = (), poison: bool = False) -> dict[str, Any]:
+        if self._in_place:
+            return self._in_place(inputs, resident)
+        return self(inputs)
+
+    def placed(self, inputs: Arrays, names: Collection[str]) -> dict[str, Any]:
+        return self._in_place.placed(inputs) if self._in_place and names else dict(inputs)
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
+        if self._in_place:
+            return self._in_place(inputs, ())
         results = self.bare_call(inputs)()
         if self._through_values:
             results = map(_from_value, results)
         return dict(zip(self._outputs, results, strict=True))
 
     def signature(self) -> Signature:
-        inputs = {value.name: _tensor(value) for value in self._session.get_inputs()}
+        inputs = {value.name: _tensor(value) for value in self._inputs}
         outputs = {value.name: _tensor(value) for value in self._session.get_outputs()}
         return Signature(inputs, outputs)
 
     def bare_call(self, inputs: Arrays) -> Callable[[], Any]:
+        if self._in_place:
+            return functools.partial(self._in_place, self._in_place.placed(inputs), self._outputs)
         feed = {}
         for name, float_type in self._float_types.items():
             if name not in inputs:
@@ -67,7 +88,7 @@ class OrtRunner(Runner):
         return list(self._session.run_with_ort_values(None, values))
 
     def close(self) -> None:
-        del self._session
+        del self._session, self._in_place, self._inputs
 
 
 def _float_type(value: Any) -> np.dtype[np.generic] | None:

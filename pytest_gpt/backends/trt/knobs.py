@@ -20,6 +20,7 @@ INT8 = {
     "-int8:activations": Knob("int8", ("int8",), "TensorRT takes signed, symmetric activations only."),
     "-int8:reduce_range": replace(precision.INT8["-int8:reduce_range"], remedies=()),
 }
+BLOCKS = {**precision.BLOCKS, "-blocks:size": Knob("64", ("64", "128"), "TensorRT takes these sizes of blocks only.")}
 
 _NUMBERS = {
     "builder_optimization_level": ("[0-5]", "How long the builder searches, from 0 to 5."),
@@ -61,7 +62,12 @@ def offered(library: Library, config: Any) -> dict[str, Knob]:
     return {
         **parse_database(library.knob_database(config)),
         **precision.PRECISION,
+        "-precision": replace(
+            precision.PRECISION["-precision"], allowed=("fp32", "fp16", "bf16", "int8", "fp8", "int4")
+        ),
         **INT8,
+        **BLOCKS,
+        precision.FUSED: precision.GRAPH[precision.FUSED],
         **{f"-builder:{name}": knob for name, knob in builder.items()},
         BUSY_SHAPES: Knob.count(
             0, "How many of the samples' shapes get an optimisation profile of their own.", digits=2, promising=("3",)

@@ -99,6 +99,8 @@ class AccuracyLimit(Limit):
 
     def admit(self, bench: Instruments, contender: Contender) -> Iterator[GateResult]:
         """The search has judged `data` itself, unless another machine did."""
+        if bench.has_challenges:
+            yield from _challenged(bench, contender.candidate)
         if not (bench.has_holdout or contender.judged_elsewhere):
             return
         summary = bench.judge(contender.candidate.engine, holdout_only=not contender.judged_elsewhere).summary
@@ -131,7 +133,13 @@ class AccuracyLimit(Limit):
                 "if that is too little, add a tolerance"
             )
         result = result_of(summary)
-        yield replace(result, figures=replace(result.figures, scores=scores), warnings=tuple(warnings))
+        figures, share = replace(result.figures, scores=scores), judgement.equal_first_choices
+        if share is not None:
+            text = f"{share:.1%} of the likeliest tokens are the source model's"
+            figures = replace(figures, readings=[Reading("choices", text, {"equal_first_choices": share}, place=0)])
+        yield replace(result, figures=figures, warnings=tuple(warnings))
+        if bench.has_challenges:
+            yield from _challenged(bench, candidate)
 
     @classmethod
     def readings(cls, figures: Figures) -> Iterator[Reading]:
@@ -139,6 +147,12 @@ class AccuracyLimit(Limit):
             name = f"{one.name}, {one.set}"
             numbers = {f"score[{name}]": one.score, f"source_score[{name}]": one.source}
             yield Reading("score", str(one), {**numbers}, place=0)
+
+
+def _challenged(bench: Instruments, candidate: Candidate) -> Iterator[GateResult]:
+    failure = bench.failed_challenge(candidate.engine)
+    if failure:
+        yield result_of(failure)
 
 
 def result_of(summary: AccuracySummary) -> GateResult:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import UserDict, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -30,10 +30,16 @@ _ROUNDING = 1e-5
 class Resemblance:
     """Finds the outputs that nothing reads, and sums up how far they are off, over one set of samples."""
 
-    def __init__(self, rules: Sequence[Rule], scores: Sequence[Score], loop: bool) -> None:
-        """`loop` says that outputs are fed back, so that one changed choice changes all that follows it."""
+    def __init__(
+        self, rules: Sequence[Rule], scores: Sequence[Score], loop: bool, exempt: Collection[str] = ()
+    ) -> None:
+        """`loop` says that outputs are fed back, so that one changed choice changes all that follows it.
+
+        The `exempt` outputs need no rule, and no other output depends on them.
+        """
+        self._exempt = exempt
         self._functions: list[View] = []
-        self._read: set[str] = set()
+        self._read = set(exempt)
         for rule in rules:
             if rule.tolerance.on is None:
                 self._read.update(rule.outputs)
@@ -57,7 +63,9 @@ class Resemblance:
     def add(self, outputs: Arrays, references: Arrays, sample: Mapping[str, Any]) -> None:
         for function in self._functions:
             self._read |= _read_by(function, references, sample)
-        choices = [name for name, array in references.items() if not metrics.is_continuous(array)]
+        choices = [
+            name for name, array in references.items() if not (metrics.is_continuous(array) or name in self._exempt)
+        ]
         diverged = self._loop and not all(np.array_equal(outputs[name], references[name]) for name in choices)
         for name in references.keys() - self._read:
             gap = self._gaps[name]

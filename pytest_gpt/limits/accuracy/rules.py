@@ -51,18 +51,22 @@ class Rule:
         return output in self.outputs and not self.tolerance.on
 
 
-def rules_for(declared: object, outputs: Sequence[str]) -> list[Rule]:
-    """Flatten the declaration, and refuse one that leaves an output unjudged."""
+def rules_for(declared: object, outputs: Sequence[str], main: Sequence[str] = ()) -> list[Rule]:
+    """Flatten the declaration, and refuse one that leaves an output unjudged.
+
+    If some outputs are the `main` ones, a bare tolerance is for those, and the others need none.
+    """
     found = []
+    main = main or outputs
     if declared is not None:
-        found = list(_flatten(declared, tuple(outputs)))
+        found = list(_flatten(declared, tuple(outputs), tuple(main)))
     if not found:
         raise undeclared("no tolerance is declared, so any engine would pass", "tolerance", _EXAMPLE)
     for score in scores_in(declared):
         if isinstance(score.on, str) and score.on not in outputs:
             raise Problem(f'tolerance: there is no output "{score.on}" to score', nearest(score.on, outputs))
     covered = {name for _, names in found for name in names}
-    missing = [name for name in outputs if name not in covered]
+    missing = [name for name in main if name not in covered]
     viewed = not isinstance(declared, Mapping) and any(limit.on for limit, _ in found)
     if missing and not viewed:
         raise Problem(f"tolerance: none covers the output {listing(missing)}", "Give every output a tolerance.")
@@ -82,16 +86,19 @@ def scores_in(declared: object) -> list[Score]:
     return scores
 
 
-def _flatten(declared: object, outputs: tuple[str, ...]) -> Iterator[tuple[Tolerance | Score, tuple[str, ...]]]:
+def _flatten(
+    declared: object, outputs: tuple[str, ...], main: tuple[str, ...]
+) -> Iterator[tuple[Tolerance | Score, tuple[str, ...]]]:
     """Each tolerance and score in a nest of lists and dicts, with the outputs that it is for."""
     if isinstance(declared, Tolerance | Score):
-        yield declared, outputs
+        yield declared, main
     elif isinstance(declared, list | tuple):
         for item in declared:
-            yield from _flatten(item, outputs)
+            yield from _flatten(item, outputs, main)
     elif isinstance(declared, Mapping):
         for name, item in declared.items():
-            yield from _flatten(item, _outputs_named(name, outputs))
+            named = _outputs_named(name, outputs)
+            yield from _flatten(item, named, named)
     else:
         raise Problem(
             f"tolerance: {declared!r} is not a Tolerance or a Score",

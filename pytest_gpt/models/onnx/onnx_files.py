@@ -173,7 +173,9 @@ def describe(path: Path, model: onnx.ModelProto) -> Graph:
     false_flags = {tensor.name for tensor in model.graph.initializer if _is_false(tensor)}
     random = [f"{node.name or node.output[0]} ({node.op_type})" for node in nodes if _is_random(node, false_flags)]
     sort_nodes(model.graph)
-    return Graph(path, [node.name for node in model.graph.node], layers.names(model.graph), quantised, random)
+    operators = sorted({node.op_type for node in nodes})
+    names = [node.name for node in layers.nodes_in_order(model.graph)]
+    return Graph(path, names, layers.names(model.graph), quantised, random, operators=operators)
 
 
 def _is_false(tensor: onnx.TensorProto) -> bool:

@@ -7,7 +7,7 @@ import importlib.util
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,6 @@ from typing import Any
 import onnx
 import torch
 
-from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.source import ONNX, PT2, Graph
@@ -27,20 +26,28 @@ _Call = Callable[[Any, Mapping[str, Any]], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
+class Tracing:
+    """What an exporter is to follow."""
+
+    module: Any
+    call: _Call
+    example: Mapping[str, Any]
+    free_axes: Mapping[str, Sequence[int]]
+    """By input. Every other axis keeps the example's size."""
+    outputs: list[str]
+    opset: int | None = None
+    """Of an ONNX file. None leaves it to PyTorch."""
+
+
+@dataclass(frozen=True)
 class Export:
     graph: Graph
     program: Any
     """The `ExportedProgram` that the file was written from."""
 
 
-def _to_onnx(
-    module: Any,
-    call: _Call,
-    example: Mapping[str, Any],
-    spans: Mapping[str, Span],
-    outputs: list[str],
-    folder: Path,
-) -> Export:
+def _to_onnx(tracing: Tracing, folder: Path) -> Export:
+    module, call, example, outputs = tracing.module, tracing.call, tracing.example, tracing.outputs
     if importlib.util.find_spec("onnxscript") is None:
         raise Problem("model: exporting a torch.nn.Module needs onnxscript", "Install it with: pip install onnxscript")
 
@@ -53,7 +60,7 @@ def _to_onnx(
         def forward(self, *tensors: Any) -> tuple[Any, ...]:
             return tuple(call(self.inner, dict(zip(example, tensors, strict=True))).values())
 
-    arguments, dynamic = _traced_with(example, spans)
+    arguments, dynamic = _traced_with(tracing)
     dynamic_shapes = None
     if any(dynamic.values()):
         dynamic_shapes = (tuple(dynamic.values()),)
@@ -67,6 +74,7 @@ def _to_onnx(
                 input_names=list(example),
                 output_names=outputs,
                 dynamic_shapes=dynamic_shapes,
+                opset_version=tracing.opset,
             )
         _reserve_names(program.model.graph, {*example, *outputs})
         model = program.model_proto
@@ -80,10 +88,9 @@ def _to_onnx(
     return Export(graph, program.exported_program)
 
 
-def _to_program(
-    module: Any, call: _Call, example: Mapping[str, Any], spans: Mapping[str, Span], outputs: list[str], folder: Path
-) -> Export:
+def _to_program(tracing: Tracing, folder: Path) -> Export:
     """Export to a .pt2 file, whose program takes one dict of tensors and returns one."""
+    module, call, example, outputs = tracing.module, tracing.call, tracing.example, tracing.outputs
 
     class ByName(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -93,7 +100,7 @@ def _to_program(
         def forward(self, tensors: dict[str, Any]) -> dict[str, Any]:
             return dict(zip(outputs, call(self.inner, tensors).values(), strict=True))
 
-    arguments, dynamic = _traced_with(example, spans)
+    arguments, dynamic = _traced_with(tracing)
     try:
         program = torch.export.export(ByName(), (arguments,), dynamic_shapes=(dynamic,))
         torch.export.save(program, folder / "model.pt2")
@@ -140,12 +147,12 @@ def _no_choice_of_kernels() -> Iterator[None]:
         yield
 
 
-def _traced_with(example: Mapping[str, Any], spans: Mapping[str, Span]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Each input's tensor and dynamic axes. An axis is dynamic where its span is wider than one size."""
+def _traced_with(tracing: Tracing) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Each input's tensor and dynamic axes."""
     arguments = {}
     dynamic = {}
-    for name, tensor in example.items():
-        free = [axis for axis in range(tensor.ndim) if spans[name].min[axis] != spans[name].max[axis]]
+    for name, tensor in tracing.example.items():
+        free = tracing.free_axes.get(name, ())
         for axis in free:
             if tensor.shape[axis] == 1:  # The exporter takes a size of 1 for a constant.
                 tensor = torch.cat([tensor, tensor], axis)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from pytest_gpt.core.arrays import Array, Arrays, Span
-from pytest_gpt.core.problem import Problem, counted, listing, user_code
+from pytest_gpt.core.problem import Problem, listing, user_code
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data import nesting
 from pytest_gpt.data.conditions import Shapes
@@ -22,7 +22,8 @@ from pytest_gpt.data.signature import Signature, Tensor, as_array, constant_text
 from pytest_gpt.models.source import ONNX, Graph
 from pytest_gpt.models.torch import identity, serving, validity, variation, writes
 from pytest_gpt.models.torch.arguments import Form, Nests, Reads, choose_form, is_numeric
-from pytest_gpt.models.torch.export import EXPORTERS, Export, run_program
+from pytest_gpt.models.torch.cached_export import CachedExport
+from pytest_gpt.models.torch.export import EXPORTERS, Tracing, run_program
 from pytest_gpt.models.torch.forward import UNNAMED_OUTPUT, Forward, unwrapped
 from pytest_gpt.models.torch.memory import Memory
 from pytest_gpt.models.torch.rounding import same_but_for_rounding
@@ -58,7 +59,7 @@ class TorchModel:
         self._own_types: set[str] = set()
         """The inputs that keep the sample's float type, since the weights' type would change the outputs."""
         self._signatures: dict[tuple[object, ...], Signature] = {}
-        self._exports: dict[str, Export] = {}
+        self._exports: dict[str, CachedExport] = {}
         self.weight_files: list[str] = []
         if isinstance(module, torch.jit.ScriptModule):
             raise Problem(
@@ -137,13 +138,46 @@ class TorchModel:
             names = list(self.eager(example))
             if len(names) == len(outputs) and all(map(UNNAMED_OUTPUT.fullmatch, names)):
                 names = outputs  # A variant's unnamed outputs take the reference's names.
-            self._exports[format] = self._exported(format, self._form(example), example, spans, names, self._folder)
+            self._exports[format] = self._exported(format, example, spans, names)
         return self._exports[format].graph
+
+    def _exported(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> CachedExport:
+        """An axis is free where its span is wider than one size. So is ONNX's batch, unless the module fixes it."""
+
+        def with_free(axes: Mapping[str, list[int]]) -> CachedExport:
+            with self._evaluating():
+                tracing = self._tracing(self._form(example), example, axes, outputs)
+                return CachedExport(format, tracing, self.fingerprint.sha256, self._folder)
+
+        varying = {}
+        for name, span in spans.items():
+            varying[name] = [axis for axis, size in enumerate(span.min) if size != span.max[axis]]
+        batch = []
+        if format == ONNX and not any(0 in axes for axes in varying.values()):
+            batch = self._inputs_with_a_batch(example)
+        if batch:
+            with suppress(Problem):
+                return with_free({name: [0, *axes] if name in batch else axes for name, axes in varying.items()})
+        return with_free(varying)
+
+    def _inputs_with_a_batch(self, example: Arrays) -> list[str]:
+        """Those whose first axis is the batch. None has one unless twice the rows give each output's rows twice."""
+        leader = max(example.values(), key=np.ndim)
+        batch = [name for name, array in example.items() if array.ndim and len(array) == len(leader)]
+        doubled = {**example, **{name: np.concatenate([example[name]] * 2) for name in batch}}
+        try:
+            once, twice = (self._run(self._form(example), inputs).values() for inputs in (example, doubled))
+        except Problem:
+            return []
+        if any(array.shape[:1] != leader.shape[:1] for array in once):
+            return []
+        expected = [np.concatenate([array] * 2) for array in once]
+        return batch if same_but_for_rounding(twice, expected) else []
 
     def conditions(
         self, format: str, example: Arrays, spans: Mapping[str, Span], checked: Collection[Shapes]
     ) -> list[str]:
-        program = self._exports[format].program
+        export = self._exports[format]
 
         def is_right_at(shapes: Shapes) -> bool:
             inputs = {name: _cut_down(array, shapes[name]) for name, array in example.items()}
@@ -152,30 +186,25 @@ class TorchModel:
             try:
                 expected = self._run(self._form(inputs), inputs)
                 with torch.no_grad():
-                    outputs = run_program(format, program, self._tensors(inputs))
+                    outputs = run_program(format, export.program, self._tensors(inputs))
             except Exception:  # The module or its export does not take these shapes.
                 return False
             return same_but_for_rounding([as_array(output, "an output") for output in outputs], expected.values())
 
         shapes = {name: array.shape for name, array in example.items()}
-        return validity.conditions(program, shapes, spans, checked, is_right_at)
+        question = [{name: str(span) for name, span in spans.items()}, sorted(map(str, checked))]
+        return export.conditions(
+            question, lambda: validity.conditions(export.program, shapes, spans, checked, is_right_at)
+        )
 
     def sources_of_variation(self, example: Arrays) -> list[str]:
         return variation.causes(self._module, lambda: self.eager(example))
 
     @contextmanager
     def served(self, on_gpu: bool, threads: int | None) -> Iterator[serving.ServedModule]:
-        device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
-        with self._evaluating(), serving.using_threads(threads):
-            if device == "cuda":
-                place = "on the GPU"
-            elif on_gpu:
-                place = "on the CPU, not the GPU"
-            else:
-                place = f"with {counted(torch.get_num_threads(), 'thread')}"
+        with self._evaluating(), serving.place(on_gpu, threads) as (device, name):
             with user_code(f"copying {self._name} to {device}"):
                 module = serving.moved_to(self._module, device)
-            name = f"the source model in PyTorch {place}"
             yield serving.ServedModule(name, module, self._forward, self._form, device)
 
     def _outputs_without_memory(self, form: Form, inputs: Arrays) -> list[Array] | None:
@@ -276,19 +305,16 @@ class TorchModel:
         # Python reads it as a number. Only an export can tell whether that is traced, unless the pin remembers it.
         if self._pinned and (path in self._pinned.constants or path in self._pinned.inputs):
             return path in self._pinned.inputs
-        spans = {name: Span(list(array.shape), list(array.shape), list(array.shape)) for name, array in inputs.items()}
-        with TemporaryDirectory(dir=self._folder) as folder:  # If it is not, this raises a Problem.
-            self._exported(ONNX, form, inputs, spans, list(self._run(form, inputs)), Path(folder))
+        tracing = self._tracing(form, inputs, {}, list(self._run(form, inputs)))
+        with TemporaryDirectory(dir=self._folder) as folder, self._evaluating():
+            EXPORTERS[ONNX](tracing, Path(folder))  # If it is not, this raises a Problem.
         return True
 
-    def _exported(
-        self, format: str, form: Form, example: Arrays, spans: Mapping[str, Span], outputs: list[str], folder: Path
-    ) -> Export:
+    def _tracing(self, form: Form, example: Arrays, free_axes: Mapping[str, list[int]], outputs: list[str]) -> Tracing:
         def call(module: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
             return self._forward.named(self._forward(module, form.filled(tensors)), tensors)
 
-        with self._evaluating():
-            return EXPORTERS[format](self._module, call, self._tensors(example), spans, outputs, folder)
+        return Tracing(self._module, call, self._tensors(example), free_axes, outputs)
 
     def _example(self, form: Form) -> dict[str, Array]:
         """The form's own inputs, as arrays. Floats get the weights' type, unless they need a wider one."""

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from pytest_gpt.core.arrays import Array
-from pytest_gpt.core.problem import user_code
+from pytest_gpt.core.problem import counted, user_code
 from pytest_gpt.core.timing import Call
 from pytest_gpt.data.signature import as_array
 from pytest_gpt.data.state import Keeper, State
@@ -67,6 +67,20 @@ class ServedModule:
         seconds.append(time.perf_counter() - start)
 
 
+@contextmanager
+def place(on_gpu: bool, threads: int | None) -> Iterator[tuple[str, str]]:
+    """Sets PyTorch up to run where an engine does. Gives the device, and what to call a model that runs there."""
+    device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
+    with using_threads(threads):
+        if device == "cuda":
+            where = "on the GPU"
+        elif on_gpu:
+            where = "on the CPU, not the GPU"
+        else:
+            where = f"with {counted(torch.get_num_threads(), 'thread')}"
+        yield device, f"the source model in PyTorch {where}"
+
+
 def tensor_of(array: Array) -> Any:
     """A copy of the array, on the CPU."""
     if array.dtype.name == "bfloat16":  # torch.from_numpy does not know this type.
@@ -86,15 +100,20 @@ def moved_to(module: Any, device: str) -> Any:
     """The module if it is there already, and else a copy that is. The user's own is never moved."""
     if all(tensor.device.type == device for tensor in (*module.parameters(), *module.buffers())):
         return module
+    return with_tensors(unwrapped(module), lambda tensor: tensor.to(device))
+
+
+def with_tensors(module: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of the module with each tensor converted. It shares those that `convert` returns as they are."""
     # deepcopy takes these in place of its own copies, so no weight is copied twice and tied ones stay tied.
-    moved = {}
+    converted = {}
     for submodule in module.modules():
         for value in (*submodule.buffers(recurse=False), *vars(submodule).values()):
             if isinstance(value, torch.Tensor):
-                moved[id(value)] = value.detach().to(device)
+                converted[id(value)] = convert(value.detach())
     for weight in module.parameters():
-        moved[id(weight)] = torch.nn.Parameter(weight.detach().to(device), requires_grad=False)
-    return copy.deepcopy(unwrapped(module), moved)
+        converted[id(weight)] = torch.nn.Parameter(convert(weight.detach()), requires_grad=False)
+    return copy.deepcopy(module, converted)
 
 
 @contextmanager

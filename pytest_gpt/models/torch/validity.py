@@ -56,6 +56,11 @@ def conditions(
     return found
 
 
+def assumptions(program: Any, names: list[str], checked: Collection[Shapes]) -> list[Condition]:
+    """All that PyTorch assumed of the inputs of `program`, which have these names."""
+    return list(map(Condition, dict.fromkeys(_assumptions(program, _traced_sizes(program, names), checked))))
+
+
 def _traced_sizes(program: Any, names: list[str]) -> dict[Axis, Any]:
     """The size of each axis of the inputs as the tracer saw it: a number if it is fixed, and else a `torch.SymInt`."""
     given = program.graph_signature.user_inputs

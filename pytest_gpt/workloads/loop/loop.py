@@ -5,14 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.identity import digest
-from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.timing import Call, weighted_sum
-from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.signature import Signature
@@ -23,29 +21,22 @@ from pytest_gpt.models import outline
 from pytest_gpt.models.source import ServedModel
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.pin import Pin
-from pytest_gpt.worker.client import Loaded, Worker, WorkerError
+from pytest_gpt.worker.client import Loaded, Worker
 from pytest_gpt.worker.loads import Placement
 from pytest_gpt.workloads import thin_data
 from pytest_gpt.workloads.agreement import agree
 from pytest_gpt.workloads.loop import call_tally
 from pytest_gpt.workloads.loop.call_tally import CallCounter, Tally
 from pytest_gpt.workloads.loop.recording import KeptCall, Kind, Recorder, Recording
-from pytest_gpt.workloads.loop.run_thread import MOST_CALLS, WAKING_MS, Driver
+from pytest_gpt.workloads.loop.run_thread import WAKING_MS, Driver
 from pytest_gpt.workloads.loop.state import Output, RunInWorker, output_of
-from pytest_gpt.workloads.loop.timed_runs import TimedRuns
+from pytest_gpt.workloads.loop.timed_runs import WHOLE_RUN, TimedRuns
+from pytest_gpt.workloads.loop.with_engines import allowed_calls, run_with_engines
 from pytest_gpt.workloads.timed_calls import ShapeChoice, TimedCalls
 from pytest_gpt.workloads.traffic import CallMix, Traffic, WeightedCall
-from pytest_gpt.workloads.workload import PinnedRun, RunFailed, Usage, Workload, stored_name
+from pytest_gpt.workloads.workload import PinnedRun, Usage, Workload, stored_name
 
-WHOLE_RUN = "a whole run"
-
-_LONGER, _MORE_CALLS = 4, 16
-"""Engines may take a loop this many times as far as the source models ever did, and this many calls more."""
 _COMMON_SHARE = 0.25
-
-
-def allowed_calls(most_by_the_source: int) -> int:
-    return min(MOST_CALLS, _LONGER * most_by_the_source) + _MORE_CALLS
 
 
 @dataclass(frozen=True)
@@ -194,54 +185,17 @@ class Loop(Workload):
     def _run(
         self, loaded: Loaded, inputs: Arrays, note: Callable[[str, Arrays], None] | None = None, is_timed: bool = False
     ) -> tuple[Arrays, Call]:
-        """The time is that of the engines and of `run`'s own code, without the way to the worker and back."""
-        not_the_engines_fault: list[Problem] = []
-        in_worker = RunInWorker(loaded, is_timed)
-
-        def serve(part: str, arguments: Mapping[str, Any]) -> Arrays:
-            signature, where = self.signature(part), f"a call of {part or 'the engine'}"
-            flat = signature.flat(arguments, where)
-            given = signature.bind(flat, where, keep_state=True)
-            try:
-                if note:
-                    note(part, given)
-            except Problem as problem:
-                not_the_engines_fault.append(problem)
-                raise
+        def note_state(part: str, given: Arrays) -> None:
+            if note:
+                note(part, given)
             fed = self._fed_with_state.setdefault(part, set())
             fed.update(name for name, value in given.items() if isinstance(value, State))
-            try:
-                return in_worker.call(part, signature.completed(given), self.state_of(part))
-            except ValueError as error:  # State that was kept from an earlier run.
-                raise Problem(f"{where}: {error}") from None
 
+        signatures = {part: replace(self.signature(part), state=self.state_of(part)) for part in self.parts}
         most = self.most_calls
-        try:
-            finished = self.driver(copy.deepcopy(dict(inputs)), serve, allowed_calls(most))
-        except Problem as problem:
-            if problem in not_the_engines_fault:
-                raise
-            if problem.verdict is Verdict.TIMEOUT:
-                raise WorkerError(problem.headline, Verdict.TIMEOUT) from None
-            message = f"{problem.headline}; with the source models it works, in at most {counted(most, 'call')}"
-            raise RunFailed(message) from None
-        finally:
-            in_worker.close()
-        own = self._time_own_code(inputs, in_worker) or finished.own
-        return finished.outputs, weighted_sum([in_worker.time_in_engines(), own], [1, 1])
-
-    def _time_own_code(self, inputs: Arrays, finished: RunInWorker) -> Call | None:
-        """`run` once more, on the outputs that it has just got."""
-        if not finished.can_be_replayed:
-            return None
-        answers, signatures = finished.answers(), {part: self.signature(part) for part in self.parts}
-
-        def answer(part: str, arguments: Mapping[str, Any]) -> Arrays:
-            if arguments.keys() != signatures[part].inputs.keys():  # `load()` pays for this too.
-                signatures[part].flat(arguments, part)
-            return next(answers)
-
-        return self.driver.time_alone(copy.deepcopy(dict(inputs)), answer)
+        return run_with_engines(
+            self.driver, loaded, signatures, inputs, most_by_the_source=most, note=note_state, is_timed=is_timed
+        )
 
     def confirm_calls(self) -> str:
         """An engine may lead `run` to other calls by other outputs. A `run` that skips calls by itself is refused."""

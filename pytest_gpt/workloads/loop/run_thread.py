@@ -153,18 +153,20 @@ class Driver:
         if not isinstance(result, Mapping) or not result:
             what = "nothing" if result is None or isinstance(result, Mapping) else f"a {type(result).__name__}"
             raise Problem(f"{self.name} returned {what}", 'Return a dict of what is judged, as in {"text": text}.')
-        return {str(name): self._stored(name, value) for name, value in result.items()}
+        return {str(name): stored(name, value, self.name) for name, value in result.items()}
 
-    def _stored(self, name: str, value: object) -> Array:
-        with suppress(Problem):
-            return as_array(value, name).copy()
-        try:
-            return as_rows(value)
-        except (TypeError, ValueError):
-            raise Problem(
-                f'{self.name} returned a {type(value).__name__} as "{name}", which cannot be stored',
-                "Return arrays, numbers and strings, or lists of them.",
-            ) from None
+
+def stored(name: str, value: object, run: str) -> Array:
+    """One of the outputs of the function `run`, as an array that an archive can hold."""
+    with suppress(Problem):
+        return as_array(value, name).copy()
+    try:
+        return as_rows(value)
+    except (TypeError, ValueError):
+        raise Problem(
+            f'{run} returned a {type(value).__name__} as "{name}", which cannot be stored',
+            "Return arrays, numbers and strings, or lists of them.",
+        ) from None
 
 
 class _Stopwatch:

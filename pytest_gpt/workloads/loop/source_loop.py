@@ -27,10 +27,11 @@ from pytest_gpt.workloads.agreement import agree
 from pytest_gpt.workloads.judge import Judge
 from pytest_gpt.workloads.loop import recorded_usage
 from pytest_gpt.workloads.loop.call_tally import CallCounter, Tally
-from pytest_gpt.workloads.loop.loop import Loop, SourcePass, SpotChecks, allowed_calls
+from pytest_gpt.workloads.loop.loop import Loop, SourcePass, SpotChecks
 from pytest_gpt.workloads.loop.recording import Recording
 from pytest_gpt.workloads.loop.run_thread import Driver
 from pytest_gpt.workloads.loop.state import Output, StateTrial, output_of
+from pytest_gpt.workloads.loop.with_engines import allowed_calls
 from pytest_gpt.workloads.references import References
 from pytest_gpt.workloads.source_models import RunSource, SourceModels
 from pytest_gpt.workloads.traffic import BadSelection, is_selected

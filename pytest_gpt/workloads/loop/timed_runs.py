@@ -17,6 +17,8 @@ from pytest_gpt.worker import locks
 from pytest_gpt.worker.client import Loaded, Worker
 from pytest_gpt.workloads.timed_calls import CallSource, ShapeChoice, TimedCalls
 
+WHOLE_RUN = "a whole run"
+
 
 class RunsToTime(CallSource, Protocol):
     def served_timer(self, loaded: Loaded, sample: Sample) -> Callable[[], Call]: ...

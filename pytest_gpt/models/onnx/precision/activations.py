@@ -66,6 +66,13 @@ class Activations:
         lows, highs = ranges
         return max(float(lows.min()), -limit), min(float(highs.max()), limit)
 
+    def rows(self, name: str) -> Array | None:
+        """Some rows that the tensor had on `data`, after any smoothing. None if calibration cannot see it."""
+        if name not in self._rows:
+            return None
+        divisor = self.divisor(name)
+        return self._rows[name] if divisor is None else self._rows[name] / divisor
+
     def _divisor(self, name: str) -> Array | None:
         alpha = self._recipe.alpha
         if alpha is None or not self._readers.get(name) or name not in self._ranges:
@@ -82,8 +89,15 @@ class Activations:
 
     @cached_property
     def _ranges(self) -> dict[str, Array]:
+        return self._measured(self._calibration.ranges)
+
+    @cached_property
+    def _rows(self) -> dict[str, Array]:
+        return self._measured(self._calibration.rows)
+
+    def _measured(self, measure: Callable[[], dict[str, Array]]) -> dict[str, Array]:
         try:
-            return self._calibration.ranges()
+            return measure()
         except CannotCalibrate as why:
             self._notes.append(f"nothing is calibrated or smoothed, since ONNX Runtime cannot load the model: {why}")
             return {}

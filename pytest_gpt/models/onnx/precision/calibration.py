@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,6 +25,8 @@ from pytest_gpt.store.arrays import Archive
 _BINS = 2048
 _LEVELS = 128
 _PERCENTILE = 99.999
+_MOST_ROWS = 2048
+_ROWS_OF_A_CALL = 256
 
 
 class CannotCalibrate(Exception):
@@ -75,6 +78,24 @@ class Calibration:
 
         return self._kept(f"{method} {key}", measure)
 
+    def rows(self) -> dict[str, Array]:
+        """Some rows of each tensor whose last axis has the channels.
+
+        They come from every second sample. Weights that are fitted to them do better there than on other inputs, so
+        the samples in between are what holds the engine to its tolerance.
+        """
+
+        def measure() -> dict[str, Array]:
+            found: dict[str, list[Array]] = {}
+            for name, values in self._tensors(step=2):
+                rows = np.nan_to_num(values, posinf=0, neginf=0).reshape(-1, values.shape[-1])
+                room = _MOST_ROWS - sum(map(len, found.setdefault(name, [])))
+                if self._by_channel[name] and room > 0:
+                    found[name].append(rows[:: math.ceil(len(rows) / min(room, _ROWS_OF_A_CALL))].copy())
+            return {name: np.concatenate(pieces) for name, pieces in found.items() if pieces}
+
+        return self._kept("rows", measure)
+
     def _kept(self, what: str, measure: Callable[[], dict[str, Array]]) -> dict[str, Array]:
         """What `measure` returns, cached in a file that all the builds of this guard share."""
         names = sorted(self._by_channel)
@@ -89,7 +110,7 @@ class Calibration:
         with np.load(path) as kept:
             return {names[int(index)]: kept[index] for index in kept}
 
-    def _tensors(self) -> Iterator[tuple[str, Array]]:
+    def _tensors(self, step: int = 1) -> Iterator[tuple[str, Array]]:
         """Run the source model on each sample of `data`, and yield the name and the values of each wanted tensor."""
         import onnxruntime
 
@@ -113,7 +134,7 @@ class Calibration:
                 session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             except Exception as error:  # Its errors have no common class.
                 raise CannotCalibrate(reason(error).rpartition("failed:")[2]) from None
-            for key in data.entries:
+            for key in list(data.entries)[::step]:
                 feed = {
                     name: array.astype(helper.tensor_dtype_to_np_dtype(types[name]), copy=False)
                     for name, array in data[key].items()

@@ -11,8 +11,6 @@ from numpy.typing import DTypeLike
 from pytest_gpt.core.arrays import Array
 
 FP8 = ml_dtypes.float8_e4m3fn
-BLOCK = 64
-"""How many int4 weights share a scale. TensorRT takes 64 or 128."""
 
 _LARGEST_FP8 = float(ml_dtypes.finfo(FP8).max)
 
@@ -31,8 +29,8 @@ def for_range(low: float, high: float, dtype: DTypeLike, symmetric: bool) -> Gri
     high = max(high, 0.0)
     if symmetric:
         top = _LARGEST_FP8 if dtype == FP8 else 127
-        return Grid(_scale(max(-low, high) / top), np.zeros((), dtype))
-    scale = _scale((high - low) / 255)
+        return Grid(as_scale(max(-low, high) / top), np.zeros((), dtype))
+    scale = as_scale((high - low) / 255)
     zero = np.iinfo(dtype).min + round(-low / float(scale))
     return Grid(scale, np.array(zero, dtype))
 
@@ -48,7 +46,7 @@ def to_int8(weight: Array, axis: int | None, dtype: str, levels: int, least: Arr
 
     There is a scale for each index of `axis`, or one in all. None is below `least`.
     """
-    scale = _scale(np.maximum(largest(weight, axis) / levels, least))
+    scale = as_scale(np.maximum(largest(weight, axis) / levels, least))
     zero = 128 if dtype == "uint8" else 0
     steps = np.divide(weight, along(scale, axis, weight.ndim), dtype=np.float32)
     np.rint(steps, out=steps)
@@ -58,17 +56,9 @@ def to_int8(weight: Array, axis: int | None, dtype: str, levels: int, least: Arr
 
 
 def to_fp8(weight: Array, axis: int | None) -> tuple[Array, Grid]:
-    scale = _scale(largest(weight, axis) / _LARGEST_FP8)
+    scale = as_scale(largest(weight, axis) / _LARGEST_FP8)
     steps = np.clip(weight / along(scale, axis, weight.ndim), -_LARGEST_FP8, _LARGEST_FP8)
     return np.ascontiguousarray(steps, FP8), Grid(scale, np.zeros(scale.shape, FP8))
-
-
-def to_int4(matrix: Array) -> tuple[Array, Array]:
-    """Round a matrix to int4, and return the values and a scale for each `BLOCK` of rows in each column."""
-    blocks = matrix.astype(np.float32).reshape(-1, BLOCK, matrix.shape[1])
-    scale = _scale(np.maximum(blocks.max(1) / 7, blocks.min(1) / -8))
-    steps = np.rint(blocks / scale[:, None]).reshape(matrix.shape)
-    return steps.astype(np.int8).astype(ml_dtypes.int4), scale
 
 
 def along(values: Array, axis: int | None, rank: int) -> Array:
@@ -79,6 +69,6 @@ def along(values: Array, axis: int | None, rank: int) -> Array:
     return values.reshape(-1, *later_axes)
 
 
-def _scale(step: Array | float) -> Array:
+def as_scale(step: Array | float) -> Array:
     """The step as a scale in fp32. Where it is too small to divide by, as for a channel of zeros, the scale is 1."""
     return np.where(np.asarray(step) >= np.finfo(np.float32).tiny, step, 1).astype(np.float32)

@@ -7,6 +7,7 @@ converted node writes to a new name, and a Cast is added only where two precisio
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
 import ml_dtypes
@@ -33,6 +34,54 @@ def narrow(model: onnx.ModelProto, wanted: Mapping[str, str], dialect: Dialect, 
         _lift_constants(graph)
     _Narrower(model, wanted, dialect, outcome).convert(model.graph)
     edit.drop_unused(model.graph)
+
+
+def widen_bf16(model: onnx.ModelProto, dialect: Dialect) -> None:
+    """Compute a graph that came in bf16 in fp32, if the runtime lacks bf16 for one of its nodes."""
+    graph, bf16 = model.graph, TensorProto.BFLOAT16
+    tensors = [tensor for tensor in onnx_files.tensors(model) if tensor.data_type == bf16]
+    if not tensors:
+        return
+    types = edit.element_types(model)
+    in_bf16 = [node for node in edit.nodes(graph) if bf16 in map(types.get, node.input)]
+    known = [node for node in in_bf16 if all(name in types for name in node.input if name)]
+    if all(dialect.runs(_alone(model, node, types)) for node in known if not any(onnx_files.subgraphs(node))):
+        return
+    for tensor in tensors:
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+    for node in edit.nodes(graph):
+        for entry in node.attribute:
+            if entry.name in ("to", "dtype") and entry.i == bf16:
+                entry.i = TensorProto.FLOAT
+    for inner in onnx_files.graphs(graph):
+        ends = () if inner is graph else (*inner.input, *inner.output)
+        for value in (*inner.value_info, *ends):
+            if value.type.tensor_type.elem_type == bf16:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+    _keep_bf16_at_the_ends(graph)
+
+
+def _keep_bf16_at_the_ends(graph: onnx.GraphProto) -> None:
+    """Cast the inputs and outputs that the graph declares in bf16, and whose nodes are now in fp32."""
+    names = edit.Names(graph)
+    inputs, outputs = (
+        {value.name: names.new(f"{value.name}.fp32") for value in values if _is_bf16(value)}
+        for values in (graph.input, graph.output)
+    )
+    wide = inputs | outputs
+    for node in edit.nodes(graph):
+        node.input[:] = [wide.get(name, name) for name in node.input]
+        node.output[:] = [wide.get(name, name) for name in node.output]
+    edit.remove_where(graph.value_info, lambda value: value.name in wide)
+    before = [helper.make_node("Cast", [name], [wide[name]], to=TensorProto.FLOAT) for name in inputs]
+    after = [
+        helper.make_node("Cast", [wide[name]], [name], to=TensorProto.BFLOAT16) for name in outputs.keys() - inputs
+    ]
+    edit.replace_nodes(graph, [*before, *graph.node, *sorted(after, key=lambda node: node.output[0])])
+
+
+def _is_bf16(value: onnx.ValueInfoProto) -> bool:
+    return bool(value.type.tensor_type.elem_type == TensorProto.BFLOAT16)
 
 
 class _Narrower:
@@ -93,7 +142,8 @@ class _Narrower:
         except onnx.defs.SchemaError:
             self._outcome.stays(node, precision, "ONNX does not define its operator")
             return [], []
-        if inputs and not self._dialect.runs(self._alone(node, inputs, TYPES[precision])):
+        narrow = ChainMap[str, int]({node.input[slot]: TYPES[precision] for slot in inputs}, self._types)
+        if inputs and not self._dialect.runs(_alone(self._model, node, narrow)):
             self._outcome.stays(node, precision, f"the runtime has no {precision} for its operator")
             return [], []
         return inputs, outputs
@@ -110,22 +160,19 @@ class _Narrower:
             return not (self._dialect.compiles and is_safe)
         return False
 
-    def _alone(self, node: onnx.NodeProto, narrow: list[int], kind: int) -> onnx.ModelProto:
-        """A model of this one node, with the inputs at `narrow` in the type `kind`, to ask the runtime about."""
-        # The names are left out, so that a runtime can remember its answer for all nodes of one kind.
-        inputs = _numbered("in", node.input)
-        outputs = _numbered("out", node.output)
-        typed = []
-        for slot, name in enumerate(node.input):
-            if slot in narrow:
-                typed.append(helper.make_tensor_value_info(inputs[slot], kind, None))
-            elif name:
-                typed.append(helper.make_tensor_value_info(inputs[slot], self._types[name], None))
-        alone = onnx.NodeProto(
-            op_type=node.op_type, domain=node.domain, input=inputs, output=outputs, attribute=node.attribute
-        )
-        graph = helper.make_graph([alone], "node", typed, [onnx.ValueInfoProto(name=name) for name in outputs if name])
-        return helper.make_model(graph, opset_imports=self._model.opset_import, ir_version=self._model.ir_version)
+
+def _alone(model: onnx.ModelProto, node: onnx.NodeProto, types: Mapping[str, int]) -> onnx.ModelProto:
+    """A model of this one node, with inputs of these types, to ask the runtime about."""
+    # The names are left out, so that a runtime can remember its answer for all nodes of one kind.
+    inputs = _numbered("in", node.input)
+    outputs = _numbered("out", node.output)
+    pairs = zip(inputs, node.input, strict=True)
+    typed = [helper.make_tensor_value_info(place, types[name], None) for place, name in pairs if name]
+    alone = onnx.NodeProto(
+        op_type=node.op_type, domain=node.domain, input=inputs, output=outputs, attribute=node.attribute
+    )
+    graph = helper.make_graph([alone], "node", typed, [onnx.ValueInfoProto(name=name) for name in outputs if name])
+    return helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
 def _numbered(stem: str, names: Sequence[str]) -> list[str]:

@@ -41,7 +41,15 @@ def multiply(write: Writer, recipe: Recipe, product: Product, data: str, calibra
     else:
         steps, step, zero = _quantised(write, data)
     zeros = product.in_order(zero, write.weight("zero", np.array(grid.zero.flat[0])))
-    operands = write.operands(product, steps, write.weight("weight", values))
+    stored = write.weight("weight", values)
+    operands = write.operands(product, steps, stored)
+
+    def look_up(own: Writer, indices: str) -> str:
+        rows = own.add("Cast", own.add("Gather", own.add("Transpose", stored), indices), to=TensorProto.FLOAT)
+        return own.add("Mul", rows, own.add("Gather", own.weight("scale", grid.scale[:, None]), indices))
+
+    if product.sums_last_axis and axis == 1 and weight_type == "int8":
+        write.columns = look_up
     if product.is_matrix:
         sums = write.add_main("MatMulInteger", *operands, *zeros)
         scale = grid.scale

@@ -6,8 +6,17 @@ from dataclasses import dataclass, replace
 
 from pytest_gpt.core.routes import REST, Knob, KnobValues
 
-QUANTISED = ("int8", "fp8", "int4")
+BLOCK_BITS = {"block8": 8, "int4": 4}
+"""The precisions whose weights have a scale for each small block."""
+QUANTISED = ("int8", "fp8", "int4", "block8")
 STATIC = "-int8:mode", "static"
+
+FUSED = "-graph:fused"
+FUSED_OPERATORS = ("Attention", "RMSNormalization", "RotaryEmbedding")
+IN_PLACE = "-graph:cache_in_place"
+IN_PLACE_KEY = "pytest_gpt.cache_in_place"
+"""Under this key, the metadata of such a graph says how to call it."""
+TIED = "-graph:tied_embedding"
 
 PRECISION = {
     "-precision": Knob(
@@ -16,7 +25,7 @@ PRECISION = {
     REST: Knob(
         "fp32",
         ("fp32", "fp16", "bf16"),
-        "The type of what an int8, fp8 or int4 route leaves in floating point.",
+        "The type of what a quantised route leaves in floating point.",
         promising=("fp32",),
     ),
 }
@@ -48,18 +57,46 @@ _INT8 = {
 INT8 = {
     f"-int8:{name}": replace(knob, only_with=(("-precision", "int8"), *knob.only_with)) for name, knob in _INT8.items()
 }
+INT8["-int8:embeddings"] = replace(INT8["-int8:embeddings"], operators=("Gather",))
+
+_IN_BLOCKS = (("-precision", "|".join(BLOCK_BITS)),)
+BLOCKS = {
+    "-blocks:size": Knob(
+        "64", ("32", "64", "128"), "How many weights share a scale.", remedies=("32",), only_with=_IN_BLOCKS
+    ),
+    "-blocks:rounding": Knob(
+        "nearest",
+        ("nearest", "data"),
+        "Round each 4-bit weight to the nearest value, or so that the products on data stay nearest (GPTQ).",
+        remedies=("data",),
+        only_with=(("-precision", "int4"),),
+    ),
+}
+ARITHMETIC = {
+    "-blocks:arithmetic": Knob(
+        "int8",
+        ("int8", "fp32"),
+        "The type in which a block is multiplied. int8 rounds the activations too, block by block.",
+        remedies=("fp32",),
+        only_with=_IN_BLOCKS,
+    )
+}
+GRAPH = {
+    FUSED: Knob.switch(True, "Keep attention, rotary embeddings and RMS norms as one operator each."),
+    TIED: Knob.switch(False, "Look embeddings up in the quantised output head, where the model ties the two."),
+}
 
 
 def smallest(recipe: KnobValues) -> KnobValues:
     """Add int8 embeddings to an int8 route. Tables in fp32 might alone use up a guard's budget on size."""
-    if recipe.get("-precision") != "int8":
+    if recipe.get("-precision") != "int8" or TIED in recipe:
         return recipe
     return {**recipe, "-int8:embeddings": "on"}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The values of the `-int8:*` knobs."""
+    """The values of the knobs that say how to quantise."""
 
     dynamic: bool
     weights: str
@@ -70,6 +107,10 @@ class Recipe:
     alpha: float | None
     """The strength of smoothing. None if it is off."""
     embeddings: bool
+    block_size: int
+    rounds_by_data: bool
+    int8_arithmetic: bool
+    ties_embedding: bool
 
     @property
     def levels(self) -> int:
@@ -83,8 +124,10 @@ class Recipe:
     @classmethod
     def of(cls, route: KnobValues) -> Recipe:
         def value(name: str) -> str:
-            knob = INT8[f"-int8:{name}"]
-            return knob.meaning(route.get(f"-int8:{name}", knob.default))
+            if not name.startswith("-"):
+                name = f"-int8:{name}"
+            knob = {**INT8, **BLOCKS, **ARITHMETIC, **GRAPH}[name]
+            return knob.meaning(route.get(name, knob.default))
 
         alpha = None
         if value("smooth") != "off":
@@ -98,4 +141,8 @@ class Recipe:
             calibration=value("calibration"),
             alpha=alpha,
             embeddings=value("embeddings") == "on",
+            block_size=int(value("-blocks:size")),
+            rounds_by_data=value("-blocks:rounding") == "data",
+            int8_arithmetic=value("-blocks:arithmetic") == "int8",
+            ties_embedding=value(TIED) == "on",
         )

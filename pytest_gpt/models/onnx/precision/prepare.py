@@ -17,6 +17,7 @@ from pytest_gpt.models.onnx.precision import graph as edit
 
 _IR_VERSIONS = {19: 9, 21: 10}
 """For an opset, the first IR version that has its types."""
+_RUNTIMES_OWN = "pytest_gpt.unconverted"
 
 
 def tidy(model: onnx.ModelProto) -> None:
@@ -35,7 +36,7 @@ def normalise(model: onnx.ModelProto, knobs: Collection[str], groups: Mapping[st
     """Mark each node with its knob, inline the functions, and make all names unique."""
     _mark(model.graph, knobs, groups)
     if model.functions:
-        _adopt(model, inliner.inline_local_functions(edit.without_weights(model), convert_version=True))
+        adopt(model, inliner.inline_local_functions(edit.without_weights(model), convert_version=True))
     names = edit.Names(model.graph)
     _rename_twins(model.graph, {}, set(), names)
     _name_nodes(model.graph, names, set())
@@ -47,7 +48,7 @@ def raise_opset(model: onnx.ModelProto, least: int) -> bool:
         return False  # ONNX's converter drops its batch axis.
     if edit.opset(model) < least:
         try:
-            _adopt(model, _converted(edit.without_weights(model), least))
+            adopt(model, _converted(edit.without_weights(model), least))
         except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError):
             return False
         _name_nodes(model.graph, edit.Names(model.graph), set())
@@ -57,6 +58,17 @@ def raise_opset(model: onnx.ModelProto, least: int) -> bool:
 
 def _converted(light: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     """Run ONNX's version converter on a model without its weights."""
+    # It passes over operators of other domains, and stops at a runtime's own in the standard one.
+    own = [node for node in edit.nodes(light.graph) if not node.domain and not onnx.defs.has(node.op_type)]
+    if own:
+        for node in own:
+            node.domain = _RUNTIMES_OWN
+        light.opset_import.add(domain=_RUNTIMES_OWN, version=1)
+        converted = _converted(light, opset)
+        edit.remove_where(converted.opset_import, lambda entry: entry.domain == _RUNTIMES_OWN)
+        for node in edit.nodes(converted.graph):
+            node.domain = node.domain.removeprefix(_RUNTIMES_OWN)
+        return converted
     softmax_inputs = {node.input[0] for node in light.graph.node if node.op_type.endswith("Softmax")}
     if edit.opset(light) < 13 and softmax_inputs:
         # It wraps an old Softmax of unknown rank in reshapes, which keep runtimes from fusing attention. Inference
@@ -75,7 +87,7 @@ def _mark(graph: onnx.GraphProto, knobs: Collection[str], groups: Mapping[str, l
         if knob not in knobs:
             knob = "-precision"
         by_node.update(dict.fromkeys(names, knob))
-    owners = layers.owners(graph)
+    owners = layers.owners(graph, with_branches=True)
     by_layer = {}
     for knob in knobs:  # Of two for one layer, the later wins.
         if not knob.startswith(layers.PREFIX):
@@ -84,18 +96,23 @@ def _mark(graph: onnx.GraphProto, knobs: Collection[str], groups: Mapping[str, l
         if not covered:
             raise ValueError(f"{knob} matches no layer of the model")
         by_layer.update(dict.fromkeys(covered, knob))
-    for node, owner in zip(graph.node, owners, strict=True):
+    for node, owner in zip(layers.nodes_in_order(graph), owners, strict=True):
         if owner in by_layer:
             node.doc_string = by_layer[owner]
-        else:
-            node.doc_string = by_node.get(node.name, "-precision")
+        elif node.name in by_node:
+            node.doc_string = by_node[node.name]
+        elif not node.doc_string:
+            node.doc_string = "-precision"
+        for branch in layers.branches(node):  # Its nodes come next, and may have knobs of their own.
+            for inner in branch.node:
+                inner.doc_string = node.doc_string
 
 
-def _adopt(model: onnx.ModelProto, rewritten: onnx.ModelProto) -> None:
+def adopt(model: onnx.ModelProto, rewritten: onnx.ModelProto) -> None:
     """Take over a tool's result. A node that it added gets the knob of the one whose output it helps to make."""
-    knob_of = {name: node.doc_string for node in model.graph.node for name in node.output}
+    knob_of = {name: node.doc_string for node in layers.nodes_in_order(model.graph) for name in node.output}
     edit.adopt(model, rewritten)
-    for node in reversed(model.graph.node):
+    for node in reversed(layers.nodes_in_order(model.graph)):
         node.doc_string = next((knob_of[name] for name in node.output if name in knob_of), "-precision")
         for name in onnx_files.names_read(node):
             knob_of.setdefault(name, node.doc_string)
@@ -123,11 +140,11 @@ def _rename_twins(graph: onnx.GraphProto, outer: Mapping[str, str], seen: set[st
 
 
 def _name_nodes(graph: onnx.GraphProto, names: edit.Names, seen: set[str], knob: str = "") -> None:
-    """Give each node a unique name. The nodes of a subgraph also get the `knob` of the node that holds it."""
+    """Give each node a unique name. The nodes in the body of a loop also get the `knob` of that loop."""
     for index, node in enumerate(graph.node):
         if not node.name or node.name in seen:
             node.name = names.new(f"{node.name or node.op_type}_{index}")
         seen.add(node.name)
         node.doc_string = knob or node.doc_string
         for inner in onnx_files.subgraphs(node):
-            _name_nodes(inner, names, seen, node.doc_string)
+            _name_nodes(inner, names, seen, knob if layers.branches(node) else node.doc_string)

@@ -40,6 +40,8 @@ class Constants:
         node = self._made[name]
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             return numpy_helper.to_array(node.attribute[0].t)
+        if node.op_type == "Transpose":  # As of a tied embedding, which is too large to copy without need.
+            return self[node.input[0]].transpose(edit.attribute(node, "perm", None))
         from onnx.reference import ReferenceEvaluator  # It takes long to import, and few graphs need it.
 
         inputs = {source: self[source] for source in node.input if source}

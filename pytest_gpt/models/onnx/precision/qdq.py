@@ -5,12 +5,14 @@ A node gets a pair of its own on each input, so a layer in floating point that r
 
 from __future__ import annotations
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 from onnx import TensorProto
 
 from pytest_gpt.core.arrays import Array
 from pytest_gpt.models.onnx.precision import grids
+from pytest_gpt.models.onnx.precision.blocks import Blocks
 from pytest_gpt.models.onnx.precision.dialect import Dialect
 from pytest_gpt.models.onnx.precision.grids import Grid
 from pytest_gpt.models.onnx.precision.knobs import Recipe
@@ -18,7 +20,7 @@ from pytest_gpt.models.onnx.precision.outcome import Stays
 from pytest_gpt.models.onnx.precision.products import Product
 from pytest_gpt.models.onnx.precision.writer import Writer
 
-OPSETS = {"int8": 13, "fp8": 19, "int4": 21}
+OPSETS = {"int8": 13, "fp8": 19, "int4": 21, "block8": 21}
 TYPED_SCALES_OPSET = 19
 
 _LARGEST_BIAS = 2**30
@@ -101,16 +103,14 @@ class Pairs:
         bias_values = np.rint(bias / bias_scale).astype(np.int32)
         return self._dequantised(values, grid, axis), self._dequantised(bias_values, bias_grid, axis)
 
-    def multiply_int4(self, product: Product, data: str, weight: Array, in_fp16: bool) -> str:
-        """Write the product by an int4 weight, without its bias, and return the name of its result in fp32."""
-        if not product.sums_last_axis or weight.ndim != 2 or len(weight) % grids.BLOCK:
-            raise Stays(f"int4 needs a product by a matrix whose rows are a multiple of {grids.BLOCK}")
+    def multiply_blocks(self, data: str, weight: Blocks, in_fp16: bool) -> str:
+        """Write the product by a weight whose zero points are in the middle. Returns its result's name, in fp32."""
         write = self._write
-        values, scale = grids.to_int4(weight)
-        if in_fp16:
-            scale = scale.astype(np.float16)
-        stored = write.weight("weight", values)
-        widened = write.add("DequantizeLinear", stored, write.weight("scale", scale), axis=0, block_size=grids.BLOCK)
+        _, size, outputs = weight.values.shape
+        signed = (weight.values.reshape(-1, outputs) - weight.zero.flat[0]).view(np.int8)
+        stored = write.weight("weight", signed.astype(ml_dtypes.int4) if weight.bits == 4 else signed)
+        scale = weight.scale.astype(np.float16 if in_fp16 else np.float32)
+        widened = write.add("DequantizeLinear", stored, write.weight("scale", scale), axis=0, block_size=size)
         if not in_fp16:
             return write.add_main("MatMul", data, widened)
         narrow = write.once(("fp16", data), lambda: write.add("Cast", data, to=TensorProto.FLOAT16))

@@ -1,4 +1,4 @@
-"""Quantising the chosen nodes of a graph to int8, fp8 or int4. A node that cannot be converted stays as it is."""
+"""Quantising the chosen nodes of a graph to 8 or 4 bits. A node that cannot be converted stays as it is."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.models.onnx.precision import graph as edit
 from pytest_gpt.models.onnx.precision import grids, integer, prepare, qdq
 from pytest_gpt.models.onnx.precision.activations import Activations
+from pytest_gpt.models.onnx.precision.block_products import BlockProducts
 from pytest_gpt.models.onnx.precision.dialect import Dialect
 from pytest_gpt.models.onnx.precision.grids import Grid
-from pytest_gpt.models.onnx.precision.knobs import Recipe
+from pytest_gpt.models.onnx.precision.knobs import BLOCK_BITS, Recipe
 from pytest_gpt.models.onnx.precision.outcome import Outcome, Stays
 from pytest_gpt.models.onnx.precision.products import Constants, Product
-from pytest_gpt.models.onnx.precision.writer import Writer
+from pytest_gpt.models.onnx.precision.writer import LookUp, Writer
 
 _RECTIFIERS = ("Relu", "Clip")
 _REARRANGING = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity", "Dropout")
@@ -39,7 +40,7 @@ def quantise(
     outcome: Outcome,
     beside_half: bool,
 ) -> None:
-    """Rewrite the model in place. `wanted` has int8, fp8 or int4 for each knob whose nodes are to be converted.
+    """Rewrite the model in place. `wanted` has a quantised precision for each knob whose nodes are to be converted.
 
     `source` gives the model anew, for calibration. `beside_half` says that a rewrite to fp16 or bf16 will follow.
     """
@@ -56,6 +57,8 @@ def quantise(
     opsets = dict(qdq.OPSETS)
     if recipe.dynamic and dialect.integer_operators:
         opsets["int8"] = integer.OPSET
+    if dialect.block_operators:
+        opsets |= dict.fromkeys(BLOCK_BITS, integer.OPSET)
     if dialect.compiles and beside_half:
         prepare.raise_opset(model, qdq.TYPED_SCALES_OPSET)
     possible = set()
@@ -71,7 +74,7 @@ def quantise(
         activations=activations,
         names=edit.Names(model.graph),
         outcome=outcome,
-        int4_in_fp16=dialect.compiles and not beside_half,
+        blocks=BlockProducts(job, recipe, dialect, activations, in_fp16=dialect.compiles and not beside_half),
     )
     _GraphQuantiser(model.graph, shared).run()
     if any(node.domain == integer.DOMAIN for node in edit.nodes(model.graph)):
@@ -104,7 +107,7 @@ class _Shared:
     activations: Activations
     names: edit.Names
     outcome: Outcome
-    int4_in_fp16: bool
+    blocks: BlockProducts
 
 
 class _GraphQuantiser:
@@ -123,6 +126,8 @@ class _GraphQuantiser:
         """Results that are quantised only after the rectifier that reads them."""
         self._rearranged: set[str] = set()
         """The values of quantised results, in another shape."""
+        self._head: tuple[Product, LookUp] | None = None
+        """The last quantised product that an embedding could be read from. An output head comes last."""
         self._readers: dict[str, list[onnx.NodeProto | None]] = {value.name: [None] for value in graph.output}
         """The nodes that read each value. None stands for whoever reads the graph's outputs."""
         for node in graph.node:
@@ -138,6 +143,8 @@ class _GraphQuantiser:
                 self._shared.outcome.changed(node)
             else:
                 self._keep(node)
+        if self._head:
+            self._tie_embeddings(*self._head)
         edit.replace_nodes(self._graph, self._write.nodes)
 
     def _try_to_convert(self, node: onnx.NodeProto) -> bool:
@@ -187,7 +194,8 @@ class _GraphQuantiser:
         dtype = weight.dtype
         data = write.in_fp32(product.data, dtype)
         weight = weight.astype(np.float32, copy=False)
-        smoothed = precision == "int8" and product.sums_last_axis
+        write.columns = None
+        smoothed = precision != "fp8" and product.sums_last_axis
         if smoothed:
             data, weight = self._smooth(product, data, weight)
         bias = ""
@@ -203,13 +211,15 @@ class _GraphQuantiser:
 
         if as_integers:
             result = integer.multiply(write, shared.recipe, product, data, grid, weight)
-        elif precision == "int4":
-            result = self._pairs.multiply_int4(product, data, weight, shared.int4_in_fp16)
+        elif precision in BLOCK_BITS:
+            result = shared.blocks.multiply(write, self._pairs, product, precision, data, weight)
         else:
             result = self._pairs.multiply(product, precision, data, grid, weight, bias)
         if product.is_matrix or as_integers:  # A convolution under Q/DQ has added its bias itself.
             result = self._biased(result, product, bias, weight)
         write.finish(result, dtype)
+        if write.columns and shared.recipe.ties_embedding:
+            self._head = product, write.columns
 
         if static and precision == "int8" and product.node.op_type == "Conv" and dtype == np.float32:
             self._convolved.add(product.node.output[0])
@@ -220,6 +230,8 @@ class _GraphQuantiser:
             raise Stays("its weights are not finite numbers in fp32, fp16 or bf16")
         if product.transposes(0) and self._shared.constants.opset >= _GEMM_OF_ANY_RANK:
             raise Stays("it transposes an input that may not be a matrix")
+        if precision in BLOCK_BITS:
+            self._shared.blocks.require_convertible(product, precision, weight)
         if precision not in self._shared.possible:
             raise Stays(f"ONNX cannot convert the model to opset {qdq.OPSETS[precision]}")
 
@@ -273,6 +285,23 @@ class _GraphQuantiser:
             result = write.add("Mul", widened, scales)
         write.finish(result, table.dtype)
         return True
+
+    def _tie_embeddings(self, head: Product, look_up: LookUp) -> None:
+        """Read a table that is also the head's weight from that weight, so that it is stored once."""
+        write, constants = self._write, self._shared.constants
+        table = head.weight().T
+        nodes, write.nodes = write.nodes, []
+        for node in nodes:
+            reads_rows = node.op_type == "Gather" and node.input[0] in constants and not edit.attribute(node, "axis", 0)
+            if not (reads_rows and np.array_equal(constants[node.input[0]], table)):
+                write.nodes.append(node)
+                continue
+            write.replaced = node
+            rows = look_up(write, node.input[1])
+            divisor = self._shared.activations.divisor(head.data)
+            if divisor is not None:
+                rows = write.add("Mul", rows, write.weight("smoothing", 1 / divisor))
+            write.finish(rows, table.dtype)
 
     def _after_convolution(self, node: onnx.NodeProto) -> bool:
         """Keep an Add, a rectifier or a MaxPool in int8 after an int8 convolution. Return False for any other node.

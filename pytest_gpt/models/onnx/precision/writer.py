@@ -15,6 +15,9 @@ from pytest_gpt.models.onnx.precision.products import Product
 
 T = TypeVar("T")
 
+LookUp = Callable[["Writer", str], str]
+"""Writes the nodes that read a table at the named indices, and returns the name of their result in fp32."""
+
 
 class Writer:
     """The new nodes of one graph. Each is named after the node that it stands for, and has that one's knob."""
@@ -25,6 +28,8 @@ class Writer:
         self.nodes: list[onnx.NodeProto] = []
         self.replaced = onnx.NodeProto()
         """The node that is being rewritten."""
+        self.columns: LookUp | None = None
+        """Set by the writer of a product, if the columns of its stored weight can be read as an embedding's rows."""
         self._names = names
         self._shared: dict[Hashable, Any] = {}
 
@@ -38,9 +43,9 @@ class Writer:
         self.nodes.append(helper.make_node(operator, inputs, made, name, self.replaced.doc_string, **attributes))
         return made
 
-    def add_main(self, operator: str, *inputs: str, keeps_attributes: bool = False, domain: str | None = None) -> str:
+    def add_main(self, operator: str, *inputs: str, keeps_attributes: bool = False, **attributes: Any) -> str:
         """Add the node that does the replaced one's work. It keeps that one's name, for profilers."""
-        result = self.add(operator, *inputs, domain=domain)
+        result = self.add(operator, *inputs, **attributes)
         self.nodes[-1].name = self.replaced.name
         if keeps_attributes:
             self.nodes[-1].attribute.extend(self.replaced.attribute)

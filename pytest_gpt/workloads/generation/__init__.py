@@ -1,0 +1,1 @@
+"""`run=Generate(...)`: the workload of a `transformers` model's own `generate()`."""
