@@ -63,7 +63,7 @@ class Knob:
     only_with: tuple[tuple[str, str], ...] = ()
     """Other knobs and their values, as in `a` or `a|b`, without which this one has no effect."""
     operators: tuple[str, ...] = ()
-    """If set, it has no effect on a graph that has none of these operators."""
+    """If set, `routes="auto"` tries it only on a graph that has one of these operators."""
 
     @classmethod
     def switch(cls, default: bool, help: str, promising: bool = False) -> Knob:

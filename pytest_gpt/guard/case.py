@@ -27,7 +27,7 @@ from pytest_gpt.models import groups as grouping
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx.precision.knobs import smallest
 from pytest_gpt.models.opaque import NoModel
-from pytest_gpt.models.source import ModelSource
+from pytest_gpt.models.source import Graph, ModelSource
 from pytest_gpt.models.variants import load_variants
 from pytest_gpt.search.auto import AutoSearch
 from pytest_gpt.search.choice import strategy_for
@@ -96,7 +96,7 @@ class Case:
                 recipes = self.backend.recipes_for_generation
             if self.backend.by_layer and self.matched.limit(ResourceLimit).limits_bytes:
                 recipes = list(map(smallest, recipes))
-            return AutoSearch(self.space, self.knobs, recipes, self._layers, before_retraining)
+            return AutoSearch(self.space, self.knobs, recipes, self._graphs, before_retraining)
         return strategy_for(self.space, self.matched.search, self.max_routes)
 
     def check_route(self, route: KnobValues) -> None:
@@ -118,15 +118,12 @@ class Case:
                     _check_layers(named, [layer for graph in graphs for layer in graph.layers])
                     grouping.check_groups(source.groups, graphs)
 
-    def _layers(self, route: KnobValues) -> dict[str, list[str]]:
-        """The layers of each part that is searched automatically. Empty if the backend has no knobs for them."""
+    def _graphs(self, route: KnobValues) -> dict[str, Graph | None]:
+        """Of each part that is searched automatically. None if the backend has no knobs for layers."""
         if not self.backend.by_layer:
-            return {part: [] for part in self.space.auto}
-        found = {}
-        for part in self.space.auto:
-            model = self.workload.parts[part].variant(within(part, route))
-            found[part] = self.workload.graph(part, model).layers
-        return found
+            return dict.fromkeys(self.space.auto)
+        parts = self.workload.parts
+        return {part: self.workload.graph(part, parts[part].variant(within(part, route))) for part in self.space.auto}
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,41 @@ def race(
         return _run(name, ours, theirs, effort, worker)
 
 
+class LongSample:
+    """Times engines against the source models on a sample that is far longer than those they were tuned for."""
+
+    def __init__(self, workload: Workload, worker: Worker) -> None:
+        self._workload = workload
+        self._worker = worker
+        self._source_ms: dict[int | None, float] = {}
+        """By the count of threads."""
+
+    def loss(self, candidate: Candidate, default: Candidate) -> str | None:
+        """In words, if the candidate is clearly slower there, and the default route would do better."""
+        sample = self._workload.long_sample()
+        sources = served_sources.prepare(self._workload, self._worker, candidate) if sample else None
+        if sample is None or sources is None:
+            return None
+        with locks.timing(self._worker):
+            if sources.threads not in self._source_ms:
+                with sources.timers([sample]) as (_, (timer,)):
+                    self._source_ms[sources.threads] = _least_ms(timer)
+            source_ms = self._source_ms[sources.threads]
+            ms = self._engine_ms(candidate, sample, source_ms)
+            if ms <= source_ms * _MARGIN or ms <= self._engine_ms(default, sample, source_ms) * _MARGIN:
+                return None
+        return f"{sample.label} takes {ms / source_ms:.2f} times as long as with the source model"
+
+    def _engine_ms(self, candidate: Candidate, sample: Sample, source_ms: float) -> float:
+        """Noise only adds time, so one that is behind gets more tries."""
+        with self._worker.load(candidate.engine, self._workload.plugins, fresh=False) as loaded:
+            timer = self._workload.served_timer(loaded, sample)
+            times = [timer().ms]
+            while len(times) < _FEW_ROUNDS and min(times) > source_ms:
+                times.append(timer().ms)
+        return min(times)
+
+
 def _run(name: str, ours: Sequence[Timer], theirs: Sequence[Timer], effort: _Effort, worker: Worker) -> VersusRace:
     def turn(timer: Timer) -> float:
         cpu.wait_until_idle()

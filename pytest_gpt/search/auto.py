@@ -14,6 +14,7 @@ from pytest_gpt.core.routes import REST, Knob, KnobValues, Route, for_parts, of_
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.limits.accuracy.limit import SAFE_SHARE
 from pytest_gpt.models import layers
+from pytest_gpt.models.source import Graph
 from pytest_gpt.search import recipes, warm_start
 from pytest_gpt.search.layer_search import LayerSearch
 from pytest_gpt.search.screen import Screen
@@ -22,6 +23,7 @@ from pytest_gpt.search.strategy import Evaluator, Strategy
 from pytest_gpt.store.journal import Measurement
 
 _HALVES = ("fp16", "bf16")
+_BLOCK8 = "block8"
 _SEVEN_BITS = "-int8:reduce_range"
 _FIRST_RECIPE_TIME = 1.25
 """A recipe is worth refining if it takes at most this many times as long as the best route so far."""
@@ -40,14 +42,14 @@ class AutoSearch(Strategy):
         space: Space,
         knobs: Mapping[str, Knob],
         recipes: Sequence[KnobValues],
-        layers_of: Callable[[KnobValues], dict[str, list[str]]],
+        graphs_of: Callable[[KnobValues], Mapping[str, Graph | None]],
         before_retraining: LayerLosses | None = None,
     ) -> None:
-        """`recipes` are the backend's. `layers_of` gives the layers that can have a precision of their own, by part."""
+        """`recipes` are the backend's. `graphs_of` gives each part's graph, if its layers can have own precisions."""
         self._space = space
         self._knobs = knobs
         self._recipes = recipes
-        self._layers_of = layers_of
+        self._graphs_of = graphs_of
         self._earlier = before_retraining
         self._searches: list[LayerSearch] = []
         self._screen: Screen | None = None
@@ -119,6 +121,9 @@ class AutoSearch(Strategy):
             return label
         size = sum(layers.covers(knob, layer) for layer in self._layers_of(route).get(part, ()))
         return f"{label} ({counted(size, 'layer')})"
+
+    def _layers_of(self, route: KnobValues) -> dict[str, list[str]]:
+        return {part: graph.layers if graph else [] for part, graph in self._graphs_of(route).items()}
 
     def _graph_digest(self) -> str:
         """A digest of the layers' names, which a retraining leaves as it is."""
@@ -205,17 +210,27 @@ class AutoSearch(Strategy):
             if not left:
                 return
             chosen = recipes.by_races(evaluator, left)
-            self._search_layers(evaluator, chosen, best)
+            self._search_layers(evaluator, chosen, best, self._safe_recipe(evaluator, rows, chosen))
             # One that loses as much and is no faster can help only with a budget, by its size.
             left = [
                 row for row in left if row != chosen and (recipes.is_more_accurate(row, chosen) or not _best(evaluator))
             ]
             most_time = _LATER_RECIPE_TIME
 
-    def _search_layers(self, evaluator: Evaluator, recipe: Measurement, best: Measurement | None) -> None:
+    def _safe_recipe(self, evaluator: Evaluator, rows: Sequence[Measurement], chosen: Measurement) -> str | None:
+        """`block8`, if it is accurate and faster than fp32: the type for layers that `chosen` is too narrow for."""
+        for row in rows:
+            is_block8 = set(self._precisions(row.route).values()) == {_BLOCK8}
+            if is_block8 and row != chosen and row.ratio and _time(row) < 1 and evaluator.fits(row):
+                return _BLOCK8
+        return None
+
+    def _search_layers(
+        self, evaluator: Evaluator, recipe: Measurement, best: Measurement | None, wider: str | None
+    ) -> None:
         """Make a recipe as accurate as its knobs allow, then look for the layers that must stay wider."""
         whole = recipes.remedied(evaluator, recipe, self._remedies(recipe.route))
-        search = LayerSearch(evaluator, whole, self._layers_of(whole.route), self.margin)
+        search = LayerSearch(evaluator, whole, self._layers_of(whole.route), self.margin, wider)
         self._searches.append(search)  # Before it runs, so that a search that is cut still gives its reasons.
         to_beat = None
         if best and best.identity != whole.identity:
@@ -239,6 +254,7 @@ class AutoSearch(Strategy):
         for term in self._space.terms:
             values[term.knob] = term.values if term.variable else ()
 
+        graphs, listed = self._graphs_of(route), {term.knob for term in self._space.terms}
         for name, options in values.items():
             part, own = split(name)
             knob = self._knobs[name]
@@ -247,6 +263,8 @@ class AutoSearch(Strategy):
             if any(
                 self._value(route, of_part(part, other)) not in needed.split("|") for other, needed in knob.only_with
             ):
+                continue
+            if name not in listed and not _acts_on(knob, graphs.get(part)):
                 continue
             for value in options:
                 if knob.meaning(value) != self._value(route, name):
@@ -286,6 +304,12 @@ class AutoSearch(Strategy):
         options = self._options(route, lambda knob: knob.remedies)
         changes = {name: value for name, value in options if split(name)[1] == _SEVEN_BITS}
         evaluator.measure([route | changes])
+
+
+def _acts_on(knob: Knob, graph: Graph | None) -> bool:
+    if not knob.operators or graph is None or graph.operators is None:
+        return True
+    return not set(knob.operators).isdisjoint(graph.operators)
 
 
 def _best(evaluator: Evaluator) -> Measurement | None:

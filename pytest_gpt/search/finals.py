@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pytest_gpt.core.advice import Action, Placeholder, Step
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import Route
-from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.core.verdicts import Origin, Status, Verdict
+from pytest_gpt.limits.bench import Candidate, SourceFailed
 from pytest_gpt.limits.determinism import UNSTEADY, steadiness
+from pytest_gpt.limits.figures import GateResult
+from pytest_gpt.limits.versus import VERSUS
+from pytest_gpt.measure.versus import LongSample
 from pytest_gpt.search.sweep import Sweep
 from pytest_gpt.store.journal import Measurement
 
@@ -39,6 +45,7 @@ class Finals:
         self._sweep = sweep
         self._pinned_route = pinned_route
         self._max_regression = max_regression
+        self._long_sample = LongSample(sweep.bench.workload, sweep.bench.worker)
         self.warnings: list[str] = []
 
     def winner(self) -> Finalist:
@@ -58,7 +65,21 @@ class Finals:
 
     def _failed_repeat(self, row: Measurement) -> Verdict | None:
         sweep = self._sweep
-        return sweep.first_failure(row, [lambda: steadiness(sweep.bench, sweep.engine(row))])
+        checks = [lambda: steadiness(sweep.bench, sweep.engine(row)), lambda: self._on_a_long_sample(row)]
+        return sweep.first_failure(row, checks)
+
+    def _on_a_long_sample(self, row: Measurement) -> Iterator[GateResult]:
+        """A route that wins by its later tokens may be slow on a prompt. It must never make a long one a loss."""
+        sweep = self._sweep
+        is_default = row.identity == sweep.default.identity
+        if is_default or sweep.default.status is not Verdict.OK or not sweep.bench.has_challenges:
+            return
+        own, default = (Candidate(str(one.route), sweep.engine(one), Origin.SEARCHED) for one in (row, sweep.default))
+        with suppress(SourceFailed):  # The race against today's will say so.
+            loss = self._long_sample.loss(own, default)
+            if loss:
+                self.warnings.append(f"{row.route.label} was the fastest on the samples, but {loss}")
+                yield GateResult(VERSUS, Status.FAILED, loss, verdict=Verdict.OVER_BUDGET)
 
     def _varies(self, row: Measurement) -> bool:
         return self._sweep.bench.steadiness(self._sweep.engine(row)).spread is not None

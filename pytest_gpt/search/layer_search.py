@@ -38,8 +38,20 @@ class _Unit:
 
 
 class LayerSearch:
-    def __init__(self, evaluator: Evaluator, whole: Measurement, names: Mapping[str, list[str]], margin: float) -> None:
-        """`whole` has the whole graph in low precision, and `names` are its layers by part."""
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        whole: Measurement,
+        names: Mapping[str, list[str]],
+        margin: float,
+        wider: str | None = None,
+    ) -> None:
+        """`whole` has the whole graph in low precision, and `names` are its layers by part.
+
+        Layers are kept in the type of the route's rest, or else in the quantised type `wider`. That costs little time,
+        so then no family is timed or split into its layers.
+        """
+        self._quantised_wider = wider
         self._evaluator = evaluator
         self._whole = whole
         route = whole.route
@@ -107,7 +119,7 @@ class LayerSearch:
         """
         whole = self._whole
         assert whole.ratio is not None
-        if len(self._families) < 2:
+        if len(self._families) < 2 or self._quantised_wider:
             return dict.fromkeys(self._families, 1.0)
         rows = self._evaluator.measure(
             [{**self._recipe, family: self._wider(family), **self._floor} for family in self._families]
@@ -131,6 +143,8 @@ class LayerSearch:
     def _by_cost_for_gain(self, gains: dict[str, float]) -> list[_Unit]:
         """The families, with the most loss for their gain first. Those that must give way are split into layers."""
         families = self._priced(gains)
+        if self._quantised_wider:
+            return families
         total = sum(unit.cost for unit in families)
         # Losses do not quite add up, so the sum is scaled to what the whole graph measured.
         scale = 1.0
@@ -199,8 +213,8 @@ class LayerSearch:
     def _alone(self, knob: str) -> KnobValues:
         """The route in which only this layer, family or part is in low precision."""
         recipe = {name: value for name, value in self._recipe.items() if split(name)[1] != REST}
-        floats = {of_part(part, "-precision"): "fp32" for part in self._precisions}
-        return {**recipe, **floats, knob: self._precision(knob)}
+        others = {of_part(part, "-precision"): self._quantised_wider or "fp32" for part in self._precisions}
+        return {**recipe, **others, knob: self._precision(knob)}
 
     def _precision(self, knob: str) -> str:
         return self._precisions[split(knob)[0]]
@@ -208,7 +222,7 @@ class LayerSearch:
     def _wider(self, knob: str) -> str:
         """The type that a layer has if it is kept out of low precision."""
         part, _ = split(knob)
-        return self._recipe.get(of_part(part, REST), "fp32")
+        return self._quantised_wider or self._recipe.get(of_part(part, REST), "fp32")
 
     def _without_needless(self, kept: list[_Unit]) -> list[_Unit]:
         """Drop each unit that the mix fits without. The last one may have made an earlier one needless."""

@@ -207,7 +207,7 @@ class LoadedEngine(Generating):
             if type(value) is np.ndarray and _is_ready(value, tensor):
                 bound[name] = value
                 continue
-            if keeps_caches and isinstance(value, Resident) and tensor.takes(value.shape):
+            if keeps_caches and isinstance(value, Resident):  # The runtime checks its shape.
                 bound[name] = value
                 continue
             if takes_device_arrays:

@@ -18,13 +18,14 @@ import onnxruntime as ort
 
 from pytest_gpt.core.arrays import Array
 from pytest_gpt.data.device import Resident, on_host
+from pytest_gpt.data.signature import Signature, Tensor
 
 _LEAST_SPARE, _SPARE_SHARE = 32, 1 / 16
 """Attention also reads the spare room, so there is little of it."""
 
 
 class _Buffers:
-    """One for each cache of a graph, all with the same capacity, and bound to a session's inputs and outputs."""
+    """One for each cache of a graph, as (batch, capacity, heads * width). Each is bound as an input and an output."""
 
     def __init__(self, owner: InPlaceCalls, arrays: dict[str, Array], binding: Any) -> None:
         self.owner = weakref.ref(owner)
@@ -34,7 +35,7 @@ class _Buffers:
 
     @property
     def capacity(self) -> int:
-        return int(next(iter(self.arrays.values())).shape[2])
+        return int(next(iter(self.arrays.values())).shape[1])
 
 
 @dataclass(eq=False)
@@ -46,16 +47,18 @@ class _Filled:
 
 
 class Cache(Resident):
-    def __init__(self, filled: _Filled, name: str) -> None:
+    __slots__ = ("dtype", "filled", "name", "shape")
+
+    def __init__(self, filled: _Filled, name: str, heads: int) -> None:
         self.filled = filled
         self.name = name
         array = filled.buffers.arrays[name]
-        rows, heads, _, width = array.shape
-        self.shape = rows, heads, filled.length, width
+        rows, _, merged = array.shape
+        self.shape = rows, heads, filled.length, merged // heads
         self.dtype = array.dtype
 
     def view(self) -> Array:
-        return self.filled.buffers.arrays[self.name][:, :, : self.filled.length]
+        return _by_head(self.filled.buffers.arrays[self.name], self.shape[1])[:, :, : self.filled.length]
 
     def to_host(self) -> Array:
         return self.view().copy()
@@ -66,7 +69,8 @@ class InPlaceCalls:
         """`description` is from the graph's metadata."""
         how = json.loads(description)
         self._session = session
-        self.caches: dict[str, str] = how["caches"]
+        self.heads: dict[str, int] = {name: cache["heads"] for name, cache in how["caches"].items()}
+        self.caches: dict[str, str] = {name: cache["output"] for name, cache in how["caches"].items()}
         """The name of each cache's output, by that of its input."""
         self.filled_input: str = how["filled"]
         self._new_input, self._new_axis = how["new"]
@@ -94,16 +98,26 @@ class InPlaceCalls:
         for index, name in enumerate(self._other_outputs, len(self.caches)):
             outputs[name] = np.array(ort.OrtValue(results[index]).numpy())
         for name, output in self.caches.items():
-            cache = Cache(filled, name)
+            cache = Cache(filled, name, self.heads[name])
             outputs[output] = cache if output in resident else cache.to_host()
         return outputs
+
+    def as_called(self, signature: Signature) -> Signature:
+        """The graph's signature, as this object's caller sees it."""
+        inputs, outputs = dict(signature.inputs), dict(signature.outputs)
+        del inputs[self.filled_input]
+        for name, output in self.caches.items():
+            rows, _, merged = inputs[name].shape or ()
+            heads = self.heads[name]
+            inputs[name] = outputs[output] = Tensor(inputs[name].dtype, (rows, heads, None, (merged or 0) // heads))
+        return Signature(inputs, outputs)
 
     def placed(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs, with the caches in buffers, as an earlier call would have left them."""
         past = inputs[next(iter(self.caches))].shape[2]
         filled = self._copied(inputs, past + inputs[self._new_input].shape[self._new_axis])
         filled.length = past
-        return {**inputs, **{name: Cache(filled, name) for name in self.caches}}
+        return {**inputs, **{name: Cache(filled, name, heads) for name, heads in self.heads.items()}}
 
     def _appending(self, inputs: Mapping[str, Any], length: int) -> _Filled | None:
         """Claim the caches' own buffers up to `length`. None if they have no room, or another cache needs it."""
@@ -133,11 +147,16 @@ class InPlaceCalls:
         for name, output in self.caches.items():
             cache = inputs[name]
             rows, heads, past, width = cache.shape
-            arrays[name] = np.zeros((rows, heads, capacity, width), cache.dtype)
-            arrays[name][:, :, :past] = cache.view() if type(cache) is Cache else on_host(cache)
+            arrays[name] = np.zeros((rows, capacity, heads * width), cache.dtype)
+            _by_head(arrays[name], heads)[:, :, :past] = cache.view() if type(cache) is Cache else on_host(cache)
             value = ort.OrtValue.ortvalue_from_numpy(arrays[name])
             binding.bind_ortvalue_input(name, value)
             binding.bind_ortvalue_output(output, value)
         filled = _Filled(_Buffers(self, arrays, binding), length)
         filled.buffers.in_use.add(filled)
         return filled
+
+
+def _by_head(buffer: Array, heads: int) -> Array:
+    """A view of it as (batch, heads, capacity, width)."""
+    return buffer.reshape(*buffer.shape[:2], heads, -1).transpose(0, 2, 1, 3)

@@ -44,8 +44,6 @@ class OrtRunner(Runner):
         if description:
             self._in_place = InPlaceCalls(self._session, description)
             self.keeps_caches = True
-            inputs = [value for value in inputs if value.name != self._in_place.filled_input]
-        self._inputs = inputs
 
     def call(self, inputs: Mapping[str, Any], resident: Container[str] = (), poison: bool = False) -> dict[str, Any]:
         if self._in_place:
@@ -64,9 +62,10 @@ class OrtRunner(Runner):
         return dict(zip(self._outputs, results, strict=True))
 
     def signature(self) -> Signature:
-        inputs = {value.name: _tensor(value) for value in self._inputs}
+        inputs = {value.name: _tensor(value) for value in self._session.get_inputs()}
         outputs = {value.name: _tensor(value) for value in self._session.get_outputs()}
-        return Signature(inputs, outputs)
+        stated = Signature(inputs, outputs)
+        return self._in_place.as_called(stated) if self._in_place else stated
 
     def bare_call(self, inputs: Arrays) -> Callable[[], Any]:
         if self._in_place:
@@ -88,7 +87,7 @@ class OrtRunner(Runner):
         return list(self._session.run_with_ort_values(None, values))
 
     def close(self) -> None:
-        del self._session, self._in_place, self._inputs
+        del self._session, self._in_place
 
 
 def _float_type(value: Any) -> np.dtype[np.generic] | None:

@@ -27,6 +27,7 @@ _ENUMS = {
     "execution_mode": ort.ExecutionMode,
     "execution_order": ort.ExecutionOrder,
 }
+_GELU = ("Gelu", "BiasGelu", "Erf")
 _ATTRIBUTES = {
     "intra_op_num_threads": Knob.count(0, "Threads within one operator; 0 is one for each core.", promising=("1",)),
     "inter_op_num_threads": Knob.count(0, "Threads across operators under ORT_PARALLEL; 0 is one for each core."),
@@ -35,6 +36,7 @@ _ATTRIBUTES = {
         tuple(ort.GraphOptimizationLevel.__members__),
         "The rewrites made when the engine loads.",
         promising=("ORT_ENABLE_EXTENDED",),
+        operators=("Conv", "ConvTranspose", "FusedConv", "QLinearConv"),  # The two levels differ in their layouts.
     ),
     "execution_mode": Knob("ORT_SEQUENTIAL", ("ORT_SEQUENTIAL", "ORT_PARALLEL"), "Whether branches run at once."),
     "execution_order": Knob("DEFAULT", ("DEFAULT", "PRIORITY_BASED"), "The order of the operators."),
@@ -51,11 +53,16 @@ _CONFIG_ENTRIES = {
         Knob.switch(False, "Remove Q/DQ pairs that are left after fusion.", promising=True), only_with=(STATIC,)
     ),
     EXACT_INT8: Knob.switch(False, "Use the slower int8 kernels that a CPU without VNNI gets on every x86-64 CPU."),
-    "optimization.enable_gelu_approximation": Knob.switch(False, "Approximate GELU.", promising=True),
+    "optimization.enable_gelu_approximation": replace(
+        Knob.switch(False, "Approximate GELU.", promising=True), operators=_GELU
+    ),
 }
 _OPTIMISERS = {
-    "SkipLayerNormFusion": Knob.switch(True, "Fuse a residual Add into its layer normalisation.", promising=True),
-    "BiasGeluFusion": Knob.switch(True, "Fuse a bias into its GELU.", promising=True),
+    "SkipLayerNormFusion": replace(
+        Knob.switch(True, "Fuse a residual Add into its layer normalisation.", promising=True),
+        operators=("LayerNormalization", "ReduceMean"),
+    ),
+    "BiasGeluFusion": replace(Knob.switch(True, "Fuse a bias into its GELU.", promising=True), operators=_GELU),
     "AttentionFusion": Knob.switch(True, "Fuse BERT's self-attention."),
     "EmbedLayerNormFusion": Knob.switch(True, "Fuse BERT's embeddings."),
     "MatMulAddFusion": Knob.switch(True, "Turn a MatMul and its bias into a Gemm."),

@@ -81,7 +81,7 @@ def read(cache: Any, kind: str, layers: Sequence[int]) -> dict[str, Any]:
     for index in layers:
         layer = cache.layers[index]
         keys, values = cache_names(kind, index)
-        inputs[keys], inputs[values] = layer.held if isinstance(layer, HeldLayer) else (layer.keys, layer.values)
+        inputs[keys], inputs[values] = layer.held if type(layer) is HeldLayer else (layer.keys, layer.values)
     return inputs
 
 
@@ -90,7 +90,7 @@ def write(cache: Any, kind: str, layers: Sequence[int], arrays: Mapping[str, Any
     cache.layers += [DynamicLayer() for _ in range(len(cache.layers), layers[-1] + 1)]
     for index in layers:
         keys, values = cache_names(kind, index)
-        if isinstance(cache.layers[index], HeldLayer):
+        if type(cache.layers[index]) is HeldLayer:
             cache.layers[index].held = [arrays[keys], arrays[values]]
         else:
             cache.layers[index] = HeldLayer(arrays[keys], arrays[values])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -68,6 +69,7 @@ def folder_in(assets: Path | None) -> Path | None:
     return None
 
 
+@functools.cache
 def cache_names(kind: str, layer: int) -> tuple[str, str]:
     """The inputs with one layer's keys and values. `kind` is "cache" or "cross"."""
     return f"{kind}_{layer}_keys", f"{kind}_{layer}_values"

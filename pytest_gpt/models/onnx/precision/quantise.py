@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.job import Job
@@ -25,6 +26,7 @@ from pytest_gpt.models.onnx.precision.writer import LookUp, Writer
 
 _RECTIFIERS = ("Relu", "Clip")
 _REARRANGING = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity", "Dropout")
+_NORMS = ("RMSNormalization", "LayerNormalization")
 _GEMM_OF_ANY_RANK = 29
 _FLOATS = ("float32", "float16", "bfloat16")
 _FUSED = {("", "LSTM"): integer.lstm, (integer.DOMAIN, "Attention"): integer.attention}
@@ -77,10 +79,30 @@ def quantise(
         blocks=BlockProducts(job, recipe, dialect, activations, in_fp16=dialect.compiles and not beside_half),
     )
     _GraphQuantiser(model.graph, shared).run()
+    if recipe.alpha is not None:
+        _fold_factors_into_norms(model.graph, shared.names)
     if any(node.domain == integer.DOMAIN for node in edit.nodes(model.graph)):
         edit.remove_where(model.opset_import, lambda entry: entry.domain == integer.DOMAIN)
         model.opset_import.append(helper.make_opsetid(integer.DOMAIN, 1))
     edit.drop_unused(model.graph)
+
+
+def _fold_factors_into_norms(graph: onnx.GraphProto, names: edit.Names) -> None:
+    """Where smoothing alone reads a norm, put its factors into the norm's own, which costs a call nothing."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    readers = Counter(name for node in graph.node for name in onnx_files.names_read(node))
+    readers.update(value.name for value in graph.output)
+    norms = {node.output[0]: node for node in graph.node if node.op_type in _NORMS and not node.domain}
+    for node in graph.node:
+        if node.op_type != "Mul" or node.input[0] not in norms or readers[node.input[0]] > 1:
+            continue
+        norm, factors = norms[node.input[0]], node.input[1]
+        if all(name in stored and stored[name].dims == stored[factors].dims for name in (factors, *norm.input[1:])):
+            for slot, name in enumerate(norm.input[1:], 1):
+                product = numpy_helper.to_array(stored[name]) * numpy_helper.to_array(stored[factors])
+                norm.input[slot] = names.weight(f"{norm.name}/smoothed", product)
+            node.op_type = "Identity"
+            del node.input[1]
 
 
 def _around_convolutions(graph: onnx.GraphProto, constants: Constants) -> set[str]:
