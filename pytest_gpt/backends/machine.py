@@ -22,6 +22,10 @@ def has_device_of(target: str) -> bool:
     return any(whole_gpu.endswith(f"-{slug(name)}") for name in _gpu_names())
 
 
+def has_gpu() -> bool:
+    return bool(_gpu_names())
+
+
 def _gpu_names() -> list[str]:
     """Ask both nvidia-smi and the kernel module, since only the module answers after a half-done driver upgrade."""
     names = []

@@ -66,6 +66,8 @@ class TunerFlags:
     """Settings that it ran the engine with. Any other value would do too."""
     unknown: list[str] = field(default_factory=list)
     """Flags that shape the engine and have no knob."""
+    fallback: routes.KnobValues = field(default_factory=dict)
+    """What it takes in place of `timed`, for an engine that does not run with those."""
 
 
 class Profiler(Protocol):
@@ -177,8 +179,6 @@ class GraphBackend(Backend):
 
     knob_families: Sequence[str] = ()
     """The parts before the colon that only its knobs have."""
-    starter_routes = ""
-    """The routes that `pytest-gpt init` suggests."""
     distributions: Sequence[str] = ()
     """Packages that install the runtime under one name, and so overwrite each other."""
     native_knobs_advice = ""

@@ -91,7 +91,10 @@ def requirements(platform: Platform) -> list[str]:
         package += f"_cu{cuda}"
     lines = [f"{package}=={version}"]
     if platform.backend == "tensorrt":
-        lines += ["cuda-bindings>=12.8", "cuda-core>=1.0", "nvidia-ml-py>=12"]
+        bindings = "cuda-bindings>=12.8"
+        if cuda == "12" or "(CUDA 12." in platform.driver:
+            bindings += ",<13"
+        lines += [bindings, "cuda-core>=1.0", "nvidia-ml-py>=12"]
     return lines
 
 

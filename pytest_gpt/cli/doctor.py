@@ -6,14 +6,14 @@ import platform
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from pytest_gpt import __version__
-from pytest_gpt.backends import registry
-from pytest_gpt.cli import output
+from pytest_gpt.backends import machine, registry
+from pytest_gpt.cli import output, tiny_models
 from pytest_gpt.cli.project import Contents, Project
+from pytest_gpt.cli.tryout import Check, Tryout
 from pytest_gpt.core import files
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem, counted, listing
@@ -26,14 +26,6 @@ from pytest_gpt.store.pin import Outline, Pin
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.store.remote import cache_folder
 from pytest_gpt.worker.client import Worker, WorkerError
-
-
-@dataclass(frozen=True)
-class Check:
-    status: str
-    """`ok`, `note`, `warn` or `fail`."""
-    subject: str
-    message: str
 
 
 def run(arguments: Namespace) -> int:
@@ -76,22 +68,32 @@ def _installation() -> Iterator[Check]:
 
 def _backend(name: str) -> tuple[Check, Platform | None]:
     """Start a backend in a worker. If it runs, also return what it runs on."""
+    tiny = None
     try:
-        with closing(Worker(registry.find(name), timeout=60)) as worker:
+        with closing(Worker(registry.find(name), timeout=120)) as worker:
             worker.lists_knobs = name not in registry.OURS  # Only another package's can be wrong.
             found = worker.describe().device.platform
+            if name in registry.AUTO:  # A runtime can start, and still not fit the driver.
+                with closing(Tryout(worker)) as tryout:
+                    tiny = tryout.check(name, tiny_models.NETWORK, {})
     except Problem as problem:
         return _failed(name, problem), None
     except WorkerError as fault:
         if name == registry.REFERENCE:  # References come from it, whichever backend is guarded.
             status = "fail"
+        elif name in registry.AUTO and not registry.automatic()[name].absence() and machine.has_gpu():
+            status = "fail"  # It was installed for this GPU, and `auto` would take the CPU.
         elif fault.status is Verdict.SKIPPED or name in registry.AUTO:
             status = "note"
         else:
             status = "warn"
         return Check(status, name, str(fault)), None
     facts = [found.runtime, found.device, found.driver, f"target {found.target}"]
-    return Check("ok", name, "; ".join(fact for fact in facts if fact)), found
+    status = "ok"
+    if tiny:
+        status = tiny.status
+        facts.append(f"a tiny engine: {tiny.message}")
+    return Check(status, name, "; ".join(fact for fact in facts if fact)), found
 
 
 def _project(arguments: Namespace, platforms: list[Platform]) -> Iterator[Check]:

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import onnx
 
-from pytest_gpt.backends import registry
 from pytest_gpt.cli import first_tolerance, output, synthetic_samples
 from pytest_gpt.cli.project import Project
 from pytest_gpt.cli.synthetic_samples import literal
@@ -26,8 +25,7 @@ from pytest_gpt.models.onnx import onnx_files
 from pytest_gpt.store import git
 from pytest_gpt.store.pins import LARGE_BYTES
 
-_STARTERS = (f'"{name}": "{kind.starter_routes}"' for name, kind in sorted(registry.automatic().items()))
-_ROUTES = f"routes={{{', '.join(_STARTERS)}}},"
+_ROUTES = 'routes="auto",'
 
 
 def run(arguments: Namespace) -> int:

@@ -125,6 +125,8 @@ def _parser() -> argparse.ArgumentParser:
     rename.add_argument("new")
 
     command("doctor", "check the installation, the backends, git and the store")
+    selftest = command("selftest", "build, check and time tiny engines with a backend's knobs", finds_pins=False)
+    selftest.add_argument("backend", help="the backend's name")
 
     knobs = command("knobs", "list the knobs that the installed backend offers", finds_pins=False)
     knobs.add_argument("text", nargs="?", default="", help="list only the knobs whose name has this text")

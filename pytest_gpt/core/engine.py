@@ -26,6 +26,11 @@ class EngineFile:
     """What it is called in an export. Empty if the files of its part need no names but their hashes."""
     part: str = ""
 
+    @property
+    def is_cache(self) -> bool:
+        """Whether it is there for the next build, as TensorRT's timing cache is. No load reads it."""
+        return PurePosixPath(self.name).match("timing-*.cache")
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -82,7 +87,8 @@ class Engine:
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.paths)
+        """The bytes that a service needs. A cache holds what other routes compiled too, so it does not count."""
+        return sum(file.path.stat().st_size for file in self.files if not file.is_cache)
 
     def exported_names(self) -> list[str]:
         """Without names of their own, a part's first file is `engine.SUFFIX`, and the others go by their hashes."""
@@ -121,9 +127,9 @@ class Engine:
         return replace(self, files=[replace(file, path=folder / file.path.name) for file in self.files])
 
     def share_caches(self, folder: Path) -> None:
-        """Put its files named `*.cache` where the next build looks for them."""
+        """Put its caches where the next build looks for them."""
         for file in self.files:
-            if file.name.endswith(".cache"):
+            if file.is_cache:
                 shutil.copyfile(file.path, folder / PurePosixPath(file.name).name)
 
     def unpack(self, folder: Path) -> list[Path]:

@@ -75,7 +75,6 @@ def _imported(case: Case, source: Import) -> Evidence:
     if case.matched.parts:
         raise Problem("a tuning cache has one engine, and this guard has parts", "Give it as Part(engine=).")
     own, route, trials = trtexec_cache.imported(case, case.worker, source)
-    own.check_fit(case.workload, case.worker, "")
     note = f"imported from {source.cache.name} and {own.name}"
     candidate = Candidate(route, own.engine, Origin.SUPPLIED, note=note, label=own.name)
     return Evidence(candidate=candidate, trials=tuple(trials))

@@ -26,7 +26,7 @@ from pytest_gpt.workloads.supplied_engine import SuppliedEngine
 
 
 def imported(case: Case, worker: Worker, source: Import) -> tuple[SuppliedEngine, str, list[Trial]]:
-    """The cache's saved engine, as if `engine=` gave it; its route; and the cache's other rows as trials."""
+    """The cache's saved engine, which fits the workload; its route; and the cache's other rows as trials."""
     if case.supplied:
         raise Problem(
             "this guard has an engine= of its own", Step("Give that trtexec's file, and pin it:", Action.UPDATE)
@@ -49,7 +49,20 @@ def imported(case: Case, worker: Worker, source: Import) -> tuple[SuppliedEngine
     paths = case.workload.paths
     suffix = case.backend.suffixes[0] if case.backend.suffixes else saved.suffix
     copy = Path(shutil.copyfile(saved, paths.scratch / f"imported{suffix}"))
-    engine = supplied.copy_in([copy, *ours.run_settings(route, paths.scratch)], saved.name, worker, paths)
+
+    def checked(route: Route) -> SuppliedEngine:
+        engine = supplied.copy_in([copy, *ours.run_settings(route, paths.scratch)], saved.name, worker, paths)
+        engine.check_fit(case.workload, worker, "")
+        return engine
+
+    try:
+        engine = checked(route)
+    except Problem:
+        plain = _route(case, Route.parse(winner.route), replace(flags, timed=flags.fallback), cache.expression)
+        if plain == route:
+            raise
+        route = plain
+        engine = checked(route)
     if flags.unknown:
         note = f"trtexec built it with {' '.join(flags.unknown)}, for which there is no knob; a replay builds without"
         engine = replace(engine, engine=replace(engine.engine, notes=[note]))

@@ -1,6 +1,7 @@
 """What needs no GPU: real parses and builds with TensorRT-RTX, and build routes against a double."""
 
 import ast
+import dataclasses
 import importlib.util
 import json
 import re
@@ -14,9 +15,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpt.backends.trt import busy_shapes, knobs, library
+from pytest_gpt.backends.trt import busy_shapes, knobs, library, named_axes
 from pytest_gpt.backends.trt.backend import TrtBackend
 from pytest_gpt.backends.trt.layout import Layout
+from pytest_gpt.cli import tiny_models
 from pytest_gpt.core import routes
 from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.job import Job
@@ -51,11 +53,11 @@ def rtx():
 
 @pytest.fixture
 def build(rtx, tmp_path, tmp_path_factory):
-    def build(model, route="", samples=None, plugins=()):
+    def build(model, route="", samples=None, plugins=(), spans=None):
         folder = tmp_path_factory.mktemp("build")
         onnx.save(model, folder / "source.onnx")
         write_archive(folder / "data.zip", ((str(n), s) for n, s in enumerate(samples or [{"x": batch(0)}])))
-        groups, spans = {"first": ["/first/Gemm"]}, {"x": Span([1, 32], [8, 32], [16, 32])}
+        groups, spans = {"first": ["/first/Gemm"]}, spans or {"x": Span([1, 32], [8, 32], [16, 32])}
         job = Job(
             folder / "source.onnx",
             Route.parse(route),
@@ -94,6 +96,7 @@ def test_the_full_tensorrts_builds_share_a_timing_cache_only_with_equal_builder_
         engine = build(mlp(), route)
         counts.append(sum(bool(path.read_bytes()) for path in tmp_path.glob("*.cache")))
     assert counts == [1, 1, 2]
+    assert engine.size == engine.paths[0].stat().st_size
     kept = (tmp_path / engine.names[-1]).rename(tmp_path / "kept")
     engine.share_caches(tmp_path)
     assert (tmp_path / engine.names[-1]).read_bytes() == kept.read_bytes()
@@ -164,6 +167,37 @@ def test_busy_shapes_are_the_samples_own(tmp_path, rows, count, busy):
     job = Job(tmp_path, {"-shapes:busy": str(count)}, {}, spans, [tmp_path / "data.zip"], tmp_path, tmp_path)
     assert busy_shapes.spans_of(job, spans) == [{"x": Span(*[[size, 32]] * 3)} for size in busy]
     assert bool(job.notes) == (len(rows) == 1)
+
+
+def test_shapes_for_one_input_hold_for_another_with_the_same_axis_names(build):
+    tiny = tiny_models.AWKWARD["shapes= for one of two inputs"]
+    assert build(tiny.proto(), samples=tiny.samples, spans=tiny.spans()).size
+
+
+@pytest.mark.parametrize("declared", [Span([1, 32], [4, 32], [8, 32]), Span([2, 32], [3, 32], [3, 32])])
+def test_a_named_axis_gets_the_declared_range_and_another_keeps_its_own(tmp_path, declared):
+    names = {"mask": ["n", ""], "ids": ["n", ""], "other": ["m", ""]}
+    write_archive(tmp_path / "data.zip", [("0", dict.fromkeys(names, batch(0, 2)))])
+    of_samples = Span([2, 32], [2, 32], [3, 32])
+    spans = {"mask": of_samples, "ids": declared, "other": of_samples}
+    assert named_axes.fitted(spans, names, [tmp_path / "data.zip"]) == {**spans, "mask": declared}
+
+
+@pytest.mark.parametrize("takes_fp16_scales", [True, False])
+def test_casts_part_a_convolution_from_its_neighbours_only_where_scales_cannot_be_fp16(
+    build, rtx, monkeypatch, takes_fp16_scales
+):
+    monkeypatch.setattr(rtx, "takes_fp16_scales", takes_fp16_scales)
+    tiny = tiny_models.NETWORK
+    first = tiny.weights["first"].copy()
+    first[0] *= 1e-7  # Its scale is below the least fp16.
+    model = dataclasses.replace(tiny, weights={**tiny.weights, "first": first}).proto()
+    engine = build(model, "-precision=int8 -precision:rest=fp16", tiny.samples, spans=tiny.spans())
+    graph = onnx.load(engine.paths[0].with_name("network.onnx")).graph
+    casts = sum(node.op_type == "Cast" for node in graph.node)
+    assert (casts == 2, engine.notes) == (takes_fp16_scales, [])
+    scales = [onnx.numpy_helper.to_array(weight) for weight in graph.initializer if "/scale" in weight.name]
+    assert all((scale > 0).all() for scale in scales)
 
 
 def test_busy_shapes_make_another_plan(build):

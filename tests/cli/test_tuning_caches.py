@@ -170,6 +170,20 @@ def test_an_imported_route_has_trtexecs_flags_and_the_markers_cuda_graph(lab, im
     assert (lab.pin.route, len(lab.pin.engine)) == (f"-tile=2 {route}".strip(), files)
 
 
+def test_an_engine_that_cannot_be_captured_is_imported_as_trtexec_ran_it(lab, imported, monkeypatch):
+    load = FakeBackend.load
+
+    def load_without_a_graph(self, files):
+        if len(files) > 1:
+            raise ValueError("an output's shape depends on the data")
+        return load(self, files)
+
+    monkeypatch.setattr(FakeBackend, "load", load_without_a_graph)
+    imported("-tile=[0|2] -cuda:graph=on").fails("invalid", "depends on the data")
+    imported("-tile=[0|2] -cuda:graph=[off|on]").passes()
+    assert (lab.pin.route, len(lab.pin.engine)) == ("-tile=2 -cuda:graph=off", 1)
+
+
 def test_a_flag_that_a_replay_would_lose_is_refused_or_named(imported):
     imported("-tile=[0|2]", "--noTF32").fails("invalid", "routes='-tile=[0|2] -builder:TF32=off'")
     imported("-tile=[0|2] -builder:TF32=off").fails("invalid", "do not include the winner -tile=2,")

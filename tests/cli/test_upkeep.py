@@ -185,6 +185,7 @@ def test_doctor(project):
     project.edit_pin(platform={"runtime": "onnxruntime 1.0"})
     checks = {(c["subject"], c["status"]): c["message"] for c in command("doctor", "--json")["checks"]}
     assert onnxruntime.__version__ in checks["onnxruntime", "ok"]
+    assert "a tiny engine: error" in checks["onnxruntime", "ok"]
     assert "some are for onnxruntime 1.0" in checks["pins", "warn"]
     project.engine_path.unlink()
     assert "the pinned engine is missing" in command("doctor", status=1)

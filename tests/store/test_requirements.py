@@ -69,4 +69,16 @@ def test_our_own_needs_are_those_of_the_package():
 def test_the_runtime_is_the_pin_s_even_where_it_is_not_installed(backend, runtime, first):
     lines = registry.requirements(Platform(backend, "target", runtime, "device"))
     assert lines[0] == first
-    assert ("cuda-bindings>=12.8" in lines) == (backend == "tensorrt")
+    assert any(line.startswith("cuda-bindings") for line in lines) == (backend == "tensorrt")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "driver", "bindings"),
+    [
+        ("tensorrt 11.4 for CUDA 13", "580.65 (CUDA 13.0)", "cuda-bindings>=12.8"),
+        ("tensorrt 11.4 for CUDA 12", "580.65 (CUDA 13.0)", "cuda-bindings>=12.8,<13"),
+        ("tensorrt 10.3.0", "unknown (CUDA 12.6)", "cuda-bindings>=12.8,<13"),
+    ],
+)
+def test_cuda_12_gets_its_own_bindings(runtime, driver, bindings):
+    assert bindings in registry.requirements(Platform("tensorrt", "target", runtime, "device", driver))

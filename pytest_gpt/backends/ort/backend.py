@@ -26,7 +26,6 @@ class OrtBackend(GraphBackend):
     takes_threads = True
     knob_families = ("-ort",)
     _threads_knob = "-ort:intra_op_num_threads"
-    starter_routes = "-precision=[fp32|int8]"
     distributions = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvino")
 
     def version(self) -> str:

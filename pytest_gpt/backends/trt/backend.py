@@ -24,7 +24,6 @@ class TrtBackend(GraphBackend):
 
     suffixes = (".engine", ".plan", ".trt")
     knob_families = ("-builder", "-cuda", "-shapes")
-    starter_routes = "-precision=[fp32|fp16]"
     native_knobs_advice = "TensorRT's own knobs need TensorRT 11.1 or later on Linux; TensorRT-RTX would ignore them."
     profile_advice = "for a fuller profile, add -builder:profiling_verbosity=DETAILED to routes=, and pin it"
     takes_plugins = True
@@ -48,7 +47,7 @@ class TrtBackend(GraphBackend):
 
     def knobs(self) -> dict[str, Knob]:
         installed = library.current()
-        builder = installed.trt.Builder(installed.logger)
+        builder = installed.builder()
         return knobs.offered(installed, builder.create_builder_config())
 
     def recipes(self) -> list[KnobValues]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpt.backends.trt import busy_shapes, knobs, run_settings
-from pytest_gpt.backends.trt.dialect import DIALECT
+from pytest_gpt.backends.trt import busy_shapes, knobs, named_axes, run_settings
+from pytest_gpt.backends.trt.dialect import dialect
 from pytest_gpt.backends.trt.library import Library, name_in_model
 from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.identity import digest
@@ -22,11 +22,11 @@ from pytest_gpt.store.arrays import Archive
 def build(library: Library, job: Job) -> list[Path]:
     library.forget_errors()
     library.load_plugins(job.plugins)
-    model = convert(job, DIALECT)
+    model = convert(job, dialect(library.takes_fp16_scales))
     onnx_files.save(model, job.folder / "network.onnx")
     model.Clear()
 
-    builder = library.trt.Builder(library.logger)
+    builder = library.builder()
     config = builder.create_builder_config()
     offered = knobs.offered(library, config)
     knobs.apply(library, config, job.route, offered)
@@ -67,6 +67,7 @@ def _add_profiles(builder: Any, config: Any, network: Any, job: Job) -> None:
     spans: dict[str, Span] = {}
     values = {}
     tensor_names = {}
+    axis_names = {}
     for tensor in map(network.get_input, range(network.num_inputs)):
         name = tensor.name
         if name not in job.spans:
@@ -76,8 +77,10 @@ def _add_profiles(builder: Any, config: Any, network: Any, job: Job) -> None:
             values[name] = _value_range(name, job.samples)
         elif -1 in tuple(tensor.shape):
             spans[name] = job.spans[name]
+            axis_names[name] = [tensor.get_dimension_name(axis) for axis in range(len(tensor.shape))]
     if not spans and not values:
         return
+    spans = named_axes.fitted(spans, axis_names, job.samples)
     for own_spans in [spans, *busy_shapes.spans_of(job, spans)]:
         profile = builder.create_optimization_profile()
         for name, span in own_spans.items():

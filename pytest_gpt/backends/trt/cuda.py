@@ -21,10 +21,13 @@ from pytest_gpt.core.problem import reason
 
 try:
     import pynvml
+    from cuda import bindings
     from cuda.bindings import driver
 except ImportError as error:
     raise Unavailable(f"{reason(error)}; pip install cuda-bindings nvidia-ml-py") from None
 
+_LEAST_CUDA_FOR_BINDINGS_13 = 12, 8
+"""They time a call with `cuEventElapsedTime_v2`, which no earlier driver has."""
 _NO_TIMING = 2
 """`CU_EVENT_DISABLE_TIMING`, with which an event is cheaper."""
 
@@ -65,21 +68,28 @@ def gpu() -> Gpu:
         kinds = driver.CUdevice_attribute
         major = call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
         minor = call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-        cuda = call("cuDriverGetVersion")
+        number = call("cuDriverGetVersion")
         # In CUDA 12, only the second version tells slices apart.
         if hasattr(driver, "cuDeviceGetUuid_v2"):
             identity = call("cuDeviceGetUuid_v2", device)
         else:
             identity = call("cuDeviceGetUuid", device)
-        return Gpu(
+        cuda = number // 1000, number % 1000 // 10
+        found = Gpu(
             call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(),
             f"{major}.{minor}",
             _driver_version(),
-            f"{cuda // 1000}.{cuda % 1000 // 10}",
+            ".".join(map(str, cuda)),
             f"GPU-{uuid.UUID(bytes=bytes(identity.bytes))}",
         )
     except Exception as error:  # Without a driver, the bindings raise whatever their loader does.
         raise Unavailable(f"no GPU can be used: {reason(error, 200)}") from None
+    if cuda < _LEAST_CUDA_FOR_BINDINGS_13 and not bindings.__version__.startswith("12."):
+        raise Unavailable(
+            f"cuda-bindings {bindings.__version__} cannot time a call with this driver, which is for CUDA "
+            f'{found.cuda}; pip install "cuda-bindings<13", as the extras tensorrt-cu12 and tensorrt-rtx-cu12 do'
+        )
+    return found
 
 
 def _driver_version() -> str:

@@ -23,7 +23,7 @@ from pytest_gpt.core.problem import reason
 MODULES = ("tensorrt", "tensorrt_rtx")
 """If both are installed, the first is used."""
 
-NOT_INSTALLED = "neither tensorrt nor tensorrt_rtx is installed; pip install tensorrt cuda-bindings nvidia-ml-py"
+NOT_INSTALLED = 'neither tensorrt nor tensorrt_rtx is installed; pip install "pytest-gpt[tensorrt]"'
 
 HOST_CODE = "PYTEST_GPT_ALLOW_HOST_CODE"
 """A variable of the environment, so that no pin or export can allow itself to run code."""
@@ -39,7 +39,12 @@ def name_in_model(name: str, outputs: Collection[str]) -> str:
 
 
 def installed() -> str | None:
-    return next((name for name in MODULES if importlib.util.find_spec(name)), None)
+    for name in MODULES:
+        spec = importlib.util.find_spec(name)
+        # Any folder of that name on the path can be imported, as a namespace package. That has no origin.
+        if spec and spec.origin:
+            return name
+    return None
 
 
 @functools.cache
@@ -63,6 +68,8 @@ class Library:
         self.is_rtx = module.__name__ == "tensorrt_rtx"
         self.times_tactics = not self.is_rtx
         """Whether a build runs kernels on the GPU to choose among them. If not, a load compiles them."""
+        self.takes_fp16_scales = not (self.is_rtx and str(getattr(module, "__version__", "")).startswith("1.4."))
+        """TensorRT-RTX 1.4 keeps the sum of 8-bit products in the type of its scale, and fp16 cannot hold that."""
         self._errors: list[str] = []
         self._plugins: set[Path] = set()
         self.compiled: dict[str, bytes] = {}
@@ -100,7 +107,8 @@ class Library:
 
     def failure(self, what: str) -> RuntimeError:
         """An exception that says `what` failed, and why. TensorRT only returns None or False, and logs the cause."""
-        causes = [re.sub(r"\s+", " ", text) for text in dict.fromkeys(self._errors)]
+        # The latest comes first: a builder logs an error for each tactic that it skips, and the fatal one last.
+        causes = [re.sub(r"\s+", " ", text) for text in dict.fromkeys(reversed(self._errors))]
         self.forget_errors()
         if not causes:
             return RuntimeError(what)
@@ -108,6 +116,19 @@ class Library:
 
     def forget_errors(self) -> None:
         self._errors.clear()
+
+    def builder(self) -> Any:
+        return self._started(self.trt.Builder)
+
+    def _started(self, kind: Callable[[Any], Any]) -> Any:
+        """A new builder or runtime. Making one is TensorRT's first use of CUDA."""
+        try:
+            return kind(self.logger)
+        except TypeError:  # What the bindings make of a null pointer.
+            error = self.failure(f"{self.version} cannot start")
+            extra = self.trt.__name__.replace("_", "-")
+            advice = f'Its build for CUDA 13 needs driver 580; for an older driver, install "pytest-gpt[{extra}-cu12]"'
+            raise Unavailable(f"{str(error).rstrip('.')}. {advice} in a new environment") from None
 
     def network(self, builder: Any) -> Any:
         """A new, strongly typed network. Where that is the only kind, the flag for it may be gone."""
@@ -118,7 +139,7 @@ class Library:
 
     def load(self, plan: Path) -> tuple[Any, Any]:
         """An engine, and the runtime that must outlive it."""
-        runtime = self.trt.Runtime(self.logger)
+        runtime = self._started(self.trt.Runtime)
         if os.environ.get(HOST_CODE) == "1":
             runtime.engine_host_code_allowed = True
         engine = runtime.deserialize_cuda_engine(plan.read_bytes())

@@ -49,4 +49,5 @@ def read(argv: Sequence[str]) -> TunerFlags:
             others.append(argument)
     built = {f"-builder:{name}": value for name, value in settings.items()}
     timed = {CUDA_GRAPH: "off" if "--noCudaGraph" in argv else "on"}
-    return TunerFlags(built, timed, others)
+    # Where an engine cannot be captured, as with NonMaxSuppression, trtexec only warns, and launches it plainly.
+    return TunerFlags(built, timed, others, fallback={CUDA_GRAPH: "off"})

@@ -86,7 +86,7 @@ class _Narrower:
 
     def _narrow_slots(self, node: onnx.NodeProto, precision: str) -> tuple[list[int], list[int]]:
         """The places of the node's inputs, and of its outputs, that become narrow. Both are empty if the node stays."""
-        if not precision or self._is_left_alone(node, precision):
+        if not precision or self._is_left_alone(node):
             return [], []
         try:
             inputs, outputs = _slots(node, self._types, edit.opset(self._model, node.domain))
@@ -94,21 +94,18 @@ class _Narrower:
             self._outcome.stays(node, precision, "ONNX does not define its operator")
             return [], []
         if inputs and not self._dialect.runs(self._alone(node, inputs, TYPES[precision])):
-            self._outcome.stays(node, precision, f"the runtime has no {precision} for its operator")
+            if node.op_type not in _PAIRS:  # A pair is ours, and no layer of the user's.
+                self._outcome.stays(node, precision, f"the runtime has no {precision} for its operator")
             return [], []
         return inputs, outputs
 
-    def _is_left_alone(self, node: onnx.NodeProto, precision: str) -> bool:
+    def _is_left_alone(self, node: onnx.NodeProto) -> bool:
         """Whether the node stays in fp32 by design, so that the user needs no note about it."""
         if node.op_type in _LEFT_ALONE or any(onnx_files.subgraphs(node)):
             return True
         if self._fused.intersection(node.input) or self._from_data.isdisjoint(edit.outputs_of(node)):
             return True
-        if node.op_type in _PAIRS:
-            # Before it is scaled, a sum of 8-bit products is beyond fp16's range.
-            is_safe = precision == "bf16" or edit.attribute(node, "block_size", 0) != 0
-            return not (self._dialect.compiles and is_safe)
-        return False
+        return node.op_type in _PAIRS and not self._dialect.compiles
 
     def _alone(self, node: onnx.NodeProto, narrow: list[int], kind: int) -> onnx.ModelProto:
         """A model of this one node, with the inputs at `narrow` in the type `kind`, to ask the runtime about."""
@@ -233,13 +230,13 @@ class _Values:
 def _narrowed(weight: TensorProto, kind: int, name: str) -> TensorProto:
     """Copy a weight to a narrow type.
 
-    A finite value stays finite, as in an attention mask, and a lone tiny one stays above 0, as in an epsilon.
+    A finite value stays finite, as in an attention mask, and a tiny epsilon or scale stays above 0.
     """
     dtype = helper.tensor_dtype_to_np_dtype(kind)
     limits = ml_dtypes.finfo(dtype)
     array = numpy_helper.to_array(weight)
     least = 0.0
-    if array.size == 1:
+    if array.size == 1 or (array > 0).all():
         least = float(limits.smallest_subnormal)
     clipped = np.sign(array) * np.clip(np.abs(array), least, float(limits.max))
     bounded = np.where(np.isfinite(array), clipped, array)
