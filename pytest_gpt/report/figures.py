@@ -71,6 +71,28 @@ def shared_knobs(trials: Sequence[Trial]) -> list[str]:
     return [knob for knob in first if all(knob in other for other in others)]
 
 
-def own_knobs(trial: Trial, shared: Sequence[str]) -> str:
-    """A trial's route without the settings that all share."""
-    return route_label(" ".join(knob for knob in trial.route.split() if knob not in shared))
+def own_knobs(trials: Sequence[Trial]) -> list[str]:
+    """What a table shows of each route: of the first, all that is not shared; of another, what it changes."""
+    if not trials:
+        return []
+    first, *others = (trial.route.split() for trial in trials)
+    shared = set(shared_knobs(trials))
+    shown = [[setting for setting in first if setting not in shared]]
+    # Where some route lacks a knob, leaving it out would not tell whether another has it.
+    in_every_route = set(map(_knob_of, first)).intersection(*(map(_knob_of, settings) for settings in others))
+    unchanged = {setting for setting in first if _knob_of(setting) in in_every_route}
+    shown += [[setting for setting in settings if setting not in unchanged] for settings in others]
+    return [route_label(" ".join(settings)) for settings in shown]
+
+
+def route_heading(trials: Sequence[Trial]) -> str:
+    """It says so if `own_knobs` leaves out more than what all routes share."""
+    shared = shared_knobs(trials)
+    for trial, shown in zip(trials, own_knobs(trials), strict=True):
+        if not set(trial.route.split()) <= {*shared, *shown.split()}:
+            return "route, or what it changes in the first"
+    return "route"
+
+
+def _knob_of(setting: str) -> str:
+    return setting.partition("=")[0]

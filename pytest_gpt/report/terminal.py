@@ -88,11 +88,11 @@ def trial_table(trials: Sequence[Trial], winner: str | None, caption: str) -> It
             figures.number(trial.loss),
             figures.number(trial.latency_ms),
             figures.speedup(trial.speedup),
-            figures.own_knobs(trial, shared),
+            knobs,
         ]
-        for trial in trials
+        for trial, knobs in zip(trials, figures.own_knobs(trials), strict=True)
     ]
-    head, *lines = table([["", "status", "loss", "ms", "speed-up", "route"], *rows], (2, 3, 4))
+    head, *lines = table([["", "status", "loss", "ms", "speed-up", figures.route_heading(trials)], *rows], (2, 3, 4))
     yield head
     for trial, line in zip(trials, lines, strict=True):
         yield line

@@ -138,13 +138,14 @@ class Screen:
         """The changes whose effect was measured singly."""
         self._untried: set[Setting] = set()
         """The second halves of groups whose first half broke. Few of them matter, so they share a build."""
+        self._quiet: list[Comparison] = []
+        """The groups that showed nothing. A gain and a harm in one of them may have cancelled."""
         self._finished = False
 
     def run(self) -> None:
-        groups = _groups(self._changes)
-        self._narrow(self._compare([(self._start, group) for group in groups]))
+        self._narrow(self._compare([(self._start, group) for group in _groups(self._changes)]))
         # A gain and a harm in one group can cancel, and two knobs may gain only together.
-        chain = self._chain(_across(groups))
+        chain = self._chain(self._regrouped(list(filter(self._is_quiet, self._changes))))
         self._narrow(chain)
         if any(link.harms for link in chain):  # That link may have held one of such a pair.
             self._narrow(self._chain([self._changes]))
@@ -176,7 +177,10 @@ class Screen:
         not_adopted = []
         waiting = comparisons
         while True:
-            waiting = [one for one in waiting if self._has_news(one)]
+            # A quiet group is looked at again: if one of its changes has turned out to harm, another must gain.
+            known = [*waiting, *self._quiet]
+            waiting = [one for one in known if self._has_news(one)]
+            self._quiet = [one for one in known if len(one.changes) > 1 and not self._has_news(one)]
             if not waiting:
                 break
             gaining = [one for one in waiting if self._gains_unexpectedly(one)]
@@ -193,9 +197,27 @@ class Screen:
         untried = [change for change in self._changes if change in self._untried]
         if untried:
             self._untried.clear()
-            self._narrow(self._compare([(self.best, group) for group in _dealt(untried, 1)]))
+            self._narrow(self._compare([(self.best, group) for group in self._regrouped(untried)]))
         for gain in not_adopted:  # Last, when no harm can hide the partner.
             self._find_partner(gain)
+
+    def _regrouped(self, changes: Sequence[Setting]) -> list[list[Setting]]:
+        """Few groups of like sizes, in which no two changes shared a quiet group before, or are values of one knob."""
+        met = {change: {other for other in changes if other[0] == change[0]} for change in changes}
+        fewest = 1
+        for quiet in self._quiet:
+            members = met.keys() & quiet.changes
+            fewest = max(fewest, len(members))
+            for change in members:
+                met[change] |= members
+        groups: list[list[Setting]] = [[] for _ in range(fewest)]
+        for change in changes:
+            free = [group for group in groups if met[change].isdisjoint(group)]
+            if free:
+                min(free, key=len).append(change)
+            else:
+                groups.append([change])
+        return groups
 
     def _halves(self, comparisons: Sequence[Comparison]) -> list[Comparison]:
         """Split each comparison in two, by a build with the first half of its changes."""
@@ -328,23 +350,11 @@ def _best_first(comparisons: Iterable[Comparison]) -> list[Comparison]:
 
 
 def _groups(changes: Sequence[Setting]) -> list[Sequence[Setting]]:
-    """The groups that a screen starts with. In simulations of 200 knobs, groups of 8 took the fewest builds."""
-    return _dealt(changes, min(len(changes), math.ceil(math.sqrt(3 * len(changes)))))
-
-
-def _dealt(changes: Sequence[Setting], fewest: int) -> list[Sequence[Setting]]:
-    """Deal changes into groups like cards, so that neighbours, and above all the values of one knob, are apart."""
+    """The first groups, dealt like cards, so that neighbours, and above all the values of one knob, are apart."""
+    # In simulations of 200 knobs, groups of 8 took the fewest builds.
+    fewest = min(len(changes), math.ceil(math.sqrt(3 * len(changes))))
     count = max([fewest, *Counter(knob for knob, _ in changes).values()])
     return [changes[first::count] for first in range(count)]
-
-
-def _across(groups: Sequence[Sequence[Setting]]) -> list[list[Setting]]:
-    """New groups, in which no two changes are together that were before."""
-    crossed: list[list[Setting]] = [[] for _ in range(max(map(len, groups), default=0))]
-    for row, group in enumerate(groups):
-        for column, change in enumerate(group):
-            crossed[(row + column) % len(crossed)].append(change)
-    return crossed
 
 
 def _described(found: Comparison, winner: KnobValues) -> str:

@@ -1,5 +1,6 @@
 import pytest_gpt.hooks.topk  # noqa: F401  (pytester would forget it between two runs)
 from pytest_gpt.core.race import Race, Ratio
+from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Outcome, Timing, Verdict
 from pytest_gpt.guard.record import Record
 from pytest_gpt.limits.figures import Versus
@@ -55,3 +56,17 @@ def test_what_failed_and_what_to_do_come_last(project):
         above, _, _ = run.text.partition(" short test summary info ")
         assert above.splitlines()[-2] == run.guard["next_steps"][-1]
         assert ("Legend:" in above) == has_table != ("which -v lists" in above)
+
+
+def test_a_table_of_trials_shows_what_each_route_changes():
+    def last_column(*routes):
+        _, head, *rows = terminal.trial_table([Trial(route, Verdict.OK) for route in routes], None, "trials")
+        return [line[head.index("route") :] for line in (head, *rows)]
+
+    assert last_column("-a=0 -b=0 -c=0", "-a=1 -b=0 -c=0", "-a=0 -b=1 -c=0") == [
+        "route, or what it changes in the first",
+        "-a=0 -b=0",
+        "-a=1",
+        "-b=1",
+    ]
+    assert last_column("-a=0", "-a=0 -b=1", "-b=1") == ["route", "-a=0", "-a=0 -b=1", "-b=1"]

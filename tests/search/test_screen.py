@@ -1,11 +1,13 @@
 """search="screen", on 48 knobs whose effects are known."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 
 from pytest_gpt.core.routes import Knob, Route
 from pytest_gpt.guard.modes import TUNE, UPDATE
+from pytest_gpt.search.screen import Comparison, Screen
 
 from fake import sample
 
@@ -78,6 +80,29 @@ def test_it_finds_the_few_knobs_that_matter_and_the_pin_says_what_each_does(lab)
 )
 def test_knobs_that_hide_or_need_each_other(lab, factors, crash, best, words):
     assert screen(lab, factors, crash).passes(words).speedup == pytest.approx(1 / best)
+
+
+def test_two_values_that_shared_a_quiet_group_or_are_of_one_knob_never_share_a_new_one():
+    changes = [(name, "on") for name in NAMES]
+    row = SimpleNamespace(route={}, identity=())
+    screen = Screen(None, row, changes)
+    screen._quiet = [Comparison(row, changes[first::12], row) for first in range(12)]
+    screen._quiet.append(Comparison(row, changes[1:6], row))
+    groups = screen._regrouped([*changes, ("-k0", "other")])
+    assert sorted(change for group in groups for change in group) == sorted([*changes, ("-k0", "other")])
+    assert max(len(set(group) & set(quiet.changes)) for group in groups for quiet in screen._quiet) == 1
+    assert all(len(dict(group)) == len(group) for group in groups)
+
+
+def test_a_gain_and_a_harm_that_cancel_in_the_build_of_what_two_crashes_left_untried_are_found(lab):
+    record = screen(lab, {36: 0.89, 25: 1.15}, crash=0, wrong=1).passes("-k25=on takes 1.15")
+    assert switched_on(Route.parse(record.route)) == {36}
+
+
+def test_a_harm_that_is_found_late_betrays_the_gain_that_it_had_cancelled(lab):
+    """-k0 is cancelled by -k12 in its first group, and by -k4 in its second."""
+    record = screen(lab, {0: 0.89, 12: 1.13, 4: 1.13, 28: 0.89}).passes()
+    assert switched_on(Route.parse(record.route)) == {0, 28}
 
 
 def test_a_gain_that_clashes_is_not_taken_for_the_partner_of_a_later_one(lab):

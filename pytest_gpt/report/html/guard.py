@@ -102,19 +102,21 @@ def _routes(record: Record) -> Element | None:
         parts.append(tag("p", "All with ", _knobs(" ".join(shared)), class_="quiet"))
     if len(record.trials) > 1:
         parts.append(tag("p", _PAIRED, class_="quiet"))
-    rows = [[str(number), *_trial_cells(record, trial, shared)] for number, trial in enumerate(record.trials, 1)]
-    parts.append(table(["#", "status", "loss", "ms", "speed-up", "route"], rows, (0, 2, 3, 4)))
+    shown = zip(record.trials, figures.own_knobs(record.trials), strict=True)
+    rows = [[str(number), *_trial_cells(record, trial, knobs)] for number, (trial, knobs) in enumerate(shown, 1)]
+    head = ["#", "status", "loss", "ms", "speed-up", figures.route_heading(record.trials)]
+    parts.append(table(head, rows, (0, 2, 3, 4)))
     details = tag("details", *parts, class_="routes")
     if len(rows) <= _MOST_OPEN:
         details.set("open", "")
     return details
 
 
-def _trial_cells(record: Record, trial: Trial, shared: list[str]) -> list[Child]:
+def _trial_cells(record: Record, trial: Trial, knobs: str) -> list[Child]:
     status = Status.PASSED if trial.status is Verdict.OK else Status.FAILED
     ran = trial.status not in DID_NOT_RUN
     loss = figures.measured_loss(trial.loss) if ran else "-"
-    about = [_knobs(figures.own_knobs(trial, shared))]
+    about = [_knobs(knobs)]
     roles = []
     if trial.route == record.route:
         roles.append(scatter.chosen_word(record))
