@@ -3,14 +3,16 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from pytest_gpt import cli
-from pytest_gpt.cli import init
+from pytest_gpt import Tolerance, cli, tune
+from pytest_gpt.cli import first_tolerance, init
+from pytest_gpt.models.onnx import onnx_files
 
 from store.helpers import command
-from support import mlp, model_of, parsed
+from support import batch, mlp, model_of, parsed
 
 ODD = 'a "b"\\\n{é}'
 
@@ -48,13 +50,37 @@ def test_the_first_test_pins_and_passes(project):
     assert (sample["ids"].max(), sample["attention_mask"].min(), sample[ODD].shape) == (49, 1, (2, 3, 32, 32))
     project.run("--trt-update", "--trt-backend=onnxruntime").passes("1 pin written")
     project.run("--trt-backend=onnxruntime").passes()
-    assert {rule["metric"] for rule in project.pin["matched"]["tolerance"]} == {"cos", "l0", "lInf"}
+    assert {rule["metric"] for rule in project.pin["matched"]["tolerance"]} == {"cos", "lInf"}
 
 
 def test_real_samples_get_a_search(project):
     command("init", "model.onnx", "--data=data/*.npz", "--output=sub/test_first.py")
-    run = project.run("sub", "--trt-tune", "--trt-backend=onnxruntime").passes()
-    assert "-precision=int8" in run.statuses()
+    assert 'routes="auto"' in Path("sub/test_first.py").read_text()
+    project.run("sub", "--trt-tune", "--trt-budget=0.001", "--trt-backend=onnxruntime").passes()
+
+
+def head(ending, width, weight):
+    shapes = {"x": (TensorProto.FLOAT, ["n", 32])}, {"y": (TensorProto.FLOAT, ["n", width])}
+    mask = np.where(np.arange(width) % 2, -10_000, 0).astype("f")
+    last = helper.make_node(ending, ["logits", "mask"] if ending == "Add" else ["logits"], ["y"])
+    return model_of([helper.make_node("MatMul", ["x", "w"], ["logits"]), last], *shapes, {"w": weight, "mask": mask})
+
+
+@pytest.mark.parametrize(
+    ("ending", "width", "classes"),
+    [("Softmax", 20, 3), ("Softmax", 20, 1), ("Add", 20, 3), ("Identity", 1, 3)],
+    ids=["probabilities, sorted by class", "of one class", "logits under a mask", "a single score"],
+)
+def test_sound_int8_meets_the_first_tolerance_and_broken_outputs_do_not(tmp_path, ending, width, classes):
+    centres = batch(0, 20)
+    model = head(ending, width, centres.T[:, :width].copy())
+    onnx.save(model, tmp_path / "model.onnx")
+    samples = [{"x": centres[n // 8 % classes] + batch(n + 1, 1) / 3} for n in range(24)]
+    (line,) = first_tolerance.lines(tmp_path / "model.onnx", onnx_files.signature(model, ""), samples)
+    keywords = eval(f"dict({line})", {"Tolerance": Tolerance})
+    result = tune(model=model, data=samples, routes="-precision=int8", backend="onnxruntime", **keywords)
+    # Where every answer is the same, no tolerance can tell a constant engine from a right one.
+    assert any("blind" in warning for warning in result.warnings) == (classes == 1)
 
 
 def test_a_shape_that_cannot_be_guessed_is_asked_for(project):

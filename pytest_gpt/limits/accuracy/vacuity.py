@@ -182,27 +182,6 @@ def _passes(
     return summary.passed and summary.seen > index / 2
 
 
-def usual_difference(name: str, samples: EachSample) -> float:
-    """How far this output's elements usually differ from row to row. Huge and constant ones do not count."""
-    neighbours = _neighbours(samples)
-    gaps = []
-    for index, (inputs, references) in enumerate(itertools.islice(samples(), len(neighbours))):
-        output = _float_output(name, index, inputs, references, neighbours)
-        usual = np.isfinite(output.array)
-        if output.array.size:
-            huge = broken_outputs.huge_or_constant_only(output)
-            if huge is not None:
-                usual = usual & (huge == 0)
-        middle = np.median(output.peers, axis=0) if len(output.peers) > 1 else 0
-        with np.errstate(invalid="ignore"):
-            gaps.append(np.abs(output.array - middle)[usual].reshape(-1))
-    found = np.concatenate(gaps)
-    found = found[np.isfinite(found) & (found > 0)]
-    if not found.size:
-        return 0.0
-    return float(np.median(found))
-
-
 def _neighbours(samples: EachSample) -> list[Arrays]:
     """The references of the first few samples."""
     found = []
