@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -18,6 +19,8 @@ from pytest_gpt.core.platform import cpu_architecture
 # The instructions that change an int8 or fp16 result or its speed. Cloud machines share a name and differ in these.
 _NOTABLE_INSTRUCTIONS = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm", "sve")
 _VNNI = ("avx_vnni", "avx512_vnni", "amx_int8")
+_PR_SVE_GET_VL = 51
+_PR_SVE_VL_LEN_MASK = 0xFFFF
 
 
 def model(vnni: bool = True) -> str:
@@ -54,7 +57,20 @@ def lacked_vnni(then: str, now: str | None = None) -> bool:
 
 def instruction_set() -> str:
     """The newest of the notable instructions that this processor has. Empty where the system does not say."""
-    return next(reversed(_instructions(_cpuinfo())), "")
+    facts = _cpuinfo()
+    newest = next(reversed(_instructions(facts)), "")
+    if newest != "sve":
+        return newest
+    # Code for SVE is compiled for one width, and is wrong at another. Plain "sve" is its first version at 256 bits.
+    version = "sve2" if "sve2" in facts["Features"].split() else "sve"
+    bits = _sve_bits()
+    if (version, bits) == ("sve", 256):
+        return version
+    return f"{version}_{bits}"
+
+
+def _sve_bits() -> int:
+    return 8 * int(ctypes.CDLL(None).prctl(_PR_SVE_GET_VL, 0, 0, 0, 0) & _PR_SVE_VL_LEN_MASK)
 
 
 def _cpuinfo() -> dict[str, str]:

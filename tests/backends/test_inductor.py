@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pytest_gpt import Tolerance, load, tune
+from pytest_gpt.backends import cpu, machine
 from pytest_gpt.backends.inductor import knobs, undocumented
 from pytest_gpt.backends.protocol import Unavailable
 from pytest_gpt.core import routes
@@ -87,6 +88,52 @@ def test_a_module_can_keep_its_precision_and_the_others_weights_shrink(torch):
     y = program.module()({"x": x})["y"]
     assert y.dtype is torch.float32
     assert 1e-5 < (y - dense(torch)(x)).abs().max() < 0.05
+
+
+def test_a_product_stays_in_fp32_where_the_module_turns_autocast_off(torch):
+    from pytest_gpt.backends.inductor import precision
+
+    class Angles(torch.nn.Module):
+        @torch.no_grad()
+        def forward(self, positions, frequencies):
+            with torch.autocast("cpu", enabled=False):
+                spared = positions @ frequencies
+            return spared, positions @ frequencies
+
+    given = torch.arange(1001.0, 1005)[:, None], torch.ones(1, 2)
+    program = torch.export.export(Angles(), given)
+    precision.convert(program, "bf16", {})
+    spared, lowered = program.module()(*given)
+    assert (spared[:, 0].tolist(), lowered[:, 0].tolist()) == ([1001, 1002, 1003, 1004], [1000, 1000, 1004, 1004])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "instructions", "march"),
+    [("x86_64", "avx512_vnni", "x86-64-v3"), ("x86_64", "", ""), ("aarch64", "sve", "")],
+)
+def test_a_package_is_compiled_for_its_target_and_not_for_this_very_cpu(
+    torch, monkeypatch, architecture, instructions, march
+):
+    from torch._inductor import config
+
+    from pytest_gpt.backends.inductor import builder
+
+    if getattr(config.cpp, "march", "") is not None:
+        pytest.skip("this PyTorch has no cpp.march, or the environment sets it")
+    monkeypatch.setattr(builder, "cpu_architecture", lambda: architecture)
+    monkeypatch.setattr(cpu, "instruction_set", lambda: instructions)
+    assert builder._portable(None) == {"cpp.march": march}
+
+
+@pytest.mark.parametrize(
+    ("features", "bits", "ending"),
+    [("asimddp", 0, "-asimddp"), ("sve", 256, "-sve"), ("sve", 512, "-sve_512"), ("sve sve2", 128, "-sve2_128")],
+)
+def test_a_target_tells_the_widths_of_sve_apart(monkeypatch, features, bits, ending):
+    monkeypatch.setattr(cpu, "_cpuinfo", lambda: {"Features": features})
+    monkeypatch.setattr(cpu, "_sve_bits", lambda: bits)
+    target = runtime("inductor-cpu").device().platform.target
+    assert (target.endswith(ending), machine.has_device_of(target)) == (True, True)
 
 
 def test_an_input_is_known_to_be_only_read_unless_the_program_writes_to_it_or_to_a_view_of_it(torch):

@@ -13,9 +13,11 @@ import torch
 from filelock import FileLock
 from torch.export.passes import move_to_device_pass
 
+from pytest_gpt.backends import cpu
 from pytest_gpt.backends.inductor import knobs, precision, settings, undocumented
 from pytest_gpt.core import files
 from pytest_gpt.core.job import Job
+from pytest_gpt.core.platform import cpu_architecture
 from pytest_gpt.core.problem import Problem
 
 _MOST_KEPT = 16
@@ -31,18 +33,38 @@ def build(job: Job, kind: str) -> list[Path]:
     program = move_to_device_pass(program, kind)
     program.example_inputs = ({name: tensor.to(kind) for name, tensor in example.items()},), {}
     package = job.folder / "model.pt2"
+    configs = knobs.configs(job.route, knobs.offered(kind))
+    if kind == "cpu":
+        configs = _portable(job) | configs
     # Or each GPU kernel names its source, in a folder that is gone after the build, and equal kernels differ.
     os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")
     # Inductor keeps tuning results under keys that do not name every setting, so no build may see another's.
     # Triton's keys are whole.
     with undocumented.empty_caches(job.folder, job.shared / "triton"), torch.no_grad():
-        _compile(program, package, knobs.configs(job.route, knobs.offered(kind)))
+        _compile(program, package, configs)
     with FileLock(job.shared / "packages.lock"):  # Builds may run side by side.
         _reuse_an_equal_package(package, job)
     dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in example.items()}
     spans = {name: span for name, span in job.spans.items() if name in example}
     cuda_graph = job.route.get(knobs.CUDA_GRAPH) == "on"
     return [package, settings.write(package, settings.Settings(dtypes, spans, cuda_graph, only_read))]
+
+
+def _portable(job: Job) -> dict[str, str]:
+    """Settings with which a package runs on every CPU of its target. Inductor's `-march=native` fits only this one.
+
+    Inductor adds the flags of the vector instructions that it uses, which the target names.
+    """
+    from torch._inductor import config
+
+    if not hasattr(config.cpp, "march"):
+        job.notes.append("this PyTorch compiles for this very CPU, so another may lack an instruction; upgrade it")
+        return {}
+    if config.cpp.march is not None:  # The user has set TORCHINDUCTOR_CPP_MARCH.
+        return {}
+    if cpu_architecture() == "x86_64" and cpu.instruction_set():  # It has AVX2 at least.
+        return {"cpp.march": "x86-64-v3"}
+    return {"cpp.march": ""}
 
 
 def _compile(program: Any, package: Path, configs: dict[str, Any]) -> None:

@@ -5,10 +5,12 @@ The weights are converted once. Inductor fuses the other casts into the kernels 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+
+from pytest_gpt.backends.inductor import undocumented
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -23,7 +25,7 @@ _PRODUCTS = {
 def convert(program: Any, whole: str, by_module: Mapping[str, str]) -> set[str]:
     """Rewrite an `ExportedProgram`. Return the modules whose precision was used, and "" if `whole` was."""
     used = set()
-    for part in program.graph_module.modules():
+    for part in _under_autocast(program.graph_module):
         for node in list(part.graph.nodes):
             if not (_is_product(node) and _is_fp32(node)):
                 continue
@@ -40,6 +42,15 @@ def convert(program: Any, whole: str, by_module: Mapping[str, str]) -> set[str]:
         if isinstance(result, torch.fx.Node):
             spec.arg.name = result.name
     return used
+
+
+def _under_autocast(part: Any, is_enabled: bool = True) -> Iterator[Any]:
+    """This graph and those inside it, but for the blocks that turn autocast off, as rotary embeddings do."""
+    if is_enabled:
+        yield part
+    switched = undocumented.autocast_blocks(part)
+    for name, inner in part.named_children():
+        yield from _under_autocast(inner, switched.get(name, is_enabled))
 
 
 def _modules(node: Any) -> list[str]:

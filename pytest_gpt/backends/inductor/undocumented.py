@@ -38,6 +38,16 @@ def empty_caches(folder: Path, triton_folder: Path) -> Iterator[None]:
         yield
 
 
+def autocast_blocks(part: Any) -> dict[str, bool]:
+    """For each `with torch.autocast(...)` in an exported graph: the name of its submodule, and whether it is enabled."""
+    blocks = {}
+    for node in part.graph.nodes:
+        if getattr(node.target, "__name__", "") == "wrap_with_autocast":
+            _device, _dtype, is_enabled, _caches, body, *_ = node.args
+            blocks[body.target] = is_enabled
+    return blocks
+
+
 def flat_call(model: Any) -> Callable[[list[Any]], list[Any]]:
     """A loaded package as C++ calls it. Calling the model itself parses `call_structure` each time."""
     run: Callable[[list[Any]], list[Any]] = _member(model, "loader.run")
