@@ -87,7 +87,8 @@ def test_only_workloads_know_their_kinds():
 
 def test_top_k_needs_no_backend_and_openvino_only_the_public_class():
     assert not {name[0] for file in SOURCES if file.startswith("topk/") for name in ours(file)} & {"backends", "models"}
-    own = {file for file in SOURCES if file.startswith("backends/openvino/")} - {"backends/openvino/precision.py"}
+    own = {file for file in SOURCES if file.startswith("backends/openvino/")}
+    own -= {"backends/openvino/precision.py", "backends/openvino/onnx_engine.py"}
     used = [name for file in own for name in ours(file)]
     assert {name[0] for name in used if name[:2] != ["backends", "openvino"]} == {"Backend"}
 

@@ -102,6 +102,17 @@ def having(root: Path, paths: Sequence[Path], attribute: str, value: str) -> lis
     return found
 
 
+def may_change_line_ends(path: Path) -> bool:
+    """Whether `core.autocrlf` could rewrite a file. Git leaves alone any that has a zero byte."""
+    has_lines = False
+    with path.open("rb") as file:
+        for block in iter(lambda: file.read(1 << 20), b""):
+            if b"\0" in block:
+                return False
+            has_lines |= b"\n" in block
+    return has_lines
+
+
 def merge_rule(root: Path, pins: Path) -> str:
     """The line of a `.gitattributes` in `root` that makes two branches' changes to one pin a conflict."""
     pattern = re.sub(r"([*?\[\\])", r"\\\1", pins.relative_to(root).as_posix()) + "/*.json"

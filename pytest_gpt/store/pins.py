@@ -174,6 +174,9 @@ class PinStore:
                 if assets:
                     # Many are text, and git may change the line ends of text in a checkout.
                     (self.folder / ASSETS / ".gitattributes").write_bytes(b"*.asset -text\n")
+                if any(map(git.may_change_line_ends, engine)):
+                    # The second line keeps this file out of Git LFS, where that tracks the whole folder.
+                    (self.folder / ENGINES / ".gitattributes").write_bytes(b"* -text\n.gitattributes !filter\n")
             with files.atomic(path) as writer:
                 writer.write(content)
             if replaces and renamed:

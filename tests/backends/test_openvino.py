@@ -6,15 +6,20 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from pytest_gpt import GuardFailed, Tolerance, load, tune
+from pytest_gpt.backends.openvino import precision
+from pytest_gpt.backends.openvino.backend import OpenVinoBackend
+from pytest_gpt.core.job import Job
 from pytest_gpt.testing import BackendContract
 
-from support import ONE_THREAD, batch, mlp, model_of, parsed
+from support import ONE_THREAD, batch, mlp, model_of, parsed, runtime
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="openvino is not installed")
 
@@ -113,6 +118,41 @@ def test_an_own_engine_brings_its_weights_and_must_give_every_reference(project)
     keywords = {"engine": "own.onnx", "backend": "openvino", "tolerance": Tolerance("cos", 0.01)}
     with pytest.raises(ValueError, match='"z", which the engine neither needs nor returns'):
         tune(**keywords, data=dict.fromkeys("xyz", batch(0)))
+
+
+def test_an_own_engine_brings_the_weights_of_its_constant_nodes(tmp_path):
+    weight = numpy_helper.from_array(batch(1, 32), "w")
+    nodes = [helper.make_node("Constant", [], ["w"], value=weight), helper.make_node("MatMul", ["x", "w"], ["y"])]
+    kind = (TensorProto.FLOAT, ["n", 32])
+    model = model_of(nodes, {"x": kind}, {"y": kind})
+    onnx.save(model, tmp_path / "own.onnx", save_as_external_data=True, location="own.data", convert_attribute=True)
+    assert OpenVinoBackend().engine_files(tmp_path / "own.onnx") == [tmp_path / "own.onnx", tmp_path / "own.data"]
+
+
+def built(model, route, folder):
+    onnx.save(model, folder / "source.onnx")
+    return runtime("openvino").build(Job(folder / "source.onnx", route, {}, {}, [], folder, folder))
+
+
+def test_a_graph_whose_ir_does_not_read_back_stays_onnx_and_keeps_its_properties(tmp_path):
+    model = parsed("""g (float[1, n, 32] q, float[1, n, 16] k, float[1, n, 16] v, float[1, 1, p, 16] old_k,
+        float[1, 1, p, 16] old_v, int32[1] last, int32 total) => (float[1, n, 32] y, float[1, 1, t, 16] new_k,
+        float[1, 1, t, 16] new_v) { y, new_k, new_v = com.microsoft.GroupQueryAttention
+        <num_heads = 2, kv_num_heads = 1> (q, k, v, old_k, old_v, last, total) }""")
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    engine = built(model, {"-openvino:NUM_STREAMS": "2"}, tmp_path)
+    (tmp_path / "unpacked").mkdir()
+    compiled = OpenVinoBackend()._compiled(engine.unpack(tmp_path / "unpacked"))
+    assert str(compiled.get_property("NUM_STREAMS")) == "2"
+    assert [port.get_any_name() for port in compiled.outputs] == ["y", "new_k", "new_v"]
+
+
+@pytest.mark.parametrize(("capabilities", "hint"), [(["FP32", "FP16"], "f16"), (["FP32", "BF16"], "f32")])
+def test_fp16_is_used_and_tried_where_the_cpu_has_it(tmp_path, capabilities, hint):
+    core = SimpleNamespace(get_property=lambda device, name: capabilities)
+    job = Job(tmp_path / "model.onnx", {"-precision": "fp16"}, {}, {}, [], tmp_path, tmp_path)
+    assert precision.apply(job, core) == (job.model, hint)
+    assert ({"-precision": "fp16"} in precision.recipes(core)) == (hint == "f16") == (not job.notes)
 
 
 def test_an_export_loads_without_pytest_onnx_or_another_runtime(project):

@@ -9,6 +9,7 @@ import pytest
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.store import pins
 
+from fake import engine_file
 from store.helpers import TEST, command, commit, git, pinned, save, store_of, with_matched
 
 
@@ -39,6 +40,18 @@ def test_a_windows_checkout_in_another_place_passes_from_any_folder(project, mon
     project.run("../test_guard.py").passes()
     assert "1 same" in command("diff", "HEAD")
     command("verify")
+
+
+def test_an_engine_that_is_text_keeps_its_line_ends_in_a_windows_checkout(lab):
+    own = engine_file(lab.path / "own.fake")
+    own.write_text(own.read_text() + "\n")
+    lab.pinned(engine=own)
+    (stored,) = lab.path.glob("**/engines/*.fake")
+    git("-C", lab.path, "init")
+    git("-C", lab.path, "add", ".")
+    stored.unlink()
+    git("-C", lab.path, "-c", "core.autocrlf=true", "checkout", "--", stored)
+    assert stored.read_bytes() == own.read_bytes()
 
 
 def test_a_real_merge_conflict_is_named_and_the_advice_ends_it(project):

@@ -52,7 +52,7 @@ class OpenVinoBackend(Backend):
         return {**precision.KNOBS, **{f"-openvino:{name}": knob for name, knob in _PROPERTIES.items()}}
 
     def recipes(self) -> list[dict[str, str]]:
-        return precision.RECIPES
+        return precision.recipes(_openvino().Core())
 
     def build(self, job: Any) -> list[Path]:
         ov = _openvino()
@@ -62,10 +62,17 @@ class OpenVinoBackend(Backend):
         properties = {name: value for name, value in chosen.items() if value != _PROPERTIES[name].default}
         properties["INFERENCE_PRECISION_HINT"] = hint
         model = core.read_model(source)
-        model.set_rt_info(json.dumps({"format": FORMAT, "properties": properties}, sort_keys=True), _SETTINGS)
+        settings = json.dumps({"format": FORMAT, "properties": properties}, sort_keys=True)
+        model.set_rt_info(settings, _SETTINGS)
         path = job.folder / "engine.xml"
         ov.save_model(model, path, compress_to_fp16=False)
         path.write_bytes(_renumbered(path.read_bytes()))
+        try:
+            core.read_model(path)
+        except RuntimeError:  # It saves some operators that it cannot read, such as GroupQueryAttention.
+            from pytest_gpt.backends.openvino import onnx_engine
+
+            return onnx_engine.write(source, job.folder / "engine.onnx", _SETTINGS, settings)
         return [path, path.with_suffix(".bin")]
 
     def load(self, files: list[Path]) -> Callable[[dict[str, Any]], dict[str, Any]]:
@@ -85,10 +92,10 @@ class OpenVinoBackend(Backend):
         # This much must be known even where OpenVINO is not installed.
         if files[0].suffix == ".xml" and b'type="ReadValue"' in files[0].read_bytes():
             return self._TritonForm(obstacle="it keeps state of its own", keeps_state=True)
+        if files[0].suffix != ".xml":
+            return self._TritonForm(obstacle="it is not in OpenVINO's IR")
         model = _openvino().Core().read_model(files[0])
-        properties = {}
-        if model.has_rt_info(_SETTINGS):
-            properties = json.loads(model.get_rt_info(_SETTINGS).astype(str))["properties"]
+        properties = _properties(model)
         obstacle = in_triton.obstacle(model, properties, stated)
         if obstacle:
             return self._TritonForm(obstacle=obstacle)
@@ -100,13 +107,7 @@ class OpenVinoBackend(Backend):
         # Unmapped, so that the files can be deleted while it runs.
         core.set_property({"ENABLE_MMAP": False})
         model = core.read_model(files[0])
-        # Left to itself, OpenVINO picks bf16 on a CPU that has it.
-        properties = {"INFERENCE_PRECISION_HINT": "f32"}
-        if model.has_rt_info(_SETTINGS):
-            stored = json.loads(model.get_rt_info(_SETTINGS).astype(str))
-            if stored["format"] > FORMAT:
-                raise ValueError("the engine is from a newer pytest-gpt")
-            properties = stored["properties"]
+        properties = _properties(model)
         if self._checked_without_vnni or self._is_held_back:
             # Only with VNNI does OpenVINO quantise the activations beside compressed weights, at a loss of accuracy.
             properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
@@ -118,22 +119,21 @@ class OpenVinoBackend(Backend):
         if path.suffix.lower() != ".onnx":
             weights = path.with_suffix(".bin")
             return [path, weights] if weights.is_file() else [path]
-        return [path, *_external_weights(path)]
+        from pytest_gpt.backends.openvino import onnx_engine
+
+        return onnx_engine.files_of(path)
 
 
-def _external_weights(model: Path) -> list[Path]:
-    """The files that hold an ONNX model's weights. One outside the model's folder is left out."""
-    import onnx
-
-    places: set[str] = set()
-    for tensor in onnx.load(model, load_external_data=False).graph.initializer:
-        places.update(entry.value for entry in tensor.external_data if entry.key == "location")
-    found = []
-    for place in sorted(places):
-        path = model.parent / place
-        if path.parent.is_relative_to(model.parent) and ".." not in place:
-            found.append(path)
-    return found
+def _properties(model: Any) -> dict[str, str]:
+    """What a model is compiled with: the properties that `build` stored in its IR, or in its ONNX file."""
+    for place in ([_SETTINGS], ["framework", _SETTINGS]):
+        if model.has_rt_info(place):
+            stored = json.loads(model.get_rt_info(place).astype(str))
+            if stored["format"] > FORMAT:
+                raise ValueError("the engine is from a newer pytest-gpt")
+            return dict(stored["properties"])
+    # Left to itself, OpenVINO picks bf16 on a CPU that has it, and fp16 on Arm.
+    return {"INFERENCE_PRECISION_HINT": "f32"}
 
 
 def _renumbered(xml: bytes) -> bytes:

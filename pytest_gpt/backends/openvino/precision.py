@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt.core.job import Job
-from pytest_gpt.core.routes import REST, Knob, precisions
+from pytest_gpt.core.routes import Knob, precisions
 from pytest_gpt.models.onnx.precision import knobs as shared
 
 KNOBS = {
-    "-precision": replace(shared.PRECISION["-precision"], allowed=("fp32", "bf16", *shared.QUANTISED)),
-    REST: replace(shared.PRECISION[REST], allowed=("fp32", "bf16")),
+    **shared.PRECISION,
     **shared.INT8,
     "-int8:mode": Knob(
         "static",
@@ -22,15 +21,25 @@ KNOBS = {
         "Scale activations as calibrated on data, or store only the weights in int8 and leave the rest to OpenVINO.",
     ),
 }
-RECIPES: list[dict[str, str]] = [
+_RECIPES: list[dict[str, str]] = [
     {"-precision": "bf16"},
     {"-precision": "int8"},
     {"-precision": "int8", "-int8:mode": "dynamic"},
     {"-precision": "int4"},
 ]
 
-_HINTS = {"fp32": "f32", "bf16": "bf16"}
+_HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 _AS_WRITTEN = "dynamic"
+
+
+def recipes(core: Any) -> list[dict[str, str]]:
+    if _has("fp16", core):  # As most Arm CPUs do.
+        return [{"-precision": "fp16"}, *_RECIPES]
+    return _RECIPES
+
+
+def _has(precision: str, core: Any) -> bool:
+    return precision.upper() in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def apply(job: Job, core: Any) -> tuple[Path, str]:
@@ -48,13 +57,12 @@ def apply(job: Job, core: Any) -> tuple[Path, str]:
 
 
 def _supported_precisions(job: Job, core: Any) -> dict[str, str]:
-    """The route's `-precision` knobs, with fp32 and a note in place of bf16 on a CPU that has none."""
+    """The route's `-precision` knobs, with fp32 and a note in place of a 16-bit type that this CPU lacks."""
     asked = {knob: value for knob, value in job.route.items() if knob.partition(":")[0] == "-precision"}
-    if "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-        for knob, value in asked.items():
-            if value == "bf16":
-                job.notes.append(f"{knob}=bf16 has no effect: this CPU has no bf16, so OpenVINO runs fp32")
-                asked[knob] = "fp32"
+    for knob, value in asked.items():
+        if value in ("fp16", "bf16") and not _has(value, core):
+            job.notes.append(f"{knob}={value} has no effect: this CPU has no {value}, so OpenVINO runs fp32")
+            asked[knob] = "fp32"
     return asked
 
 
