@@ -31,6 +31,7 @@ Values = dict[str, object]
 
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 _SAVE_AS_NPZ = "Save each sample with numpy.savez(path, name=array, ...), from arrays of numbers or strings."
+_ONE_ON_EACH_LINE = 'Write one sample on each line, as in {"x": [[1, 2]]}.'
 _SAFETENSORS_TYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _SAFETENSORS_KINDS = {"F": "float", "I": "int", "U": "uint"}
 """The other types are one of these letters and a number of bits."""
@@ -153,22 +154,43 @@ def _tensor_proto(path: Path) -> list[Values]:
 
 
 def _json(path: Path) -> list[Values]:
-    """Polygraphy's saved inputs, or plain nested lists by input name."""
+    """One sample or a list of them, as Polygraphy's saved inputs are."""
     samples = json.loads(path.read_bytes())
     if not isinstance(samples, list):
         samples = [samples]
     if not all(isinstance(sample, dict) for sample in samples):
         raise ValueError("expected a list of objects, each from input name to array")
-    return [{name: _json_array(value) for name, value in sample.items()} for sample in samples]
+    return [_json_sample(sample) for sample in samples]
 
 
-def _json_array(value: Any) -> object:
-    if not isinstance(value, dict):
+def _json_lines(path: Path) -> list[Values]:
+    samples = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            sample = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise _Refused(f"has no JSON on line {number}: {error.msg}", _ONE_ON_EACH_LINE) from None
+        if not isinstance(sample, dict):
+            raise _Refused(f"has no object on line {number}", _ONE_ON_EACH_LINE)
+        samples.append(_json_sample(sample))
+    return samples
+
+
+def _json_sample(sample: dict[str, Any]) -> Values:
+    return {name: _json_value(value) for name, value in sample.items()}
+
+
+def _json_value(value: Any) -> object:
+    """The array, if Polygraphy saved one here. Any other value stays as it is, however it is nested."""
+    # Polygraphy marks its objects by a key, such as "polygraphy_class", that has changed between its versions.
+    if not (isinstance(value, dict) and any("polygraphy" in key for key in value)):
         return value
     if "tensor" in value:
         return _torch_tensor(base64.b64decode(value["tensor"], validate=True))
     if "array" not in value:
-        raise ValueError("expected nested lists, or an array or tensor that Polygraphy saved")
+        raise ValueError("it holds an object of Polygraphy's that is no array or tensor")
     return _read_array(io.BytesIO(base64.b64decode(value["array"], validate=True)))
 
 
@@ -199,5 +221,6 @@ _READERS: dict[str, Callable[[Path], list[Values]]] = {
     ".safetensors": _safetensors,
     ".pb": _tensor_proto,
     ".json": _json,
+    ".jsonl": _json_lines,
     ".bin": lambda path: [{UNNAMED: RawBytes(path.read_bytes())}],
 }

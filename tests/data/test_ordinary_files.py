@@ -117,3 +117,24 @@ def test_torch_tensors_without_torch(read, monkeypatch):
     save_as_polygraphy(b"")
     with pytest.raises(Problem, match=r"inputs\.json holds PyTorch tensors, and PyTorch is not installed"):
         read("inputs.json")
+
+
+NESTED = [
+    {"prompt": [{"role": "user", "content": "Héllo\u2028"}], "answers": {"text": ["Paris"], "start": [3]}},
+    {"audio": {"array": [0.5, 0.25], "sampling_rate": 16000}, "notes": {"tensor": "a word"}, "label": None},
+]
+
+
+def test_json_and_json_lines_give_nested_values_as_a_list_does(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(NESTED))
+    lines = "".join(json.dumps(sample, ensure_ascii=False) + "\r\n\n" for sample in NESTED)
+    (tmp_path / "a.jsonl").write_bytes(lines.encode("utf-8-sig"))
+    for declared in (NESTED, "a.json", "a.jsonl"):
+        assert [values for _, values in SampleSource("data", declared, Paths(tmp_path, tmp_path, tmp_path))] == NESTED
+
+
+@pytest.mark.parametrize(("line", "words"), [('{"x": ', "has no JSON on line 2"), ("[1]", "has no object on line 2")])
+def test_a_bad_json_line_is_named(read, tmp_path, line, words):
+    (tmp_path / "a.jsonl").write_text(f'{{"x": 1}}\n{line}\n')
+    with pytest.raises(Problem, match=words):
+        read("a.jsonl")
