@@ -52,9 +52,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("trt_store", "an fsspec URL for engines and references", default="")
     parser.addini("trt_stale_on", "the changes that make a pin stale", type="args", default=_STALE_ON.split())
     parser.addini("trt_pins", "the folder of pins, from the rootdir", default="trt_pins")
-    parser.addini("trt_timeout", "time limit for one route, in seconds", default="1800")
+    parser.addini("trt_timeout", "time limit for one route, in seconds", type=_number_type(), default="1800")
     parser.addini("trt_undecided", "fail or skip, when a speed gate cannot decide", default="fail")
-    parser.addini("trt_max_routes", "most routes in a full search", default="10000")
+    parser.addini("trt_max_routes", "most routes in a full search", type=_number_type(), default="10000")
+
+
+def _number_type() -> Any:
+    """From version 9, pytest's own TOML table keeps types. From 9.2, a key can take both 600 and "600"."""
+    version = pytest.version_tuple[:2]
+    if version >= (9, 2):
+        return float | str
+    if version >= (9, 0):
+        return "float"
+    return "string"
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -44,6 +44,9 @@ def add_rows(config: pytest.Config, records: Sequence[Record]) -> None:
         return
     from pytest_benchmark.stats import Metadata
 
+    # Each row must have every parameter that the table is grouped by.
+    groupings = given.benchmark_group_by.split(",")
+    params = {one.removeprefix("param:"): "-" for one in groupings if one.startswith("param:")}
     for record in records:
         clock = record.clock
         for shape, times in record.times_ms.items():
@@ -53,7 +56,7 @@ def add_rows(config: pytest.Config, records: Sequence[Record]) -> None:
                 fullname=f"{record.test} @ {shape}",
                 group=f"pytest-gpt, {clock} time",
                 param=None,
-                params=None,
+                params=params or None,
                 extra_info={**figures, "shape": shape, "clock": clock},
                 cprofile_stats=None,
                 has_error=False,

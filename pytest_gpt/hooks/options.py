@@ -157,7 +157,7 @@ def accepted_kinds(config: pytest.Config) -> tuple[Verdict, ...]:
     return tuple(map(Verdict, kinds))
 
 
-def _number(config: pytest.Config, name: str, given: str) -> float:
+def _number(config: pytest.Config, name: str, given: str | float) -> float:
     try:
         if 0 < float(given) < math.inf:
             return float(given)
@@ -168,7 +168,11 @@ def _number(config: pytest.Config, name: str, given: str) -> float:
 
 
 def _flag_or_ini(config: pytest.Config, name: str) -> float:
-    return _number(config, name, config.getoption(name) or config.getini(name))
+    try:
+        given = config.getoption(name) or config.getini(name)
+    except (TypeError, ValueError) as error:  # Before 9.2, pytest lets these through.
+        raise pytest.UsageError(f"{name} takes a number above 0: {error}") from None
+    return _number(config, name, given)
 
 
 def journals(config: pytest.Config) -> Path | None:

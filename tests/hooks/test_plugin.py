@@ -173,3 +173,16 @@ def test_a_marker_works_with_no_flag_even_if_a_fixture_adds_it(project):
     result = project.pytester.runpytest()
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["no-pin *test_late*"])
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9, 2), reason="an earlier pytest gives a key one type")
+@pytest.mark.parametrize("limit", ["2", '"2"'])
+def test_numbers_in_pytests_own_toml_table(project, limit):
+    (project.path / "tox.ini").unlink()
+    (project.path / "pytest.toml").write_text(f"[pytest]\ntrt_timeout = 60.5\ntrt_max_routes = {limit}\n")
+    project.declare(routes='"-precision=[fp32|int8] -int8:per_channel=[on|off]"', search='"full"')
+    project.run("--trt-dry-run").fails("invalid", "limit of 2")
+
+
+def test_the_benchmark_table_can_be_grouped_by_a_parameter_that_a_guard_lacks(project):
+    project.run("--trt-tune", "--benchmark-group-by=func,param:size").passes("size=-")

@@ -105,3 +105,12 @@ def test_a_wrapped_module_with_kwargs_and_names_that_clash(tmp_path):
 def test_mistakes(guard, keywords, phrase):
     guard.declare(**keywords)
     guard.run(TUNE).fails("invalid", phrase)
+
+
+def test_a_loop_that_fixes_a_length_is_told_of_the_axis(guard):
+    class Scan(torch.nn.Module):
+        def forward(self, x):
+            return sum(x[step] for step in range(len(x)))
+
+    guard.declare(model=Scan(), data=[batch(0, 3), batch(1, 4)])
+    guard.run(TUNE).fails("invalid", "fixes an axis that varies")

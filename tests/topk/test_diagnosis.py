@@ -99,6 +99,19 @@ def test_the_strictest_options_are_found_and_the_printed_call_passes(kernel, dif
     assert eval(call, {"check_topk": check_topk, call.partition("(")[2].partition(",")[0]: kernel}).cases
 
 
+def test_a_mask_with_a_finite_fill_is_known_for_a_mask_and_told_what_to_return():
+    def finite(scores, k):
+        masked = np.full_like(scores, -1e10)
+        best = lowest(scores, k)
+        np.put_along_axis(masked, best, np.take_along_axis(scores, best, 1), 1)
+        return masked
+
+    found = infer_topk_options(finite, k=4, only=["normal"], **SMALL)
+    (fault,) = found.faults
+    assert found.options["output"] == "mask"
+    assert "a loser must be -inf; for another fill, return `answer != fill`" in fault
+
+
 def test_a_refused_size_is_a_limit_and_a_given_option_stays():
     found = infer_topk_options(refusing(lambda s: len(s) > 4), k=4, max_width=96, ties="highest", only=["rows", "ulp"])
     assert (found.options["max_rows"], found.options["ties"]) == (4, "highest")

@@ -15,7 +15,7 @@ _WAYS_OUT = {
         "Python branches on a tensor's value there. Use torch.where or torch.cond. "
         "Give a flag as a plain True or False, and it becomes a constant."
     ),
-    r"specializ|Constraints violated": (
+    r"specializ|Constraints violated|inferred a static shape": (
         "The module fixes an axis that varies among the samples or in shapes=. Give that axis one size, or free it."
     ),
     r"\.numpy\(\)|data pointer": "NumPy cannot be traced. Do that step in PyTorch, or outside the module, in run=.",

@@ -39,7 +39,8 @@ class _Experiments:
 
     def run(self) -> dict[str, Any]:
         if not self._answer():
-            return {}
+            self._form()
+            return self._found
         if "starts" in self._runner.kernel.takes and "starts" not in self._suite.skip:
             self._origin()
         if "layout" not in self._suite.skip:
@@ -74,6 +75,17 @@ class _Experiments:
                 self._adopt(output | side)
                 return True
         return False
+
+    def _form(self) -> None:
+        """No answer is right, but one that has a mask's shape and type is a faulty mask, and not faulty indices."""
+        as_mask = self._changed({"output": "mask"})
+        if not as_mask or not self._pairs or self._suite.rules.output == "mask":
+            return
+        for case in self._pairs[0]:
+            wrong = self._runner.attempt(case, as_mask) if self._runner.can_go_on(as_mask) else None
+            if wrong is None or wrong.row is None:  # Only an answer of the right form is judged by rows.
+                return
+        self._adopt({"output": "mask"})
 
     def _origin(self) -> None:
         window = "windows" if "lengths" in self._runner.kernel.takes else "starts"

@@ -120,5 +120,8 @@ def _in_mask(row: _Row) -> Broken | None:
         return broken
     if claim.value_bits is not None and (wrong := (claim.value_bits[0, window] != row.bits) & kept).any():
         place = int(wrong.argmax())
-        return "values", f"{row.score(place)} became {show(claim.value_bits[0, window][place], claim.form)}"
+        became = f"{row.score(place)} became {show(claim.value_bits[0, window][place], claim.form)}"
+        if len(places) > row.count:
+            became += f", and a loser must be {claim.rules.worst_score}; for another fill, return `answer != fill`"
+        return "values", became
     return "count", f"the mask keeps {counted(len(places), 'score')}, not {row.count:,}"
