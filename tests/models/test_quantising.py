@@ -212,3 +212,12 @@ def test_int4_and_fp8_weights_are_within_their_rounding(weight):
 @given(arrays(np.float64, 256, elements=st.integers(0, 1000).map(float)))
 def test_entropy_keeps_at_least_as_many_bins_as_int8_has_levels(counts):
     assert 128 <= least_divergent(counts) <= 256
+
+
+def test_a_runtime_without_conv_integer_for_int8_weights_gets_uint8_ones(build, monkeypatch):
+    monkeypatch.setattr("pytest_gpt.backends.ort.dialect._loads", lambda model: False)
+    source = with_weights("g (float[1, 4, 8, 8] x) => (float[1, 4, 6, 6] y) { y = Conv (x, w) }", w=normal(4, 4, 3, 3))
+    _, built, loss = build(source, "-precision=int8", {"x": normal(1, 4, 8, 8, seed=1)}, {})
+    (convolution,) = [node for node in built.graph.node if node.op_type == "ConvInteger"]
+    assert graph.weights(built.graph)[convolution.input[1]].data_type == TensorProto.UINT8
+    assert 0 < loss < 1e-3

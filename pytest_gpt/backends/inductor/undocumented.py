@@ -39,7 +39,7 @@ def empty_caches(folder: Path, triton_folder: Path) -> Iterator[None]:
 
 
 def autocast_blocks(part: Any) -> dict[str, bool]:
-    """For each `with torch.autocast(...)` in an exported graph: the name of its submodule, and whether it is enabled."""
+    """Whether each `with torch.autocast(...)` of an exported graph is enabled, by the name of its submodule."""
     blocks = {}
     for node in part.graph.nodes:
         if getattr(node.target, "__name__", "") == "wrap_with_autocast":

@@ -18,6 +18,6 @@ class Dialect:
     """Whether it places the conversions itself. It then takes zero points of 0, int8 weights as floats under Q/DQ,
     scales in the type of the values around them, activations in fp8, and int4 weights only in a 16-bit product."""
     runs: Callable[[onnx.ModelProto], bool] = lambda model: True
-    """Whether it has a kernel for the one node of this model, which is in fp16 or bf16."""
+    """Whether it has a kernel for the one node of this model, in the types of its inputs."""
     fp32_bodies: tuple[str, ...] = ()
     """The operators whose subgraphs it cannot build with a Cast in them."""

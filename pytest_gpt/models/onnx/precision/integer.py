@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import onnx.parser
 from onnx import TensorProto
 
 from pytest_gpt.core.arrays import Array
 from pytest_gpt.models.onnx.precision import graph as edit
 from pytest_gpt.models.onnx.precision import grids
+from pytest_gpt.models.onnx.precision.dialect import Dialect
 from pytest_gpt.models.onnx.precision.grids import Grid
 from pytest_gpt.models.onnx.precision.knobs import Recipe
 from pytest_gpt.models.onnx.precision.outcome import Stays
@@ -23,8 +25,14 @@ from pytest_gpt.models.onnx.precision.writer import Writer
 OPSET = 11
 DOMAIN = "com.microsoft"
 
+_CONVOLUTION_BY_INT8 = """<ir_version: 8, opset_import: ["": 11]>
+    g (uint8[1, 1, 1, 1] x, int8[1, 1, 1, 1] w) => (int32[1, 1, 1, 1] y) { y = ConvInteger (x, w) }"""
+"""ONNX Runtime 1.23 has no kernel for it."""
 
-def multiply(write: Writer, recipe: Recipe, product: Product, data: str, calibrated: Grid | None, weight: Array) -> str:
+
+def multiply(
+    write: Writer, recipe: Recipe, dialect: Dialect, product: Product, data: str, calibrated: Grid | None, weight: Array
+) -> str:
     """Write the product, without its bias, and return the name of its result in fp32.
 
     With no `calibrated` grid, the activations are scaled at each call.
@@ -34,6 +42,8 @@ def multiply(write: Writer, recipe: Recipe, product: Product, data: str, calibra
     axis = recipe.scale_axis(product.output_axis(weight))
     weight_type = recipe.weights
     if product.weight_is_first:  # Integer operators take only uint8 there.
+        weight_type = "uint8"
+    if not product.is_matrix and not dialect.runs(onnx.parser.parse_model(_CONVOLUTION_BY_INT8)):
         weight_type = "uint8"
     values, grid = grids.to_int8(weight, axis, weight_type, recipe.levels)
     if calibrated:

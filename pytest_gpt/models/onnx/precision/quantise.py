@@ -202,7 +202,7 @@ class _GraphQuantiser:
             grid = self._pairs.grid(span, "uint8" if as_integers else precision)
 
         if as_integers:
-            result = integer.multiply(write, shared.recipe, product, data, grid, weight)
+            result = integer.multiply(write, shared.recipe, shared.dialect, product, data, grid, weight)
         elif precision == "int4":
             result = self._pairs.multiply_int4(product, data, weight, shared.int4_in_fp16)
         else:
