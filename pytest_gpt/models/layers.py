@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 PREFIX = "-precision:@"
 
-_WEIGHTED = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "Attention")
+_WEIGHTED = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "Attention", "Einsum", "FusedMatMul")
 
 
 def owners(graph: onnx.GraphProto) -> list[str | None]:

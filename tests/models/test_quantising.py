@@ -44,6 +44,8 @@ LAYOUTS = {
     "an input as the bias": f"{HEAD} {{ y = Gemm (x, w, x) }}",
     "a vector": "g (float[32, 32] x) => (float[32] y) { y = MatMul (x, b) }",
     "a batch of weights": "g (float[32, 32] x) => (float[2, 32, 32] y) { y = MatMul (x, many) }",
+    "an Einsum": f'{HEAD} {{ y = Einsum <equation = "bi,io->bo"> (x, w) }}',
+    "a transposing Einsum": f'{HEAD} {{ y = Einsum <equation = "...i, oi -> ...o"> (x, w) }}',
     "behind nodes": f"{HEAD} {{ t = Transpose (w)  i = Identity (t)  y = MatMul (x, i) }}",
     "unsorted": f"{HEAD} {{ y = MatMul (r, w)  r = Relu (x) }}",
     "in a function": f"""{HEAD} {{ y = own.f (x, w) }}
@@ -221,3 +223,31 @@ def test_a_runtime_without_conv_integer_for_int8_weights_gets_uint8_ones(build, 
     (convolution,) = [node for node in built.graph.node if node.op_type == "ConvInteger"]
     assert graph.weights(built.graph)[convolution.input[1]].data_type == TensorProto.UINT8
     assert 0 < loss < 1e-3
+
+
+@pytest.mark.parametrize("route", [DYNAMIC, STATIC])
+def test_a_fused_matmul_converts(build, route):
+    source = with_weights(
+        f"{HEAD} {{ y = com.microsoft.FusedMatMul <alpha = 0.5, transB = 1> (x, w) }}", w=batch(1, 32)
+    )
+    source.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    engine, built, _ = build(source, route, {"x": batch(0, 32)}, {})
+    assert (engine.notes, operators(built)["MatMulInteger"]) == ([], 1)
+    (found,) = onnxruntime.InferenceSession(engine.paths[0]).run(None, {"x": batch(0, 32)})
+    np.testing.assert_allclose(found, batch(0, 32) @ batch(1, 32).T / 2, atol=0.3)
+
+
+@pytest.mark.parametrize(
+    ("node", "operator"),
+    [
+        ('y = Einsum <equation = "sbi,io->bso"> (x, w)', "Einsum"),
+        ('y = Einsum <equation = "sbi,bi->sbi"> (x, w)', "Einsum"),
+        ("all, y = GRU <hidden_size = 4> (x, gates, gates)", "GRU"),
+    ],
+)
+def test_a_layer_that_cannot_be_quantised_is_named(build, node, operator):
+    text = f"g (float[4, 4, 4] x) => (float[a, b, c] y) {{ {node} }}"
+    source = with_weights(text, w=normal(4, 4), gates=normal(1, 12, 4))
+    engine, _, loss = build(source, DYNAMIC, {"x": normal(4, 4, 4)}, {})
+    assert engine.notes[-1] == f"1 node not in int8 ({operator}_0): there is no int8 for this form of {operator}"
+    assert loss < 1e-9

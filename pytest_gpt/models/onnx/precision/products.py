@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,9 @@ from pytest_gpt.models.onnx.precision import graph as edit
 MATRIX = ("MatMul", "Gemm")
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 
+_FUSED_MATMUL = "com.microsoft", "FusedMatMul"
+_EINSUM = re.compile(r"(?P<rows>[^,]*)(?P<summed>\w),(?P<weight>\w\w)->(?P=rows)(?P<made>\w)")
+_OTHER_PRODUCTS = ("Einsum", "FusedMatMul", "FusedGemm", "FusedConv", "DeformConv", "RNN", "GRU", "LSTM", "Attention")
 _NOT_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear")
 
 
@@ -59,6 +63,8 @@ class Product:
     @classmethod
     def of(cls, node: onnx.NodeProto, constants: Constants) -> Product | None:
         """The node as a product. None if it is another operator, or has not exactly one constant operand."""
+        if _is_matmul_by_another_name(node, constants):
+            return cls(node, 1, constants)
         if node.op_type not in (*MATRIX, *CONVOLUTIONS) or node.domain not in edit.STANDARD_DOMAINS:
             return None
         left_is_constant, right_is_constant = (name in constants for name in node.input[:2])
@@ -89,7 +95,7 @@ class Product:
 
     @property
     def is_matrix(self) -> bool:
-        return self.node.op_type in MATRIX
+        return self.node.op_type not in CONVOLUTIONS
 
     @property
     def sums_last_axis(self) -> bool:
@@ -97,7 +103,10 @@ class Product:
         return self.is_matrix and not self.weight_is_first and not self.transposes(0)
 
     def transposes(self, slot: int) -> bool:
-        """Whether it is a Gemm that transposes the input at this place."""
+        """Whether it transposes the input at this place, as a Gemm can."""
+        einsum = _einsum(self.node)
+        if einsum:
+            return slot == 1 and einsum["weight"].endswith(einsum["summed"])
         return bool(edit.attribute(self.node, ("transA", "transB")[slot], 0))
 
     def weight(self) -> Array:
@@ -119,3 +128,31 @@ class Product:
         if weight.ndim == 2 and not self.weight_is_first:
             return 1
         return None
+
+
+def multiplies_by_weights(node: onnx.NodeProto, constants: Constants) -> bool:
+    """Whether a node that is no `Product` is a layer all the same, whose user would expect it to be quantised."""
+    return node.op_type in _OTHER_PRODUCTS and sum(name in constants for name in node.input[:2]) == 1
+
+
+def _is_matmul_by_another_name(node: onnx.NodeProto, constants: Constants) -> bool:
+    """Whether it is an Einsum or a FusedMatMul that multiplies the last axis of its data by a constant matrix."""
+    if (node.domain, node.op_type) == _FUSED_MATMUL:
+        fits = not any(edit.attribute(node, name, 0) for name in ("transA", "transBatchA", "transBatchB"))
+    else:
+        fits = _einsum(node) is not None
+    return fits and node.input[0] not in constants and node.input[1] in constants and constants[node.input[1]].ndim == 2
+
+
+def _einsum(node: onnx.NodeProto) -> re.Match[str] | None:
+    """The parts of an equation such as `bsi,io->bso` or `...i,oi->...o`. None for any other node."""
+    if node.op_type != "Einsum" or node.domain not in edit.STANDARD_DOMAINS:
+        return None
+    parts = _EINSUM.fullmatch(edit.attribute(node, "equation", b"").decode().replace(" ", ""))
+    if parts is None:
+        return None
+    letters = parts["rows"].replace("...", "") + parts["summed"] + parts["made"]
+    all_differ = len(set(letters)) == len(letters)
+    if all_differ and set(parts["weight"]) == {parts["summed"], parts["made"]}:
+        return parts
+    return None

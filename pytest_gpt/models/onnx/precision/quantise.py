@@ -19,7 +19,7 @@ from pytest_gpt.models.onnx.precision.dialect import Dialect
 from pytest_gpt.models.onnx.precision.grids import Grid
 from pytest_gpt.models.onnx.precision.knobs import Recipe
 from pytest_gpt.models.onnx.precision.outcome import Outcome, Stays
-from pytest_gpt.models.onnx.precision.products import Constants, Product
+from pytest_gpt.models.onnx.precision.products import Constants, Product, multiplies_by_weights
 from pytest_gpt.models.onnx.precision.writer import Writer
 
 _RECTIFIERS = ("Relu", "Clip")
@@ -167,6 +167,9 @@ class _GraphQuantiser:
         if product:
             self._product(product, precision)
             return True
+        has_twin = precision == "int8" and (node.domain, node.op_type) in _FUSED
+        if not has_twin and multiplies_by_weights(node, shared.constants):
+            raise Stays(f"there is no {precision} for this form of {node.op_type}")
         if precision != "int8" or precision not in shared.possible:
             return False
         if node.op_type == "Gather" and shared.recipe.embeddings:
