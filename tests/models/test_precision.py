@@ -165,3 +165,16 @@ def test_what_earlier_builds_left_behind_changes_no_byte(tmp_path_factory, mode)
         return engine.identity
 
     assert last_of(":second", "") == last_of("")
+
+
+def test_denormal_weights_are_named_and_a_knob_makes_them_zero(build):
+    weight = np.where(batch(1, 32) > 0, batch(2, 32), np.float32(-1e-40))
+    kind = (onnx.TensorProto.FLOAT, ["n", 32])
+    source = model_of([onnx.helper.make_node("MatMul", ["x", "w"], ["y"])], {"x": kind}, {"y": kind}, {"w": weight})
+    (note,) = build(source, "", groups={})[0].notes
+    assert note.startswith(f"{(batch(1, 32) <= 0).sum()} weights are denormal")
+    engine, built, loss = build(source, "-ort:denormal_weights=zero", groups={})
+    stored = onnx.numpy_helper.to_array(built.graph.initializer[0])
+    assert (engine.notes, loss < 1e-9) == ([], True)
+    assert stored.tobytes() == np.where(batch(1, 32) > 0, weight, np.float32(0)).tobytes()
+    assert build(mlp(), "-ort:denormal_weights=zero")[0].identity == build(mlp(), "")[0].identity

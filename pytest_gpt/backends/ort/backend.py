@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpt.backends import cpu
+from pytest_gpt.backends.ort import denormals
 from pytest_gpt.backends.protocol import GraphBackend, Profiler
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.triton_form import TritonForm
@@ -42,7 +43,7 @@ class OrtBackend(GraphBackend):
     def knobs(self) -> dict[str, Knob]:
         from pytest_gpt.backends.ort import settings
 
-        return {**precision.PRECISION, **precision.INT8, **settings.KNOBS}
+        return {**precision.PRECISION, **precision.INT8, **settings.KNOBS, denormals.NAME: denormals.KNOB}
 
     def recipes(self) -> list[KnobValues]:
         int8 = [{"-precision": "int8", "-int8:mode": mode} for mode in ("dynamic", "static")]
@@ -58,6 +59,7 @@ class OrtBackend(GraphBackend):
         from pytest_gpt.models.onnx.precision.convert import convert
 
         model = convert(job, DIALECT)
+        denormals.treat(model, job)
         if graph.uses_fp16(model):
             job.notes.append(_HIDDEN_OVERFLOW)
         graph.remove_where(model.metadata_props, lambda entry: entry.key == settings.METADATA_KEY)
