@@ -144,11 +144,11 @@ class Runtime:
         with _no_telemetry():
             return FloatMode().run(self._backend._lacks_vnni)
 
-    def needs_vnni(self, engine: Engine) -> bool:
+    def needs_vnni(self, engine: Engine, plugins: Sequence[Path] = ()) -> bool:
         """Whether an engine's results can be wrong on a CPU without VNNI."""
         with _no_telemetry(), ExitStack() as stack:
-            parts = engine.split().values()
-            return any(FloatMode().run(self._backend._needs_vnni, self._unpacked(own, stack)) for own in parts)
+            parts = (self._ready_to_load(own, plugins, stack) for own in engine.split().values())
+            return any(FloatMode().run(self._backend._needs_vnni, files) for files in parts)
 
     def in_triton(self, files: list[Path], pin: Pin, stated: Signature) -> TritonForm:
         """How Triton can serve the engine in these files of an export."""

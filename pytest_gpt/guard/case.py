@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_gpt.backends import registry
 from pytest_gpt.backends.runtime import BackendInfo
 from pytest_gpt.core import files, routes
 from pytest_gpt.core.engine import Engine
@@ -25,6 +26,7 @@ from pytest_gpt.limits.limit import Scope
 from pytest_gpt.limits.resources import ResourceLimit
 from pytest_gpt.models import groups as grouping
 from pytest_gpt.models import layers
+from pytest_gpt.models.onnx import custom_operators
 from pytest_gpt.models.onnx.precision.knobs import smallest
 from pytest_gpt.models.opaque import NoModel
 from pytest_gpt.models.source import ModelSource
@@ -166,7 +168,7 @@ def prepare(
             parts[name] = _read_part(part, variants, own_engine, paths, backend)
     plugins = []
     if backend.takes_plugins:
-        plugins = _plugins(declared["plugins"], paths)
+        plugins = _plugins(declared["plugins"], paths, backend.name, is_named=declared["backend"] == backend.name)
     if plugins:  # A library cannot be unloaded, and the next guard must not pass on it.
         stack.callback(worker.close)
 
@@ -321,13 +323,16 @@ def _search(declared: object) -> str:
     return search
 
 
-def _plugins(declared: object, paths: Paths) -> list[Path]:
+def _plugins(declared: object, paths: Paths, backend: str, is_named: bool) -> list[Path]:
     if declared is None:
         return []
     listed = [declared] if isinstance(declared, str | os.PathLike) else declared
     if not isinstance(listed, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in listed):
         raise Problem(f"plugins: {declared!r} is not a list of paths", 'Write plugins=["libmy_plugin.so"].')
     resolved = [paths.resolve(os.fspath(path)) for path in listed]
+    if backend == registry.REFERENCE:
+        # A guard may run on a GPU too, and its plugins for that need not be built on this machine.
+        resolved = [path for path in resolved if custom_operators.is_library(path) or (is_named and not path.exists())]
     for path in resolved:
         files.require_file(path, paths.shown(path), "plugins")
     return resolved

@@ -196,7 +196,8 @@ class Sweep:
 
     def is_portable(self, row: Measurement) -> bool:
         if row.identity not in self._portable:
-            self._portable[row.identity] = self.bench.worker.ask(Server.is_portable, self.engine(row))
+            plugins = self.bench.workload.plugins
+            self._portable[row.identity] = self.bench.worker.ask(Server.is_portable, self.engine(row), plugins)
         return self._portable[row.identity]
 
     def first_failure(self, row: Measurement, checks: Iterable[Check]) -> Verdict | None:

@@ -51,7 +51,7 @@ def open_export(
         with ExitStack() as copies:
             return LoadedEngine.load(
                 runtime,
-                runtime.private_copy(engines[part], copies),
+                runtime.private_copy(engines[part], libraries, copies),
                 libraries,
                 _model_signature(pin, part),
                 name=part or "engine",
@@ -159,7 +159,7 @@ class ExportRuntime(Runtime):
             )
         backend.threads = count
 
-    def private_copy(self, engine: Engine, stack: ExitStack) -> Engine:
+    def private_copy(self, engine: Engine, plugins: Sequence[Path], stack: ExitStack) -> Engine:
         """Copies that last until `stack` closes, since a runtime may map a file or read it late."""
         try:
             scratch.remove_abandoned()
@@ -173,14 +173,14 @@ class ExportRuntime(Runtime):
                 f"the export {self._folder} cannot be copied to a temporary folder: {error}",
                 "Make its files readable, and set TMPDIR to a folder with room for them.",
             ) from None
-        self._refuse_weaker_cpu(copy)
+        self._refuse_weaker_cpu(copy, plugins)
         return copy
 
-    def _refuse_weaker_cpu(self, engine: Engine) -> None:
+    def _refuse_weaker_cpu(self, engine: Engine, plugins: Sequence[Path]) -> None:
         checked = self._pin.matched.platform.device
         if cpu.lacked_vnni(checked, self.device().platform.device):  # Any saturation was part of the check.
             return
-        if self.lacks_vnni() and self.needs_vnni(engine):
+        if self.lacks_vnni() and self.needs_vnni(engine, plugins):
             raise Problem(
                 f"the int8 engine in {self._folder} can give wrong results on this CPU: its products saturate without "
                 f"VNNI, and it was checked on {checked}",

@@ -76,9 +76,10 @@ class Server:
         self._loads[handle] = Load(runners, lambda part: self._runtime.load(parts[part], plugins, kept), kept, before)
         return handle, next(iter(runners.values())).clock, all(one.single_threaded for one in runners.values())
 
-    def is_portable(self, engine: Engine) -> bool:
+    def is_portable(self, engine: Engine, plugins: Sequence[Path]) -> bool:
         """Whether `load()` takes this engine on every CPU of its target, once it has been checked on this one."""
-        return cpu_architecture() != "x86_64" or self._runtime.lacks_vnni() or not self._runtime.needs_vnni(engine)
+        runtime = self._runtime
+        return cpu_architecture() != "x86_64" or runtime.lacks_vnni() or not runtime.needs_vnni(engine, plugins)
 
     def time_load(self, engine: Engine, plugins: Sequence[Path]) -> float:
         _, call = wall_timed(lambda: self.load(engine, plugins))

@@ -59,11 +59,11 @@ class SourceModels:
                 path, scratch = model.export(format, {}, spans, []).path, self.paths.scratch
                 job = Job(path, route, {}, spans, [], Path(tempfile.mkdtemp(dir=scratch)), scratch, self.plugins)
                 self._built[id(model)] = worker.ask(Server.build, job)
-            return stack.enter_context(worker.load(self._built[id(model)]))
+            return stack.enter_context(worker.load(self._built[id(model)], self.plugins))
         except WorkerError as fault:
             raise fault.problem(
                 f"model: {worker.backend.name} cannot load {model.fingerprint.name} to compute the references",
-                f"Repair the model, or {BRING_REFERENCES}.",
+                f"Repair the model, give the library of its custom operators in plugins=, or {BRING_REFERENCES}.",
             ) from None
 
 

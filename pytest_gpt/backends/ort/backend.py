@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from pytest_gpt.backends.triton_form import TritonForm
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.routes import Knob, KnobValues
 from pytest_gpt.data.signature import Signature
+from pytest_gpt.models.onnx import custom_operators
 from pytest_gpt.models.onnx.precision import knobs as precision
 from pytest_gpt.store.pin import Pin
 
@@ -25,9 +27,11 @@ class OrtBackend(GraphBackend):
 
     suffixes = (".onnx", ".ort")
     takes_threads = True
+    takes_plugins = True
     knob_families = ("-ort",)
     _threads_knob = "-ort:intra_op_num_threads"
     distributions = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvino")
+    _plugins: Sequence[Path] = ()
 
     def version(self) -> str:
         is_first_user = "onnxruntime" not in sys.modules
@@ -73,10 +77,14 @@ class OrtBackend(GraphBackend):
 
         return OrtRunner(files[0], self._adjust)
 
+    def load_plugins(self, paths: Sequence[Path]) -> None:
+        self._plugins = paths  # Each session registers them for itself.
+
     def _adjust(self, options: Any) -> None:
-        """Apply what `load()` asks for to a session's options."""
+        """Apply the plugins, and what `load()` asks for, to a session's options."""
         from pytest_gpt.backends.ort import settings
 
+        custom_operators.register(options, self._plugins)
         if self._is_served:  # An error still reaches the caller, as an exception with the same text.
             options.log_severity_level = settings.FATAL_ONLY
         if self.threads:
@@ -86,7 +94,7 @@ class OrtBackend(GraphBackend):
     def profile(self, files: list[Path], folder: Path) -> Profiler:
         from pytest_gpt.backends.ort.profile import OrtProfiler
 
-        return OrtProfiler(files[0], folder)
+        return OrtProfiler(files[0], folder, self._plugins)
 
     def _lacks_vnni(self) -> bool:
         from pytest_gpt.backends.ort import saturation
@@ -96,11 +104,13 @@ class OrtBackend(GraphBackend):
     def _needs_vnni(self, files: list[Path]) -> bool:
         from pytest_gpt.backends.ort import saturation
 
-        return saturation.remains_in(files[0])
+        return saturation.remains_in(files[0], plugins=self._plugins)
 
     def _in_triton(self, files: list[Path], pin: Pin, stated: Signature) -> TritonForm:
         from pytest_gpt.backends.ort import in_triton
 
+        if pin.matched.plugins:  # An export does not hold them, and no session opens without.
+            return TritonForm(obstacle="only load() checks that its plugins are those of the guard")
         return in_triton.form(files[0])
 
     def engine_files(self, path: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import onnx
 from pytest_gpt.backends.ort.runner import OrtRunner
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.explanation import OperatorTime
+from pytest_gpt.models.onnx import custom_operators
 
 _SUFFIX = "_kernel_time"
 _WIDENED = "InsertedPrecisionFreeCast_"
@@ -24,10 +25,11 @@ _INTEGER = re.compile("Integer|^QLinear|^QGemm|^QAttention|^DynamicQuantize(?!Li
 
 
 class OrtProfiler(OrtRunner):
-    def __init__(self, engine: Path, folder: Path) -> None:
+    def __init__(self, engine: Path, folder: Path, plugins: Sequence[Path]) -> None:
         self._optimised = folder / "optimised.onnx"
 
         def with_profiling(options: Any) -> None:
+            custom_operators.register(options, plugins)
             options.enable_profiling = True
             options.profile_file_prefix = str(folder / "trace")
             if engine.suffix.lower() == ".onnx":

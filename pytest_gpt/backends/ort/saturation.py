@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import mmap
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import numpy as np
 import onnxruntime as ort
 
 from pytest_gpt.backends.ort import plain_graph, settings
+from pytest_gpt.models.onnx import custom_operators
 
 _SAFE_WEIGHT = 64
 """Two products of it with uint8 values still fit in 16 bits."""
@@ -77,7 +78,7 @@ def session(engine: Path, adjust: Callable[[Any], None] | None, exact: bool) -> 
     return opened(stored, quietly=False)
 
 
-def remains_in(engine: Path, exact: bool = True) -> bool:
+def remains_in(engine: Path, exact: bool = True, plugins: Sequence[Path] = ()) -> bool:
     """Whether an engine can saturate when opened with this `exact`. Only the runtime's optimised graph shows that."""
     with engine.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if all(content.find(name) < 0 for name in _IN_NAMES_OF_OPERATORS):
@@ -86,6 +87,7 @@ def remains_in(engine: Path, exact: bool = True) -> bool:
         optimised = Path(folder, "optimised.onnx")
 
         def keep_graph(options: Any) -> None:
+            custom_operators.register(options, plugins)
             options.log_severity_level = settings.FATAL_ONLY
             options.optimized_model_filepath = str(optimised)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")

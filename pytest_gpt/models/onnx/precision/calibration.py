@@ -17,7 +17,7 @@ from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.problem import reason
-from pytest_gpt.models.onnx import onnx_files
+from pytest_gpt.models.onnx import custom_operators, onnx_files
 from pytest_gpt.models.onnx.precision import graph as edit
 from pytest_gpt.store.arrays import Archive
 
@@ -110,6 +110,7 @@ class Calibration:
             onnx_files.save(model, path)
             del model  # The session holds its own copy of the weights.
             try:
+                custom_operators.register(options, self._job.plugins)
                 session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             except Exception as error:  # Its errors have no common class.
                 raise CannotCalibrate(reason(error).rpartition("failed:")[2]) from None
