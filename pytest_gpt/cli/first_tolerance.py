@@ -49,7 +49,7 @@ def lines(model: Path, signature: Signature, samples: Iterable[Arrays]) -> list[
 
 def _write_references(model: Path, samples: Iterable[Arrays], path: Path) -> dict[str, Arrays]:
     """Store the model's outputs, which may not fit in memory. Return stand-ins with each sample's shapes, by key."""
-    inputs = {}
+    inputs: dict[str, Arrays] = {}
 
     def outputs() -> Iterator[tuple[str, Arrays]]:
         with suppress(Problem, WorkerError), loaded_model(model) as loaded:  # The test will say what is wrong.
@@ -92,7 +92,7 @@ def _bound(name: str, samples: vacuity.EachSample, tolerance: Callable[[float], 
         highest = max(highest, float(finite.max(initial=0)))
     if lowest == highest:
         return None
-    rising = [4 * (highest - lowest) / 2**halvings for halvings in reversed(range(_HALVINGS))]
+    rising = [4 * (highest - lowest) / (1 << halvings) for halvings in reversed(range(_HALVINGS))]
     first_blind = bisect.bisect(rising, False, key=lambda bound: _is_blind(tolerance(bound), name, samples))
     if first_blind in (0, len(rising)):
         return None
