@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -59,6 +59,14 @@ class Signature:
     """The outputs that the user's loop only hands back to an engine."""
     attributes: dict[str, object] = field(default_factory=dict, kw_only=True, compare=False)
     """The plain values in the objects among a module's arguments. They are built in too. A pin does not hold them."""
+    defaults: dict[str, Tensor] = field(default_factory=dict, kw_only=True, compare=False)
+    """The inputs that the model has a default for, and that are built in with it. A pin does not hold them."""
+
+    def taking(self, names: Container[str]) -> Signature:
+        """With those of the `defaults` that are named as inputs."""
+        taken = {name: tensor for name, tensor in self.defaults.items() if name in names}
+        left = {name: tensor for name, tensor in self.defaults.items() if name not in names}
+        return replace(self, inputs=self.inputs | taken, defaults=left)
 
     def flat(self, values: Mapping[str, object], where: str, every_constant: bool = True) -> dict[str, object]:
         """Put each nested array under its path, and take out the constants, which must have the model's values.
@@ -165,6 +173,11 @@ class Signature:
         for name in values:
             if name in self.inputs or name in self.outputs:
                 continue
+            if name in self.defaults:
+                raise Problem(
+                    f'{where}: input "{name}" has its default built in, since the first sample leaves it out',
+                    "Give it in every sample and call, or in none.",
+                )
             advice = "Remove it, or name it after the output it is for."
             if missing:
                 advice = nearest(str(name), missing)

@@ -16,6 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 from pytest_gpt import GuardFailed, Tolerance, load, tune
 from pytest_gpt.backends.openvino import precision
 from pytest_gpt.backends.openvino.backend import OpenVinoBackend
+from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.job import Job
 from pytest_gpt.testing import BackendContract
 
@@ -129,9 +130,9 @@ def test_an_own_engine_brings_the_weights_of_its_constant_nodes(tmp_path):
     assert OpenVinoBackend().engine_files(tmp_path / "own.onnx") == [tmp_path / "own.onnx", tmp_path / "own.data"]
 
 
-def built(model, route, folder):
+def built(model, route, folder, spans=None):
     onnx.save(model, folder / "source.onnx")
-    return runtime("openvino").build(Job(folder / "source.onnx", route, {}, {}, [], folder, folder))
+    return runtime("openvino").build(Job(folder / "source.onnx", route, {}, spans or {}, [], folder, folder))
 
 
 def test_a_graph_whose_ir_does_not_read_back_stays_onnx_and_keeps_its_properties(tmp_path):
@@ -147,8 +148,17 @@ def test_a_graph_whose_ir_does_not_read_back_stays_onnx_and_keeps_its_properties
     assert [port.get_any_name() for port in compiled.outputs] == ["y", "new_k", "new_v"]
 
 
+def test_an_input_with_a_default_stays_an_input_if_the_samples_give_it(tmp_path):
+    model = parsed("g (float[2] x, float[1] t = {1}) => (float[2] y) { y = Div (x, t) }")
+    engine = built(model, {}, tmp_path, {"x": Span([2], [2], [2]), "t": Span([1], [1], [1])})
+    (tmp_path / "unpacked").mkdir()
+    run = OpenVinoBackend().load(engine.unpack(tmp_path / "unpacked"))
+    assert run({"x": np.ones(2, "f"), "t": np.full(1, 4, "f")})["y"].tolist() == [0.25, 0.25]
+
+
 @pytest.mark.parametrize(("capabilities", "hint"), [(["FP32", "FP16"], "f16"), (["FP32", "BF16"], "f32")])
 def test_fp16_is_used_and_tried_where_the_cpu_has_it(tmp_path, capabilities, hint):
+    onnx.save(mlp(), tmp_path / "model.onnx")
     core = SimpleNamespace(get_property=lambda device, name: capabilities)
     job = Job(tmp_path / "model.onnx", {"-precision": "fp16"}, {}, {}, [], tmp_path, tmp_path)
     assert precision.apply(job, core) == (job.model, hint)

@@ -51,7 +51,7 @@ def apply(job: Job, core: Any) -> tuple[Path, str]:
         for knob, value in asked.items():
             if value not in shared.QUANTISED:
                 asked[knob] = "fp32"
-    if set(asked.values()) == {"fp32"}:
+    if set(asked.values()) == {"fp32"} and not _overrides_a_default(job):
         return job.model, hint
     return _converted(replace(job, route={**job.route, **asked}), core), hint
 
@@ -76,6 +76,14 @@ def _hint(asked: Mapping[str, str], job: Job) -> str:
     if len(floats) == 1:
         return _HINTS[floats.pop()]
     return _AS_WRITTEN
+
+
+def _overrides_a_default(job: Job) -> bool:
+    """Whether the samples give an input that has a default. OpenVINO would take that for a constant."""
+    from pytest_gpt.models.onnx import onnx_files
+
+    weights = onnx_files.read_graph(job.model, job.model.name).graph.initializer
+    return any(tensor.name in job.spans for tensor in weights)
 
 
 def _converted(job: Job, core: Any) -> Path:

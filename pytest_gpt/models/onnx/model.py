@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pytest_gpt.core import files
 from pytest_gpt.core.arrays import Arrays, Span
 from pytest_gpt.core.identity import digest
+from pytest_gpt.data.formats import UNNAMED
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.models import outline
 from pytest_gpt.models.source import ONNX, Graph
@@ -32,6 +33,7 @@ class OnnxModel:
         files.require_file(path, name, "model")
         self._path = path
         self._name = name
+        self._was_called = False
         hashed = functools.cache(files.sha256)
 
         def sha256(weights: list[str]) -> str:
@@ -50,9 +52,18 @@ class OnnxModel:
         self.fingerprint = Source(name, sha256(self.weight_files))
 
     def signature(self, first: Mapping[str, object]) -> Signature:
+        """An input with a default counts as an input if the first sample gives it, and else as a weight."""
+        given = first.keys() - self.stated.outputs.keys()
+        as_recalled = given - {UNNAMED} <= self.stated.inputs.keys() and len(given) == len(self.stated.inputs)
+        if not as_recalled:
+            self.stated = self._parsed.signature.taking(first)
         return self.stated
 
     def signature_of_call(self, arguments: Mapping[str, object]) -> Signature:
+        """The first call settles it for all."""
+        if not self._was_called:
+            self._was_called = True
+            self.signature(arguments)
         return self.stated
 
     def export(self, format: str, example: Arrays, spans: Mapping[str, Span], outputs: list[str]) -> Graph:

@@ -188,9 +188,11 @@ def _is_random(node: onnx.NodeProto, false_flags: set[str]) -> bool:
 
 def signature(model: onnx.ModelProto, name: str) -> Signature:
     weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = {value.name: _tensor(value, f"{name}: input") for value in model.graph.input}
     return Signature(
-        {value.name: _tensor(value, f"{name}: input") for value in model.graph.input if value.name not in weights},
+        {own: tensor for own, tensor in inputs.items() if own not in weights},
         {value.name: _tensor(value, f"{name}: output") for value in model.graph.output},
+        defaults={own: tensor for own, tensor in inputs.items() if own in weights},
     )
 
 

@@ -54,5 +54,5 @@ def convert(job: Job, dialect: Dialect) -> onnx.ModelProto:
 
 def _load(job: Job) -> onnx.ModelProto:
     model = onnx_files.load(job.model)
-    prepare.tidy(model)
+    prepare.tidy(model, job.spans)
     return model

@@ -19,8 +19,12 @@ _IR_VERSIONS = {19: 9, 21: 10}
 """For an opset, the first IR version that has its types."""
 
 
-def tidy(model: onnx.ModelProto) -> None:
-    """Drop exporters' stack traces, which hold paths, and stop listing weights as inputs, which blocks rewrites."""
+def tidy(model: onnx.ModelProto, given: Collection[str] = ()) -> None:
+    """Drop exporters' stack traces, which hold paths, and stop listing weights as inputs, which blocks rewrites.
+
+    An input that the samples have `given` stays an input, and loses its default.
+    """
+    edit.remove_where(model.graph.initializer, lambda tensor: tensor.name in given)
     for graph in onnx_files.graphs(model.graph):
         for item in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
             item.ClearField("doc_string")
