@@ -68,8 +68,6 @@ class Library:
         self.is_rtx = module.__name__ == "tensorrt_rtx"
         self.times_tactics = not self.is_rtx
         """Whether a build runs kernels on the GPU to choose among them. If not, a load compiles them."""
-        self.takes_fp16_scales = not (self.is_rtx and str(getattr(module, "__version__", "")).startswith("1.4."))
-        """TensorRT-RTX 1.4 keeps the sum of 8-bit products in the type of its scale, and fp16 cannot hold that."""
         self._errors: list[str] = []
         self._plugins: set[Path] = set()
         self.compiled: dict[str, bytes] = {}
@@ -100,6 +98,11 @@ class Library:
             except importlib.metadata.PackageNotFoundError:
                 continue
         return f"{name} {self.trt.__version__}"
+
+    @functools.cached_property
+    def takes_fp16_scales(self) -> bool:
+        """TensorRT-RTX 1.4 saturates a sum of 8-bit products whose scales are in fp16."""
+        return not (self.is_rtx and self.trt.__version__.startswith("1.4."))
 
     def log(self, line: str) -> None:
         if not self.is_quiet:
