@@ -18,6 +18,7 @@ from pytest_gpt.backends.openvino import precision
 from pytest_gpt.backends.openvino.backend import OpenVinoBackend
 from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.job import Job
+from pytest_gpt.models.onnx.precision.knobs import FUSED
 from pytest_gpt.testing import BackendContract
 
 from support import ONE_THREAD, batch, mlp, model_of, parsed, runtime
@@ -160,7 +161,7 @@ def test_an_input_with_a_default_stays_an_input_if_the_samples_give_it(tmp_path)
 def test_fp16_is_used_and_tried_where_the_cpu_has_it(tmp_path, capabilities, hint):
     onnx.save(mlp(), tmp_path / "model.onnx")
     core = SimpleNamespace(get_property=lambda device, name: capabilities)
-    job = Job(tmp_path / "model.onnx", {"-precision": "fp16"}, {}, {}, [], tmp_path, tmp_path)
+    job = Job(tmp_path / "model.onnx", {"-precision": "fp16", FUSED: "on"}, {}, {}, [], tmp_path, tmp_path)
     assert precision.apply(job, core) == (job.model, hint)
     assert ({"-precision": "fp16"} in precision.recipes(core)) == (hint == "f16") == (not job.notes)
 

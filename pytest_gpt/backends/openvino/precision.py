@@ -15,6 +15,8 @@ from pytest_gpt.models.onnx.precision import knobs as shared
 KNOBS = {
     **shared.PRECISION,
     **shared.INT8,
+    **shared.BLOCKS,
+    shared.FUSED: shared.GRAPH[shared.FUSED],
     "-int8:mode": Knob(
         "static",
         ("static", "dynamic"),
@@ -51,7 +53,7 @@ def apply(job: Job, core: Any) -> tuple[Path, str]:
         for knob, value in asked.items():
             if value not in shared.QUANTISED:
                 asked[knob] = "fp32"
-    if set(asked.values()) == {"fp32"} and not _overrides_a_default(job):
+    if set(asked.values()) == {"fp32"} and job.route[shared.FUSED] == "on" and not _overrides_a_default(job):
         return job.model, hint
     return _converted(replace(job, route={**job.route, **asked}), core), hint
 
