@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pytest_gpt.backends import cpu
+from pytest_gpt.backends.ort import denormals
 from pytest_gpt.backends.protocol import GraphBackend, Profiler
 from pytest_gpt.backends.runner import Runner
 from pytest_gpt.backends.triton_form import TritonForm
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.routes import Knob, KnobValues
 from pytest_gpt.data.signature import Signature
+from pytest_gpt.models.onnx import custom_operators
 from pytest_gpt.models.onnx.precision import knobs as precision
 from pytest_gpt.store.pin import Pin
 
@@ -29,10 +32,11 @@ class OrtBackend(GraphBackend):
 
     suffixes = (".onnx", ".ort")
     takes_threads = True
+    takes_plugins = True
     knob_families = ("-ort",)
     _threads_knob = "-ort:intra_op_num_threads"
-    starter_routes = "-precision=[fp32|int8]"
     distributions = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvino")
+    _plugins: Sequence[Path] = ()
 
     def version(self) -> str:
         is_first_user = "onnxruntime" not in sys.modules
@@ -49,7 +53,8 @@ class OrtBackend(GraphBackend):
         from pytest_gpt.backends.ort import settings
 
         quantising = {**precision.PRECISION, **precision.INT8, **precision.BLOCKS, **precision.ARITHMETIC}
-        return {**quantising, **precision.GRAPH, precision.IN_PLACE: _IN_PLACE, **settings.KNOBS}
+        own = {precision.IN_PLACE: _IN_PLACE, **settings.KNOBS, denormals.NAME: denormals.KNOB}
+        return {**quantising, **precision.GRAPH, **own}
 
     def recipes(self) -> list[KnobValues]:
         int8 = [{"-precision": "int8", "-int8:mode": mode} for mode in ("dynamic", "static")]
@@ -73,6 +78,7 @@ class OrtBackend(GraphBackend):
 
         fuses_pairs = job.route["-ort:session.disable_quant_qdq"] == "off"
         model = convert(job, replace(DIALECT, block_operators=fuses_pairs))
+        denormals.treat(model, job)
         if graph.uses_fp16(model):
             job.notes.append(_HIDDEN_OVERFLOW)
         graph.remove_where(model.metadata_props, lambda entry: entry.key == settings.METADATA_KEY)
@@ -86,10 +92,14 @@ class OrtBackend(GraphBackend):
 
         return OrtRunner(files[0], self._adjust)
 
+    def load_plugins(self, paths: Sequence[Path]) -> None:
+        self._plugins = paths  # Each session registers them for itself.
+
     def _adjust(self, options: Any) -> None:
-        """Apply what `load()` asks for to a session's options."""
+        """Apply the plugins, and what `load()` asks for, to a session's options."""
         from pytest_gpt.backends.ort import settings
 
+        custom_operators.register(options, self._plugins)
         if self._is_served:  # An error still reaches the caller, as an exception with the same text.
             options.log_severity_level = settings.FATAL_ONLY
         if self.threads:
@@ -99,7 +109,7 @@ class OrtBackend(GraphBackend):
     def profile(self, files: list[Path], folder: Path) -> Profiler:
         from pytest_gpt.backends.ort.profile import OrtProfiler
 
-        return OrtProfiler(files[0], folder)
+        return OrtProfiler(files[0], folder, self._plugins)
 
     def _lacks_vnni(self) -> bool:
         from pytest_gpt.backends.ort import saturation
@@ -109,11 +119,13 @@ class OrtBackend(GraphBackend):
     def _needs_vnni(self, files: list[Path]) -> bool:
         from pytest_gpt.backends.ort import saturation
 
-        return saturation.remains_in(files[0])
+        return saturation.remains_in(files[0], plugins=self._plugins)
 
     def _in_triton(self, files: list[Path], pin: Pin, stated: Signature) -> TritonForm:
         from pytest_gpt.backends.ort import in_triton
 
+        if pin.matched.plugins:  # An export does not hold them, and no session opens without.
+            return TritonForm(obstacle="only load() checks that its plugins are those of the guard")
         return in_triton.form(files[0])
 
     def engine_files(self, path: Path) -> list[Path]:

@@ -23,7 +23,7 @@ from pytest_gpt.core.problem import reason
 MODULES = ("tensorrt", "tensorrt_rtx")
 """If both are installed, the first is used."""
 
-NOT_INSTALLED = "neither tensorrt nor tensorrt_rtx is installed; pip install tensorrt cuda-bindings nvidia-ml-py"
+NOT_INSTALLED = 'neither tensorrt nor tensorrt_rtx is installed; pip install "pytest-gpt[tensorrt]"'
 
 HOST_CODE = "PYTEST_GPT_ALLOW_HOST_CODE"
 """A variable of the environment, so that no pin or export can allow itself to run code."""
@@ -39,7 +39,12 @@ def name_in_model(name: str, outputs: Collection[str]) -> str:
 
 
 def installed() -> str | None:
-    return next((name for name in MODULES if importlib.util.find_spec(name)), None)
+    for name in MODULES:
+        spec = importlib.util.find_spec(name)
+        # Any folder of that name on the path can be imported, as a namespace package. That has no origin.
+        if spec and spec.origin:
+            return name
+    return None
 
 
 @functools.cache
@@ -94,13 +99,19 @@ class Library:
                 continue
         return f"{name} {self.trt.__version__}"
 
+    @functools.cached_property
+    def takes_fp16_scales(self) -> bool:
+        """TensorRT-RTX 1.4 saturates a sum of 8-bit products whose scales are in fp16."""
+        return not (self.is_rtx and self.trt.__version__.startswith("1.4."))
+
     def log(self, line: str) -> None:
         if not self.is_quiet:
             print(line, file=sys.stderr, flush=True)
 
     def failure(self, what: str) -> RuntimeError:
         """An exception that says `what` failed, and why. TensorRT only returns None or False, and logs the cause."""
-        causes = [re.sub(r"\s+", " ", text) for text in dict.fromkeys(self._errors)]
+        # The latest comes first: a builder logs an error for each tactic that it skips, and the fatal one last.
+        causes = [re.sub(r"\s+", " ", text) for text in dict.fromkeys(reversed(self._errors))]
         self.forget_errors()
         if not causes:
             return RuntimeError(what)
@@ -108,6 +119,19 @@ class Library:
 
     def forget_errors(self) -> None:
         self._errors.clear()
+
+    def builder(self) -> Any:
+        return self._started(self.trt.Builder)
+
+    def _started(self, kind: Callable[[Any], Any]) -> Any:
+        """A new builder or runtime. Making one is TensorRT's first use of CUDA."""
+        try:
+            return kind(self.logger)
+        except TypeError:  # What the bindings make of a null pointer.
+            error = self.failure(f"{self.version} cannot start")
+            extra = self.trt.__name__.replace("_", "-")
+            advice = f'Its build for CUDA 13 needs driver 580; for an older driver, install "pytest-gpt[{extra}-cu12]"'
+            raise Unavailable(f"{str(error).rstrip('.')}. {advice} in a new environment") from None
 
     def network(self, builder: Any) -> Any:
         """A new, strongly typed network. Where that is the only kind, the flag for it may be gone."""
@@ -118,7 +142,7 @@ class Library:
 
     def load(self, plan: Path) -> tuple[Any, Any]:
         """An engine, and the runtime that must outlive it."""
-        runtime = self.trt.Runtime(self.logger)
+        runtime = self._started(self.trt.Runtime)
         if os.environ.get(HOST_CODE) == "1":
             runtime.engine_host_code_allowed = True
         engine = runtime.deserialize_cuda_engine(plan.read_bytes())

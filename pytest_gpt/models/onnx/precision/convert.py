@@ -65,7 +65,7 @@ def _in_precisions(job: Job, dialect: Dialect) -> onnx.ModelProto:
 
 def _load(job: Job, dialect: Dialect) -> onnx.ModelProto:
     model = onnx_files.load(job.model)
-    prepare.tidy(model)
+    prepare.tidy(model, job.spans)
     half.widen_bf16(model, dialect)
     if job.route.get(FUSED) == "on":
         attention.share_heads(model.graph)
