@@ -83,7 +83,9 @@ def tokens(folder: Path) -> None:
             data = [{"prompt": line} for line in samples.lines("prompts.txt")[:4]]
         run, tolerance = Generate(name, max_new_tokens=8), Tolerance("kl", 1e-6)
         export = folder / f"fp32 {name.partition('/')[2]}"
-        with load(tuned(export, name, run=run, data=data, tolerance=tolerance, routes="-graph:cache_in_place=on")) as engine:
+        with load(
+            tuned(export, name, run=run, data=data, tolerance=tolerance, routes="-graph:cache_in_place=on")
+        ) as engine:
             if name == WHISPER:
                 waves = [sample["audio"] for sample in samples.recordings()[4:7]]
                 encode = functools.partial(engine.processor, sampling_rate=16000, return_tensors="pt")
@@ -165,14 +167,18 @@ def chat(folder: Path) -> None:
     chats, tokenizer = samples.chats(), hf.AutoTokenizer.from_pretrained(CHAT)
     common = {"run": Generate(CHAT, max_new_tokens=NEW_TOKENS), "data": chats[:12], "holdout": chats[12:16]}
     exports = {
-        f"ours under {limit}": tuned(folder / f"chat {limit}", CHAT, **common, tolerance=Tolerance("kl", limit), routes=ONE_THREAD)
+        f"ours under {limit}": tuned(
+            folder / f"chat {limit}", CHAT, **common, tolerance=Tolerance("kl", limit), routes=ONE_THREAD
+        )
         for limit in TOLERANCES
     }
     pytorch = Transformers(source(CHAT))
     sides = {f"GenAI {precision}": GenAI(folder / f"genai {precision}", precision) for precision in ("int8", "int4")}
     sides |= {name: Transformers(load(export).model) for name, export in exports.items()}
 
-    prose = " ".join(line.rpartition("\t")[2] for name in ("sentences.txt", "reviews.tsv") for line in samples.lines(name))
+    prose = " ".join(
+        line.rpartition("\t")[2] for name in ("sentences.txt", "reviews.tsv") for line in samples.lines(name)
+    )
     prompts = {length: np.array(tokenizer.encode(prose)[:length]) for length in ROUNDS}
     assert all(len(prompt) == length for length, prompt in prompts.items())
     unseen = [tokenizer.apply_chat_template(one["prompt"], add_generation_prompt=True).input_ids for one in chats[16:]]
@@ -188,7 +194,9 @@ def chat(folder: Path) -> None:
 
     for length, rounds in ROUNDS.items():
         every = {"PyTorch": pytorch, **sides}
-        times = in_turns({name: functools.partial(side.generate, prompts[length]) for name, side in every.items()}, rounds)
+        times = in_turns(
+            {name: functools.partial(side.generate, prompts[length]) for name, side in every.items()}, rounds
+        )
         rival = min("PyTorch", "GenAI int8", key=times.__getitem__)
         for name, seconds in times.items():
             ratios = f"{times[rival] / seconds:.2f}x {rival}, {times['GenAI int4'] / seconds:.2f}x GenAI int4"

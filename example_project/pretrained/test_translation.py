@@ -16,5 +16,7 @@ NAME = "google-t5/t5-small"
     routes="auto",
 )
 def test_translation(trt_engine):
-    tokens = trt_engine.model.generate(**trt_engine.processor("translate English to German: house", return_tensors="pt"))
+    tokens = trt_engine.model.generate(
+        **trt_engine.processor("translate English to German: house", return_tensors="pt")
+    )
     assert "Haus" in trt_engine.processor.decode(tokens[0])

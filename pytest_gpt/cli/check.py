@@ -9,6 +9,7 @@ import sys
 import warnings
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 
 from pytest_gpt.cli import output
 from pytest_gpt.cli.tune import tolerance_of
@@ -17,11 +18,14 @@ from pytest_gpt.core.verdicts import Outcome, Verdict
 from pytest_gpt.guard import standalone
 from pytest_gpt.guard.held_export import HeldExport
 from pytest_gpt.guard.record import Record
+from pytest_gpt.models.generation import layout
 from pytest_gpt.report import json_file, terminal
 from pytest_gpt.report.progress import ProgressLines
 from pytest_gpt.report.spelling import COMMAND
 from pytest_gpt.serving.export import open_export
 from pytest_gpt.store import export
+from pytest_gpt.store.pin import ASSETS
+from pytest_gpt.workloads.generation.generate import Generate
 
 _IMPORTED = re.compile(r"[\w.]+:[\w.]+")
 _ADVICE = {
@@ -35,7 +39,7 @@ _ADVICE = {
 def run(arguments: Namespace) -> int:
     folder = arguments.folder.expanduser()
     pin, _ = export.read(folder)
-    held = HeldExport(folder, pin, _loop(arguments.run))
+    held = HeldExport(folder, pin, _loop(arguments.run) or Generate.saved_in(folder / ASSETS))
     tolerances = [tolerance_of(text) for text in arguments.tolerance]
     _require_what_cannot_travel(held, arguments)
     keywords = held.keywords(_models(held, arguments.model), tolerances)
@@ -77,7 +81,7 @@ def _require_what_cannot_travel(held: HeldExport, arguments: Namespace) -> None:
     if held.run and not matched.run:
         raise Problem(f"--run: the guard of {folder} had no run=", "Leave it out. Each sample is then one call.")
     if held.run and not arguments.model:
-        raise Problem("--run needs the model too, for the references", "Add --model.")
+        raise Problem(f"{matched.run}() needs the model too, for the references", "Add --model.")
     if held.run and held.is_one_part:
         raise Problem(f"--run: {folder} is one part, and {matched.run}() calls them all", "Check the whole export.")
     if len(arguments.plugin) < len(matched.plugins):
@@ -109,6 +113,9 @@ def _loop(name: str | None) -> object:
 
 def _models(held: HeldExport, given: list[str]) -> dict[str, object]:
     """By part. A lone model is the part without a name."""
+    saved = layout.folder_in(held.folder / ASSETS)
+    if saved and len(given) == 1:
+        return dict.fromkeys(held.pin.matched.parts or [""], _generative_model(given[0], saved))
     if not held.pin.engine_parts:
         if len(given) > 1:
             raise Problem(f"--model: {held.folder} has one engine, and {len(given)} models are given", "Give one.")
@@ -125,6 +132,15 @@ def _model(text: str) -> object:
     if _IMPORTED.fullmatch(text) and not os.path.exists(text):
         return _imported(text, "--model")
     return text
+
+
+def _generative_model(text: str, saved: Path) -> object:
+    """It may also be a folder, or a name on the hub."""
+    model = _model(text)
+    if not isinstance(model, str):
+        return model
+    with user_code(f"--model: loading {text}"):
+        return pkgutil.resolve_name(f"transformers:{layout.Layout.read(saved).model_class}").from_pretrained(text)
 
 
 def _imported(name: str, flag: str) -> object:

@@ -30,7 +30,7 @@ from pytest_gpt.models.onnx import custom_operators
 from pytest_gpt.models.onnx.precision.knobs import smallest
 from pytest_gpt.models.opaque import NoModel
 from pytest_gpt.models.source import Graph, ModelSource
-from pytest_gpt.models.variants import load_variants
+from pytest_gpt.models.variants import load_variants, share_nests
 from pytest_gpt.search.auto import AutoSearch
 from pytest_gpt.search.choice import strategy_for
 from pytest_gpt.search.space import SEARCHES, Space
@@ -173,6 +173,7 @@ def prepare(
 
     shapes = {name: part.shapes for name, part in declared_parts.items()}
     sources = {name: one.source for name, one in parts.items()}
+    share_nests(source.reference for source in sources.values())
     models = SourceModels(worker, runtimes.worker, paths, plugins)
     reader = WorkloadReader(declared.keywords, shapes, sources, selections, models, pin, stack, labelled)
     read = reader.read(own_engines.get(""))

@@ -96,7 +96,8 @@ class Declaration:
         if self["model"] is not None:
             raise Problem("model= and parts= cannot be combined", "Give the model as one of the parts.")
         for keyword in ("groups", "shapes", "engine"):
-            if self[keyword] is not None:
+            is_for_all = keyword == "shapes" and isinstance(self["run"], Generate)
+            if self[keyword] is not None and not is_for_all:
                 raise Problem(f"with parts=, {keyword}= belongs to one part", f"Write Part(model, {keyword}=...).")
         if self["run"] is None:
             raise Problem("parts= needs run=, the function that calls them", _RUN.replace("engine,", "engines,"))

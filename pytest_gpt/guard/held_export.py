@@ -20,7 +20,7 @@ from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.declaration import Part
 from pytest_gpt.limits.accuracy.tolerance import RuleSpec, Tolerance
 from pytest_gpt.limits.determinism import DeterminismLimit
-from pytest_gpt.limits.latency import Latency, LatencyLimit, LatencySpec
+from pytest_gpt.limits.latency import DECODE, PREFILL, Latency, LatencyLimit, LatencySpec
 from pytest_gpt.limits.limit import Limit
 from pytest_gpt.limits.resources import ResourceLimit
 from pytest_gpt.limits.throughput import ThroughputLimit
@@ -28,6 +28,7 @@ from pytest_gpt.models import outline
 from pytest_gpt.models.opaque import NoModel
 from pytest_gpt.store.matched import Source
 from pytest_gpt.store.pin import Pin
+from pytest_gpt.workloads.generation.generate import Generate
 from pytest_gpt.workloads.source_models import BRING_REFERENCES
 
 _OTHER_SHAPES = "To serve such shapes, add them to the guard's samples, and tune and export it again."
@@ -84,9 +85,17 @@ class HeldExport:
         return isinstance(limit, DeterminismLimit)
 
     def _applies(self, spec: LatencySpec) -> bool:
-        """A pin does not say whether a latency has a `when=`. One without it has its part's name and all its calls."""
-        is_whole_part = spec.name == spec.part and not spec.passed_over
-        return not self.lacks_run and (not spec.selected or is_whole_part)
+        return not self.lacks_run and (not spec.selected or self._selecting(spec) is not None)
+
+    def _selecting(self, spec: LatencySpec) -> Latency | None:
+        """A latency that selects the same calls, unless that took a function. Only its name tells."""
+        part = spec.part or None
+        if spec.name == spec.part and not spec.passed_over:
+            return Latency(part=part)
+        phase = spec.name.removeprefix(f"{spec.part} ")
+        if isinstance(self.run, Generate) and phase in (PREFILL, DECODE):
+            return Latency(part=part, when=phase)
+        return None
 
     def _limit(self, pinned: Limit, declared: Limit) -> Limit:
         """The pinned limit as far as it applies, or else the one that `keywords` declared."""
@@ -100,12 +109,15 @@ class HeldExport:
         """All but the samples. `models` is by part, and `more` are held beside the pinned tolerances."""
         keywords: dict[str, object] = {"backend": self.pin.matched.platform.backend, "run": self.run}
         keywords["tolerance"] = [*map(_as_declared, self._rules), *more]
+        if self.run:
+            # They have the workload sort its calls. Their numbers are the pin's.
+            selecting = [self._selecting(spec) for spec in self.pin.matched.limit(LatencyLimit).latencies]
+            keywords["latency"] = [Latency(), *filter(None, selecting)]
+        if isinstance(self.run, Generate):
+            keywords["shapes"] = {name: (one.min, one.opt, one.max) for name, one in self.pin.matched.shapes.items()}
         if not self.pin.engine_parts:
             return {**keywords, "model": models.get(""), "engine": self.folder}
         keywords["parts"] = {part: Part(models[part], engine=self.folder / part) for part in self.pin.matched.parts}
-        latencies = self.pin.matched.limit(LatencyLimit).latencies
-        # They have the workload sort its calls by part. Their numbers are the pin's.
-        keywords["latency"] = [Latency(), *(Latency(part=one.part) for one in latencies if one.name == one.part)]
         return keywords
 
     def holding(self, case: Case) -> Case:

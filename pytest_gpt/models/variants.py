@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -105,3 +105,10 @@ def _model(
         pinned = outline.signature(known) if known else None
         return TorchModel(declared, folder, forms, pinned)
     raise Problem(f"model: a {type(declared).__name__} is not a model", _FORMS)
+
+
+def share_nests(models: Iterable[ModelSource]) -> None:
+    """Let each module among these take a cache object that another has returned."""
+    modules = [model for model in models if hasattr(model, "nests")]
+    for module in modules:
+        module.nests = modules[0].nests

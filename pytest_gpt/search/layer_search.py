@@ -233,6 +233,9 @@ class LayerSearch:
         return kept
 
     def _fits(self, kept: list[_Unit]) -> bool:
+        # Beside a wider quantised type, losses do add up, roughly. That spares the builds that cannot fit.
+        if self._quantised_wider and sum(unit.cost for unit in self._units if unit not in kept) > 2 * self._aim:
+            return False
         row = self._row(kept)
         return self._evaluator.fits(row) and (row.projected or 0) <= self._aim
 

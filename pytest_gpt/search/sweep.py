@@ -89,6 +89,7 @@ class Sweep:
         self._smooth: SmoothLoss | None = None
         self._priced: dict[Route, float] = {}
         """By route, the smooth losses that were measured."""
+        self._is_pricing = False
 
     def run(self, pinned_route: Route | None) -> None:
         self._pinned_route = pinned_route
@@ -112,7 +113,9 @@ class Sweep:
             if self._is_out_of_time():
                 break
             self.bench.workload.get_ready(route)
-            self._progress.route(self._position())
+            if route not in self.rows:
+                self._progress.route(self._position())
+                self._is_pricing = False
             start = time.monotonic()
             if route not in prebuilt and route not in self.rows:
                 prebuilt = self._builders.prebuild([later for later in waiting[index:] if later not in self.rows])
@@ -142,7 +145,9 @@ class Sweep:
     def _price(self, route: Route, baseline: Measurement) -> float:
         if self._is_out_of_time():
             raise OutOfTime
-        self._progress.route(self._position())
+        if not self._is_pricing:
+            self._progress.say("measuring what single changes cost in accuracy")
+        self._is_pricing = True
         start = time.monotonic()
         try:
             with self.bench.worker.one_timeout(), TemporaryDirectory(dir=self.bench.workload.paths.scratch) as folder:
@@ -340,7 +345,7 @@ class Sweep:
 
     def _position(self) -> Position:
         strategy = self._strategy
-        number = min(len(self.rows) + 1, len(self.planned)) + len(self._priced)
+        number = len(self.rows) + 1
         total = seconds_left = None
         if not strategy.adaptive:
             total, seconds_left = len(self.planned), self._seconds_left()

@@ -72,9 +72,9 @@ class Form:
 
 
 class Nests:
-    """The nests that a module has returned, such as caches.
+    """The nests that a guard's modules have returned, such as caches.
 
-    A loop gets only their arrays, as it would from an engine. When it hands those back, the module needs the nest.
+    A loop gets only their arrays, as it would from an engine. When it hands those on, a module needs the nest.
     """
 
     def __init__(self) -> None:
@@ -96,8 +96,8 @@ class Nests:
                 self._changing[key] = changed[0]
 
     def rebuilt(self, name: str, value: object) -> object:
-        """The nest that the argument's arrays came out of, with those arrays. Any other value is returned as it is."""
-        if not isinstance(value, nesting.Named):
+        """For a dict of arrays by path, the nest that has those paths. Any other value is returned as it is."""
+        if not (isinstance(value, dict) and all(map(nesting.is_array, value.values()))):
             return value
         key = frozenset(value)
         if key not in self._known:

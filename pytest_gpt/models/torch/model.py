@@ -50,7 +50,8 @@ class TorchModel:
         self._name = type(source).__name__
         self._forms = forms
         self._pinned = pinned
-        self._nests = Nests()
+        self.nests = Nests()
+        """The parts of a guard share one, since one part may take what another returned."""
         self._spent = writes.SpentNests()
         self._loops_call: Mapping[str, object] | None = None
         """The arguments as a loop gave them, from `signature_of_call` until the call is made."""
@@ -91,11 +92,11 @@ class TorchModel:
         return signature_with(arguments)
 
     def signature_of_call(self, arguments: Mapping[str, object]) -> Signature:
-        self._nests.require_steady(arguments)
+        self.nests.require_steady(arguments)
         self._spent.refuse(arguments)
         key = tuple((path, _kind(leaf)) for path, leaf in nesting.leaves(dict(arguments)).items())
         if key not in self._signatures:
-            rebuilt = {name: self._nests.rebuilt(name, value) for name, value in arguments.items()}
+            rebuilt = {name: self.nests.rebuilt(name, value) for name, value in arguments.items()}
             self._signatures[key] = self._signature(rebuilt, stacking=False)
         self._loops_call = arguments
         return self._signatures[key]
@@ -344,7 +345,7 @@ class TorchModel:
 
     def _outputs(self, result: Mapping[str, Any], inputs: Arrays) -> dict[str, Array]:
         outputs = self._forward.named(result, inputs)
-        self._nests.remember(result)
+        self.nests.remember(result)
         return {name: as_array(tensor, f'model: output "{name}"').copy() for name, tensor in outputs.items()}
 
     def _tensors(self, arrays: Arrays) -> dict[str, Any]:
