@@ -1,6 +1,6 @@
 """Does the tuned speed reach a service on a GPU? Each figure is a ratio of two times that were taken in turns.
 
-    python benchmarks/served_gpu.py [llama] [tensorrt] [inductor] [shapes] [--keep FOLDER]
+    python benchmarks/served_gpu.py [generate] [llama] [tensorrt] [inductor] [shapes] [--keep FOLDER]
 
 The weights are seeded. The bare loops use the exported engine through TensorRT's or PyTorch's own API, with none of our
 code. With --keep, exports stay in that folder, and a later run only times them.
@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pytest_gpt import Tolerance, load, tune
+from pytest_gpt import Generate, Tolerance, load, tune
 from pytest_gpt.core.files import machine_lock
 
 PROMPT, NEW_TOKENS = 1024, 32
@@ -253,7 +253,7 @@ def bare_decoder(export: Path, ids: np.ndarray, vocabulary: int) -> Callable[[],
     return run
 
 
-def llama(folder: Path) -> None:
+def seeded_llama() -> torch.nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
@@ -265,7 +265,42 @@ def llama(folder: Path) -> None:
         num_key_value_heads=8,
         vocab_size=8192,
     )
-    model = LlamaForCausalLM(config).eval()
+    return LlamaForCausalLM(config).eval()
+
+
+def generate(folder: Path) -> None:
+    """Stock `generate()` on both sides."""
+    model, rng = seeded_llama(), np.random.default_rng(0)
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    prompts = {length: rng.integers(3, model.config.vocab_size, (1, length)) for length in (64, PROMPT)}
+    export, _ = tuned(
+        folder / "generate",
+        model=model,
+        run=Generate(**lengths),
+        data=[{"input_ids": ids} for ids in prompts.values()],
+        tolerance=Tolerance("kl", 0.01),
+        routes="-precision=fp16",
+        backend="tensorrt",
+    )
+    model = model.half().cuda()
+    with load(export) as engine:
+        for length, ids in prompts.items():
+            prompt = torch.from_numpy(ids)
+            sides = {
+                "ours": functools.partial(engine.model.generate, prompt, **lengths),
+                "eager": functools.partial(model.generate, prompt.cuda(), **lengths),
+                "compiled": functools.partial(model.generate, prompt.cuda(), cache_implementation="static", **lengths),
+            }
+            sides["compiled"]()
+            times = in_turns(sides, rounds=15)
+            what = f"Llama, {length} + {NEW_TOKENS} tokens, engine.model.generate()"
+            show(what, times["ours"], "compiled with a static cache", times["compiled"], "[under 1x]")
+            show(what, times["ours"], "eager", times["eager"])
+
+
+def llama(folder: Path) -> None:
+    model = seeded_llama()
+    config = model.config
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def decode(engine, sample):
@@ -308,7 +343,7 @@ def llama(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (llama, tensorrt, inductor, shapes)}
+    parts = {part.__name__: part for part in (generate, llama, tensorrt, inductor, shapes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--keep", type=Path)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pytest_gpt.topk.speed.grid import compare_kernels
     from pytest_gpt.workloads.generation.generate import Generate
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Backend",
     "Generate",

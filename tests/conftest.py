@@ -25,7 +25,10 @@ hypothesis.settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["PYTEST_GPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """One for all of xdist's workers."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["PYTEST_GPT_CACHE"] = str(shared / "cache")
 
 
 @pytest.fixture

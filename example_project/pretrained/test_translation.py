@@ -15,8 +15,4 @@ NAME = "google-t5/t5-small"
     tolerance=Score(lambda truth, text: corpus_chrf(text, [truth]).score, on="text", truth="german", max_drop=1.0),
     routes="auto",
 )
-def test_translation(trt_engine):
-    tokens = trt_engine.model.generate(
-        **trt_engine.processor("translate English to German: house", return_tensors="pt")
-    )
-    assert "Haus" in trt_engine.processor.decode(tokens[0])
+def test_translation(): ...

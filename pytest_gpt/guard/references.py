@@ -17,7 +17,7 @@ from pytest_gpt.guard.pin_status import PinStatus
 from pytest_gpt.limits.accuracy import vacuity
 from pytest_gpt.limits.accuracy.limit import ACCURACY, result_of
 from pytest_gpt.limits.figures import GateResult
-from pytest_gpt.models.source import ONNX
+from pytest_gpt.models.source import ONNX, Traced
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.workloads import scoring
 from pytest_gpt.workloads.judge import Judge
@@ -63,7 +63,7 @@ def _quantised_models(workload: Workload) -> Iterator[str]:
 
 
 def _fixed_batch(case: Case, part: str) -> Iterator[str]:
-    """A module's export has a free axis only where the calls differ, and so has an engine that is built for a range."""
+    """An engine that is built for a range has a free axis only where the calls differ, and so may a module's export."""
     workload, model = case.workload, case.workload.parts[part].reference
     if not (model.eager or (model.stated and case.backend.device.fixes_shapes)):
         return
@@ -74,6 +74,9 @@ def _fixed_batch(case: Case, part: str) -> Iterator[str]:
         return
     if any(usage.spans[name].min[axis] != usage.spans[name].max[axis] for name, axis in batch.axes.items()):
         return
+    if isinstance(model, Traced) and not case.backend.device.fixes_shapes:
+        if model.frees_batch(workload.format(model) or "", usage.example()):
+            return
     for name, axis in batch.axes.items():
         stated = usage.signature.inputs[name].shape
         if not stated or stated[axis] is None:

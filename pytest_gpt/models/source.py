@@ -85,6 +85,9 @@ class Traced(Protocol):
         `checked` has the shapes of the calls on which its engine passed.
         """
 
+    def frees_batch(self, format: str, example: Arrays) -> bool:
+        """Whether its export takes any number of rows, even if all calls have the same."""
+
 
 class ServedModel(Protocol):
     """A model that runs in this process as a service would run it, without the checks that references get."""

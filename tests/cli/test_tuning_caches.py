@@ -97,7 +97,7 @@ def test_a_bad_cache_is_explained(tmp_path, capsys, content, words):
 
 def test_knobs(capsys):
     assert cli.main(["knobs", "--backend=onnxruntime"]) == 0
-    assert "-precision=[fp32|fp16|bf16|int8|fp8|int4]  (default fp32)" in capsys.readouterr().out
+    assert "-precision=[fp32|fp16|bf16|int8|fp8|int4|block8]  (default fp32)" in capsys.readouterr().out
     assert cli.main(["knobs", "int8:mode", "--backend=onnxruntime", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["knobs"]["-int8:mode"]["values"] == ["dynamic", "static"]
     assert cli.main(["knobs", "nothing", "--backend=onnxruntime"]) == 2

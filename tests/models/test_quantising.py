@@ -10,7 +10,8 @@ from hypothesis.extra.numpy import arrays
 from onnx import TensorProto, helper
 
 from pytest_gpt.backends.ort import settings
-from pytest_gpt.models.onnx.precision import graph, grids
+from pytest_gpt.models import layers
+from pytest_gpt.models.onnx.precision import blocks, graph, grids
 from pytest_gpt.models.onnx.precision.calibration import least_divergent
 
 from support import batch, mlp, model_of, operators, parsed
@@ -148,14 +149,60 @@ def test_embeddings_take_a_quarter_of_the_room(build):
     assert 0 < loss < 1e-4
 
 
-def test_int4_takes_whole_blocks_and_leaves_another_layer_with_a_note(build, tmp_path):
+@pytest.mark.parametrize(("precision", "least", "most"), [("int4", 1e-3, 0.02), ("block8", 1e-6, 2e-4)])
+def test_blocks_take_a_matrix_of_any_height(build, tmp_path, precision, least, most):
     text = "g (float[8, 32] x) => (float[8, 64] y) { h = MatMul (x, w)  y = MatMul (h, v) }"
-    engine, _, loss = build(with_weights(text, w=normal(32, 128), v=normal(128, 64)), "-precision=int4")
-    assert optimised(engine, tmp_path)["MatMulNBits"] == 1
-    assert engine.notes == [
-        "1 node not in int4 (MatMul_0): int4 needs a product by a matrix whose rows are a multiple of 64"
-    ]
-    assert 0.001 < loss < 0.02
+    engine, _, loss = build(with_weights(text, w=normal(32, 128), v=normal(128, 64)), f"-precision={precision}")
+    assert (optimised(engine, tmp_path)["MatMulNBits"], engine.notes) == (2, [])
+    assert least < loss < most
+
+
+def test_only_fp32_arithmetic_leaves_the_activations_of_blocks_as_they_are(build):
+    x, w = normal(8, 64), normal(64, 64, seed=1)
+    x[:, 0], w[0] = 1000, 0
+    source = with_weights("g (float[8, 64] x) => (float[8, 64] y) { y = MatMul (x, w) }", w=w)
+    rounded, exact = (
+        build(source, f"-precision=int4 -blocks:arithmetic={kind}", {"x": x})[2] for kind in ("int8", "fp32")
+    )
+    assert exact < 0.02 < 0.5 < rounded
+
+
+def test_rounding_by_data_loses_less_on_inputs_that_correlate(build):
+    x = normal(512, 8) @ normal(8, 64, seed=1) + normal(512, 64, seed=2) / 10
+    source = with_weights("g (float[n, 64] x) => (float[n, 64] y) { y = MatMul (x, w) }", w=normal(64, 64, seed=3))
+    nearest, by_data = (
+        build(source, f"-precision=int4 -blocks:rounding={way}", {"x": x})[2] for way in ("nearest", "data")
+    )
+    assert by_data < nearest / 3
+
+
+@pytest.mark.parametrize("route", [DYNAMIC, "-precision=block8", "-precision=int4"])
+def test_a_tied_embedding_is_stored_once(build, route):
+    text = (
+        "g (int64[3] x) => (float[3, 500] y) { e = Gather (table, x)  head = Transpose (table)  y = MatMul (e, head) }"
+    )
+    source, inputs = with_weights(text, 21, table=normal(500, 64)), {"x": np.array([0, 499, 7])}
+    twice, (once, _, loss) = build(source, route, inputs)[0], build(source, f"{route} -graph:tied_embedding=on", inputs)
+    assert once.size < twice.size / 4
+    assert loss < 0.02
+
+
+def test_blocks_convert_a_graph_with_the_runtimes_own_operators(build):
+    source = with_weights(f"{HEAD} {{ h = com.microsoft.Gelu (x)  y = MatMul (h, w) }}", 14, w=normal(32, 32))
+    source.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    engine, built, loss = build(source, "-precision=int4", {"x": normal(32, 32, seed=1)}, {})
+    assert (engine.notes, operators(built)["MatMulNBits"]) == ([], 1)
+    assert loss < 0.02
+
+
+def test_a_layer_in_a_branch_can_keep_its_own_precision(build):
+    source = with_weights(
+        LAYOUTS["in a branch"].replace("r = MatMul (x, w)", "h = MatMul (x, w) r = MatMul (h, w)"), w=normal(32, 32)
+    )
+    assert layers.names(source.graph) == ["h", "r"]
+    built = build(source, f"{DYNAMIC} -precision:@h=fp32", {"x": normal(32, 32, seed=1)}, {})[1]
+    kinds = [node.op_type for node in graph.nodes(built.graph)]
+    assert (kinds.count("MatMul"), kinds.count("MatMulInteger")) == (1, 1)
 
 
 def test_the_rest_has_its_own_type_unless_a_group_has_that_name(build):
@@ -203,10 +250,17 @@ def test_an_int8_weight_is_within_half_a_step(weight, axis, dtype, levels):
     assert (abs(steps * grid.scale - weight) <= grid.scale * 0.501).all()
 
 
+@given(WEIGHTS, st.sampled_from([4, 8]), st.sampled_from([32, 128]), st.booleans())
+def test_a_weight_in_a_block_is_within_half_a_step(weight, bits, size, with_zero):
+    found = blocks.rounded(weight, bits, size, with_zero)
+    errors = (found.values - found.zero[:, None].astype("f")) * found.scale[:, None]
+    errors = errors.reshape(-1, 3)[:64] - weight
+    assert found.values.max() < 2**bits
+    assert (abs(errors) <= found.scale.repeat(size, 0)[:64] * 0.501).all()
+
+
 @given(WEIGHTS)
-def test_int4_and_fp8_weights_are_within_their_rounding(weight):
-    values, scale = grids.to_int4(weight)
-    assert (abs(values.astype("f") * scale - weight) <= scale * 0.501).all()
+def test_an_fp8_weight_is_within_its_rounding(weight):
     values, grid = grids.to_fp8(weight, 1)
     assert (abs(values.astype("f") * grid.scale - weight) <= abs(weight) / 15.9 + grid.scale / 512).all()
 

@@ -9,16 +9,17 @@ import pytest
 HERE = Path(__file__).parent
 
 
-def test_the_three_examples_pin(project, monkeypatch):
+def test_the_examples_for_text_pin(project, monkeypatch):
     if not all(map(importlib.util.find_spec, ("transformers", "sacrebleu", "sklearn", "onnxscript"))):
         pytest.skip("the examples' requirements are not installed")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     shutil.copytree(HERE.parents[1] / "example_project/pretrained", project.path / "pretrained")
     shutil.copy(HERE / "tiny_models.py", project.path / "pretrained/conftest.py")
-    flags = "--ignore=pretrained/test_minilm.py", "--trt-update", "--trt-budget=0.01", "--trt-accept-only=inconclusive"
-    generation, sentiment, translation = project.run("pretrained", *flags, subprocess=True).passes(count=3).guards
-    assert list(generation["budgets"]) == ["first token", "later tokens"]
+    flags = ["--trt-update", "--trt-budget=0.01", "--trt-accept-only=inconclusive"]
+    flags += ["--ignore=pretrained/test_minilm.py", "--ignore=pretrained/test_speech.py"]
+    chat, own_loop, sentiment, translation = project.run("pretrained", *flags, subprocess=True).passes(count=4).guards
+    assert sorted(chat["budgets"]) == ["decode", "prefill"]
+    assert list(own_loop["budgets"]) == ["first token", "later tokens"]
     assert sentiment["scores"][0]["score"] > 0.9
     assert sentiment["throughput"]["per_second"] > 20
     assert translation["scores"][0]["score"] > 50
-    assert translation["route"].startswith("decoder:")

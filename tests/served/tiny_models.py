@@ -22,7 +22,8 @@ def words(texts):
     inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     inner.train_from_iterator(texts, trainers.WordLevelTrainer(special_tokens=["<pad>", "</s>", "<unk>"]))
     inner.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
-    return hf.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="</s>", unk_token="<unk>")
+    special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template="{{ messages[0].content }}", **special)
 
 
 def save(name, kind, config, texts, steps=0, inputs=(), labels=None):
@@ -45,6 +46,10 @@ def pytest_sessionstart():
     torch.set_num_threads(1)
     config = hf.GPT2Config(n_layer=1, n_embd=16, n_head=2, bos_token_id=1, eos_token_id=1, initializer_range=0.5)
     save("distilbert/distilgpt2", hf.GPT2LMHeadModel, config, [line for (line,) in rows("sentences.txt")])
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = hf.LlamaConfig(**sizes, initializer_range=0.5, max_position_embeddings=99)
+    save("HuggingFaceTB/SmolLM2-135M-Instruct", hf.LlamaForCausalLM, config, [line for (line,) in rows("prompts.txt")])
 
     english, german = zip(*rows("translations.tsv"), strict=True)
     english = [ASK + text for text in english]

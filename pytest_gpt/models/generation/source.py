@@ -212,6 +212,9 @@ class StepModel:
     ) -> list[str]:
         return self._conditions[format]
 
+    def frees_batch(self, format: str, example: Arrays) -> bool:
+        return True
+
     def _limits_of(self, export: CachedExport, spans: Mapping[str, Span]) -> list[str]:
         """What the tracer assumed that ordinary calls do not meet, such as a length below which the model branches.
 

@@ -161,6 +161,9 @@ class TorchModel:
                 return with_free({name: [0, *axes] if name in batch else axes for name, axes in varying.items()})
         return with_free(varying)
 
+    def frees_batch(self, format: str, example: Arrays) -> bool:
+        return format == ONNX and bool(self._inputs_with_a_batch(example))
+
     def _inputs_with_a_batch(self, example: Arrays) -> list[str]:
         """Those whose first axis is the batch. None has one unless twice the rows give each output's rows twice."""
         leader = max(example.values(), key=np.ndim)
