@@ -74,9 +74,9 @@ def _fixed_batch(case: Case, part: str) -> Iterator[str]:
         return
     if any(usage.spans[name].min[axis] != usage.spans[name].max[axis] for name, axis in batch.axes.items()):
         return
-    if isinstance(model, Traced) and not case.backend.device.fixes_shapes:
-        if model.frees_batch(workload.format(model) or "", usage.example()):
-            return
+    may_be_free = not case.backend.device.fixes_shapes
+    if may_be_free and isinstance(model, Traced) and model.frees_batch(workload.format(model) or "", usage.example()):
+        return
     for name, axis in batch.axes.items():
         stated = usage.signature.inputs[name].shape
         if not stated or stated[axis] is None:

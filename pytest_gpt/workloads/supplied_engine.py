@@ -9,7 +9,6 @@ from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem, listing
 from pytest_gpt.data.signature import Signature, kind_of
-from pytest_gpt.store.arrays import Archive
 from pytest_gpt.worker.client import Worker, WorkerError
 from pytest_gpt.worker.locks import untimed_use
 from pytest_gpt.worker.server import Server
@@ -39,8 +38,7 @@ class SuppliedEngine:
                 stated = worker.ask(Server.signature, loaded.handle)
                 if stated:
                     self._check_inputs(stated, usage)
-                with Archive(usage.archives[0]) as calls:
-                    first = calls[next(iter(calls.entries))]
+                first = workload.first_call(part)
                 outputs = worker.ask(Server.run, loaded.handle, {name: first[name] for name in usage.signature.inputs})
         except WorkerError as fault:
             raise self.does_not_run(worker, fault) from None

@@ -154,6 +154,10 @@ class Workload(ABC):
     @abstractmethod
     def usage(self, part: str) -> Usage: ...
 
+    def first_call(self, part: str) -> Arrays:
+        with Archive(self.usage(part).archives[0]) as calls:
+            return calls[next(iter(calls.entries))]
+
     def format(self, model: ModelSource) -> str | None:
         """The first of the backend's formats that the model has."""
         return next((name for name in self.formats if name in model.formats), None)

@@ -46,19 +46,20 @@ def test_a_pipeline_and_a_streamer_take_the_model(engine):
     assert "".join(streamer) == RUN(engine, PROMPTS[0])["text"] != ""
 
 
-@pytest.mark.parametrize(("length", "keywords"), [(530, {}), (120, {"prompt_lookup_num_tokens": 3})])
-def test_a_prompt_in_chunks_and_a_cropped_cache_give_the_same_tokens(engine, length, keywords):
+@pytest.mark.parametrize(("length", "keywords"), [(530, {}), (120, {"prompt_lookup_num_tokens": 3}), (3, {"cache_implementation": "static"})])
+def test_a_prompt_in_chunks_and_other_caches_give_the_same_tokens(engine, length, keywords):
     inputs = {**tiny.tensors(SOURCE, 0, length=length), "min_new_tokens": 60, "max_new_tokens": 60, **keywords}
     assert torch.equal(engine.model.generate(**inputs), SOURCE.generate(**inputs))
 
 
 def test_a_cache_stays_as_it_was_while_two_texts_go_on_from_it(engine):
+    @torch.no_grad()
     def logits(model):
         (cache,) = [one for one in model(torch.tensor([[5, 6, 7]])).values() if isinstance(one, hf.Cache)]
         keyword = front.held_cache.keyword_of(model)
         caches = [copy.deepcopy(cache), cache]
         steps = [model(torch.tensor([[token]]), **{keyword: caches[token % 2]}).logits for token in range(8, 14)]
-        return torch.cat(steps).detach()
+        return torch.cat(steps)
 
     torch.testing.assert_close(logits(engine.model), logits(SOURCE), atol=1e-4, rtol=0)
 
@@ -91,7 +92,6 @@ def test_threads_generate_side_by_side(engine):
     [
         (601, {}, "601 tokens, and the engine takes 600"),
         (3, {"output_hidden_states": True, "return_dict_in_generate": True}, "does not take output_hidden_states"),
-        (3, {"cache_implementation": "static"}, "leave out cache_implementation"),
     ],
 )
 def test_the_model_refuses_what_its_engine_cannot_do(engine, length, keywords, message):
@@ -117,10 +117,16 @@ def test_chat(trt_engine):
 """
     path = project.path / "test_guard.py"
     path.write_text(source.format(seed=0))
-    project.run("--trt-update", "-v").passes("the export came from the cache", "first choices")
+    project.run("--trt-update", "-v").passes("the export came from the cache", "100.0% of the likeliest tokens")
     assert "exporting" not in project.run("-v").passes().text
     path.write_text(source.format(seed=1))
     project.run().fails("stale", "model")
+
+
+def test_an_explanation_names_the_layer_that_loses_most(export):
+    with pytest.raises(GuardFailed) as failure:
+        tune(**chat(routes="-precision:@/model/layers.0/mlp/up_proj/MatMul=int4"))
+    assert "/model/layers.0/mlp/up_proj/MatMul" in str(failure.value.result.explain())
 
 
 def test_a_checkpoint_in_bf16_is_judged_and_built_in_fp32(export):

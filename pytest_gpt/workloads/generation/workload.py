@@ -184,6 +184,9 @@ class Generation(Workload):
     def usage(self, part: str) -> Usage:
         return Usage(self.signature(part), self.spans[part], [self.paths.scratch / f"calls-{part}.zip"], dict, {})
 
+    def first_call(self, part: str) -> Arrays:
+        return next(self._whole_texts(part, self.by_size[:1]))
+
     def get_ready(self, route: KnobValues) -> None:
         super().get_ready(route)
         for part in self.parts:
