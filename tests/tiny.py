@@ -28,7 +28,7 @@ _WHISPER = {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions
 _CLASSES = {
     "llama": ("LlamaForCausalLM", _DECODER | {"tie_word_embeddings": True}),
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 99, "initializer_range": 0.3}),
-    "mistral": ("MistralForCausalLM", _DECODER | {"sliding_window": 4}),
+    "mixtral": ("MixtralForCausalLM", _DECODER | {"num_local_experts": 3, "sliding_window": 4}),
     "opt": ("OPTForCausalLM", _DECODER | {"ffn_dim": 64, "word_embed_proj_dim": 64, "init_std": 0.2}),
     "t5": ("T5ForConditionalGeneration", {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}),
     "whisper": ("WhisperForConditionalGeneration", _BOTH_SIDES | _WHISPER | {"begin_suppress_tokens": None}),

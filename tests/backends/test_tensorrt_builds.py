@@ -341,3 +341,9 @@ def test_few_bits_build_with_the_rest_in_fp16(build, route):
     kind = (onnx.TensorProto.FLOAT, ["n", 32])
     engine = build(model_of(nodes, {"x": kind}, {"y": kind}, weights), f"-precision={route} -precision:rest=fp16")
     assert not [note for note in engine.notes if "unchanged" in note]
+
+
+def test_an_attention_builds_where_there_is_no_fused_kernel(build):
+    text = "g (float[n, 2, 3, 4] x) => (float[n, 2, 3, 4] y) { y = Attention (x, x, x) }"
+    spans = {"x": Span([1, 2, 3, 4], [1, 2, 3, 4], [8, 2, 3, 4])}
+    assert build(parsed(text, opset=23), samples=[{"x": np.ones((1, 2, 3, 4), "f")}], spans=spans).size > 0

@@ -46,7 +46,9 @@ def test_a_pipeline_and_a_streamer_take_the_model(engine):
     assert "".join(streamer) == RUN(engine, PROMPTS[0])["text"] != ""
 
 
-@pytest.mark.parametrize(("length", "keywords"), [(530, {}), (120, {"prompt_lookup_num_tokens": 3}), (3, {"cache_implementation": "static"})])
+@pytest.mark.parametrize(
+    ("length", "keywords"), [(530, {}), (120, {"prompt_lookup_num_tokens": 3}), (3, {"cache_implementation": "static"})]
+)
 def test_a_prompt_in_chunks_and_other_caches_give_the_same_tokens(engine, length, keywords):
     inputs = {**tiny.tensors(SOURCE, 0, length=length), "min_new_tokens": 60, "max_new_tokens": 60, **keywords}
     assert torch.equal(engine.model.generate(**inputs), SOURCE.generate(**inputs))

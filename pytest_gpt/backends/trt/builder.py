@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from pytest_gpt.backends.trt import busy_shapes, knobs, named_axes, run_settings
 from pytest_gpt.backends.trt.dialect import dialect
@@ -15,14 +16,22 @@ from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.job import Job
 from pytest_gpt.models.onnx import onnx_files
+from pytest_gpt.models.onnx.precision import graph
 from pytest_gpt.models.onnx.precision.convert import convert
 from pytest_gpt.store.arrays import Archive
+
+_DECOMPOSABLE = "TRT_decomposable"
 
 
 def build(library: Library, job: Job) -> list[Path]:
     library.forget_errors()
     library.load_plugins(job.plugins)
     model = convert(job, dialect(library.takes_fp16_scales))
+    for node in graph.nodes(model.graph):
+        if node.op_type == "Attention" and node.domain in graph.STANDARD_DOMAINS:
+            # Or the build fails wherever TensorRT has no fused kernel, as in fp32.
+            graph.remove_where(node.attribute, lambda attribute: attribute.name == _DECOMPOSABLE)
+            node.attribute.append(helper.make_attribute(_DECOMPOSABLE, 1))
     onnx_files.save(model, job.folder / "network.onnx")
     model.Clear()
 

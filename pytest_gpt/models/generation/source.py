@@ -265,7 +265,7 @@ def _working_copy(model: Any) -> Any:
     module.generation_config.cache_implementation = None  # An engine has its own.
     if module.config._attn_implementation not in ("eager", "sdpa"):  # The others are kernels that cannot be traced.
         module.set_attn_implementation("sdpa")
-    if getattr(module.config, "_experts_implementation", None) == "grouped_mm":
+    if getattr(module.config, "_experts_implementation", None) not in (None, "eager"):
         module.set_experts_implementation("batched_mm")
     return module.eval()
 
