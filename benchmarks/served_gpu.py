@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import functools
 import inspect
+import itertools
 import json
 import random
 import statistics
@@ -283,17 +284,19 @@ def generate(folder: Path) -> None:
         backend="tensorrt",
     )
     model = model.half().cuda()
+    # An end token that is never written costs what a real one does. min_new_tokens adds work on the logits.
+    never_ending = {"max_new_tokens": NEW_TOKENS, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
     with load(export) as engine:
-        for length, ids in prompts.items():
+        for (length, ids), keywords in itertools.product(prompts.items(), (never_ending, lengths)):
             prompt = torch.from_numpy(ids)
             sides = {
-                "ours": functools.partial(engine.model.generate, prompt, **lengths),
-                "eager": functools.partial(model.generate, prompt.cuda(), **lengths),
-                "compiled": functools.partial(model.generate, prompt.cuda(), cache_implementation="static", **lengths),
+                "ours": functools.partial(engine.model.generate, prompt, **keywords),
+                "eager": functools.partial(model.generate, prompt.cuda(), **keywords),
+                "compiled": functools.partial(model.generate, prompt.cuda(), cache_implementation="static", **keywords),
             }
-            sides["compiled"]()
+            assert all(side().shape[1] == length + NEW_TOKENS for side in sides.values())
             times = in_turns(sides, rounds=15)
-            what = f"Llama, {length} + {NEW_TOKENS} tokens, engine.model.generate()"
+            what = f"Llama, {length} + {NEW_TOKENS} tokens, engine.model.generate({', '.join(keywords)})"
             show(what, times["ours"], "compiled with a static cache", times["compiled"], "[under 1x]")
             show(what, times["ours"], "eager", times["eager"])
 

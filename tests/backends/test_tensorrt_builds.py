@@ -344,6 +344,6 @@ def test_few_bits_build_with_the_rest_in_fp16(build, route):
 
 
 def test_an_attention_builds_where_there_is_no_fused_kernel(build):
-    text = "g (float[n, 2, 3, 4] x) => (float[n, 2, 3, 4] y) { y = Attention (x, x, x) }"
-    spans = {"x": Span([1, 2, 3, 4], [1, 2, 3, 4], [8, 2, 3, 4])}
-    assert build(parsed(text, opset=23), samples=[{"x": np.ones((1, 2, 3, 4), "f")}], spans=spans).size > 0
+    text = "g (float[n, 2, 3, 16] x) => (float[n, 2, 3, 16] y) { k = Tanh (x)  v = Relu (x)  y = Attention (x, k, v) }"
+    spans = {"x": Span([1, 2, 3, 16], [1, 2, 3, 16], [8, 2, 3, 16])}
+    assert build(parsed(text, opset=23), samples=[{"x": np.ones((1, 2, 3, 16), "f")}], spans=spans).size > 0

@@ -174,3 +174,31 @@ def test_a_failed_export_names_the_module_and_the_ways_out():
     net.config = type("Config", (), {"_attn_implementation": "sdpa"})
     with pytest.raises((ValueError, GuardFailed), match=r'(?s)in 1 \(Net\).*torch\.cond.*attn_implementation="eager"'):
         tune(**COMMON, model=net, data=X)
+
+
+def test_the_batch_is_free_though_all_samples_have_two_rows(tmp_path):
+    result = tune(**COMMON, model=module(lambda self, x: x * 2), data=X)
+    assert not [warning for warning in result.warnings if "batch axis" in warning]
+    with load(result.export(tmp_path / "deploy")) as engine:
+        assert [len(engine(x=np.ones((rows, 4), "f"))["output"]) for rows in (1, 5)] == [1, 5]
+
+
+def test_a_module_in_bf16_runs_where_the_runtime_has_none():
+    torch.manual_seed(0)
+    assert (
+        tune(**COMMON | {"tolerance": Tolerance("cos", 1e-3)}, model=torch.nn.Linear(4, 4).bfloat16(), data=X).loss
+        < 1e-3
+    )
+
+
+def test_a_cache_is_reordered_and_passed_to_another_part():
+    def step(self, x, cache=None):
+        seen = x if cache is None else x + cache.left
+        return {"y": seen * 2, "cache": Pair(seen, x)}
+
+    def run(engines, sample):
+        cache = engines["first"](x=sample["x"])["cache"]
+        return {"y": engines["later"](x=sample["x"], cache={name: array[[1, 0]] for name, array in cache.items()})["y"]}
+
+    net = module(step)
+    assert tune(**COMMON, parts={"first": net, "later": net}, run=run, data={"x": X}).loss < 1e-6

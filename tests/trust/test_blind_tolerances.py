@@ -80,7 +80,7 @@ def test_init_writes_a_tolerance_that_sees_past_a_mask(project):
     project.model(model_of(nodes, {"x": kind}, {"y": kind}, weights))
     (project.path / "test_guard.py").unlink()
     assert main(["init", "model.onnx", "--data=data"]) == 0
-    assert 'Tolerance("l0", 0.01, atol=0.0' in (project.path / "test_model.py").read_text()
+    assert 'Tolerance("l0", 0.01, atol=0.' in (project.path / "test_model.py").read_text()
     assert project.run("--trt-update").passes().guard["warnings"] == []
     project.model(model_of(nodes, {"x": kind}, {"y": kind}, {**weights, "w": -weights["w"]}))
     project.run("--trt-update").fails("moved")

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import importlib.metadata
+import inspect
 import json
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -75,15 +75,15 @@ def _key(format: str, tracing: Tracing, identity: str) -> str:
     """A digest of all that an export depends on.
 
     A module's own digest misses its helper functions and its globals. So one call is watched: each operation with
-    its plain arguments, the outputs, and the files of all the code that ran, which hold the branches that did not.
+    its plain arguments, the outputs, and the files of the code around them, which hold the branches that did not run.
     """
     with user_code(f"model: {type(tracing.module).__name__}.forward()"), torch.no_grad():
         for _ in range(2):  # Only the first call imports modules and fills caches.
             tensors = {name: tensor.clone() for name, tensor in tracing.example.items()}
-            with _Operations() as operations, _files_run() as paths:
+            with _Operations(inspect.currentframe()) as operations:
                 outputs = tracing.call(tracing.module, tensors)
     names = [[name, list(tracing.free_axes.get(name, ()))] for name in tracing.example]
-    code = sorted(files.sha256(path) for path in map(Path, paths) if path.is_file())
+    code = sorted(files.sha256(path) for path in operations.files())
     values = arrays_digest({name: as_array(tensor, name) for name, tensor in outputs.items()})
     return digest([format, tracing.opset, _versions(), identity, names, tracing.outputs, operations.seen, code, values])
 
@@ -97,27 +97,28 @@ def _versions() -> list[str]:
 
 
 class _Operations(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, outermost: FrameType | None) -> None:
         super().__init__()
         self.seen: list[str] = []
+        self._outermost = outermost
+        self._namespaces: dict[int, dict[str, Any]] = {}
+        """The globals of each function that led to an operation."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = tree_map_only(torch.Tensor, lambda tensor: f"{tensor.dtype} {tensor.shape}", (args, kwargs))
         self.seen.append(f"{function} {arguments}")
+        frame = inspect.currentframe()
+        while frame and frame is not self._outermost:
+            self._namespaces[id(frame.f_globals)] = frame.f_globals
+            frame = frame.f_back
         return function(*args, **(kwargs or {}))
 
-
-@contextmanager
-def _files_run() -> Iterator[set[str]]:
-    """Collects the files of the functions that are called."""
-    paths: set[str] = set()
-
-    def note(frame: FrameType, event: str, argument: object) -> None:
-        paths.add(frame.f_code.co_filename)
-
-    before = sys.gettrace()
-    sys.settrace(note)
-    try:
-        yield paths
-    finally:
-        sys.settrace(before)
+    def files(self) -> set[Path]:
+        """Of those functions, and of what their modules import: a helper may decide a branch without any operation."""
+        names = set()
+        for namespace in self._namespaces.values():
+            names.add(namespace.get("__file__"))
+            for value in list(namespace.values()):
+                if issubclass(type(value), FunctionType | ModuleType | type):
+                    names.add(getattr(inspect.getmodule(value), "__dict__", {}).get("__file__"))
+        return {Path(name) for name in names if name and name.endswith(".py") and Path(name).is_file()}
