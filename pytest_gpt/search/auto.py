@@ -14,6 +14,7 @@ from pytest_gpt.core.routes import REST, Knob, KnobValues, Route, for_parts, of_
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.limits.accuracy.limit import SAFE_SHARE
 from pytest_gpt.models import layers
+from pytest_gpt.models.onnx.precision.knobs import likeliest_first
 from pytest_gpt.models.source import Graph
 from pytest_gpt.search import recipes, warm_start
 from pytest_gpt.search.layer_search import LayerSearch
@@ -54,6 +55,8 @@ class AutoSearch(Strategy):
         self._searches: list[LayerSearch] = []
         self._screen: Screen | None = None
         self._adjusted = False
+        self._is_running = False
+        """Only then are the graphs looked at, since a mere plan must not export a module."""
         self.default_route = space.fixed
         self.baseline = space.baseline
 
@@ -62,6 +65,7 @@ class AutoSearch(Strategy):
         return [self.default_route, *self._whole_graph_routes()], [note]
 
     def run(self, evaluator: Evaluator, pinned_route: Route | None) -> None:
+        self._is_running = True
         pinned = self._space.pinned_if_allowed(pinned_route)
         evaluator.measure([self.default_route, *pinned])
         if pinned and self._earlier and self._earlier.graph == self._graph_digest():
@@ -154,12 +158,14 @@ class AutoSearch(Strategy):
         """The backend's recipes, for one part. If the expression lists precisions, only the recipes for those."""
         knob = of_part(part, "-precision")
         listed = next((term.values for term in self._space.terms if term.knob == knob), None)
+        graph = self._graphs_of(self.default_route).get(part) if self._is_running else None
+        recipes = likeliest_first(self._recipes, graph.operators if graph else None)
         if not listed:
-            return [for_parts([part], recipe) for recipe in self._recipes]
+            return [for_parts([part], recipe) for recipe in recipes]
         chosen: list[KnobValues] = []
         for precision in listed:
             if precision != self._knobs[knob].default:
-                known = [recipe for recipe in self._recipes if recipe.get("-precision") == precision]
+                known = [recipe for recipe in recipes if recipe.get("-precision") == precision]
                 chosen += known or [{"-precision": precision}]
         return [for_parts([part], recipe) for recipe in chosen]
 

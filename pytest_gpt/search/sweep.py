@@ -95,6 +95,16 @@ class Sweep:
         self._pinned_route = pinned_route
         with suppress(OutOfTime):
             self._strategy.run(self, pinned_route)
+        if self.cut:
+            self._time_the_boldest_mix()
+
+    def _time_the_boldest_mix(self) -> None:
+        """A search checks many mixes before it times one. If it is cut meanwhile, one of those may be its only gain."""
+        untimed = [row for row in self.rows.values() if _is_untimed(row) and self.fits(row)]
+        for row in sorted(untimed, key=lambda row: row.share or 0, reverse=True):
+            if self.admit(row):
+                self._add_row(row.route, timed=True, ready=Prebuilt())
+                return
 
     @property
     def default(self) -> Measurement:

@@ -94,7 +94,9 @@ def _start_runtime(pin: Pin, folder: Path) -> ExportRuntime:
         raise Problem(f"{cannot_run}: {error}", advice) from None
     except Exception as error:
         raise Problem(f"{cannot_run}: {reason(error)}", advice) from None
-    if here.target != checked.target:
+    # Releases before 0.4.0 gave all CPUs with SVE one target. The same model of CPU has the same width.
+    is_same_arm_cpu = checked.target.endswith("-sve") and here.device == checked.device
+    if here.target != checked.target and not is_same_arm_cpu:
         raise Problem(f"the export {folder} is for {checked.target}, and this is {here.target}", advice)
     if here.runtime != checked.runtime:
         message = f"The engine in {folder} was checked with {checked.runtime}, and runs with {here.runtime}."

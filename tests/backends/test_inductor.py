@@ -1,9 +1,11 @@
 """AOTInductor. A real package takes half a minute on a CPU, so those tests wait for PYTEST_GPT_BUILD_PACKAGES."""
 
+import dataclasses
 import importlib.util
 import os
 import zipfile
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.routes import Route
+from pytest_gpt.serving import export
 from pytest_gpt.testing import BackendContract
 
 from support import batch, runtime
@@ -134,6 +137,21 @@ def test_a_target_tells_the_widths_of_sve_apart(monkeypatch, features, bits, end
     monkeypatch.setattr(cpu, "_sve_bits", lambda: bits)
     target = runtime("inductor-cpu").device().platform.target
     assert (target.endswith(ending), machine.has_device_of(target)) == (True, True)
+
+
+def test_an_export_from_before_the_widths_loads_on_its_own_model_of_cpu_alone(monkeypatch, tmp_path):
+    monkeypatch.setattr(cpu, "_cpuinfo", lambda: {"Features": "sve sve2", "CPU part": "0xd4f"})
+    monkeypatch.setattr(cpu, "_sve_bits", lambda: 128)
+    here = runtime("inductor-cpu").device().platform
+    then = dataclasses.replace(here, target=here.target.replace("sve2_128", "sve"))
+    monkeypatch.setattr(export, "ExportRuntime", lambda entry, pin, folder: runtime("inductor-cpu"))
+
+    def start(platform):
+        return export._start_runtime(SimpleNamespace(matched=SimpleNamespace(platform=platform)), tmp_path)
+
+    assert start(then).device().platform == here
+    with pytest.raises(Problem, match="and this is inductor-cpu"):
+        start(dataclasses.replace(then, device="aarch64 part 0xd40 (sve)"))
 
 
 def test_an_input_is_known_to_be_only_read_unless_the_program_writes_to_it_or_to_a_view_of_it(torch):

@@ -12,6 +12,7 @@ from pytest_gpt.core.routes import Knob, Route, parse
 from pytest_gpt.guard.modes import TUNE, UPDATE
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx.precision import knobs as precision
+from pytest_gpt.search.sweep import Sweep
 
 from fake import sample
 from support import ONE_THREAD, model_of, parsed
@@ -167,3 +168,20 @@ def test_a_group_named_rest_is_refused_beside_auto_as_any_other_is(project):
 def test_mistakes(project, routes, words):
     project.declare(routes=repr(routes))
     project.run("--trt-tune").fails("invalid", words)
+
+
+def test_a_search_that_is_cut_among_its_mixes_still_gains(lab, monkeypatch):
+    def is_out_of_time(sweep):
+        sweep.cut = any(row.ratio is None and sweep.fits(row) for row in sweep.rows.values())
+        return sweep.cut
+
+    monkeypatch.setattr(Sweep, "_is_out_of_time", is_out_of_time)
+    kept, _, _ = tuned(lab, 6, {"/2/down": 3})
+    assert "/2/down" in kept
+    assert len(kept) == 6
+
+
+def test_a_graph_with_convolutions_tries_static_int8_first():
+    recipes = [{"-precision": "fp16"}, {"-int8:mode": "dynamic"}, {"-precision": "int4"}, {"-int8:mode": "static"}]
+    assert precision.likeliest_first(recipes, ["MatMul"]) == precision.likeliest_first(recipes, None) == recipes
+    assert precision.likeliest_first(recipes, ["Conv", "MatMul"]) == [recipes[index] for index in (0, 3, 1, 2)]

@@ -19,7 +19,7 @@ def test_the_examples_for_text_pin(project, monkeypatch):
     flags += ["--ignore=pretrained/test_minilm.py", "--ignore=pretrained/test_speech.py"]
     chat, own_loop, sentiment, translation = project.run("pretrained", *flags, subprocess=True).passes(count=4).guards
     assert sorted(chat["budgets"]) == ["decode", "prefill"]
-    assert list(own_loop["budgets"]) == ["first token", "later tokens"]
+    assert list(own_loop["budgets"]) == ["later tokens"]
     assert sentiment["scores"][0]["score"] > 0.9
     assert sentiment["throughput"]["per_second"] > 20
     assert translation["scores"][0]["score"] > 50

@@ -71,18 +71,22 @@ def session(engine: Path, adjust: Callable[[Any], None] | None, exact: bool) -> 
         return ort.InferenceSession(str(engine), options, providers=["CPUExecutionProvider"])
 
     stored = settings.read(engine)
-    if exact:
+    if exact and _may_have_int8(engine):
         # That fails if two products share a weight or a zero point. Any other fault comes again below.
         with suppress(Exception):
             return opened({**stored, settings.EXACT_INT8: "on"}, quietly=True)
     return opened(stored, quietly=False)
 
 
+def _may_have_int8(engine: Path) -> bool:
+    with engine.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return any(content.find(name) >= 0 for name in _IN_NAMES_OF_OPERATORS)
+
+
 def remains_in(engine: Path, exact: bool = True, plugins: Sequence[Path] = ()) -> bool:
     """Whether an engine can saturate when opened with this `exact`. Only the runtime's optimised graph shows that."""
-    with engine.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if all(content.find(name) < 0 for name in _IN_NAMES_OF_OPERATORS):
-            return False
+    if not _may_have_int8(engine):
+        return False
     with tempfile.TemporaryDirectory(prefix="pytest-gpt-", ignore_cleanup_errors=True) as folder:
         optimised = Path(folder, "optimised.onnx")
 

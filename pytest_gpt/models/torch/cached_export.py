@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from pytest_gpt import __version__
 from pytest_gpt.core import files
 from pytest_gpt.core.identity import arrays_digest, digest
 from pytest_gpt.core.problem import user_code
+from pytest_gpt.data import nesting
 from pytest_gpt.data.signature import as_array
 from pytest_gpt.models.source import Graph
 from pytest_gpt.models.torch.export import EXPORTERS, Export, Tracing
@@ -30,6 +31,7 @@ from pytest_gpt.store import cache
 _KIND = "exports"
 _GRAPH = "graph.json"
 _CONDITIONS = "conditions.json"
+_LIBRARIES = ("torch", "transformers", "pytest_gpt")
 _EXPORTING_PACKAGES = ("torch", "onnx", "onnxscript", "onnx-ir")
 
 
@@ -74,8 +76,8 @@ class CachedExport:
 def _key(format: str, tracing: Tracing, identity: str) -> str:
     """A digest of all that an export depends on.
 
-    A module's own digest misses its helper functions and its globals. So one call is watched: each operation with
-    its plain arguments, the outputs, and the files of the code around them, which hold the branches that did not run.
+    A module's own digest misses its helper functions and its globals. So one call is watched, for each operation and
+    the outputs. A branch that did not run shows in neither, so the code and the plain values around them count too.
     """
     with user_code(f"model: {type(tracing.module).__name__}.forward()"), torch.no_grad():
         for _ in range(2):  # Only the first call imports modules and fills caches.
@@ -85,7 +87,9 @@ def _key(format: str, tracing: Tracing, identity: str) -> str:
     names = [[name, list(tracing.free_axes.get(name, ()))] for name in tracing.example]
     code = sorted(files.sha256(path) for path in operations.files())
     values = arrays_digest({name: as_array(tensor, name) for name, tensor in outputs.items()})
-    return digest([format, tracing.opset, _versions(), identity, names, tracing.outputs, operations.seen, code, values])
+    settings = [nesting.state_of(vars(module)) for module in tracing.module.modules()]
+    asked = [format, tracing.opset, _versions(), names, tracing.outputs]
+    return digest([asked, identity, settings, operations.seen, code, values])
 
 
 def _versions() -> list[str]:
@@ -103,6 +107,7 @@ class _Operations(TorchDispatchMode):  # type: ignore[misc]
         self._outermost = outermost
         self._namespaces: dict[int, dict[str, Any]] = {}
         """The globals of each function that led to an operation."""
+        self._functions: set[CodeType] = set()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = tree_map_only(torch.Tensor, lambda tensor: f"{tensor.dtype} {tensor.shape}", (args, kwargs))
@@ -110,6 +115,9 @@ class _Operations(TorchDispatchMode):  # type: ignore[misc]
         frame = inspect.currentframe()
         while frame and frame is not self._outermost:
             self._namespaces[id(frame.f_globals)] = frame.f_globals
+            if frame.f_code not in self._functions:
+                self._functions.add(frame.f_code)
+                self.seen.append(_described(frame))
             frame = frame.f_back
         return function(*args, **(kwargs or {}))
 
@@ -122,3 +130,12 @@ class _Operations(TorchDispatchMode):  # type: ignore[misc]
                 if issubclass(type(value), FunctionType | ModuleType | type):
                     names.add(getattr(inspect.getmodule(value), "__dict__", {}).get("__file__"))
         return {Path(name) for name in names if name and name.endswith(".py") and Path(name).is_file()}
+
+
+def _described(frame: FrameType) -> str:
+    """A running function, with the numbers, flags and strings that it can read. A library's own are in its version."""
+    code = frame.f_code
+    if frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        return code.co_name
+    readable = [code.co_consts, dict(frame.f_locals), [frame.f_globals.get(name) for name in code.co_names]]
+    return f"{code.co_code.hex()} {code.co_names} {nesting.state_of(readable)}"

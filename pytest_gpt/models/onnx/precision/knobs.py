@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_gpt.core.routes import REST, Knob, KnobValues
@@ -85,6 +86,20 @@ GRAPH = {
     FUSED: Knob.switch(True, "Keep attention, rotary embeddings and RMS norms as one operator each."),
     TIED: Knob.switch(False, "Look embeddings up in the quantised output head, where the model ties the two."),
 }
+
+
+def likeliest_first(recipes: Sequence[KnobValues], operators: Collection[str] | None) -> list[KnobValues]:
+    """A backend's recipes, in the order for a graph with these operators.
+
+    Only static int8 has fast convolutions. Dynamic int8 makes them several times as slow, and blocks leave them alone.
+    """
+    if "Conv" not in (operators or ()):
+        return list(recipes)
+
+    def suits_only_matrices(recipe: KnobValues) -> bool:
+        return recipe.get("-int8:mode") == "dynamic" or recipe.get("-precision") in BLOCK_BITS
+
+    return sorted(recipes, key=suits_only_matrices)
 
 
 def smallest(recipe: KnobValues) -> KnobValues:
