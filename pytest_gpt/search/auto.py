@@ -31,6 +31,8 @@ _FIRST_RECIPE_TIME = 1.25
 _LATER_RECIPE_TIME = 1 / 1.1
 """The same for each further recipe, which must promise a gain to be worth its builds."""
 _MOST_RECIPES_REFINED = 2
+_HOPELESS_SHARE = 10
+"""A recipe that takes this many tolerances can keep so few layers that a mix is no faster than the wider recipe."""
 
 
 class AutoSearch(Strategy):
@@ -208,6 +210,9 @@ class AutoSearch(Strategy):
             return
         left = [row for row in rows if row.ratio and row.identity != evaluator.default.identity]
         left = [row for row in left if evaluator.is_deterministic(row)]
+        for row in list(left):
+            if recipes.typical_loss(row) > _HOPELESS_SHARE and self._safe_recipe(evaluator, rows, row):
+                left.remove(row)
         most_time = _FIRST_RECIPE_TIME
         for _ in range(_MOST_RECIPES_REFINED):
             best = _best(evaluator)

@@ -11,11 +11,13 @@ from pytest_gpt.backends import registry
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.routes import SUPPLIED_ROUTE
 from pytest_gpt.models import outline
+from pytest_gpt.models.generation import layout
 from pytest_gpt.store import export
 from pytest_gpt.store.pin import Pin
 
 _OWN_NEEDS = ("filelock>=3.13", "numpy>=1.26")
 _FOR_OTHER_TYPES = "ml_dtypes>=0.5"
+_FOR_GENERATION = ("# For engine.model and engine.processor:", "torch", "transformers>=5")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ def requirements(pin: Pin) -> str:
     if _may_have_types_that_numpy_lacks(pin):
         lines.append(_FOR_OTHER_TYPES)
     lines += registry.requirements(pin.matched.platform)
+    if layout.is_among(pin.matched.assets):
+        lines += _FOR_GENERATION
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -101,6 +101,10 @@ def test_the_model_refuses_what_its_engine_cannot_do(engine, length, keywords, m
         engine.model.generate(**tiny.tensors(SOURCE, 0, length=length), max_new_tokens=2, **keywords)
 
 
+def test_an_export_names_what_its_model_needs(export):
+    assert "transformers>=5" in (export / "requirements.txt").read_text().splitlines()
+
+
 def test_check_holds_an_export_to_its_limits_on_logged_prompts(export, tmp_path, capsys):
     SOURCE.save_pretrained(tmp_path / "model")
     log = tmp_path / "log.jsonl"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Container
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -67,6 +68,10 @@ def folder_in(assets: Path | None) -> Path | None:
     if assets and (assets / FOLDER / _FILE).is_file():
         return assets / FOLDER
     return None
+
+
+def is_among(asset_names: Container[str]) -> bool:
+    return f"{FOLDER}/{_FILE}" in asset_names
 
 
 @functools.cache

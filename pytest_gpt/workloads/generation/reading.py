@@ -19,7 +19,7 @@ from pytest_gpt.limits.limit import Choice
 from pytest_gpt.models.generation import front, layout
 from pytest_gpt.models.generation.layout import CHUNK
 from pytest_gpt.models.generation.source import GenerativeModel, Sizes
-from pytest_gpt.workloads.generation import inputs
+from pytest_gpt.workloads.generation import inputs, runs
 from pytest_gpt.workloads.generation.calls import SourceCalls
 from pytest_gpt.workloads.generation.challenges import Text
 from pytest_gpt.workloads.generation.generate import Generate
@@ -58,7 +58,8 @@ def read(
             tensors = inputs.of_sample(samples.values(sample), sample.label, source.module, processor)
             _require_within(bounds, tensors, sample.label, source, generate.keywords.get("max_new_tokens") or 1)
             if not shapes:
-                source.learn(tensors[main])
+                with runs.quiet():
+                    source.learn(tensors[main])
             shapes[sample.key] = tensors[main].shape
 
     rows_at_once = bounds.rows or max(_ROWS_AT_ONCE, *(shape[0] for shape in shapes.values()))

@@ -19,7 +19,7 @@ from pytest_gpt.models.generation import held_cache
 def generated(model: Any, tensors: Arrays, keywords: Mapping[str, Any]) -> Any:
     """What the model's own `generate()` returns. Any sampling starts from one seed, and leaves the user's as it was."""
     on_device = {name: _tensor(array, model) for name, array in tensors.items()}
-    with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []), _quiet():
+    with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []), quiet():
         torch.default_generator.manual_seed(0)
         if model.device.type == "cuda":
             torch.cuda.default_generators[model.device.index].manual_seed(0)
@@ -27,7 +27,7 @@ def generated(model: Any, tensors: Arrays, keywords: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """A guard generates hundreds of times, and `transformers` would repeat its hints each time."""
     before = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -45,7 +45,8 @@ def free(model: Any, processor: Any, tensors: Arrays, keywords: Mapping[str, Any
         tokens = tokens[:, tensors["input_ids"].shape[1] :]
     if processor is None:
         return {"tokens": tokens}
-    texts = processor.batch_decode(tokens, skip_special_tokens=True)
+    with quiet():
+        texts = processor.batch_decode(tokens, skip_special_tokens=True)
     return {"tokens": tokens, "text": texts[0] if len(texts) == 1 else texts}
 
 
