@@ -17,6 +17,9 @@ inputs:
   store:
     description: The fsspec URL of the engines, if they are not beside the pins. Give its credentials in env.
     default: ""
+  pinned-python:
+    description: auto, to install each pin's own version of the runtime and race against it; or the path of a Python that has it
+    default: ""
   extras:
     description: The plugin's extras to install, separated by commas, such as tensorrt,torch
     default: ""
@@ -55,6 +58,7 @@ runs:
         EXPLAIN: ${{ inputs.explain }}
         REQUIRE: ${{ inputs.require }}
         STORE: ${{ inputs.store }}
+        PINNED_PYTHON: ${{ inputs.pinned-python }}
       run: python "$GITHUB_ACTION_PATH/.github/run_guards.py"
 
     - name: Upload the reports

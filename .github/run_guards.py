@@ -39,7 +39,9 @@ def main() -> int:
         return fail(f"The input args cannot be split into words: {error}. Quote it as for a shell.")
     arguments += MODES[os.environ["MODE"]]
     arguments += [] if os.environ.get("EXPLAIN") == "false" else ["--trt-explain-failures"]
-    arguments += [f"--trt-{name.lower()}={os.environ[name]}" for name in ("REQUIRE", "STORE") if os.environ[name]]
+    for name in ("REQUIRE", "STORE", "PINNED_PYTHON"):
+        if os.environ[name]:
+            arguments.append(f"--trt-{name.lower().replace('_', '-')}={os.environ[name]}")
 
     folder = Path(tempfile.mkdtemp(prefix="pytest-gpt-", dir=os.environ["RUNNER_TEMP"]))
     with open(os.environ["GITHUB_OUTPUT"], "a", encoding="utf-8") as outputs:

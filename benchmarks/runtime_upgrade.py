@@ -26,7 +26,7 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "venv", folder / "old"], check=True)
         subprocess.run([python, "-m", "pip", "install", "-q", f"onnxruntime=={old}", workloads.HERE.parent], check=True)
         print("pinned with", workloads.run_guard(folder, KEYWORDS, "--trt-update", python=python)[1]["platform"])
-        for flags in ([], [f"--trt-pinned-python={python}"]):
+        for flags in ([], ["--trt-pinned-python=auto"]):
             guard = workloads.run_guard(folder, KEYWORDS, "--trt-replay", *flags, may_fail=True)[1]
             print(f"\n{guard['platform']['runtime']}, {'with' if flags else 'without'} the flag: {guard['verdict']}")
             print(guard["race"], guard["message"], *guard["notes"], sep="\n")

@@ -43,7 +43,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option("--trt-keep-engines", metavar="DIR", help="keep every engine of a sweep here")
     option("--trt-tuning-cache", metavar="DIR", help="write each sweep here as a trtexec tuning cache")
     option("--trt-pins", metavar="DIR", help="the folder of pins (default: trt_pins in the rootdir)")
-    option("--trt-pinned-python", metavar="PATH", help="race the pinned engine under this Python's older runtime")
+    option("--trt-pinned-python", metavar="auto|PATH", help="race the pinned engine under its own, older runtime")
     option("--trt-json", metavar="PATH", help="write every guard's record to this file")
     option("--trt-junit", metavar="PATH", help="write JUnit XML with a case for each gate and route")
     option("--trt-html", metavar="PATH", help="write a report as one self-contained page")

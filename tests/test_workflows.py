@@ -89,11 +89,12 @@ def test_actionlint_finds_nothing(source, tmp_path):
     assert (linted.returncode, linted.stdout + linted.stderr) == (0, "")
 
 
-def test_only_the_job_that_opens_a_pull_request_can_write():
-    assert [load(path)["permissions"] for path in WORKFLOWS] == [{"contents": "read"}] * 4
+def test_only_the_jobs_that_run_no_code_of_the_project_can_write():
+    assert [load(path)["permissions"] for path in WORKFLOWS] == [{"contents": "read"}] * 5
     jobs = {name: job for path in WORKFLOWS for name, job in load(path)["jobs"].items()}
-    assert [name for name, job in jobs.items() if "permissions" in job] == ["propose"]
-    assert not any(step.get("uses", "").startswith("./") for step in jobs["propose"]["steps"])
+    writing = sorted(name for name, job in jobs.items() if "permissions" in job)
+    assert writing == ["add", "propose"]
+    assert not any(step.get("uses", "").startswith("./") for name in writing for step in jobs[name]["steps"])
 
 
 @pytest.mark.parametrize("path", [*WORKFLOWS, *ACTIONS], ids=lambda path: path.relative_to(ROOT).as_posix())
@@ -166,6 +167,12 @@ def test_a_new_pin_is_proposed_and_its_deletion_is_refused(project, runner):
     assert runner.read("request").startswith("pr create --base main --head retune/7-1")
     assert "test_model" in runner.read("proposal/body.md").replace("\\", "")
     assert [runner.step(check, name).returncode for name in ("Verify", "Refuse")] == [0, 0]
+
+    upgrade, runner.env["GITHUB_HEAD_REF"] = EXAMPLE / ".github/workflows/upgrade.yml", "bot/runtime"
+    git(project.path, "reset", "HEAD^")
+    assert runner.step(upgrade, "Add the pins").returncode == 0
+    assert project.pin_path.name in git(origin, "ls-tree", "-r", "bot/runtime")
+    assert runner.read("request").startswith("pr comment bot/runtime --body-file")
 
     git(project.path, "rm", str(project.pin_path))
     git(project.path, "commit", "-m", "Delete the pin")

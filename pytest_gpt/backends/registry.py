@@ -24,6 +24,8 @@ OURS = {
 }
 AUTO = ("tensorrt", "onnxruntime")
 """What `auto` chooses from, in this order. It never grows, so that installing a package orphans no pin."""
+WHOLE_IN_ONE_PACKAGE = ("onnxruntime", "openvino")
+"""Their runtimes load engines without their dependencies, one of which would send telemetry."""
 REFERENCE = "onnxruntime"
 """The backend that computes an ONNX model's references, with `REFERENCE_ROUTE`. It is installed with this package."""
 REFERENCE_ROUTE = {"-ort:graph_optimization_level": "ORT_DISABLE_ALL"}

@@ -12,6 +12,7 @@ from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.platform import Platform
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.verdicts import Verdict
+from pytest_gpt.guard import pinned_runtime
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.store import scratch
 from pytest_gpt.worker.client import Worker, WorkerError
@@ -96,6 +97,9 @@ class Runtimes:
 
     def as_pinned(self, platform: Platform, python: str) -> Worker:
         """A worker under another Python, which must have the runtime that a pin was made with."""
+        if python == pinned_runtime.AUTO:
+            today = self.worker(platform.backend)
+            python = pinned_runtime.python_for(platform, today.describe().device.platform, today.say)
         worker = self.worker(platform.backend, python)
         try:
             found = worker.describe().device.platform.runtime

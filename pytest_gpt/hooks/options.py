@@ -62,9 +62,9 @@ def _check(config: pytest.Config) -> None:
         check_url(given.trt_store or config.getini("trt_store"))
     except Problem as problem:
         raise pytest.UsageError(f"trt_store: {problem.headline}. {problem.steps[0].text}") from None
-    if given.trt_pinned_python and not shutil.which(given.trt_pinned_python):
+    if given.trt_pinned_python not in (None, "", "auto") and not shutil.which(given.trt_pinned_python):
         raise pytest.UsageError(
-            f"--trt-pinned-python: {given.trt_pinned_python} is not a program. Give a Python's path."
+            f"--trt-pinned-python: {given.trt_pinned_python} is not a program. Give auto, or a Python's path."
         )
 
 

@@ -138,7 +138,7 @@ class AgainstPin:
         timing = self.bench.timing(self.incumbent.as_recorded(self.timed))
         advice: tuple[Step, ...] = ()
         if before.runtime != today.runtime:
-            advice = (Step(f"For a true race, give {Placeholder.PINNED_PYTHON} a Python that has {before.runtime}."),)
+            advice = (Step(f"For a true race against {before.runtime}, add {Placeholder.PINNED_PYTHON}=auto."),)
         margin, record = 1 + self.max_regression, self.incumbent.recorded_ms(self.timed)
         limits = {shape: ms * margin for shape, ms in record.items() if shape in timing.timed(engine)}
         if before.device != today.device or not limits:

@@ -17,7 +17,7 @@ from pytest_gpt.store.pin import Pin
 
 _OWN_NEEDS = ("filelock>=3.13", "numpy>=1.26")
 _FOR_OTHER_TYPES = "ml_dtypes>=0.5"
-_FOR_GENERATION = ("# For engine.model and engine.processor:", "torch", "transformers>=5")
+_FOR_GENERATION = ("# For engine.model and engine.processor:", "torch>=2.9", "transformers>=5.17")
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def test_the_model_refuses_what_its_engine_cannot_do(engine, length, keywords, m
 
 
 def test_an_export_names_what_its_model_needs(export):
-    assert "transformers>=5" in (export / "requirements.txt").read_text().splitlines()
+    assert "transformers>=5.17" in (export / "requirements.txt").read_text().splitlines()
 
 
 def test_check_holds_an_export_to_its_limits_on_logged_prompts(export, tmp_path, capsys):

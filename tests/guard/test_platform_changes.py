@@ -1,9 +1,11 @@
 """Another runtime, CPU or target, imitated by editing the pin."""
 
 import hashlib
+import os
 import sys
 
 import onnxruntime
+import pytest
 
 from support import ONE_THREAD, mlp
 
@@ -80,3 +82,31 @@ def test_the_pinned_python_must_have_the_pinned_runtime(project):
     project.run("--trt-replay", f"--trt-pinned-python={sys.executable}").fails(
         "invalid", f"--trt-pinned-python has {TODAY}"
     )
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="installs from the package index, which only CI is sure to reach")
+def test_auto_installs_the_pinned_runtime_once_and_races_against_it(project, monkeypatch):
+    project.model(mlp(delay=2))
+    project.pinned(latency="Latency(max_regression=4)")
+    age(project, 1, runtime="onnxruntime 1.23.2")
+    raced = "the pinned engine raced under onnxruntime 1.23.2"
+    project.run("--trt-replay", "--trt-pinned-python=auto").passes("installing onnxruntime 1.23.2", raced)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    project.run("--trt-update", "--trt-replay", "--trt-pinned-python=auto").passes(raced, "1 pin written")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "why"),
+    [
+        ("onnxruntime 1.0.0", "No matching distribution"),
+        ("another_package 1.0", "it is no release of the package"),
+        ("onnxruntime 1.0 --index-url=x", "it is no release of the package"),
+    ],
+)
+def test_auto_says_why_it_cannot_install_the_pinned_runtime(project, monkeypatch, runtime, why):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    project.pinned()
+    age(project, 1, runtime=runtime)
+    before = project.stored()
+    project.run("--trt-update", "--trt-replay", "--trt-pinned-python=auto").fails("unavailable", why)
+    assert project.stored() == before
