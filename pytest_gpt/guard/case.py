@@ -93,12 +93,12 @@ class Case:
     def strategy(self, before_retraining: LayerLosses | None = None) -> Strategy:
         """A new one, which has measured nothing."""
         if self.space.auto:
-            recipes = self.backend.recipes
-            if self.workload.next_token_logits:
+            recipes, generates = self.backend.recipes, bool(self.workload.next_token_logits)
+            if generates:
                 recipes = self.backend.recipes_for_generation
             if self.backend.by_layer and self.matched.limit(ResourceLimit).limits_bytes:
                 recipes = list(map(smallest, recipes))
-            return AutoSearch(self.space, self.knobs, recipes, self._graphs, before_retraining)
+            return AutoSearch(self.space, self.knobs, recipes, self._graphs, before_retraining, by_family=generates)
         return strategy_for(self.space, self.matched.search, self.max_routes)
 
     def check_route(self, route: KnobValues) -> None:

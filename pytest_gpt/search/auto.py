@@ -14,7 +14,7 @@ from pytest_gpt.core.routes import REST, Knob, KnobValues, Route, for_parts, of_
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.limits.accuracy.limit import SAFE_SHARE
 from pytest_gpt.models import layers
-from pytest_gpt.models.onnx.precision.knobs import likeliest_first
+from pytest_gpt.models.onnx.precision.knobs import for_graph
 from pytest_gpt.models.source import Graph
 from pytest_gpt.search import recipes, warm_start
 from pytest_gpt.search.layer_search import LayerSearch
@@ -47,8 +47,13 @@ class AutoSearch(Strategy):
         recipes: Sequence[KnobValues],
         graphs_of: Callable[[KnobValues], Mapping[str, Graph | None]],
         before_retraining: LayerLosses | None = None,
+        by_family: bool = False,
     ) -> None:
-        """`recipes` are the backend's. `graphs_of` gives each part's graph, if its layers can have own precisions."""
+        """`recipes` are the backend's. `graphs_of` gives each part's graph, if its layers can have own precisions.
+
+        `by_family` is for a workload in which each route takes long to judge.
+        """
+        self._by_family = by_family
         self._space = space
         self._knobs = knobs
         self._recipes = recipes
@@ -161,7 +166,7 @@ class AutoSearch(Strategy):
         knob = of_part(part, "-precision")
         listed = next((term.values for term in self._space.terms if term.knob == knob), None)
         graph = self._graphs_of(self.default_route).get(part) if self._is_running else None
-        recipes = likeliest_first(self._recipes, graph.operators if graph else None)
+        recipes = for_graph(self._recipes, graph.operators if graph else None)
         if not listed:
             return [for_parts([part], recipe) for recipe in recipes]
         chosen: list[KnobValues] = []
@@ -241,7 +246,7 @@ class AutoSearch(Strategy):
     ) -> None:
         """Make a recipe as accurate as its knobs allow, then look for the layers that must stay wider."""
         whole = recipes.remedied(evaluator, recipe, self._remedies(recipe.route))
-        search = LayerSearch(evaluator, whole, self._layers_of(whole.route), self.margin, wider)
+        search = LayerSearch(evaluator, whole, self._layers_of(whole.route), self.margin, wider, self._by_family)
         self._searches.append(search)  # Before it runs, so that a search that is cut still gives its reasons.
         to_beat = None
         if best and best.identity != whole.identity:

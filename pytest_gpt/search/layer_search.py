@@ -45,13 +45,15 @@ class LayerSearch:
         names: Mapping[str, list[str]],
         margin: float,
         wider: str | None = None,
+        by_family: bool = False,
     ) -> None:
         """`whole` has the whole graph in low precision, and `names` are its layers by part.
 
-        Layers are kept in the type of the route's rest, or else in the quantised type `wider`. That costs little time,
-        so then no family is timed or split into its layers.
+        Layers are kept in the type of the route's rest, or else in the quantised type `wider`. With `by_family`, no
+        family is timed or split into its layers.
         """
         self._quantised_wider = wider
+        self._by_family = by_family
         self._evaluator = evaluator
         self._whole = whole
         route = whole.route
@@ -119,7 +121,7 @@ class LayerSearch:
         """
         whole = self._whole
         assert whole.ratio is not None
-        if len(self._families) < 2 or self._quantised_wider:
+        if len(self._families) < 2 or self._by_family:
             return dict.fromkeys(self._families, 1.0)
         rows = self._evaluator.measure(
             [{**self._recipe, family: self._wider(family), **self._floor} for family in self._families]
@@ -143,7 +145,7 @@ class LayerSearch:
     def _by_cost_for_gain(self, gains: dict[str, float]) -> list[_Unit]:
         """The families, with the most loss for their gain first. Those that must give way are split into layers."""
         families = self._priced(gains)
-        if self._quantised_wider:
+        if self._by_family:
             return families
         total = sum(unit.cost for unit in families)
         # Losses do not quite add up, so the sum is scaled to what the whole graph measured.

@@ -305,3 +305,10 @@ def test_a_layer_that_cannot_be_quantised_is_named(build, node, operator):
     engine, _, loss = build(source, DYNAMIC, {"x": normal(4, 4, 4)}, {})
     assert engine.notes[-1] == f"1 node not in int8 ({operator}_0): there is no int8 for this form of {operator}"
     assert loss < 1e-9
+
+
+def test_dynamic_int8_can_leave_convolutions_alone(build):
+    text = "g (float[1, 4, 8, 8] x) => (float[1, 4, 6, 6] y) { c = Conv (x, w)  y = MatMul (c, v) }"
+    source = with_weights(text, w=normal(4, 4, 3, 3), v=normal(6, 6))
+    engine, built, _ = build(source, f"{DYNAMIC} -int8:convolutions=off", {"x": normal(1, 4, 8, 8, seed=1)}, {})
+    assert (engine.notes, operators(built)["Conv"], operators(built)["MatMulInteger"]) == ([], 1, 1)

@@ -183,5 +183,6 @@ def test_a_search_that_is_cut_among_its_mixes_still_gains(lab, monkeypatch):
 
 def test_a_graph_with_convolutions_tries_static_int8_first():
     recipes = [{"-precision": "fp16"}, {"-int8:mode": "dynamic"}, {"-precision": "int4"}, {"-int8:mode": "static"}]
-    assert precision.likeliest_first(recipes, ["MatMul"]) == precision.likeliest_first(recipes, None) == recipes
-    assert precision.likeliest_first(recipes, ["Conv", "MatMul"]) == [recipes[index] for index in (0, 3, 1, 2)]
+    assert precision.for_graph(recipes, ["MatMul"]) == precision.for_graph(recipes, None) == recipes
+    dynamic = {**recipes[1], "-int8:convolutions": "off"}
+    assert precision.for_graph(recipes, ["Conv", "MatMul"]) == [recipes[0], recipes[3], dynamic, recipes[2]]

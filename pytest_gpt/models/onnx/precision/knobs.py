@@ -53,6 +53,7 @@ _INT8 = {
         remedies=("percentile", "entropy"),
         only_with=(STATIC,),
     ),
+    "convolutions": Knob.switch(True, "Quantise convolutions too. Dynamic int8 makes them several times as slow."),
     "embeddings": replace(Knob.switch(False, "Store embedding tables in int8 too.", promising=True), remedies=("off",)),
 }
 INT8 = {
@@ -88,18 +89,23 @@ GRAPH = {
 }
 
 
-def likeliest_first(recipes: Sequence[KnobValues], operators: Collection[str] | None) -> list[KnobValues]:
-    """A backend's recipes, in the order for a graph with these operators.
+def for_graph(recipes: Sequence[KnobValues], operators: Collection[str] | None) -> list[KnobValues]:
+    """A backend's recipes for a graph with these operators, the likeliest winner first.
 
-    Only static int8 has fast convolutions. Dynamic int8 makes them several times as slow, and blocks leave them alone.
+    Only static int8 has fast convolutions. So it goes first where there are any, and dynamic int8 leaves them alone.
     """
     if "Conv" not in (operators or ()):
         return list(recipes)
-
-    def suits_only_matrices(recipe: KnobValues) -> bool:
-        return recipe.get("-int8:mode") == "dynamic" or recipe.get("-precision") in BLOCK_BITS
-
-    return sorted(recipes, key=suits_only_matrices)
+    first: list[KnobValues] = []
+    last: list[KnobValues] = []
+    for recipe in recipes:
+        if recipe.get("-int8:mode") == "dynamic":
+            last.append({**recipe, "-int8:convolutions": "off"})
+        elif recipe.get("-precision") in BLOCK_BITS:
+            last.append(recipe)
+        else:
+            first.append(recipe)
+    return first + last
 
 
 def smallest(recipe: KnobValues) -> KnobValues:
@@ -121,6 +127,7 @@ class Recipe:
     calibration: str
     alpha: float | None
     """The strength of smoothing. None if it is off."""
+    convolutions: bool
     embeddings: bool
     block_size: int
     rounds_by_data: bool
@@ -155,6 +162,7 @@ class Recipe:
             reduce_range=value("reduce_range") == "on",
             calibration=value("calibration"),
             alpha=alpha,
+            convolutions=value("convolutions") == "on",
             embeddings=value("embeddings") == "on",
             block_size=int(value("-blocks:size")),
             rounds_by_data=value("-blocks:rounding") == "data",

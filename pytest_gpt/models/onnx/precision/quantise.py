@@ -193,6 +193,8 @@ class _GraphQuantiser:
         """Write the node in this precision. Return False if it has no such form, and raise Stays if it should have."""
         shared = self._shared
         product = Product.of(node, shared.constants)
+        if product and precision == "int8" and not (product.is_matrix or shared.recipe.convolutions):
+            return False
         if product:
             self._product(product, precision)
             return True
