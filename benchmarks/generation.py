@@ -236,7 +236,7 @@ def text(folder: Path) -> None:
 
     run, data = Generate(FLAN, max_new_tokens=32), samples.translations()
     tolerance = [Tolerance("kl", 0.02), Score(chrf, on="text", truth="german", max_drop=1.0)]
-    export = tuned(folder / "text", FLAN, run=run, data=data[::2], tolerance=tolerance, routes=ONE_THREAD)
+    export = tuned(folder / "text", FLAN, run=run, data=data[::2], tolerance=tolerance, routes=ONE_THREAD, budget=240)
     against_pytorch(export, FLAN, run, data[1::2], chrf, "german")
 
 

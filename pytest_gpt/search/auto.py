@@ -231,6 +231,8 @@ class AutoSearch(Strategy):
             left = [
                 row for row in left if row != chosen and (recipes.is_more_accurate(row, chosen) or not _best(evaluator))
             ]
+            if self._by_family:  # The same families would have to stay under another recipe of the same type.
+                left = [row for row in left if self._precisions(row.route) != self._precisions(chosen.route)]
             most_time = _LATER_RECIPE_TIME
 
     def _safe_recipe(self, evaluator: Evaluator, rows: Sequence[Measurement], chosen: Measurement) -> str | None:
