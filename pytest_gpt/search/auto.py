@@ -301,11 +301,16 @@ class AutoSearch(Strategy):
         if best is None:
             return
         native = []
-        for name, value in list(self._options(best.route, lambda knob: knob.promising)):
+        changes: dict[tuple[str, str], dict[str, str]] = {}
+        for name, value in self._options(best.route, lambda knob: knob.promising):
             if self._knobs[name].native:
                 native.append((name, value))
-                continue
-            (row,) = evaluator.measure([{**best.route, name: value}])
+            elif self._by_family:  # In all parts at once.
+                changes.setdefault((split(name)[1], value), {})[name] = value
+            else:
+                changes[name, value] = {name: value}
+        for change in changes.values():
+            (row,) = evaluator.measure([{**best.route, **change}])
             promising = evaluator.fits(row) and _time(row) * GAIN < _time(best) and row.identity != best.identity
             if promising and evaluator.is_faster(row, best) and evaluator.admit(row):
                 best = row
