@@ -219,8 +219,12 @@ class AutoSearch(Strategy):
             if recipes.typical_loss(row) > _HOPELESS_SHARE and self._safe_recipe(evaluator, rows, row):
                 left.remove(row)
         most_time = _FIRST_RECIPE_TIME
-        for _ in range(_MOST_RECIPES_REFINED):
+        for refined in range(len(rows)):
             best = _best(evaluator)
+            if (
+                best and refined >= _MOST_RECIPES_REFINED
+            ):  # While no route meets the budgets, any recipe may be the one.
+                return
             if best:
                 left = [row for row in left if _time(row) <= _time(best) * most_time]
             if not left:

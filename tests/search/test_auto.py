@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
+from pytest_gpt import Tolerance, tune
 from pytest_gpt.core.routes import Knob, Route, parse
 from pytest_gpt.guard.modes import TUNE, UPDATE
 from pytest_gpt.models import layers
@@ -186,3 +187,13 @@ def test_a_graph_with_convolutions_tries_static_int8_first():
     assert precision.for_graph(recipes, ["MatMul"]) == precision.for_graph(recipes, None) == recipes
     dynamic = {**recipes[1], "-int8:convolutions": "off"}
     assert precision.for_graph(recipes, ["Conv", "MatMul"]) == [recipes[0], recipes[3], dynamic, recipes[2]]
+
+
+def test_under_a_size_that_only_int4_meets_the_search_finds_its_exact_arithmetic():
+    rng = np.random.default_rng(0)
+    weight, data = rng.normal(size=(256, 256)).astype("f"), rng.normal(size=(4, 8, 256)).astype("f")
+    weight[::64], data[..., ::64] = 0, 500
+    kind = (TensorProto.FLOAT, ["n", 256])
+    model = model_of([helper.make_node("MatMul", ["x", "w"], ["y"], "/fc")], {"x": kind}, {"y": kind}, {"w": weight})
+    limits = {"tolerance": Tolerance("cos", 0.02), "max_engine_mb": 0.05, "backend": "onnxruntime"}
+    assert "-precision=int4" in tune(model=model, data=list(data), routes=f"auto {ONE_THREAD}", **limits).route
