@@ -177,10 +177,11 @@ def chat(folder: Path) -> None:
     sides |= {name: Transformers(load(export).model) for name, export in exports.items()}
 
     prose = " ".join(
-        line.rpartition("\t")[2] for name in ("sentences.txt", "reviews.tsv") for line in samples.lines(name)
+        line.rpartition("\t")[2]
+        for name in ("sentences.txt", "reviews.tsv", "translations.tsv", "prompts.txt")
+        for line in samples.lines(name)
     )
-    prompts = {length: np.array(tokenizer.encode(prose)[:length]) for length in ROUNDS}
-    assert all(len(prompt) == length for length, prompt in prompts.items())
+    prompts = {length: np.resize(tokenizer.encode(prose), length) for length in ROUNDS}
     unseen = [tokenizer.apply_chat_template(one["prompt"], add_generation_prompt=True).input_ids for one in chats[16:]]
     losses: dict[str, list[float]] = {name: [] for name in sides}
     for prompt in (*map(np.array, unseen), *prompts.values()):
