@@ -215,17 +215,13 @@ class AutoSearch(Strategy):
             return
         left = [row for row in rows if row.ratio and row.identity != evaluator.default.identity]
         left = [row for row in left if evaluator.is_deterministic(row)]
-        for row in list(left):
-            if recipes.typical_loss(row) > _HOPELESS_SHARE and self._safe_recipe(evaluator, rows, row):
-                left.remove(row)
+        left = [row for row in left if not self._is_hopeless(evaluator, rows, row)]
         most_time = _FIRST_RECIPE_TIME
         for refined in range(len(rows)):
             best = _best(evaluator)
-            if (
-                best and refined >= _MOST_RECIPES_REFINED
-            ):  # While no route meets the budgets, any recipe may be the one.
-                return
-            if best:
+            if best:  # While no route meets the budgets, any recipe may be the one.
+                if refined >= _MOST_RECIPES_REFINED:
+                    return
                 left = [row for row in left if _time(row) <= _time(best) * most_time]
             if not left:
                 return
@@ -238,6 +234,9 @@ class AutoSearch(Strategy):
             if self._by_family:  # The same families would have to stay under another recipe of the same type.
                 left = [row for row in left if self._precisions(row.route) != self._precisions(chosen.route)]
             most_time = _LATER_RECIPE_TIME
+
+    def _is_hopeless(self, evaluator: Evaluator, rows: Sequence[Measurement], row: Measurement) -> bool:
+        return recipes.typical_loss(row) > _HOPELESS_SHARE and self._safe_recipe(evaluator, rows, row) is not None
 
     def _safe_recipe(self, evaluator: Evaluator, rows: Sequence[Measurement], chosen: Measurement) -> str | None:
         """`block8`, if it is accurate and faster than fp32: the type for layers that `chosen` is too narrow for."""
