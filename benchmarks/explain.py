@@ -23,6 +23,7 @@ from explain_faults import Planting, products, stored_in_fp16, unfusable
 
 from pytest_gpt import GuardFailed, Tolerance, tune
 from pytest_gpt.core.job import Job
+from pytest_gpt.core.progress import Progress
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import Outcome
 from pytest_gpt.guard import modes
@@ -31,7 +32,6 @@ from pytest_gpt.guard.record import Record
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
 from pytest_gpt.models import layers
-from pytest_gpt.report.progress import ProgressLines
 from pytest_gpt.store.arrays import write_archive
 from pytest_gpt.worker.server import Server
 
@@ -130,7 +130,7 @@ class Project:
     def _run(self, mode: modes.Mode, **keywords: object) -> Record:
         settings = dataclasses.replace(self._settings, mode=mode, explain=() if mode.pins else tuple(Outcome))
         with ExitStack() as stack:
-            guard = Guard("test.py::test", settings, self.runtimes, ProgressLines("", lambda line: None), stack)
+            guard = Guard("test.py::test", settings, self.runtimes, Progress(), stack)
             return guard.run({**self._keywords, **keywords}, self._folder).committed().record
 
 

@@ -23,6 +23,7 @@ import workloads
 from onnxruntime import quantization
 
 from pytest_gpt import Tolerance, load, tune
+from pytest_gpt.backends import cpu
 from pytest_gpt.limits.accuracy import metrics
 
 Engine = Callable[[dict], dict]
@@ -71,11 +72,17 @@ def peers(model: Path, data: list[dict], transformer: bool, folder: Path) -> Ite
         kinds = {"activation_type": quantization.QuantType.QUInt8, "per_channel": True}
         quantization.quantize_static(model, folder / "peer.onnx", Reader(data), **kinds)
         yield "ONNX Runtime, `quantize_static`", on_ort(folder / "peer.onnx")
-    yield "OpenVINO, bf16", on_openvino(ov.Core().read_model(model), "bf16")
+    has_bf16 = "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    hints = ("f32", "bf16") if has_bf16 else ("f32",)
+    yield f"OpenVINO, {hints[-1]}", on_openvino(ov.Core().read_model(model), hints[-1])
     kind = nncf.ModelType.TRANSFORMER if transformer else None
     quantised = nncf.quantize(ov.Core().read_model(model), nncf.Dataset(data), model_type=kind, subset_size=len(data))
-    for hint in ("f32", "bf16"):
+    for hint in hints:
         yield f"NNCF on OpenVINO, the rest in {hint}", on_openvino(quantised, hint)
+    if not transformer:  # Only images all have one shape.
+        quantised.reshape({name: list(array.shape) for name, array in data[0].items()})
+        for hint in hints:
+            yield f"NNCF on OpenVINO, with fixed shapes, the rest in {hint}", on_openvino(quantised, hint)
 
 
 def speeds(engines: dict[str, Engine], samples: list[dict]) -> dict[str, float]:
@@ -97,6 +104,7 @@ def main() -> None:
     parser.add_argument("workload", choices=RULES)
     name = parser.parse_args().workload
     logging.disable(logging.WARNING)
+    print(cpu.model())
     metric, view, limits = RULES[name]
     keywords, unseen = getattr(workloads, name)(), workloads.unseen(name)
     sets = {key: keywords[key] for key in ("data", "holdout")}

@@ -1,4 +1,4 @@
-"""A pin made under one ONNX Runtime and replayed under this one, with and without --trt-pinned-python.
+"""A pin made under one ONNX Runtime and checked under this one, then renewed by the command that the failure gives.
 
 It installs the older runtime and this project into a virtual environment of its own.
 """
@@ -26,10 +26,11 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "venv", folder / "old"], check=True)
         subprocess.run([python, "-m", "pip", "install", "-q", f"onnxruntime=={old}", workloads.HERE.parent], check=True)
         print("pinned with", workloads.run_guard(folder, KEYWORDS, "--trt-update", python=python)[1]["platform"])
-        for flags in ([], ["--trt-pinned-python=auto"]):
-            guard = workloads.run_guard(folder, KEYWORDS, "--trt-replay", *flags, may_fail=True)[1]
-            print(f"\n{guard['platform']['runtime']}, {'with' if flags else 'without'} the flag: {guard['verdict']}")
-            print(guard["race"], guard["message"], *guard["notes"], sep="\n")
+        stale = workloads.run_guard(folder, KEYWORDS, may_fail=True)[1]
+        print(stale["message"], *stale["next_steps"], sep="\n")
+        flags = [word for word in stale["next_steps"][0].split() if word.startswith("--")]
+        seconds, renewed = workloads.run_guard(folder, KEYWORDS, *flags)
+        print(f"{renewed['verdict']} in {seconds:.0f} s", renewed["race"], *renewed["notes"], sep="\n")
 
 
 if __name__ == "__main__":

@@ -184,7 +184,7 @@ def unseen(workload: str) -> list[dict]:
     """Samples that are in neither `data` nor the holdout: 96 film reviews, or 48 other crops."""
     if workload == "resnet50":
         return photographs(48, seed=1)
-    lines = (HERE.parent / "example_project/pretrained/reviews.tsv").read_text().splitlines()
+    lines = (HERE.parent / "example_project/pretrained/reviews.tsv").read_text().splitlines()[1:]
     return _tokenised(workload, [line.split("\t")[1] for line in lines])
 
 

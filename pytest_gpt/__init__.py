@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_gpt.api import GuardFailed, load, tune
     from pytest_gpt.backends.protocol import Backend
+    from pytest_gpt.data.rows import Rows
     from pytest_gpt.guard.declaration import Part
     from pytest_gpt.limits.accuracy.score import Score
     from pytest_gpt.limits.accuracy.tolerance import Tolerance
@@ -20,13 +21,14 @@ if TYPE_CHECKING:
     from pytest_gpt.topk.speed.grid import compare_kernels
     from pytest_gpt.workloads.generation.generate import Generate
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Backend",
     "Generate",
     "GuardFailed",
     "Latency",
     "Part",
+    "Rows",
     "Score",
     "Throughput",
     "Tolerance",
@@ -46,6 +48,7 @@ _HOMES = {
     "GuardFailed": "api",
     "Latency": "limits.latency",
     "Part": "guard.declaration",
+    "Rows": "data.rows",
     "Score": "limits.accuracy.score",
     "Throughput": "limits.throughput",
     "Tolerance": "limits.accuracy.tolerance",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import math
 import os
-import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -51,12 +50,12 @@ def tune(*, budget: float | None = None, timeout: float = 1800, **keywords: Unpa
         if name not in NAMES:
             raise TypeError(f"tune() got an unexpected keyword argument {name!r}")
     from pytest_gpt.guard import standalone
-    from pytest_gpt.report.progress import ProgressLines
+    from pytest_gpt.report.progress import progress_for
     from pytest_gpt.report.result import Result, ResultData
     from pytest_gpt.report.spelling import PYTHON
 
     seconds = None if budget is None else _seconds("budget", budget), _seconds("timeout", timeout)
-    progress = ProgressLines(standalone.NAME, lambda line: print(line, file=sys.stderr, flush=True))
+    progress = progress_for(standalone.NAME)
     with ExitStack() as stack:
         outcome = stack.enter_context(standalone.run(keywords, *seconds, progress))
         problem, winner = outcome.problem, outcome.winner

@@ -185,7 +185,7 @@ class Ran:
     def __init__(self, result, pinned):
         self.result, self.pinned = result, pinned
         self.record = UPKEEP.record(result.record, result.problem)
-        lines = [line for line, _ in terminal.summary([self.record], verbose=True)]
+        lines = [line for line, _ in terminal.summary([self.record], verbosity=1)]
         self.text = "\n".join([full_message(self.record), *lines])
 
     def ends(self, outcome, verdict, *phrases):
@@ -212,7 +212,7 @@ class Lab:
         self.settings = Settings(modes.CHECK, path, path / "trt_pins", journals=path / "journals")
         self.settings = dataclasses.replace(self.settings, stale_on=(*KEYWORDS, "runtime"))
         self.store = PinStore(self.settings.pins, path)
-        self.said = []
+        self.said, self.shown = [], []
         self.keywords = {
             "model": "model.onnx",
             "data": [sample(1), sample(2)],
@@ -234,7 +234,7 @@ class Lab:
 
     def run(self, mode=modes.CHECK, **settings):
         settings = dataclasses.replace(self.settings, mode=mode, **settings)
-        progress = SimpleNamespace(route=lambda position: None, say=self.said.append)
+        progress = SimpleNamespace(show=self.shown.append, say=self.said.append, end=lambda: None)
         before = self.stored()
         with ExitStack() as stack:
             result = Guard("test.py::test", settings, Runtimes(settings), progress, stack).run(self.keywords, self.path)

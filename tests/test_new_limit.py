@@ -1,4 +1,4 @@
-"""The limit that docs/internals.md adds as its example, in a copy of the package."""
+"""The limit that docs/internals/design.md adds as its example, in a copy of the package."""
 
 import json
 import os
@@ -24,7 +24,9 @@ LIMIT = 0.006
 
 @pytest.fixture
 def extended(tmp_path, monkeypatch):
-    section = (ROOT / "docs" / "internals.md").read_text(encoding="utf-8").split("### A limit")[1].split("###")[0]
+    section = (
+        (ROOT / "docs" / "internals" / "design.md").read_text(encoding="utf-8").split("### A limit")[1].split("###")[0]
+    )
     source, keyword, importing = map(textwrap.dedent, re.findall(r"```python\n(.*?) *```", section, re.DOTALL))
     package = shutil.copytree(ROOT / "pytest_gpt", tmp_path / "pytest_gpt")
     (package / "limits" / "file_size.py").write_text(source)

@@ -1,5 +1,6 @@
 """A pretrained sentence encoder, judged on the embedding that its users see. It downloads 90 MB, once."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -8,9 +9,9 @@ import pytest
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from tokenizers import Tokenizer
 
-from pytest_gpt import Tolerance
+from pytest_gpt import Rows, Tolerance
 
-SENTENCES = (Path(__file__).parent / "sentences.txt").read_text().splitlines()
+TABLE = [{"text": line} for line in Path(__file__).with_name("sentences.txt").read_text().splitlines()]
 
 
 def fetch(name):
@@ -18,14 +19,17 @@ def fetch(name):
     return cached if isinstance(cached, str) else hf_hub_download("Xenova/all-MiniLM-L6-v2", name)
 
 
-def encode(sentences):
-    """One sample for each sentence, so that the worst sentence decides."""
+@functools.cache
+def tokenizer():
     settings = json.loads(Path(fetch("tokenizer.json")).read_bytes())
-    tokenizer = Tokenizer.from_str(json.dumps({**settings, "padding": None}))
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From tokenizers 1.0 on.
-    for sentence in sentences:
-        ids = np.array([tokenizer.encode(sentence).ids], dtype=np.int64)
-        yield {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    settings["padding"]["strategy"] = "BatchLongest"
+    made = Tokenizer.from_str(json.dumps(settings))
+    return made.compile() if hasattr(made, "compile") else made  # From tokenizers 1.0 on.
+
+
+def encode(rows):
+    ids = np.array([text.ids for text in tokenizer().encode_batch(rows["text"])], np.int64)
+    return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64), "token_type_ids": np.zeros_like(ids)}
 
 
 def mean_pooled(outputs, inputs):
@@ -35,8 +39,8 @@ def mean_pooled(outputs, inputs):
 
 @pytest.mark.trt_tune(
     model=lambda: fetch("onnx/model.onnx"),
-    data=lambda: encode(SENTENCES[:32]),
-    holdout=lambda: encode(SENTENCES[32:]),
+    data=Rows(TABLE, encode, batch=[1, 4]),
+    holdout=0.3,
     # The two kinds of layer that routes="auto" keeps in fp32. The plain -precision covers all the others.
     groups={"values": "*/attention/self/value/*", "ffn_down": "/encoder/layer.?/output/dense/*"},
     routes="""
@@ -49,7 +53,8 @@ def mean_pooled(outputs, inputs):
 )
 def test_minilm(trt_engine):
     texts = ["How do I change my password?", "I cannot remember my login details.", "The soup needs more salt."]
-    query, related, unrelated = (mean_pooled(trt_engine(sample), sample)[0] for sample in encode(texts))
+    inputs = encode({"text": texts})
+    query, related, unrelated = mean_pooled(trt_engine(inputs), inputs)
 
     def similarity(other):
         return query @ other / np.linalg.norm(query) / np.linalg.norm(other)

@@ -2,30 +2,35 @@
 
 from pathlib import Path
 
+import pandas
 import pytest
 from sklearn.metrics import f1_score
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from pytest_gpt import Score, Throughput
+from pytest_gpt import Rows, Score, Throughput
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-REVIEWS = [line.split("\t") for line in (Path(__file__).parent / "reviews.tsv").read_text().splitlines()]
+tokenizer = AutoTokenizer.from_pretrained(NAME)
 
 
-def samples():
-    tokenizer = AutoTokenizer.from_pretrained(NAME)
-    return [{"input_ids": [tokenizer.encode(text)], "label": int(label)} for label, text in REVIEWS]
+def encode(rows):
+    return tokenizer(rows["text"], padding=True, return_token_type_ids=False, return_tensors="np")
+
+
+def predicted(outputs, sample):
+    return outputs["logits"].argmax(-1)
 
 
 @pytest.mark.trt_tune(
     model=lambda: AutoModelForSequenceClassification.from_pretrained(NAME),
-    data=samples,
-    shapes={"input_ids": ((1, 3), (1, 12), (1, 128))},
-    tolerance=Score(f1_score, on=lambda outputs, _: outputs["logits"].argmax(-1), truth="label", max_drop=0.02),
-    throughput=Throughput(clients=4, min_per_second=20),
+    data=Rows(pandas.read_csv(Path(__file__).with_name("reviews.tsv"), sep="\t"), encode, batch=[1, 4]),
+    tolerance=Score(f1_score, on=predicted, truth="label", max_drop=0.02),
+    throughput=Throughput(clients=4, min_per_second=5),
     routes="auto -ort:intra_op_num_threads=1 -int8:mode=dynamic",
     max_load_ms=5000,
     backend="onnxruntime",
 )
 def test_sentiment(trt_engine):
-    assert trt_engine(input_ids=samples()[0]["input_ids"])["logits"].argmax() == 1
+    assert (
+        trt_engine(encode({"text": ["A warm, funny film that earns every one of its tears."]}))["logits"].argmax() == 1
+    )

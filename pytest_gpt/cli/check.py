@@ -20,7 +20,7 @@ from pytest_gpt.guard.held_export import HeldExport
 from pytest_gpt.guard.record import Record
 from pytest_gpt.models.generation import layout
 from pytest_gpt.report import json_file, terminal
-from pytest_gpt.report.progress import ProgressLines
+from pytest_gpt.report.progress import progress_for
 from pytest_gpt.report.spelling import COMMAND
 from pytest_gpt.serving.export import open_export
 from pytest_gpt.store import export
@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> int:
     keywords["data"] = arguments.data[0] if len(arguments.data) == 1 else arguments.data
     keywords["plugins"] = arguments.plugin
 
-    progress = ProgressLines("check", lambda line: print(line, file=sys.stderr, flush=True))
+    progress = progress_for("check")
     record, problem = standalone.check(held, keywords, arguments.timeout, progress)
     if problem is None and not arguments.model and record.loss == 0 < pin.loss:
         problem = Problem(

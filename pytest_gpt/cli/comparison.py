@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.routes import route_label
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.data.samples import is_repeat
+from pytest_gpt.data.samples import Contents
 from pytest_gpt.report import figures
 from pytest_gpt.store import matched, pin_json, upgrade
 from pytest_gpt.store.answers import Answers
@@ -21,8 +21,8 @@ from pytest_gpt.store.pin import Pin
 STATUSES = ("broken", "deleted", "weaker", "accepted", "changed", "renamed", "added", "same")
 """Worst first."""
 
-SampleKeys = Callable[[Pin], set[str] | None]
-"""The keys of a pin's references, or None if that file cannot be had."""
+SampleKeys = Callable[[Pin, str], Contents | None]
+"""What one set has by a pin's references, or None if that file cannot be had."""
 
 
 @dataclass(frozen=True)
@@ -118,10 +118,10 @@ def _samples_gone(old: Pin, new: Pin, keys: SampleKeys) -> tuple[dict[str, int],
         if now is None:
             gone[part] = was.count
             continue
-        before = keys(old)
-        after = None if before is None else keys(new)
+        before = keys(old, part)
+        after = None if before is None else keys(new, part)
         if before is not None and after is not None:
-            gone[part] = sum(key.startswith(f"{part}/") and not is_repeat(key) for key in before - after)
+            gone[part] = before.count_missing_from(after)
         else:
             doubts.append(f"the {part} changed, and without both pins' references it is unknown if a sample left")
     return gone, doubts

@@ -16,6 +16,7 @@ from pytest_gpt.cli.project import Project
 from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.core.text import one_line
+from pytest_gpt.data.samples import Contents
 from pytest_gpt.guard.record import Orphan
 from pytest_gpt.report.markdown import code_block
 from pytest_gpt.store import answers, documents, git, orphans, pin_json
@@ -71,7 +72,7 @@ def _of_files(arguments: Namespace) -> list[Difference]:
         raise Problem("one file pins an engine and the other top-k answers", "Give two of a kind.")
     store = Project.of(arguments).store
     stores = [*(PinStore(path.absolute().parent, store.root, store.url) for path in paths), store]
-    return [comparison.of_pair(old, new, lambda pin: _sample_keys(pin, stores, None))]
+    return [comparison.of_pair(old, new, lambda pin, split: _sample_keys(pin, split, stores, None))]
 
 
 def _since_revision(arguments: Namespace) -> tuple[list[Difference], list[Orphan]]:
@@ -104,7 +105,7 @@ def _since_revision(arguments: Namespace) -> tuple[list[Difference], list[Orphan
         why = orphans.why_gone(pin.test, store.root)
         if why:
             orphaned.append(Orphan(pin.test, store.name(path), why))
-    found += comparison.between(old, new, lambda pin: _sample_keys(pin, [store], revision))
+    found += comparison.between(old, new, lambda pin, split: _sample_keys(pin, split, [store], revision))
     return found, orphaned
 
 
@@ -153,11 +154,11 @@ def _decode(content: bytes, name: str) -> Pin | Answers:
     return pin_json.decode(content, name)
 
 
-def _sample_keys(pin: Pin, stores: list[PinStore], revision: Revision | None) -> set[str] | None:
-    """The keys of a pin's references, from the first store that has them or else from the revision."""
+def _sample_keys(pin: Pin, split: str, stores: list[PinStore], revision: Revision | None) -> Contents | None:
+    """What one set has by a pin's references, from the first store that has them or else from the revision."""
     for store in stores:
         with suppress(Problem), Archive(store.references(pin)) as archive:
-            return set(archive.entries)
+            return Contents.stored(archive, split)
     if revision is None:
         return None
     for path in revision.files:
@@ -167,7 +168,7 @@ def _sample_keys(pin: Pin, stores: list[PinStore], revision: Revision | None) ->
                 copy.write_bytes(revision.read(path))
                 if files.sha256(copy) == pin.references.sha256:
                     with Archive(copy) as archive:
-                        return set(archive.entries)
+                        return Contents.stored(archive, split)
     return None
 
 

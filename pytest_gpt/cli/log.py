@@ -12,6 +12,7 @@ from pytest_gpt.cli import comparison, output
 from pytest_gpt.cli.project import Project
 from pytest_gpt.core import files
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.data.samples import Contents
 from pytest_gpt.report import listings
 from pytest_gpt.report.history import Change, History, short
 from pytest_gpt.report.html import history as page
@@ -214,7 +215,7 @@ def _change(edit: _Edit) -> Change:
     if isinstance(old, Problem):
         return replace(change, status="repaired", accepted=new.accepted)
     # An update notes in the pin that it dropped samples, so the references need not be read.
-    found = comparison.of_pair(old, new, lambda pin: set())
+    found = comparison.of_pair(old, new, lambda pin, split: Contents(set(), None))
     return replace(
         change,
         status="moved" if found.status == "same" else found.status,

@@ -65,7 +65,12 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--output", metavar="FOLDER", required=True, help="a new or empty folder for the export")
     tune.add_argument("--routes", metavar="EXPRESSION", help="as in --routes='-precision=[fp32|int8]' (default: auto)")
     tune.add_argument("--engine", metavar="PATH", help="check and export this engine of your own, and search nothing")
-    tune.add_argument("--holdout", metavar="GLOB", action="append", help="samples that the search does not steer by")
+    tune.add_argument(
+        "--holdout",
+        metavar="GLOB",
+        action="append",
+        help="samples that the search does not steer by, or a share such as 0.3",
+    )
     tune.add_argument("--determinism", choices=("repeat", "batch"), help="drop engines whose outputs vary")
     tune.add_argument("--search", metavar="ORDER", help="fast, mixed, mixed-fast, full or screen (default: mixed)")
     tune.add_argument("--backend", metavar="NAME[,NAME]", help="with several, their winners race; default: auto")

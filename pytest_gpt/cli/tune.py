@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard import standalone
 from pytest_gpt.limits.accuracy.tolerance import Tolerance
 from pytest_gpt.report import json_file, terminal
-from pytest_gpt.report.progress import ProgressLines
+from pytest_gpt.report.progress import progress_for
 from pytest_gpt.report.spelling import COMMAND
 from pytest_gpt.serving.triton import repository
 from pytest_gpt.store import export
@@ -23,7 +22,7 @@ def run(arguments: Namespace) -> int:
     folder = Path(arguments.output).expanduser()
     export.require_unused(folder)
     keywords = _keywords(arguments)
-    progress = ProgressLines(standalone.NAME, lambda line: print(line, file=sys.stderr, flush=True))
+    progress = progress_for(standalone.NAME)
     sums, models = {}, []
     with standalone.run(keywords, arguments.budget, arguments.timeout, progress) as result:
         problem, winner = result.problem, result.winner
@@ -67,6 +66,8 @@ def _keywords(arguments: Namespace) -> dict[str, object]:
         if given and len(given) == 1:
             given = given[0]
         keywords[name] = given
+    if isinstance(keywords["holdout"], str) and re.fullmatch(r"-?\d*\.\d+", keywords["holdout"]):
+        keywords["holdout"] = float(keywords["holdout"])
     return keywords
 
 

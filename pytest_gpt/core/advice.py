@@ -18,6 +18,8 @@ class Action(Enum):
     SEARCH_AND_EXPLAIN = auto()
     UPDATE = auto()
     UPDATE_BY_REPLAY = auto()
+    UPDATE_BY_RACE = auto()
+    """Race a rebuilt route against the pin under its own runtime, and pin it."""
     ACCEPT = auto()
     """Repeat this run and pin its result, accepting a verdict."""
     UPDATE_AND_ACCEPT = auto()
@@ -27,7 +29,7 @@ class Action(Enum):
 
 
 ACCEPTING = (Action.ACCEPT, Action.UPDATE_AND_ACCEPT, Action.SEARCH_AND_ACCEPT)
-PINNING = (Action.UPDATE, Action.UPDATE_BY_REPLAY, *ACCEPTING)
+PINNING = (Action.UPDATE, Action.UPDATE_BY_REPLAY, Action.UPDATE_BY_RACE, *ACCEPTING)
 
 
 class Placeholder(Enum):

@@ -122,4 +122,4 @@ def user_code(what: str, kind: type[Problem] = Problem) -> Iterator[None]:
         place = []
         if own:
             place.append(("at", f"{own[-1].filename}:{own[-1].lineno}"))
-        raise kind(f"{what} raised {reason(error)}", "Fix it and run it again.", details=place) from None
+        raise kind(f"{what} raised {reason(error)}", details=place) from None

@@ -1,27 +1,24 @@
-"""Samples, checked against the model and spooled to disk, so that memory holds one at a time."""
+"""Samples, and how they are checked against the model."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pytest_gpt.core.arrays import Array, Arrays, Span
-from pytest_gpt.core.identity import arrays_digest, digest
 from pytest_gpt.core.problem import Problem, listing, nearest
+from pytest_gpt.core.rows_in_call import RowsInCall
 from pytest_gpt.data.formats import UNNAMED, RawBytes, Values
-from pytest_gpt.data.nesting import is_on_a_gpu, lies_under
+from pytest_gpt.data.nesting import lies_under
+from pytest_gpt.data.row_calls import RowCalls
 from pytest_gpt.data.signature import Signature, Tensor, as_array
-from pytest_gpt.data.sources import MOST_SAMPLES, Found, SampleSource
 from pytest_gpt.data.values import is_lone_text, is_packed, original_name, packed, unpacked
-from pytest_gpt.store.arrays import Archive, write_archive
+from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.matched import Source
 
 CONSTANTS = "(constants)"
@@ -30,7 +27,7 @@ _POSITION = re.compile(r"(input|output)(?:_(\d+))?")
 """A key that gives only a place among the model's inputs or outputs, such as `input_0`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sample:
     """`key` is the set's name and a digest of the inputs, so it finds the same sample in a pin."""
 
@@ -39,6 +36,12 @@ class Sample:
     shapes: dict[str, tuple[int, ...]]
     on_device: frozenset[str] = frozenset()
     """The inputs that it was given with on a GPU."""
+    rows: RowsInCall | None = None
+    """Set for a call that `Rows` made."""
+
+    @property
+    def row_labels(self) -> list[str]:
+        return self.rows.labels if self.rows else []
 
     @property
     def split(self) -> str:
@@ -62,6 +65,9 @@ class Samples:
     source: Source
     items: list[Sample]
     archive: Archive
+    row_calls: RowCalls | None = None
+    """Set for `Rows`."""
+    warnings: tuple[str, ...] = ()
     has_references: bool = True
     """Whether arrays under the names of outputs count as references."""
 
@@ -80,6 +86,25 @@ class Samples:
         arrays = self.archive[sample.key]
         inputs = {name: array for name, array in arrays.items() if name in sample.shapes}
         return {**inputs, **unpacked(arrays)}
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a set has, for telling what has left it."""
+
+    keys: set[str]
+    row_calls: RowCalls | None
+
+    @classmethod
+    def stored(cls, references: Archive, split: str) -> Contents:
+        keys = {key for key in references.entries if key.startswith(f"{split}/")}
+        return cls(keys, RowCalls.stored(references, split))
+
+    def count_missing_from(self, later: Contents) -> int:
+        """Rows where both have them, and else samples. A repeat does not count."""
+        if self.row_calls and later.row_calls:
+            return len(np.setdiff1d(self.row_calls.keys, later.row_calls.keys))
+        return sum(not is_repeat(key) for key in self.keys - later.keys)
 
 
 @dataclass(frozen=True)
@@ -166,53 +191,6 @@ def _require_truths(truths: Collection[str], values: Values, label: str) -> None
         if names and truth not in values:
             advice = f"{advice} {nearest(truth, names)}".strip()
         raise Problem(f'{label} has no truth "{truth}" for the score', advice)
-
-
-def spool(
-    source: SampleSource, found: Iterable[Found], bind: Callable[[Values, str], Bound], scratch: Path, stack: ExitStack
-) -> Samples:
-    """Bind every sample, and write it to an archive in `scratch`. That stays open until `stack` closes."""
-    name = source.name
-    noun = "holdout sample" if source.what == "holdout" else "sample"
-    items: list[Sample] = []
-    digests: list[str] = []
-    repeats: Counter[str] = Counter()
-
-    def entries() -> Iterator[tuple[str, Arrays]]:
-        for index, (file, values) in enumerate(found):
-            if index == MOST_SAMPLES:
-                raise source.too_many()
-            label = f"{noun} {index} ({file or name})"
-            bound = bind(values, label)
-            source.count_bytes(sum(map(_stored_bytes, [*bound.inputs.values(), *bound.others.values()])))
-            identity = arrays_digest(bound.inputs)[:24]
-            key = f"{source.what}/{identity}"
-            repeats[identity] += 1
-            if repeats[identity] > 1:
-                key += f"-{repeats[identity]}"
-            items.append(Sample(key, label, bound.shapes, _on_device(values, bound)))
-            digests.append(identity + arrays_digest(bound.others))
-            yield key, {**bound.inputs, **bound.others}
-
-    path = scratch / f"{source.what}.zip"
-    write_archive(path, entries())
-    fingerprint = Source(name, digest(digests), len(items), digest(sorted(digests)))
-    return Samples(fingerprint, items, stack.enter_context(Archive(path)))
-
-
-def _on_device(values: Values, bound: Bound) -> frozenset[str]:
-    """An array that came under another name, such as its position, is taken to stand for all that have no match."""
-    there = {name for name, value in values.items() if is_on_a_gpu(value)}
-    if there - bound.shapes.keys():
-        there |= bound.shapes.keys() - values.keys()
-    return frozenset(there & bound.shapes.keys())
-
-
-def _stored_bytes(array: Array) -> int:
-    """An array's size in the archive. There each string takes four bytes for each character of the longest one."""
-    if array.dtype == object:
-        return 4 * array.size * max(map(len, array.flat), default=0)
-    return array.nbytes
 
 
 def is_repeat(key: str) -> bool:

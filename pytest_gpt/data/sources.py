@@ -7,6 +7,7 @@ import operator
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 
 from pytest_gpt.core.advice import Placeholder
@@ -16,6 +17,7 @@ from pytest_gpt.data import folders, formats
 from pytest_gpt.data.formats import UNNAMED, Values
 from pytest_gpt.data.nesting import is_array
 from pytest_gpt.data.paths import Paths
+from pytest_gpt.data.rows import Rows
 
 Found = tuple[str, Values]
 """The file that a sample came from, if any, and its values."""
@@ -50,11 +52,24 @@ class SampleSource:
             return "one sample"
         return f"a {type(declared).__name__}"
 
+    @property
+    def rows(self) -> Rows | None:
+        """Set if the samples are to be made from a table, which `RowReader` does."""
+        return self._given if isinstance(self._given, Rows) else None
+
+    @cached_property
+    def _given(self) -> object:
+        """What was declared, or what that returns."""
+        if callable(self._declared) and not isinstance(self._declared, Mapping):
+            with user_code(f"{self.what}: {self.name}"):
+                return self._declared()
+        return self._declared
+
     def __iter__(self) -> Iterator[Found]:
         empty = True
         self._streamed = 0
         self._streamed_bytes = 0
-        for found in self._expand(self._declared):
+        for found in self._expand(self._given):
             empty = False
             yield found
         if empty:
@@ -85,6 +100,13 @@ class SampleSource:
     def _expand(self, declared: object) -> Iterator[Found]:
         if isinstance(declared, str | os.PathLike):
             yield from self._path(os.fspath(declared))
+        elif isinstance(declared, Rows):
+            raise Problem(f"{self.what}: Rows stands in a list", "Give one Rows by itself. Join several tables first.")
+        elif hasattr(declared, "columns") and not is_array(declared):
+            raise Problem(
+                f"{self.what}: a {type(declared).__name__} is a table, not a list of samples",
+                "Write Rows(table, encode), where encode makes a call's inputs from a dict of columns.",
+            )
         elif isinstance(declared, Mapping):
             yield "", {str(name): self._value(value) for name, value in declared.items()}
         elif is_array(declared):

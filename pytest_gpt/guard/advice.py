@@ -113,6 +113,10 @@ def stale(status: PinStatus, trial: Evidence, supplied: bool) -> Problem:
         if not supplied and status.changes.keys().isdisjoint({"routes", "search"}):
             rebuilt = Step("Pin the rebuilt route:", Action.UPDATE_BY_REPLAY)
             steps = [rebuilt, Step("Search again:", Action.UPDATE, otherwise=True)]
+    # Against a time that another runtime recorded, neither a pass nor a doubt says much.
+    is_undecided = found is None or found.verdict in (Verdict.INCONCLUSIVE, Verdict.SLOWER)
+    if "runtime" in status.changes and is_undecided and status.changes.keys().isdisjoint({"routes", "search"}):
+        steps = [Step("Race the two versions, and pin:", Action.UPDATE_BY_RACE)]
     weaker = status.weaker()
     if weaker:
         return weaker.but(details=details)

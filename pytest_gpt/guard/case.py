@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from pytest_gpt.backends import registry
@@ -17,10 +18,12 @@ from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.core.routes import SUPPLIED_ROUTE, Knob, KnobValues, for_parts, of_part, within
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.data.paths import Paths
-from pytest_gpt.guard import expression
+from pytest_gpt.data.row_calls import RowCalls
+from pytest_gpt.guard import confidence, expression
 from pytest_gpt.guard.declaration import Declaration, Part
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.limits import kinds, latency
+from pytest_gpt.limits.accuracy.limit import SAFE_SHARE
 from pytest_gpt.limits.latency import LatencyLimit
 from pytest_gpt.limits.limit import Scope
 from pytest_gpt.limits.resources import ResourceLimit
@@ -36,9 +39,11 @@ from pytest_gpt.search.choice import strategy_for
 from pytest_gpt.search.space import SEARCHES, Space
 from pytest_gpt.search.strategy import Strategy
 from pytest_gpt.store import assets as asset_files
+from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.blob import blob_of
 from pytest_gpt.store.matched import MatchedSet, Source
 from pytest_gpt.store.pin import ASSETS, Outline, Pin
+from pytest_gpt.store.pins import DamagedBlob, PinStore
 from pytest_gpt.worker.client import Worker
 from pytest_gpt.workloads import scoring
 from pytest_gpt.workloads.reading import ReadWorkload, WorkloadReader
@@ -98,7 +103,9 @@ class Case:
                 recipes = self.backend.recipes_for_generation
             if self.backend.by_layer and self.matched.limit(ResourceLimit).limits_bytes:
                 recipes = list(map(smallest, recipes))
-            return AutoSearch(self.space, self.knobs, recipes, self._graphs, before_retraining, by_family=generates)
+            # A stated confidence takes the place of a guessed margin.
+            margin = 1 if self.workload.states_confidence else SAFE_SHARE
+            return AutoSearch(self.space, self.knobs, recipes, self._graphs, margin, before_retraining, generates)
         return strategy_for(self.space, self.matched.search, self.max_routes)
 
     def check_route(self, route: KnobValues) -> None:
@@ -146,6 +153,7 @@ def prepare(
     max_routes: int,
     runtimes: Runtimes,
     stack: ExitStack,
+    store: PinStore | None = None,
     labelled: bool = False,
 ) -> Case:
     """What `pin` says of an unchanged model is not worked out again. Samples that are `labelled` may have any key."""
@@ -175,7 +183,8 @@ def prepare(
     sources = {name: one.source for name, one in parts.items()}
     share_nests(source.reference for source in sources.values())
     models = SourceModels(worker, runtimes.worker, paths, plugins)
-    reader = WorkloadReader(declared.keywords, shapes, sources, selections, models, pin, stack, labelled)
+    pinned_calls = partial(_pinned_calls, pin, store)
+    reader = WorkloadReader(declared.keywords, shapes, sources, selections, models, pin, stack, pinned_calls, labelled)
     read = reader.read(own_engines.get(""))
     if read.assets:
         assets = asset_files.with_folder(assets, read.assets, paths)
@@ -186,12 +195,20 @@ def prepare(
     space = Space.joined({name: one.space for name, one in parts.items()})
     shaped = {name for name, given in shapes.items() if given}
     case = Case(read.workload, worker, matched, backend, knobs, space, max_routes, own_engines, shaped, assets)
-    case.strategy()  # It refuses too large a search.
+    strategy = case.strategy()  # It refuses too large a search.
+    confidence.require_a_holdout_for(strategy, case.workload)
     # For a module the check of its groups waits for a build, which needs the export anyway.
     has_module = any(model.eager for _, model in read.workload.models.values())
     if not has_module and not (pin and _has_the_groups_of(pin.matched, matched)):
         case.check_groups()
     return case
+
+
+def _pinned_calls(pin: Pin | None, store: PinStore | None, split: str) -> RowCalls | None:
+    if pin and store:
+        with suppress(DamagedBlob), Archive(store.references(pin)) as references:  # The pin's status will say so.
+            return RowCalls.stored(references, split)
+    return None
 
 
 def _matched_set(

@@ -28,13 +28,14 @@ def why_stale(pin: Pin, keywords: Mapping[str, object], base: Path, settings: Se
     assert settings.pins is not None
     declared = Declaration.of(keywords)
     platform = pin.matched.platform
+    store = PinStore(settings.pins, settings.root, settings.store)
     with ExitStack() as stack:
         runtimes = stack.enter_context(closing(Runtimes(replace(settings, backend=platform.backend))))
         paths = Paths(base, settings.root, stack.enter_context(closing(Scratch())).path)
 
         def read(declared: Declaration) -> Case:
             worker, own = supplied.resolve_parts(declared.by_part(), declared["backend"], paths, runtimes)
-            return cases.prepare(declared, paths, worker, own, pin, settings.max_routes, runtimes, stack)
+            return cases.prepare(declared, paths, worker, own, pin, settings.max_routes, runtimes, stack, store)
 
         if _runs_here(pin.target, declared, runtimes):
             case = read(declared)
@@ -46,7 +47,6 @@ def why_stale(pin: Pin, keywords: Mapping[str, object], base: Path, settings: Se
                 case.matched, platform=platform, routes=was.routes, groups=was.groups, plugins=was.plugins
             )
             case = replace(case, matched=matched)
-        store = PinStore(settings.pins, settings.root, settings.store)
         status = PinStatus.of(pin, case, store, settings.stale_on, stack)
         if status.stale:
             return status.staleness

@@ -14,6 +14,7 @@ from typing import cast
 from pytest_gpt.backends import registry
 from pytest_gpt.backends.machine import has_device_of
 from pytest_gpt.core.problem import Problem, counted
+from pytest_gpt.core.progress import Progress
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import NOTHING_CHECKED, Verdict
 from pytest_gpt.data.paths import Paths
@@ -29,7 +30,6 @@ from pytest_gpt.guard.pin_status import pin_of_renamed
 from pytest_gpt.guard.result import GuardResult
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
-from pytest_gpt.search.progress import Progress
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import PinStore
 from pytest_gpt.store.scratch import Scratch
@@ -53,8 +53,11 @@ class Guard:
         With an `export`, the keywords are that one's, and its limits apply.
         """
         with _without_warnings():
-            case, ending = self._run(keywords, base, export)
-            return self._conclude(case, ending, supplied=keywords.get("engine") is not None)
+            try:
+                case, ending = self._run(keywords, base, export)
+                return self._conclude(case, ending, supplied=keywords.get("engine") is not None)
+            finally:
+                self._progress.end()
 
     def _run(self, keywords: Mapping[str, object], base: Path, export: HeldExport | None) -> tuple[Case | None, Ending]:
         """There is no case if the declaration could not be read."""
@@ -63,7 +66,7 @@ class Guard:
             declared = Declaration.of(keywords)
             paths = Paths(base, settings.root, self._stack.enter_context(closing(Scratch())).path)
             worker, own_engines = self._start_backend(declared, paths)
-            worker.say = self._progress.say
+            worker.progress = self._progress
             platform, pin = worker.describe().device.platform, None
             found += Evidence(platform=platform)
             if self._store and settings.mode is not modes.DRY_RUN:
@@ -83,6 +86,7 @@ class Guard:
                     settings.max_routes,
                     self._runtimes,
                     self._stack,
+                    None if export else self._store,
                     labelled,
                 )
                 if export:

@@ -131,6 +131,7 @@ class HeldExport:
                 case.workload.data = replace(case.workload.data, has_references=False)
         for part in case.workload.parts:
             self._require_valid_shapes(case, part)
+        case.workload.estimates_only = True  # The guard has shown its shares. Logged traffic need only bear them out.
         pairs = zip(self.pin.matched.limits, case.matched.limits, strict=True)
         return replace(case, matched=replace(case.matched, limits=[self._limit(*pair) for pair in pairs]))
 
@@ -166,7 +167,9 @@ class HeldExport:
 
 def _as_declared(rule: RuleSpec) -> dict[str, Tolerance]:
     """A pinned rule that has no function, as `tolerance=` takes it."""
-    tolerance = Tolerance(rule.metric, rule.threshold, atol=rule.atol, rtol=rule.rtol, k=rule.k, scores=rule.scores)
+    tolerance = Tolerance(
+        rule.metric, rule.threshold, atol=rule.atol, rtol=rule.rtol, k=rule.k, scores=rule.scores, share=rule.share
+    )
     return dict.fromkeys(rule.outputs, tolerance)
 
 

@@ -12,6 +12,7 @@ from functools import cached_property
 from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.progress import Progress
 from pytest_gpt.core.verdicts import Origin, Verdict
 from pytest_gpt.guard import advice, candidates, modes, pinning, references
 from pytest_gpt.guard.advice import FAULTS
@@ -29,7 +30,6 @@ from pytest_gpt.limits.versus import VersusLimit
 from pytest_gpt.measure import versus
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.pinned_engine import PinnedEngine
-from pytest_gpt.search.progress import Progress
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.store.matched import same_subject
 from pytest_gpt.store.names import stem

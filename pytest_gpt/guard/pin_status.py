@@ -19,7 +19,7 @@ from pytest_gpt.store.matched import MatchedSet, same_subject
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import DamagedBlob, PinStore
 from pytest_gpt.workloads import known_functions
-from pytest_gpt.workloads.references import other_outputs, samples_gone
+from pytest_gpt.workloads.references import other_outputs, samples_gone, shared_samples
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,10 @@ class PinStatus:
                 changes["model"] = Changed(f"model ({unseen})", needs_verb=True)
         stale = [word for word in changes if word in stale_on]
         gone = samples_gone(pinned, workload) if pinned else {}
-        return cls(pin, engine, pinned, assets, damage, changes, stale, matched.weakenings(before, today, gone))
+        weakenings = matched.weakenings(before, today, gone)
+        if pinned and before.data.has_rows and not (weakenings or misfit):
+            weakenings = _uncompared(before, today, "model" in changes and not shared_samples(pinned, workload))
+        return cls(pin, engine, pinned, assets, damage, changes, stale, weakenings)
 
     @property
     def change_texts(self) -> list[str]:
@@ -103,6 +106,16 @@ class PinStatus:
             Step("Undo that, or accept it:", Action.ACCEPT, Verdict.WEAKER),
             verdict=Verdict.WEAKER,
         )
+
+
+def _uncompared(before: MatchedSet, today: MatchedSet, has_unjudged_model: bool) -> list[str]:
+    """The same rows can make other calls, which the pin has no references for. What those guard may not change too."""
+    why = "encode or batch= gives other calls than the pinned ones"
+    if has_unjudged_model:
+        return [f"{why}, so it is unknown how far the model moved"]
+    if before.accuracy.is_probed and not today.accuracy.is_probed:
+        return [f"{why}, so it is unknown if a function of the tolerance was loosened"]
+    return []
 
 
 def _other_structure(before: MatchedSet, today: MatchedSet, changes: dict[str, Changed]) -> str | None:

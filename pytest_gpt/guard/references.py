@@ -9,9 +9,11 @@ from pathlib import Path
 
 from pytest_gpt.core import files
 from pytest_gpt.core.identity import arrays_digest
+from pytest_gpt.core.progress import tracked
 from pytest_gpt.core.routes import of_part
 from pytest_gpt.core.verdicts import Status, Verdict
 from pytest_gpt.data.batches import Batch
+from pytest_gpt.guard import confidence
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.pin_status import PinStatus
 from pytest_gpt.limits.accuracy import vacuity
@@ -21,7 +23,7 @@ from pytest_gpt.models.source import ONNX, Traced
 from pytest_gpt.store.arrays import Archive, write_archive
 from pytest_gpt.workloads import scoring
 from pytest_gpt.workloads.judge import Judge
-from pytest_gpt.workloads.references import References, other_outputs
+from pytest_gpt.workloads.references import References, other_outputs, shared_samples
 from pytest_gpt.workloads.workload import Workload
 
 _MODEL_MOVED = "the model moved, not the route"
@@ -30,13 +32,17 @@ _MODEL_MOVED = "the model moved, not the route"
 def take(workload: Workload) -> Path:
     """Write today's archive of references."""
     path = workload.paths.scratch / "references.zip"
-    write_archive(path, itertools.chain(workload.references(), scoring.truths(workload)))
+    count = sum(len(samples.items) for samples in workload.sets)
+    outputs = tracked(workload.source_models.worker.progress, "taking references", workload.references(), count)
+    rows = [samples.row_calls.entry(samples.items[0].split) for samples in workload.sets if samples.row_calls]
+    write_archive(path, itertools.chain(outputs, scoring.truths(workload), rows))
     return files.name_by_content(path, path.parent)
 
 
 def doubts(case: Case, references: References) -> list[str]:
     """Refuse a tolerance that guards nothing. Returns warnings for whatever else makes a pass mean less."""
     workload, found = case.workload, []
+    confidence.require_enough(workload, references)
     scoring.refuse_vacuous(workload, references)
     if workload.rules:
         found += vacuity.refuse_vacuous_tolerance(
@@ -46,6 +52,7 @@ def doubts(case: Case, references: References) -> list[str]:
     if not case.matched.supplied:
         for part in workload.parts.keys() - case.with_declared_shapes:
             found += _fixed_batch(case, part)
+    found += dict.fromkeys(warning for samples in workload.sets for warning in samples.warnings)
     return [*found, *workload.thin_data()]
 
 
@@ -95,8 +102,8 @@ def drift(workload: Workload, status: PinStatus, today: Callable[[], Archive]) -
     other = other_outputs(pinned, workload)
     if other:
         return GateResult(ACCURACY, Status.FAILED, f"{_MODEL_MOVED}: {other}", verdict=Verdict.MOVED)
-    shared = [sample for _, sample in workload.each_sample() if sample.key in pinned.entries]
-    judge = Judge(workload)
+    shared = shared_samples(pinned, workload)
+    judge = Judge(workload, estimates_only=True)
     for sample in shared:
         before = pinned[sample.key]
         judge.add(sample, workload.comparable(sample, today()[sample.key], before), before, workload.inputs(sample))

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from pytest_gpt.backends import registry
+from pytest_gpt.backends.machine import has_gpu
 from pytest_gpt.backends.registry import AUTO, REFERENCE
 from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.platform import Platform
@@ -83,6 +84,8 @@ class Runtimes:
         preferred, fallback = AUTO
         try:
             fault = self._fault(preferred)
+            if fault and not has_gpu():  # There is nothing to install or repair.
+                return None
             if fault:
                 return f"backend auto is {fallback}, on the CPU, since {fault}"
         except Problem:  # Each guard reports it.
@@ -99,7 +102,7 @@ class Runtimes:
         """A worker under another Python, which must have the runtime that a pin was made with."""
         if python == pinned_runtime.AUTO:
             today = self.worker(platform.backend)
-            python = pinned_runtime.python_for(platform, today.describe().device.platform, today.say)
+            python = pinned_runtime.python_for(platform, today.describe().device.platform, today.progress.say)
         worker = self.worker(platform.backend, python)
         try:
             found = worker.describe().device.platform.runtime

@@ -12,6 +12,7 @@ from pytest_gpt.core import files
 from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.identity import digest
 from pytest_gpt.core.problem import DiskProblem, Problem, counted
+from pytest_gpt.core.progress import Progress
 from pytest_gpt.core.schema import to_plain
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.core.verdicts import DID_NOT_RUN, Origin, Verdict
@@ -25,7 +26,6 @@ from pytest_gpt.limits.bench import Candidate
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Builders, LocalBuilders
 from pytest_gpt.search.finals import Finalist, Finals
-from pytest_gpt.search.progress import Progress
 from pytest_gpt.search.strategy import Strategy
 from pytest_gpt.search.sweep import Sweep, SweepLimits
 from pytest_gpt.store.journal import Journal

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pytest_gpt.core.explanation import Explanation
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.progress import Progress
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.best_backend import best_of
 from pytest_gpt.guard.guard import Guard
@@ -17,7 +18,6 @@ from pytest_gpt.guard.record import Record
 from pytest_gpt.guard.result import GuardResult
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.guard.settings import Settings
-from pytest_gpt.search.progress import Progress
 
 NAME = "tune"
 

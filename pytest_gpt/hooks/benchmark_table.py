@@ -6,6 +6,7 @@ reach a gate. So the rows are made from the records, in the process that prints 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
@@ -13,7 +14,6 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_gpt.core.schema import to_plain
-from pytest_gpt.core.verdicts import Outcome
 
 if TYPE_CHECKING:
     from pytest_gpt.guard.record import Record
@@ -30,17 +30,16 @@ _EXTRA_INFO = (
     "served_ms",
     "versus_ms",
 )
-_WANT_ROWS = ("json", "save", "autosave", "compare", "histogram")
 
 
 def add_rows(config: pytest.Config, records: Sequence[Record]) -> None:
-    """Where a guard failed, only if a flag asks for them: the table would push the failure off the screen."""
+    """Only if one of pytest-benchmark's flags asks for them."""
     session = config.pluginmanager.get_plugin("pytest-benchmark")
     given = config.option
     if session is None or session.skip or (given.benchmark_disable and not given.benchmark_enable):
         return
-    asked = config.get_verbosity() > 0 or any(getattr(given, f"benchmark_{flag}") for flag in _WANT_ROWS)
-    if not asked and any(record.outcome is Outcome.FAILED for record in records):
+    words = [*config.invocation_params.args, *config.getini("addopts"), *os.environ.get("PYTEST_ADDOPTS", "").split()]
+    if not any(str(word).startswith("--benchmark-") for word in words):
         return
     from pytest_benchmark.stats import Metadata
 

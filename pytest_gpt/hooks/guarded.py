@@ -19,8 +19,7 @@ from pytest_gpt.guard.settings import Settings
 from pytest_gpt.hooks import marker, naming, receipts
 from pytest_gpt.hooks.fixtures import WINNER
 from pytest_gpt.hooks.pin_watch import PinWatch, forbidden_skip, why_skipped
-from pytest_gpt.hooks.progress import PastCapture
-from pytest_gpt.report.progress import ProgressLines
+from pytest_gpt.hooks.progress import progress_of
 from pytest_gpt.report.result import ResultData
 from pytest_gpt.report.run import full_message
 
@@ -100,7 +99,7 @@ class GuardedTest:
         keywords = marker.with_fixtures(item)
         stack = ExitStack()
         item.addfinalizer(stack.close)
-        progress = ProgressLines(item.name, PastCapture(item.config))
+        progress = progress_of(item)
         return Guard(self._record.test, self._settings, self._runtimes, progress, stack).run(keywords, item.path.parent)
 
     def _is_forbidden_excuse(self, report: pytest.TestReport) -> bool:

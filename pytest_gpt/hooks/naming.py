@@ -46,4 +46,4 @@ def command(item: pytest.Item, flags: str = "", selected: Sequence[str] | None =
     if given.trt_backend != "auto":
         words.append(f"--trt-backend={given.trt_backend}")
     words += [f"--{name.replace('_', '-')}={getattr(given, name)}" for name in _CARRIED_FLAGS if getattr(given, name)]
-    return shlex.join(words)
+    return shlex.join(dict.fromkeys(words))

@@ -1,26 +1,40 @@
-"""A sweep's progress on the terminal, past pytest's capture."""
+"""A guard's progress on the terminal, past pytest's capture."""
 
 from __future__ import annotations
 
 import sys
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import pytest
 
+from pytest_gpt.core.progress import Progress
+from pytest_gpt.report.progress import progress_for, to_stderr
 
-class PastCapture:
-    """Writes lines to standard error, which an xdist worker shares with its controller."""
 
+def progress_of(item: pytest.Item) -> Progress:
+    """xdist's workers share standard error, where their bars would overwrite each other."""
+    stream = _PastCapture(item.config)
+    is_worker = hasattr(item.config, "workerinput")
+    return progress_for(item.name, stream.write, stream.is_terminal() and not is_worker)
+
+
+class _PastCapture:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._before = "\n"
-        """The first line leaves the one on which pytest writes its dots."""
+        """The first text leaves the line on which pytest writes its dots."""
 
-    def __call__(self, line: str) -> None:
+    def write(self, text: str) -> None:
         if self._config.get_verbosity() < -1:
             return
-        capture = self._config.pluginmanager.get_plugin("capturemanager")
-        with capture.global_and_fixture_disabled() if capture else nullcontext():
-            sys.stderr.write(f"{self._before}{line}\n")
-            sys.stderr.flush()
+        with self._uncaptured():
+            to_stderr(self._before + text)
         self._before = ""
+
+    def is_terminal(self) -> bool:
+        with self._uncaptured():
+            return sys.stderr.isatty()
+
+    def _uncaptured(self) -> AbstractContextManager[None]:
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        return capture.global_and_fixture_disabled() if capture else nullcontext()

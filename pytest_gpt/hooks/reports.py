@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pytest_gpt.guard.record import Orphan, Record
     from pytest_gpt.hooks.pin_watch import PinWatch
     from pytest_gpt.hooks.topk_grids import Grids
+    from pytest_gpt.report.causes import Cause
     from pytest_gpt.report.run import Run
 
 _COLOURS = {Outcome.FAILED: "red", Outcome.SKIPPED: "yellow", Outcome.PASSED: "green"}
@@ -37,6 +38,9 @@ class Reports:
         self._failed: list[str] = []
         """The node id of each failed report."""
         self._complaints: list[str] = []
+        self._causes: list[Cause] = []
+        self._printed: set[str] = set()
+        """The tests whose message is under pytest's FAILURES."""
         if config.option.trt_html:
             from pytest_gpt.hooks import topk_grids
 
@@ -67,6 +71,7 @@ class Reports:
             if run.records:
                 benchmark_table.add_rows(self._config, run.records)
             self._complaints += self._outputs.write_files(run)
+            self._shorten_failures(run.records, session.testsfailed)
             if self._complaints:
                 session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
             if about_guards:  # Nobody asked for this file, so its loss fails no run.
@@ -82,7 +87,7 @@ class Reports:
 
             records = self._records()
             terminalreporter.section(terminal.title(records))
-            for line, outcome in terminal.summary(records, self._config.get_verbosity() > 0):
+            for line, outcome in terminal.summary(records, self._config.get_verbosity(), self._causes, self._printed):
                 markup = {}
                 if outcome:
                     markup[_COLOURS[outcome]] = True
@@ -103,6 +108,17 @@ class Reports:
             terminalreporter.line(one_line(f"pytest-gpt: {line}"), red=True)
         for complaint in self._complaints:
             terminalreporter.line(complaint, red=True)
+
+    def _shorten_failures(self, records: Sequence[Record], failed_tests: int) -> None:
+        from pytest_gpt.hooks import failures
+        from pytest_gpt.report.causes import shared_causes
+
+        if self._config.get_verbosity() <= 0:
+            self._causes = shared_causes(records, failed_tests)
+        own = failures.shorten({_test(report): report for report in self._guards.values()}, records, self._causes)
+        given = self._config.option
+        if getattr(given, "tbstyle", "no") not in ("no", "line") and not getattr(given, "no_summary", False):
+            self._printed = own
 
     @property
     def _has_mode(self) -> bool:

@@ -63,6 +63,8 @@ class Contender:
     """Whether another machine measured that accuracy. Its CPU can give other int8 results."""
     needs_room: bool
     """Whether the worst loss that more samples would show must be within the limit too."""
+    waits_for_holdout: bool = False
+    """Whether the search tests the holdout itself, once it has ended."""
 
     @cached_property
     def candidate(self) -> Candidate:
@@ -120,6 +122,7 @@ class Judgement:
     unread: Sequence[str]
     """The outputs that no rule reads."""
     warnings: Sequence[str]
+    repeats_in_holdout: int
     equal_first_choices: float | None = None
     """For a model that generates: the share of the steps at which its likeliest token is the source model's."""
 

@@ -96,13 +96,14 @@ class AgainstPin:
             if new_driver and before.device == today.device:
                 yield self._against_record(engine)
             else:
-                yield self._no_race("the pin is fresh, so there is nothing to race; the speed-up is the pin's")
+                yield GateResult(self.gate, Status.NOT_CHECKED, "the engine is the pinned one, so there is no race")
             return
         if engine.identity == incumbent.engine.identity and not incumbent.has_old_runtime:
             if upgraded:
                 yield self._against_record(engine)
             else:
-                yield self._no_race("the engine is byte for byte the pinned one")
+                message = "no race: the engine is byte for byte the pinned one"
+                yield GateResult(self.gate, Status.NOT_CHECKED, message, notes=(message,))
             return
         fault = incumbent.why_it_cannot_run(self.timed, engine)
         if fault:
@@ -114,9 +115,6 @@ class AgainstPin:
         # What slows both sides alike does not show in a race.
         if new_driver or (upgraded and not incumbent.has_old_runtime):
             yield self._against_record(engine, raced=True)
-
-    def _no_race(self, why: str) -> GateResult:
-        return GateResult(self.gate, Status.NOT_CHECKED, f"no race: {why}", notes=(f"no race: {why}",))
 
     def _race(self, engine: Engine) -> GateResult:
         incumbent, timing = self.incumbent, self.bench.timing(self.timed)

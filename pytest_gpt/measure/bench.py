@@ -15,6 +15,7 @@ from pytest_gpt.core import routes
 from pytest_gpt.core.arrays import Arrays
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.platform import Platform
+from pytest_gpt.core.progress import tracked
 from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.data.samples import Sample, Samples
 from pytest_gpt.data.shapes import by_shape
@@ -140,7 +141,8 @@ class Bench:
         sets = self.workload.sets[1:] if holdout_only else self.workload.sets
         flat = FlatColumns()
         judge = self._judge(engine, sets, flat, stop_early=False)
-        return Judgement(judge.summary, judge.scores, judge.unread, flat.warnings(), judge.equal_first_choices)
+        repeats = len(self.workload.repeats_in_holdout())
+        return Judgement(judge.summary, judge.scores, judge.unread, flat.warnings(), repeats, judge.equal_first_choices)
 
     def failed_challenge(self, engine: Engine) -> AccuracySummary | None:
         if engine.identity not in self._challenged:
@@ -173,7 +175,7 @@ class Bench:
 
         with locks.untimed_use(self.worker), self.worker.load(engine, self.workload.plugins, fresh=False) as loaded:
             start = time.monotonic()
-            for sample in samples:
+            for sample in tracked(self.worker.progress, "checking accuracy", samples, len(samples)):
                 inputs = self.workload.inputs(sample)
                 try:
                     unjudged.append((sample, inputs, self.workload.call(loaded, inputs, sample, catch_up)))

@@ -1,41 +1,83 @@
-"""A sweep's progress as lines of text."""
+"""Progress as a bar on a terminal, and as plain lines in a log."""
 
 from __future__ import annotations
 
+import math
+import os
+import shutil
+import sys
 import time
 from collections.abc import Callable
 
-from pytest_gpt.core.routes import route_label
+from pytest_gpt.core.progress import Position, Progress
 from pytest_gpt.core.text import one_line
 from pytest_gpt.report import figures
-from pytest_gpt.search.progress import Position
 
-_QUIET_SECONDS = 5
-_SHORT_SWEEP = 64
-"""A sweep of more routes gets a line only every _QUIET_SECONDS."""
+Write = Callable[[str], None]
+
+_SECONDS_BETWEEN_LINES = 5
+_SECONDS_BETWEEN_BARS = 0.1
+_BAR_WIDTH = 12
+_ERASE_LINE = "\r\x1b[K"
 
 
-class ProgressLines:
-    def __init__(self, name: str, write: Callable[[str], None]) -> None:
+def to_stderr(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)
+
+
+def progress_for(name: str, write: Write = to_stderr, is_terminal: bool | None = None) -> Progress:
+    if is_terminal is None:
+        is_terminal = sys.stderr.isatty()
+    # Some CI systems give a job a terminal, and keep all that is written to it.
+    if is_terminal and os.environ.get("TERM") != "dumb" and os.environ.get("CI", "").lower() in ("", "0", "false"):
+        return ProgressBar(name, write)
+    return ProgressLines(name, write)
+
+
+class ProgressLines(Progress):
+    def __init__(self, name: str, write: Write) -> None:
         self._name = name
         self._write = write
-        self._last: float | None = None
+        self._last = -math.inf
 
-    def route(self, position: Position) -> None:
-        recent = self._last is not None and time.monotonic() - self._last < _QUIET_SECONDS
-        is_long = (position.total or position.number) > _SHORT_SWEEP
-        if position.total == 1 or (is_long and recent):
-            return
-        place = f"route {position.number}"
-        if position.total:
-            place += f" of {position.total}"
-        parts = [place]
-        if position.seconds_left is not None:
-            parts.append(f"about {figures.duration(position.seconds_left)} left")
-        if position.best is not None:
-            parts.append(f"best so far {figures.speedup(position.speedup)}: {route_label(position.best)}")
-        self.say(", ".join(parts))
+    def show(self, position: Position) -> None:
+        if position.deserves_a_line or time.monotonic() - self._last >= _SECONDS_BETWEEN_LINES:
+            self.say(_in_words(position))
 
     def say(self, text: str) -> None:
-        self._write(one_line(f"{self._name}: {text}"))
+        self._write(one_line(f"{self._name}: {text}") + "\n")
         self._last = time.monotonic()
+
+
+class ProgressBar(Progress):
+    def __init__(self, name: str, write: Write) -> None:
+        self._name = name
+        self._write = write
+        self._last = -math.inf
+        self._is_drawn = False
+
+    def show(self, position: Position) -> None:
+        if not position.deserves_a_line and time.monotonic() - self._last < _SECONDS_BETWEEN_BARS:
+            return
+        bar = "#" * round(position.share_done * _BAR_WIDTH)
+        line = one_line(f"[{bar:.<{_BAR_WIDTH}}] {self._name}: {_in_words(position)}")
+        self._write(_ERASE_LINE + line[: shutil.get_terminal_size().columns - 1])
+        self._last, self._is_drawn = time.monotonic(), True
+
+    def say(self, text: str) -> None:
+        self.end()
+        self._write(one_line(f"{self._name}: {text}") + "\n")
+
+    def end(self) -> None:
+        if self._is_drawn:
+            self._write(_ERASE_LINE)
+        self._is_drawn = False
+
+
+def _in_words(position: Position) -> str:
+    left = ""
+    if position.seconds_left is not None:
+        left = f"about {figures.duration(position.seconds_left)} left"
+        if not position.is_whole:
+            left += " in this stage"
+    return ", ".join(filter(None, [position.stage, left, position.remark]))

@@ -20,6 +20,7 @@ _PYTEST_FLAGS = {
     Action.SEARCH_AND_EXPLAIN: "--trt-tune --trt-explain",
     Action.UPDATE: "--trt-update",
     Action.UPDATE_BY_REPLAY: "--trt-update --trt-replay",
+    Action.UPDATE_BY_RACE: "--trt-update --trt-replay --trt-pinned-python=auto",
     Action.UPDATE_AND_ACCEPT: "--trt-update",
     Action.SEARCH_AND_ACCEPT: "--trt-update --trt-tune",
 }

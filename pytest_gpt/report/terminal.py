@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from pytest_gpt.core.problem import counted
+from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.text import one_line
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Outcome
+from pytest_gpt.guard import modes
 from pytest_gpt.guard.record import Record
+from pytest_gpt.limits.accuracy.limit import HOLDOUT, HOLDOUT_SHOWS
 from pytest_gpt.report import explanation, figures
+from pytest_gpt.report.causes import Cause
 from pytest_gpt.report.run import headline, remark_lines, totals_of, worst_first
 from pytest_gpt.report.text_table import table
-
-_MOST_ADVISED = 3
-"""How many failed guards have their next steps repeated at the end."""
 
 
 def title(records: Sequence[Record]) -> str:
@@ -29,20 +29,38 @@ def mode_and_targets(records: Sequence[Record]) -> str:
     return f"{records[0].mode} on {', '.join(targets)}"
 
 
-def summary(records: Sequence[Record], verbose: bool) -> Iterator[tuple[str, Outcome | None]]:
-    """Lines, each with the outcome that may colour it. The worst guards come first."""
+def summary(
+    records: Sequence[Record], verbosity: int, causes: Sequence[Cause] = (), printed: Collection[str] = ()
+) -> Iterator[tuple[str, Outcome | None]]:
+    """Lines, each with the outcome that may colour it. The worst guards come first.
+
+    `printed` are the tests whose failure, with its next steps, is on the screen already.
+    """
     ordered = worst_first(records)
-    names = _short_names(ordered)
-    rows = [[record.verdict, name, *figures.columns(record)] for record, name in zip(ordered, names, strict=True)]
-    head, *lines = table([["verdict", "test", *figures.COLUMNS], *rows], figures.numeric_after(2))
-    yield head, None
-    for record, line in zip(ordered, lines, strict=True):
+    names = dict(zip((record.test for record in ordered), _short_names(ordered), strict=True))
+    cause_of = {record.test: cause for cause in causes for record in cause.records}
+    alone = [record for record in ordered if record.test not in cause_of]
+    # Most runs race nothing, and that column is the widest.
+    width = len(figures.COLUMNS) - (not any(record.race for record in alone))
+    rows = [[record.verdict, names[record.test], *figures.columns(record)[:width]] for record in alone]
+    head, *lines = table([["verdict", "test", *figures.COLUMNS[:width]], *rows], figures.numeric_after(2))
+    if alone:
+        yield head, None
+    for cause in causes:
+        first = cause.records[0]
+        yield one_line(f"{first.verdict:<{head.index('test') - 2}}  {cause.text}"), first.outcome
+    for record, line in zip(alone, lines, strict=True):
         yield one_line(line), record.outcome
-        for extra in _extras(record, verbose):
+        for extra in _extras(record, verbosity, with_why=record.test not in printed):
             yield one_line(f"  {extra}"), None
     yield "", None
-    for line in _footer(ordered):
-        yield line, None
+    if verbosity <= 0:
+        for line in [*_warnings(ordered, names), *_least_that_a_holdout_shows(ordered, names)]:
+            yield one_line(line), None
+    yield _totals(ordered), None
+    steps = [step for record in alone if record.test not in printed for step in record.next_steps]
+    for step in dict.fromkeys([*steps, *(step for cause in causes for step in cause.steps)]):
+        yield step, None
 
 
 def single(record: Record) -> Iterator[str]:
@@ -52,7 +70,7 @@ def single(record: Record) -> Iterator[str]:
     row = [record.verdict, *figures.columns(record)[:-1]]
     for line in table([head, row], figures.numeric_after(1)):
         yield one_line(line)
-    for extra in _extras(record, verbose=True):
+    for extra in _extras(record, verbosity=1, with_why=True):
         yield one_line(f"  {extra}")
 
 
@@ -64,16 +82,55 @@ def _short_names(records: Sequence[Record]) -> Iterator[str]:
         yield name if uses[name] == 1 else record.test
 
 
-def _extras(record: Record, verbose: bool) -> Iterator[str]:
+def _extras(record: Record, verbosity: int, with_why: bool) -> Iterator[str]:
     """The lines under a guard's row."""
-    for label, text in [("why", headline(record)), *remark_lines(record)]:
-        if text:
+    if with_why and headline(record):
+        yield f"{'why':<8} {headline(record)}"
+    for label, text in remark_lines(record):
+        if verbosity > 0 or (_is_news(label, record, verbosity) and text != headline(record)):
             yield f"{label:<8} {text}"
-    if verbose and record.trials:
+    if verbosity > 0 and record.trials:
         caption = "trials as pinned" if record.from_pin else "trials"
         yield from trial_table(record.trials, record.route, caption)
     if record.explanation:
-        yield from explanation.lines(record.explanation, verbose)
+        yield from explanation.lines(record.explanation, verbosity > 0)
+
+
+def _is_news(label: str, record: Record, verbosity: int) -> bool:
+    """A guard that passes is one row, unless it has a new winner to show."""
+    if label in ("warning", HOLDOUT):  # They stand once, below the table.
+        return False
+    if record.outcome is not Outcome.PASSED or label == "accepted":
+        return True
+    return verbosity == 0 and (record.pin_written or record.mode == modes.TUNE.name)
+
+
+def _warnings(records: Sequence[Record], names: Mapping[str, str]) -> Iterator[str]:
+    warned: dict[str, list[str]] = {}
+    for record in records:
+        for warning in record.warnings:
+            warned.setdefault(warning, []).append(names[record.test])
+    for warning, tests in warned.items():
+        yield f"{'warning':<8} {_of(tests, records)}{warning}"
+
+
+def _least_that_a_holdout_shows(records: Sequence[Record], names: Mapping[str, str]) -> Iterator[str]:
+    shown = [
+        (reading.numbers[HOLDOUT_SHOWS] or 0, reading.text, names[record.test])
+        for record in records
+        for reading in record.readings
+        if reading.label == HOLDOUT
+    ]
+    if shown:
+        _, least, _ = min(shown)
+        tests = [name for _, text, name in shown if text == least]
+        others = "; the other holdouts show more" if len(tests) < len(shown) else ""
+        yield f"{HOLDOUT:<8} {_of(tests, records)}{least}{others}"
+
+
+def _of(tests: Sequence[str], records: Sequence[Record]) -> str:
+    """Whom a line is about, unless that is every guard."""
+    return "" if len(tests) == len(records) else f"{listing(tests, 3)}: "
 
 
 def trial_table(trials: Sequence[Trial], winner: str | None, caption: str) -> Iterator[str]:
@@ -100,16 +157,9 @@ def trial_table(trials: Sequence[Trial], winner: str | None, caption: str) -> It
             yield f"     {trial.message}"
 
 
-def _footer(records: Sequence[Record]) -> Iterator[str]:
+def _totals(records: Sequence[Record]) -> str:
     written = sum(record.pin_written for record in records)
     pins = "No pin was written."
     if written:
         pins = f"{counted(written, 'pin')} written: commit the pins' folder."
-    yield f"Guards: {totals_of(records)}. {pins}"
-    failed = [record for record in records if record.outcome is Outcome.FAILED]
-    skipped = [record for record in records if record.outcome is Outcome.SKIPPED]
-    advised = skipped + failed[:_MOST_ADVISED]
-    yield from dict.fromkeys(step for record in advised for step in record.next_steps)
-    others = failed[_MOST_ADVISED:]
-    if others:
-        yield f"What to do about {counted(len(others), 'more guard')} is under FAILURES, above."
+    return f"Guards: {totals_of(records)}. {pins}"

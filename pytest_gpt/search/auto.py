@@ -12,7 +12,6 @@ from pytest_gpt.core.problem import counted
 from pytest_gpt.core.race import GAIN
 from pytest_gpt.core.routes import REST, Knob, KnobValues, Route, for_parts, of_part, split, within
 from pytest_gpt.core.trials import LayerLosses
-from pytest_gpt.limits.accuracy.limit import SAFE_SHARE
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx.precision.knobs import for_graph
 from pytest_gpt.models.source import Graph
@@ -36,7 +35,6 @@ _HOPELESS_SHARE = 10
 
 
 class AutoSearch(Strategy):
-    margin = SAFE_SHARE
     adaptive = True
     needs_gains = True
 
@@ -46,6 +44,7 @@ class AutoSearch(Strategy):
         knobs: Mapping[str, Knob],
         recipes: Sequence[KnobValues],
         graphs_of: Callable[[KnobValues], Mapping[str, Graph | None]],
+        margin: float,
         before_retraining: LayerLosses | None = None,
         by_family: bool = False,
     ) -> None:
@@ -53,6 +52,7 @@ class AutoSearch(Strategy):
 
         `by_family` is for a workload in which each route takes long to judge.
         """
+        self.margin = margin
         self._by_family = by_family
         self._space = space
         self._knobs = knobs
@@ -210,6 +210,7 @@ class AutoSearch(Strategy):
 
     def _refine(self, evaluator: Evaluator, routes: Sequence[KnobValues]) -> None:
         """Search the layers under the fastest of these recipes; then under another, if that one lost much speed."""
+        evaluator.begin("comparing precisions", len(routes))
         rows = evaluator.measure(routes)
         if len(self._space.auto) == 1 and not (rows and self._has_layers(self.default_route)):
             return
@@ -250,7 +251,9 @@ class AutoSearch(Strategy):
         self, evaluator: Evaluator, recipe: Measurement, best: Measurement | None, wider: str | None
     ) -> None:
         """Make a recipe as accurate as its knobs allow, then look for the layers that must stay wider."""
-        whole = recipes.remedied(evaluator, recipe, self._remedies(recipe.route))
+        remedies = self._remedies(recipe.route)
+        evaluator.begin("cutting the loss", sum(map(len, remedies)))
+        whole = recipes.remedied(evaluator, recipe, remedies)
         search = LayerSearch(evaluator, whole, self._layers_of(whole.route), self.margin, wider, self._by_family)
         self._searches.append(search)  # Before it runs, so that a search that is cut still gives its reasons.
         to_beat = None
@@ -312,6 +315,7 @@ class AutoSearch(Strategy):
                 changes.setdefault((split(name)[1], value), {})[name] = value
             else:
                 changes[name, value] = {name: value}
+        evaluator.begin("trying other knobs", len(changes) + len(native))
         for change in changes.values():
             (row,) = evaluator.measure([{**best.route, **change}])
             promising = evaluator.fits(row) and _time(row) * GAIN < _time(best) and row.identity != best.identity

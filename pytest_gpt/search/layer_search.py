@@ -79,6 +79,9 @@ class LayerSearch:
 
     def run(self, to_beat: float | None) -> None:
         """Measure mixes until one passes. `to_beat` is the time of the best route so far."""
+        # Each family is timed and priced, about two are split, and a bisection follows.
+        sizes = sorted(map(len, self._families.values()), reverse=True)
+        self._evaluator.begin("choosing layers", 2 * len(sizes) + sum(sizes[:2]) + _MOST_RELEASES)
         gains = self._gains()
         if self._passes([]) or not gains:
             return
@@ -94,9 +97,11 @@ class LayerSearch:
             share = self._row(kept).projected or 0
             if self._passes(kept):
                 return
+            if not self._evaluator.has_room(self._row(kept)):
+                break
             # The holdout wants more than the margin gave it. Its loss is not used, or the search would be fitted to it.
             self._aim = share * _TIGHTER
-        # No aim satisfied the holdout, so keep a quarter more each time.
+        # No aim satisfied the holdout, or it is yet to be seen. So keep a quarter more each time.
         while count < len(self._units):
             count = min(len(self._units), count + 1 + count // 4)
             if self._passes(self._units[:count]):
@@ -239,17 +244,17 @@ class LayerSearch:
         if self._quantised_wider and sum(unit.cost for unit in self._units if unit not in kept) > 2 * self._aim:
             return False
         row = self._row(kept)
-        return self._evaluator.fits(row) and (row.projected or 0) <= self._aim
+        return self._evaluator.fits(row) and (self._aim >= 1 or (row.projected or 0) <= self._aim)
 
     def _row(self, kept: list[_Unit]) -> Measurement:
         return self._evaluator.measure([self._route(kept)], timed=False)[0]
 
     def _passes(self, kept: list[_Unit]) -> bool:
-        """Whether it fits and passes the holdout. That makes it a candidate, so it is timed."""
+        """Whether the search can end with it. One that fits is a candidate, so it is timed."""
         if not self._fits(kept):
             return False
         (row,) = self._evaluator.measure([self._route(kept)])
-        return self._evaluator.fits(row) and self._evaluator.admit(row)
+        return self._evaluator.fits(row) and self._evaluator.admit(row) and self._evaluator.has_room(row)
 
     def _route(self, kept: list[_Unit]) -> KnobValues:
         """The recipe, with these units and the slower families in the wider type."""

@@ -76,4 +76,4 @@ def _is_accurate(evaluator: Evaluator, route: KnobValues) -> bool:
     if evaluator.fits(row):
         evaluator.admit(row)  # A failure on the holdout is written to the route's row, so that is read again.
     (row,) = evaluator.measure([route], timed=False)
-    return evaluator.fits(row)
+    return evaluator.fits(row) and evaluator.has_room(row)

@@ -21,6 +21,9 @@ class Evaluator(Protocol):
     def default(self) -> Measurement:
         """The default route's row."""
 
+    def begin(self, stage: str, builds: int) -> None:
+        """Name what follows for the user's progress, with about how many builds it takes."""
+
     def measure(
         self, routes: Sequence[KnobValues], timed: bool = True, early: Route | None = None
     ) -> list[Measurement]:
@@ -39,7 +42,13 @@ class Evaluator(Protocol):
         """Whether it is accurate on `data`, with the strategy's margin."""
 
     def admit(self, row: Measurement) -> bool:
-        """Whether it also passes the holdout, `determinism=` and the budgets."""
+        """Whether it also passes the holdout, `determinism=` and the budgets.
+
+        Under a stated confidence the holdout is left to the finals.
+        """
+
+    def has_room(self, row: Measurement) -> bool:
+        """Whether a route that is admitted needs no safer one beside it, in case the finals' holdout fails it."""
 
     def is_portable(self, row: Measurement) -> bool:
         """Whether `load()` would take its engine on an x86 CPU without VNNI."""

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import counted
+from pytest_gpt.core.progress import Position, Progress
 from pytest_gpt.core.race import GAIN, PairedTimer
 from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.core.trials import Trial
@@ -29,7 +30,7 @@ from pytest_gpt.measure.bench import Bench
 from pytest_gpt.measure.builders import Builders, Prebuilt
 from pytest_gpt.measure.smooth_loss import SmoothLoss
 from pytest_gpt.search import ranking
-from pytest_gpt.search.progress import Position, Progress
+from pytest_gpt.search.holdout_order import HoldoutOrder
 from pytest_gpt.search.strategy import OutOfTime, Strategy
 from pytest_gpt.store.journal import Journal, Measurement
 from pytest_gpt.store.kept import KeptEngines
@@ -38,6 +39,15 @@ from pytest_gpt.worker.server import Server
 
 _KEPT_ON_DISK = 8
 """How many of the fastest accurate engines stay. Any other is built again if it is needed."""
+_ROUTES_WITH_A_LINE_EACH = 64
+
+
+@dataclass(frozen=True)
+class _Stage:
+    name: str = ""
+    builds: int = 0
+    """As the strategy expects them."""
+    builds_before: int = 0
 
 
 @dataclass(frozen=True)
@@ -89,7 +99,10 @@ class Sweep:
         self._smooth: SmoothLoss | None = None
         self._priced: dict[Route, float] = {}
         """By route, the smooth losses that were measured."""
-        self._is_pricing = False
+        self._stage = _Stage()
+        self._tests_in_order = bench.has_holdout and bench.workload.states_confidence
+        self._holdout_order: HoldoutOrder | None = None
+        """Set once the strategy has ended, where it may not see the holdout."""
 
     def run(self, pinned_route: Route | None) -> None:
         self._pinned_route = pinned_route
@@ -97,6 +110,8 @@ class Sweep:
             self._strategy.run(self, pinned_route)
         if self.cut:
             self._time_the_boldest_mix()
+        if self._tests_in_order:
+            self._holdout_order = HoldoutOrder(self._passes_holdout)
 
     def _time_the_boldest_mix(self) -> None:
         """A search checks many mixes before it times one. If it is cut meanwhile, one of those may be its only gain."""
@@ -109,6 +124,9 @@ class Sweep:
     @property
     def default(self) -> Measurement:
         return self.rows[self._strategy.default_route]
+
+    def begin(self, stage: str, builds: int) -> None:
+        self._stage = _Stage(stage, builds, len(self._seconds))
 
     def measure(
         self, routes: Sequence[KnobValues], timed: bool = True, early: Route | None = None
@@ -124,8 +142,7 @@ class Sweep:
                 break
             self.bench.workload.get_ready(route)
             if route not in self.rows:
-                self._progress.route(self._position())
-                self._is_pricing = False
+                self._show(queued=len(waiting) - index)
             start = time.monotonic()
             if route not in prebuilt and route not in self.rows:
                 prebuilt = self._builders.prebuild([later for later in waiting[index:] if later not in self.rows])
@@ -155,9 +172,7 @@ class Sweep:
     def _price(self, route: Route, baseline: Measurement) -> float:
         if self._is_out_of_time():
             raise OutOfTime
-        if not self._is_pricing:
-            self._progress.say("measuring what single changes cost in accuracy")
-        self._is_pricing = True
+        self._show(queued=1, builds_a_route=False)
         start = time.monotonic()
         try:
             with self.bench.worker.one_timeout(), TemporaryDirectory(dir=self.bench.workload.paths.scratch) as folder:
@@ -183,7 +198,25 @@ class Sweep:
         fitting = [row for row in self.rows.values() if row.ratio and self.fits(row)]
         return sorted(fitting, key=lambda row: row.timed.value)
 
+    def has_room(self, row: Measurement) -> bool:
+        return not self._tests_in_order or (row.projected is not None and row.projected <= 1)
+
     def admit(self, row: Measurement) -> bool:
+        if not self._meets_limits(row):
+            return False
+        if self._holdout_order is None:
+            return True
+        return self._holdout_order.admits(row, [other for other in self.ranked() if not other.over_budget])
+
+    def _passes_holdout(self, row: Measurement) -> bool:
+        def check() -> list[GateResult]:
+            return [result_of(self.bench.judge(self.engine(row), holdout_only=not row.elsewhere).summary)]
+
+        failure = self.first_failure(row, [check])
+        self.held_back += failure is Verdict.INACCURATE
+        return failure is None
+
+    def _meets_limits(self, row: Measurement) -> bool:
         if row.route in self._admitted:
             return True
         if self.rows[row.route].over_budget:
@@ -202,7 +235,10 @@ class Sweep:
         is_settled = any(other and other.identity == row.identity for other in settled)
         needs_room = self._strategy.margin < 1 and not is_settled
         return Contender(
-            lambda: Candidate(str(row.route), self.engine(row), Origin.SEARCHED), row.elsewhere, needs_room
+            lambda: Candidate(str(row.route), self.engine(row), Origin.SEARCHED),
+            row.elsewhere,
+            needs_room,
+            waits_for_holdout=self._tests_in_order,
         )
 
     def is_deterministic(self, row: Measurement) -> bool:
@@ -326,6 +362,7 @@ class Sweep:
             elsewhere=from_elsewhere is not None,
             typical=summary.typical,
             projected=summary.projected,
+            missed=summary.missed,
         )
         row = judged(row, result_of(summary))
         if summary.seen < len(data.items) and stop_early:
@@ -353,25 +390,41 @@ class Sweep:
             if path.name not in names:
                 path.unlink()
 
-    def _position(self) -> Position:
-        strategy = self._strategy
-        number = len(self.rows) + 1
-        total = seconds_left = None
-        if not strategy.adaptive:
-            total, seconds_left = len(self.planned), self._seconds_left()
-        best = next(iter(self.ranked()), None)
-        if best is None:
-            return Position(number, total, None, None, seconds_left)
-        changed = Route({knob: value for knob, value in best.route.items() if value != strategy.baseline.get(knob)})
-        return Position(number, total, str(changed), self.speedup(best), seconds_left)
+    def _show(self, queued: int, builds_a_route: bool = True) -> None:
+        """The progress, before a build. `queued` are the builds that wait, this one included."""
+        number, is_adaptive = len(self.rows) + 1, self._strategy.adaptive
+        if is_adaptive:
+            done = len(self._seconds) - self._stage.builds_before
+            left = max(self._stage.builds - done, queued)
+            doing = f"route {number}" if builds_a_route else "measuring what single changes cost in accuracy"
+            stage = ", ".join(filter(None, [self._stage.name, doing]))
+        else:
+            done, left = len(self.rows), len(self.planned) - len(self.rows)
+            stage = f"route {number} of {len(self.planned)}"
+            if len(self.planned) == 1:
+                return
+        is_short = builds_a_route and (number if is_adaptive else len(self.planned)) <= _ROUTES_WITH_A_LINE_EACH
+        seconds_left = self._seconds_left(left)
+        self._progress.show(
+            Position(stage, done / (done + left), seconds_left, not is_adaptive, self._lead(), is_short)
+        )
 
-    def _seconds_left(self) -> float | None:
+    def _seconds_left(self, routes: int) -> float | None:
         if not self._seconds:
             return None
-        left = statistics.fmean(self._seconds) * (len(self.planned) - len(self.rows))
+        left = statistics.fmean(self._seconds) * routes
         if self._limits.budget is not None:
             return min(left, self._limits.budget - sum(self._seconds))
         return left
+
+    def _lead(self) -> str:
+        best = next(iter(self.ranked()), None)
+        speedup = self.speedup(best) if best else None
+        if best is None or speedup is None:
+            return ""
+        baseline = self._strategy.baseline
+        changed = Route({knob: value for knob, value in best.route.items() if value != baseline.get(knob)})
+        return f"best so far {speedup:.2f}x: {changed.label}"
 
 
 def judged(row: Measurement, result: GateResult) -> Measurement:

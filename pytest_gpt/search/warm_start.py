@@ -30,7 +30,7 @@ def adjust(evaluator: Evaluator, pinned: KnobValues, losses: list[LayerLoss]) ->
 
 def _passes(evaluator: Evaluator, route: KnobValues) -> bool:
     (row,) = evaluator.measure([route], timed=False)
-    return evaluator.fits(row) and evaluator.admit(row)
+    return evaluator.fits(row) and evaluator.admit(row) and evaluator.has_room(row)
 
 
 def _with_fewer_kept(evaluator: Evaluator, pinned: KnobValues, losses: list[LayerLoss]) -> KnobValues:

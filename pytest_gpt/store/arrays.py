@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
@@ -31,15 +31,26 @@ def dtype_named(name: str) -> np.dtype[np.generic]:
 
 
 def write_archive(path: Path, entries: Iterable[tuple[str, Arrays]]) -> None:
+    with archive_writer(path) as add:
+        for key, arrays in entries:
+            add(key, arrays)
+
+
+@contextmanager
+def archive_writer(path: Path) -> Iterator[Callable[[str, Arrays], None]]:
+    """Gives a function that adds one entry. The archive is whole once the block has ended."""
     index: dict[str, list[tuple[str, str]]] = {}
     with zipfile.ZipFile(path, "w") as archive:
-        for key, arrays in entries:
+
+        def add(key: str, arrays: Arrays) -> None:
             index[key] = []
             for position, (name, array) in enumerate(arrays.items()):
                 kind, array = _storable(array)
                 index[key].append((name, kind))
                 with archive.open(_member(f"{key}/{position}.npy"), "w", force_zip64=True) as file:
                     np.lib.format.write_array(file, np.asarray(array, order="C"), allow_pickle=False)
+
+        yield add
         archive.writestr(_member(_INDEX), json.dumps({"format": FORMAT, "entries": index}))
 
 

@@ -50,6 +50,8 @@ class Measurement:
     """The mean share of the worst few samples of `data`, which is steadier than the worst one's."""
     projected: float | None = None
     """The worst share to expect among ten times as many samples."""
+    missed: float = 0.0
+    """The share of `data` that is over a tolerance with `share=`."""
 
     @property
     def timed(self) -> Ratio:

@@ -29,6 +29,12 @@ class Source:
     count: int = 1
     identity: str = ""
     """A digest without what `sha256` has by accident: the order of samples, or what earlier calls left in a module."""
+    has_rows: bool = field(default=False, metadata=UNLESS_EMPTY)
+    """Whether `count` is of the rows of a table."""
+
+    @property
+    def noun(self) -> str:
+        return "row" if self.has_rows else "sample"
 
     def same_as(self, other: Source) -> bool:
         if self.identity and other.identity:
@@ -115,7 +121,7 @@ def weakenings(old: MatchedSet, new: MatchedSet, gone: Mapping[str, int]) -> lis
         if count and getattr(new, name) is None:
             found.append(f"the {name} is gone")
         elif count:
-            found.append(f"{counted(count, 'pinned sample')} changed or left the {name}")
+            found.append(f"{counted(count, f'pinned {getattr(old, name).noun}')} changed or left the {name}")
     for name, span in old.shapes.items():
         if name in new.shapes and not new.shapes[name].covers(span.min, span.max):
             found.append(f'the shapes of "{name}" narrowed from {span} to {new.shapes[name]}')
@@ -165,7 +171,7 @@ def _sample_change(name: str, old: Source | None, new: Source | None) -> Changed
         return None
     if old.count == new.count:
         return Changed(f"{name} ({new.name})", needs_verb=True)
-    return Changed(f"{name} ({new.name}, {old.count} -> {new.count} samples)", needs_verb=True)
+    return Changed(f"{name} ({new.name}, {old.count} -> {new.count} {new.noun}s)", needs_verb=True)
 
 
 def _entry_changes(keyword: str, before: Mapping[str, object], after: Mapping[str, object]) -> Changed:

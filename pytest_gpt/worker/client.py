@@ -17,6 +17,7 @@ from pytest_gpt.backends.runtime import BackendInfo
 from pytest_gpt.core.advice import Placeholder
 from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.problem import Problem
+from pytest_gpt.core.progress import Progress
 from pytest_gpt.core.text import printable
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.worker.process import LOG_CHARACTERS, Process, surroundings
@@ -74,8 +75,8 @@ class Worker:
         self._busy = threading.Lock()
         self._retired = self._starting = False
         self._kept: dict[tuple[str, ...], Loaded] = {}
-        self.say: Callable[[str], None] = lambda text: None
-        """Tells the user of a wait."""
+        self.progress = Progress()
+        """Of the guard that is using it."""
         self.lists_knobs = True
         """Unset it to learn only whether and where the backend runs."""
         self.load_seconds = 0.0

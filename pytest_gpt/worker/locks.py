@@ -27,7 +27,7 @@ def timing(worker: Worker) -> Iterator[None]:
     try:
         lock.acquire(timeout=_QUIET_SECONDS)
     except Timeout:
-        worker.say(f"waiting up to {limit:g} s for another run to end its timing on this device")
+        worker.progress.say(f"waiting up to {limit:g} s for another run to end its timing on this device")
         try:
             lock.acquire(timeout=limit - _QUIET_SECONDS)
         except Timeout:

@@ -24,8 +24,14 @@ _COARSE = Tolerance("kl", 1)
 class Judge:
     """Takes an engine's outputs sample by sample, and sums up how accurate they are."""
 
-    def __init__(self, workload: Workload, declared_only: bool = False) -> None:
-        """Unless `declared_only`, an output that no rule reads must resemble its reference."""
+    def __init__(self, workload: Workload, declared_only: bool = False, estimates_only: bool = False) -> None:
+        """Unless `declared_only`, an output that no rule reads must resemble its reference.
+
+        Unless `estimates_only`, the last set must show each `share=` and `confidence=`.
+        """
+        self._deciding = ""
+        if not (estimates_only or workload.estimates_only):
+            self._deciding = "holdout" if workload.holdout else "data"
         self._workload = workload
         self._declared_only = declared_only
         self._choices = self._equal_choices = 0
@@ -36,14 +42,14 @@ class Judge:
         )
         self._sets: dict[str, list[ScoredSet]] = {}
         """Each score's rows, for "data" and for "holdout"."""
-        self.summary = AccuracySummary()
+        self.summary = AccuracySummary(self._deciding)
         self.scores: list[tuple[ScoredSet, ScoreResult]] = []
         """Filled by `finish`."""
 
     def add(self, sample: Sample, outputs: Arrays, references: Arrays, inputs: Arrays) -> None:
         workload = self._workload
-        findings = judging.judge(workload.rules, outputs, references, inputs)
-        self.summary.add(sample.label, findings, sample.split)
+        findings = judging.judge(workload.rules, outputs, references, inputs, sample.rows.size if sample.rows else 1)
+        self.summary.add(sample.label, findings, sample.split, sample.row_labels)
         if not outputs.keys() >= references.keys():
             return
         if workload.next_token_logits:
@@ -54,7 +60,7 @@ class Judge:
         if sample.split not in self._sets:
             self._sets[sample.split] = [ScoredSet(score, sample.split) for score in workload.scores]
         for scored in self._sets[sample.split]:
-            scored.add(sample.label, outputs, references, values)
+            scored.add(sample.label, outputs, references, values, sample.rows)
         resemblance = self._resemblances[sample.split]
         if not self._declared_only and resemblance.is_needed_for(references):
             resemblance.add(outputs, references, values)
@@ -98,7 +104,7 @@ class Judge:
     def finish(self) -> AccuracySummary:
         """Add the findings on whole sets. Call it once, after the last sample: a part of a set has no score."""
         for scored in self._scored_sets():
-            finding, result = scored.judged()
+            finding, result = scored.judged(scored.set == self._deciding)
             self.summary.add_whole(scored.set, finding)
             if result:
                 self.scores.append((scored, result))

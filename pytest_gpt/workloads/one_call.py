@@ -147,9 +147,9 @@ class OneCall(Workload):
         return self._model.sources_of_variation(self.inputs(self.data.items[0]))
 
     def telling_calls(self, part: str, worst_samples: Sequence[str], most: int) -> tuple[str, list[Arrays]]:
-        by_label = {sample.label: sample for _, sample in self.each_sample()}
-        worst = [by_label[label] for label in worst_samples if label in by_label]
-        samples = (worst or self.data.items)[:most]
+        by_label = {label: sample for _, sample in self.each_sample() for label in (sample.label, *sample.row_labels)}
+        worst = {by_label[label].key: by_label[label] for label in worst_samples if label in by_label}
+        samples = (list(worst.values()) or self.data.items)[:most]
         name = samples[0].label
         if len(samples) > 1:
             name += f" and {len(samples) - 1} more"

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,11 +12,12 @@ from pytest_gpt.core.arrays import Span
 from pytest_gpt.core.identity import arrays_digest, digest, function_name
 from pytest_gpt.core.problem import Problem, undeclared
 from pytest_gpt.core.routes import for_parts
-from pytest_gpt.data import samples, shapes
+from pytest_gpt.data import shapes
 from pytest_gpt.data.formats import Values
-from pytest_gpt.data.samples import Bound, ForModel, ForRun, Sample, Samples
+from pytest_gpt.data.row_calls import RowCalls
+from pytest_gpt.data.samples import ForModel, ForRun, Sample, Samples
 from pytest_gpt.data.signature import Signature
-from pytest_gpt.data.sources import Found, SampleSource
+from pytest_gpt.data.spooling import DeclaredSets
 from pytest_gpt.limits.accuracy.rules import rules_for, scores_in
 from pytest_gpt.limits.latency import Latency
 from pytest_gpt.limits.limit import Choice
@@ -59,6 +59,7 @@ class WorkloadReader:
     models: SourceModels
     pin: Pin | None
     stack: ExitStack
+    pinned_calls: Callable[[str], RowCalls | None]
     labelled: bool = False
     """Whether the samples may have keys for a score that is not declared."""
 
@@ -67,24 +68,31 @@ class WorkloadReader:
         data, run = self.keywords.get("data"), self.keywords.get("run")
         if data is None:
             raise undeclared("no data is declared, so there are no samples", "data", '"samples/*.npz"')
-        source = SampleSource("data", data, self.models.paths)
+        sets = DeclaredSets(
+            data,
+            self.keywords.get("holdout"),
+            self.models.paths,
+            self._truths,
+            self._scores_read_any_key,
+            self.pinned_calls,
+            self.models.worker.progress,
+            self.stack,
+        )
         if isinstance(run, Generate):
-            return self._generation(source, run)
+            return self._generation(sets, run)
         for latency in self.selections.values():
             if isinstance(latency.when, str):
                 advice = "Give when= a function (inputs) -> bool."
                 raise Problem(f'latency: when="{latency.when}" is for a guard with run=Generate(...)', advice)
         if callable(run):
-            return self._loop(source, run)
-        return self._one_call(source, supplied)
+            return self._loop(sets, run)
+        return self._one_call(sets, supplied)
 
-    def _one_call(self, source: SampleSource, supplied: SuppliedEngine | None) -> ReadWorkload:
-        found = iter(source)
-        head = next(found)
-        _, first = head
+    def _one_call(self, sets: DeclaredSets, supplied: SuppliedEngine | None) -> ReadWorkload:
+        first = sets.first
         signature = self._signature(first, supplied)
         # A score's own function may read any key of a sample, so keys that the model does not know are no fault.
-        open_ended = self.labelled or any(callable(score.on) for score in scores_in(self._tolerance))
+        open_ended = self.labelled or self._scores_read_any_key
         if open_ended:
             notes = self._ignored_text(first, signature)
             if notes:
@@ -92,7 +100,7 @@ class WorkloadReader:
         common = self._common_fields(list(signature.outputs))
         declared = shapes.declared_spans(self.declared_shapes[""], signature)
         bind = ForModel(signature, declared, self._truths, open_ended)
-        data, holdout = self._sets(source, itertools.chain([head], found), bind)
+        data, holdout = sets.spool(bind)
         every = data.items + holdout.items if holdout else data.items
         spans = shapes.spans_for(every, declared, self.pin.matched.shapes if self.pin else {})
         workload = OneCall(data=data, holdout=holdout, stated=signature, spans=spans, **common)
@@ -145,8 +153,8 @@ class WorkloadReader:
         model.signature(known)  # The model keeps the constants of the latest call of this.
         return ignored
 
-    def _loop(self, source: SampleSource, run: Callable[..., object]) -> ReadWorkload:
-        data, holdout = self._sets(source, source, ForRun(self._truths))
+    def _loop(self, sets: DeclaredSets, run: Callable[..., object]) -> ReadWorkload:
+        data, holdout = sets.spool(ForRun(self._truths))
         driver = Driver(run, list(self.parts), self.models.worker.timeout)
         spans: dict[str, Span] = {}
         for part, declared in self.declared_shapes.items():
@@ -165,7 +173,7 @@ class WorkloadReader:
         )
         return ReadWorkload(workload, spans, choices, function_name(run), list(spot_checks.results))
 
-    def _generation(self, source: SampleSource, generate: Generate) -> ReadWorkload:
+    def _generation(self, sets: DeclaredSets, generate: Generate) -> ReadWorkload:
         from pytest_gpt.models.generation.source import StepModel
         from pytest_gpt.workloads.generation import reading
 
@@ -175,7 +183,7 @@ class WorkloadReader:
         workload, folder = reading.read(
             model.whole,
             generate,
-            self._sets(source, source, ForRun(self._truths)),
+            sets.spool(ForRun(self._truths)),
             declared,
             self.models.worker.describe().device.fixes_shapes,
             lambda outputs: self._common_fields(outputs, main=outputs[:1]),
@@ -191,15 +199,9 @@ class WorkloadReader:
             keys = list(dict.fromkeys([by_size[0].key, by_size[-1].key]))
         return [by_key[key] for key in keys]
 
-    def _sets(
-        self, source: SampleSource, found: Iterable[Found], bind: Callable[[Values, str], Bound]
-    ) -> tuple[Samples, Samples | None]:
-        paths, holdout = self.models.paths, self.keywords.get("holdout")
-        data = samples.spool(source, found, bind, paths.scratch, self.stack)
-        if holdout is None:
-            return data, None
-        source = SampleSource("holdout", holdout, paths)
-        return data, samples.spool(source, source, bind, paths.scratch, self.stack)
+    @property
+    def _scores_read_any_key(self) -> bool:
+        return any(callable(score.on) for score in scores_in(self._tolerance))
 
     @property
     def _tolerance(self) -> object:

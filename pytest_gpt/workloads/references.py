@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pytest_gpt.core.arrays import Array
 from pytest_gpt.core.problem import listing
-from pytest_gpt.data.samples import Sample, is_repeat
+from pytest_gpt.data.samples import Contents, Sample
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.workloads.workload import Workload
 
@@ -25,11 +25,20 @@ def covers_every_sample(pinned: Archive, workload: Workload) -> bool:
     return all(sample.key in pinned.entries for _, sample in workload.each_sample())
 
 
+def shared_samples(pinned: Archive, workload: Workload) -> list[Sample]:
+    return [sample for _, sample in workload.each_sample() if sample.key in pinned.entries]
+
+
 def samples_gone(pinned: Archive, workload: Workload) -> dict[str, int]:
-    """How many of the pin's samples are no longer in `data` and in `holdout`. A repeat does not count."""
-    today = {sample.key for _, sample in workload.each_sample()}
-    gone = [key.partition("/")[0] for key in pinned.entries if key not in today and not is_repeat(key)]
-    return {name: gone.count(name) for name in ("data", "holdout")}
+    """How many of the pin's samples or rows are no longer in `data` and in `holdout`."""
+    today = {"data": workload.data, "holdout": workload.holdout}
+    gone = {}
+    for split, samples in today.items():
+        contents = Contents(set(), None)
+        if samples:
+            contents = Contents({sample.key for sample in samples.items}, samples.row_calls)
+        gone[split] = Contents.stored(pinned, split).count_missing_from(contents)
+    return gone
 
 
 def other_outputs(pinned: Archive, workload: Workload) -> str | None:

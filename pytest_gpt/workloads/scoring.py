@@ -13,7 +13,7 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.samples import Sample, is_repeat
 from pytest_gpt.data.values import packed, unpacked
 from pytest_gpt.limits.accuracy import broken_outputs, fingerprint, vacuity
-from pytest_gpt.limits.accuracy.score import Score, ScoredSet, ScoreSpec, name_of
+from pytest_gpt.limits.accuracy.score import Score, ScoredSet, ScoreSpec, name_of, without_confidence
 from pytest_gpt.limits.accuracy.tolerance import stored_name
 from pytest_gpt.store.arrays import Archive
 from pytest_gpt.workloads.judge import Judge
@@ -31,7 +31,9 @@ Nonsense = Callable[[Sample, np.random.Generator], Arrays | None]
 def spec(score: Score) -> ScoreSpec:
     """The score as a pin stores it, but without probes."""
     on = stored_name(score.on)
-    return ScoreSpec(name_of(score), on, score.truth, score.max_drop, score.limit, score.lower_is_better)
+    return ScoreSpec(
+        name_of(score), on, score.truth, score.max_drop, score.limit, score.lower_is_better, "", score.confidence
+    )
 
 
 def refuse_vacuous(workload: Workload, references: References) -> None:
@@ -48,7 +50,7 @@ def refuse_vacuous(workload: Workload, references: References) -> None:
         scored = ScoredSet(score, "data")
         for sample in samples:
             outputs = references[sample]
-            scored.add(sample.label, outputs, outputs, workload.data.values(sample))
+            scored.add(sample.label, outputs, outputs, workload.data.values(sample), sample.rows)
         vacuity.refuse_vacuous_score(scored)
         if workload.judges_raw_outputs and passes_nonsense(workload, references, nonsense, partial(_OneScore, score)):
             raise Problem(
@@ -81,10 +83,10 @@ class _OneScore:
     """Judges by one score alone. A `Judge` would fail nonsense for other reasons, such as an infinity that it lacks."""
 
     def __init__(self, score: Score) -> None:
-        self._scored = ScoredSet(score, "data")
+        self._scored = ScoredSet(without_confidence(score), "data")
 
     def add(self, sample: Sample, outputs: Arrays, references: Arrays, values: Arrays) -> None:
-        self._scored.add(sample.label, outputs, references, values)
+        self._scored.add(sample.label, outputs, references, values, sample.rows)
 
     def is_hopeless(self) -> bool:
         """Never: no model runs for these outputs, so the whole set is cheap."""

@@ -20,7 +20,7 @@ from pytest_gpt.core.timing import Call
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.paths import Paths
-from pytest_gpt.data.samples import Sample, Samples
+from pytest_gpt.data.samples import Sample, Samples, is_repeat
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.score import Score
@@ -103,6 +103,8 @@ class Workload(ABC):
     selections: Mapping[str, Latency]
     """The latencies that select calls, by name."""
     plugins: list[Path]
+    estimates_only: bool = False
+    """Whether `share=` and `confidence=` are judged by what the samples have, and not by what they show."""
     _exported: set[int] = field(default_factory=set)
 
     feeds_outputs_back: ClassVar[bool]
@@ -119,6 +121,17 @@ class Workload(ABC):
     @property
     def sets(self) -> list[Samples]:
         return [self.data, self.holdout] if self.holdout else [self.data]
+
+    @property
+    def states_confidence(self) -> bool:
+        return any(rule.tolerance.share for rule in self.rules) or any(score.confidence for score in self.scores)
+
+    def repeats_in_holdout(self) -> list[Sample]:
+        """Its samples that show nothing new, since `data` or an earlier one has their inputs."""
+        if self.holdout is None or self.holdout.row_calls:  # `Rows` has left its repeats out.
+            return []
+        known = {sample.identity for sample in self.data.items}
+        return [sample for sample in self.holdout.items if is_repeat(sample.key) or sample.identity in known]
 
     def set_of(self, sample: Sample) -> Samples:
         return self.holdout if self.holdout and sample.split == "holdout" else self.data
@@ -168,7 +181,7 @@ class Workload(ABC):
         assert format is not None
         is_new_export = model.eager is not None and id(model) not in self._exported
         self._exported.add(id(model))
-        say, what = self.source_models.worker.say, of_part(part, model.fingerprint.name)
+        say, what = self.source_models.worker.progress.say, of_part(part, model.fingerprint.name)
         if is_new_export:
             say(f"exporting {what}, which is outside the budget")
         graph = model.export(format, usage.example(), usage.spans, list(usage.signature.outputs))

@@ -14,7 +14,7 @@ from pytest_gpt.testing import BackendContract
 
 from support import batch, install
 
-PAGE = (Path(__file__).parents[2] / "docs/backends.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/own-backend.md").read_text()
 EXAMPLE = re.search(r"```python\n(# numpy_backend.py\n.*?)```", PAGE, re.DOTALL)[1]
 COMMON = {"model": "model.onnx", "data": "data", "tolerance": Tolerance("cos", 0.01)}
 

@@ -1,10 +1,17 @@
-import pytest_gpt.hooks.topk  # noqa: F401  (pytester would forget it between two runs)
+import json
+
+import pytest
+
+from pytest_gpt.core.progress import Position
 from pytest_gpt.core.race import Race, Ratio
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import Outcome, Timing, Verdict
 from pytest_gpt.guard.record import Record
 from pytest_gpt.limits.figures import Versus
 from pytest_gpt.report import terminal
+from pytest_gpt.report.causes import shared_causes
+from pytest_gpt.report.progress import progress_for
+from pytest_gpt.store.pin_json import _seal
 
 
 def test_the_worst_guard_comes_first_and_an_unmeasured_figure_is_a_dash():
@@ -24,7 +31,7 @@ def test_the_worst_guard_comes_first_and_an_unmeasured_figure_is_a_dash():
             **figures,
         ),
     ]
-    assert [line for line, _ in terminal.summary(records, verbose=False)] == [
+    assert [line for line, _ in terminal.summary(records, verbosity=0)] == [
         "verdict  test             loss / limit       served ms  over today's  speed-up  time over pin (98% interval)",
         "slower   b.py::test_fine  0.0007 / 0.01 cos       14.2             -         -  1.31 (1.27-1.35), limit 1.05",
         "  why      by much",
@@ -32,30 +39,65 @@ def test_the_worst_guard_comes_first_and_an_unmeasured_figure_is_a_dash():
         "skipped  test_gpu         -                          -             -         -  -",
         "  why      no GPU; nothing was checked",
         "ok       a.py::test_fine  0.0007 / 0.01 cos       14.2         2.40x     1.00x  -",
-        "  route    (default)",
         "",
         "Guards: 1 failed, 1 passed, 1 not checked. No pin was written.",
     ]
 
 
-def test_only_the_first_failures_have_their_next_steps_at_the_end():
-    records = [
-        Record(f"a.py::test_{n}", "check", Verdict.STALE, Outcome.FAILED, next_steps=[f"Do {n}."]) for n in "abcde"
+def test_twenty_guards_are_read_at_a_glance(project, monkeypatch):
+    marker = project.marker(holdout="{'x': support.batch(9)}", routes=None)
+    project.source(f"@pytest.mark.parametrize('n', range(20))\n@{marker}\ndef test_model(n): ...")
+    project.run("--trt-update").passes(count=20)
+    green = project.run("-q").passes("holdout  1 sample without a miss shows", count=20)
+    assert len(green.text.splitlines()) <= 30
+    assert not any(noise in green.text for noise in ("Legend:", "no race", "tensorrt"))
+
+    for path in project.path.glob("trt_pins/*.json"):
+        pin = json.loads(path.read_text())
+        pin["matched"]["platform"]["runtime"] = "onnxruntime 0.1"
+        path.write_text(json.dumps({**pin, "seal": _seal(pin)}))
+    monkeypatch.setenv("CI", "true")  # There pytest's short summary would repeat each failure in full.
+    red = project.run("--junitxml=junit.xml").says("20 guards: the pin no longer matches", "all are still accurate")
+    assert len(red.text.splitlines()) <= 120
+    assert red.text.count("--trt-update") == red.text.count("  replay  ") == 1
+    red.says("Race the two versions, and pin:  pytest --last-failed --trt-update --trt-replay --trt-pinned-python=auto")
+    assert (project.path / "junit.xml").read_text().count("  replay  ") >= 20
+
+
+def test_a_command_for_one_cause_updates_no_other_failure():
+    def failure(name, message):
+        steps = [f"Pin it:  pytest 'a.py::test[{name} x]' --trt-update", "Then commit it's folder."]
+        return Record(f"a.py::test[{name} x]", "check", Verdict.STALE, Outcome.FAILED, message, steps)
+
+    (cause,) = shared_causes([failure("a", "one"), failure("b", "other"), failure("c", "one")], failures=3)
+    assert cause.steps == [
+        "Pin it:  pytest 'a.py::test[a x]' 'a.py::test[c x]' --trt-update",
+        "Then commit it's folder.",
     ]
-    *_, last_step, rest = (line for line, _ in terminal.summary(records, verbose=False))
-    assert (last_step, rest) == ("Do c.", "What to do about 2 more guards is under FAILURES, above.")
 
 
-def test_what_failed_and_what_to_do_come_last(project):
+@pytest.mark.parametrize("flags", [[], ["--tb=no"], ["--no-summary"]])
+def test_a_failure_and_its_command_are_printed_once(project, monkeypatch, flags):
+    monkeypatch.setenv("CI", "true")
     project.declare(latency="Latency(budget_ms=1e-5)")
-    with (project.path / "test_guard.py").open("a") as file:
-        file.write("@pytest.mark.trt_topk(k=2, only='normal')\ndef test_kernel(topk_case):\n")
-        file.write("    topk_case.check(lambda scores, k: np.argsort(-scores, axis=1, kind='stable')[:, :k])\n")
-    for flags, has_table in ([], False), (["-v"], True):
-        run = project.run("--trt-tune", *flags).says("pytest-gpt: top-k", "Left out:")
-        above, _, _ = run.text.partition(" short test summary info ")
-        assert above.splitlines()[-2] == run.guard["next_steps"][-1]
-        assert ("Legend:" in above) == has_table != ("which -v lists" in above)
+    run = project.run("--trt-tune", *flags).fails("over-budget")
+    assert run.text.count(run.guard["next_steps"][-1]) == 1
+
+
+def test_progress_is_a_bar_on_a_terminal_and_lines_in_ci(monkeypatch):
+    def written(ci):
+        monkeypatch.setenv("CI", ci)
+        monkeypatch.setenv("TERM", "xterm")
+        texts = []
+        progress = progress_for("test", texts.append, is_terminal=True)
+        progress.show(Position("choosing layers", 0.25, 120, is_whole=False))
+        progress.say("confirming")
+        progress.end()
+        return "".join(texts)
+
+    words = "test: choosing layers, about 2 min left in this stage"
+    assert written("") == f"\r\x1b[K[###.........] {words}\r\x1b[Ktest: confirming\n"
+    assert written("true") == f"{words}\ntest: confirming\n"
 
 
 def test_a_table_of_trials_shows_what_each_route_changes():

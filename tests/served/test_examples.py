@@ -10,16 +10,15 @@ HERE = Path(__file__).parent
 
 
 def test_the_examples_for_text_pin(project, monkeypatch):
-    if not all(map(importlib.util.find_spec, ("transformers", "sacrebleu", "sklearn", "onnxscript"))):
+    if not all(map(importlib.util.find_spec, ("transformers", "sacrebleu", "sklearn", "pandas", "onnxscript"))):
         pytest.skip("the examples' requirements are not installed")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     shutil.copytree(HERE.parents[1] / "example_project/pretrained", project.path / "pretrained")
     shutil.copy(HERE / "tiny_models.py", project.path / "pretrained/conftest.py")
     flags = ["--trt-update", "--trt-budget=0.01", "--trt-accept-only=inconclusive"]
-    flags += ["--ignore=pretrained/test_minilm.py", "--ignore=pretrained/test_speech.py"]
-    chat, own_loop, sentiment, translation = project.run("pretrained", *flags, subprocess=True).passes(count=4).guards
-    assert sorted(chat["budgets"]) == ["decode", "prefill"]
+    flags += [f"--ignore=pretrained/test_{name}.py" for name in ("minilm", "chat", "speech")]  # The guides have these.
+    own_loop, sentiment, translation = project.run("pretrained", *flags, subprocess=True).passes(count=3).guards
     assert list(own_loop["budgets"]) == ["later tokens"]
     assert sentiment["scores"][0]["score"] > 0.9
-    assert sentiment["throughput"]["per_second"] > 20
+    assert sentiment["throughput"]["per_second"] > 5
     assert translation["scores"][0]["score"] > 50

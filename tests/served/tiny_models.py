@@ -23,7 +23,7 @@ def words(texts):
     inner.train_from_iterator(texts, trainers.WordLevelTrainer(special_tokens=["<pad>", "</s>", "<unk>"]))
     inner.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
     special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
-    return hf.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template="{{ messages[0].content }}", **special)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
 
 
 def save(name, kind, config, texts, steps=0, inputs=(), labels=None):
@@ -47,10 +47,6 @@ def pytest_sessionstart():
     config = hf.GPT2Config(n_layer=1, n_embd=16, n_head=2, bos_token_id=1, eos_token_id=1, initializer_range=0.5)
     save("distilbert/distilgpt2", hf.GPT2LMHeadModel, config, [line for (line,) in rows("sentences.txt")])
 
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = hf.LlamaConfig(**sizes, initializer_range=0.5, max_position_embeddings=99)
-    save("HuggingFaceTB/SmolLM2-135M-Instruct", hf.LlamaForCausalLM, config, [line for (line,) in rows("prompts.txt")])
-
     english, german = zip(*rows("translations.tsv"), strict=True)
     english = [ASK + text for text in english]
     config = hf.T5Config(d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0)
@@ -60,7 +56,7 @@ def pytest_sessionstart():
 
     save("google-t5/t5-small", hf.T5ForConditionalGeneration, config, [*english, *german], 120, english, targets)
 
-    labels, texts = zip(*rows("reviews.tsv"), strict=True)
+    labels, texts = zip(*rows("reviews.tsv")[1:], strict=True)
     config = hf.DistilBertConfig(dim=16, hidden_dim=16, n_layers=1, n_heads=2)
     name, truth = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", torch.tensor(list(map(int, labels)))
     save(name, hf.DistilBertForSequenceClassification, config, texts, 30, list(texts), lambda _: truth)

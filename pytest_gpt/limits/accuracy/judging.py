@@ -21,16 +21,20 @@ _Fault = tuple[str, str]
 """In words: a difference that no threshold forgives, and the element that shows it, if one does."""
 
 
-def judge(rules: Sequence[Rule], outputs: Arrays, references: Arrays, inputs: Arrays) -> list[Finding]:
-    """Every rule's findings on one sample. Names, shapes and finiteness come first, on every raw output."""
+def judge(rules: Sequence[Rule], outputs: Arrays, references: Arrays, inputs: Arrays, batch: int = 1) -> list[Finding]:
+    """Every rule's findings on one sample. Names, shapes and finiteness come first, on every raw output.
+
+    With a `batch` above 1, whatever has that many entries on its first axis is judged row by row.
+    """
     for name, reference in references.items():
         fault = _raw_fault(rules, name, outputs.get(name), reference)
         if fault:
             own_rules = [rule for rule in rules if name in rule.outputs]
-            return [replace(failure(own_rules or rules, name, *fault), is_output=True)]
+            row = _faulty_row(name, outputs.get(name), reference, batch)
+            return [replace(failure(own_rules or rules, name, *fault), is_output=True, row=row)]
     findings: list[Finding] = []
     for rule in rules:
-        findings += apply(rule, outputs, references, inputs)
+        findings += apply(rule, outputs, references, inputs, batch)
     return findings
 
 
@@ -41,13 +45,13 @@ def failure(rules: Sequence[Rule], subject: str, fault: str, element: str = "") 
     return Finding(subject, rules[0].metric, math.inf, rules[0].tolerance.threshold, fault, element)
 
 
-def apply(rule: Rule, outputs: Arrays, references: Arrays, inputs: Arrays) -> Iterator[Finding]:
+def apply(rule: Rule, outputs: Arrays, references: Arrays, inputs: Arrays, batch: int = 1) -> Iterator[Finding]:
     """One rule's findings: one for each output, or one for its `on` function."""
     view = rule.tolerance.on
     scores = _indexed_scores(rule, references, inputs)
     if view is None:
         for name in rule.outputs:
-            yield _compare(rule, name, outputs[name], references[name], scores)
+            yield from _compare_rows(rule, name, outputs[name], references[name], scores, batch)
         return
     ((name, reference),) = subjects(rule, references, inputs).items()
     try:
@@ -59,9 +63,9 @@ def apply(rule: Rule, outputs: Arrays, references: Arrays, inputs: Arrays) -> It
         return
     fault = _fault(name, output, reference)
     if fault:
-        yield failure([rule], name, *fault)
+        yield replace(failure([rule], name, *fault), row=_faulty_row(name, output, reference, batch))
     else:
-        yield _compare(rule, name, output, reference, scores)
+        yield from _compare_rows(rule, name, output, reference, scores, batch)
 
 
 def subjects(rule: Rule, references: Arrays, inputs: Arrays) -> dict[str, Array]:
@@ -139,6 +143,16 @@ def _fault(name: str, output: Array, reference: Array) -> _Fault | None:
     return f"has {what} where the reference has {_show(reference, index)}", _element(name, output, reference, index)
 
 
+def _faulty_row(name: str, output: Array | None, reference: Array, batch: int) -> int | None:
+    if output is None or output.shape != reference.shape or not _has_rows(reference, batch):
+        return None
+    return next((row for row in range(batch) if _fault(name, output[row : row + 1], reference[row : row + 1])), None)
+
+
+def _has_rows(array: Array, batch: int) -> bool:
+    return batch > 1 and array.shape[:1] == (batch,)
+
+
 def _family(array: Array) -> str:
     if metrics.is_text(array):
         return "text"
@@ -161,10 +175,24 @@ def _indexed_scores(rule: Rule, references: Arrays, inputs: Arrays) -> Array | N
     return known[scores]
 
 
+def _compare_rows(
+    rule: Rule, name: str, output: Array, reference: Array, scores: Array | None, batch: int
+) -> Iterator[Finding]:
+    """A finding for each row, or one for the whole call if it has no rows to judge."""
+    sees_only_signs = rule.tolerance.metric == "cos" and reference.size == batch
+    if sees_only_signs or not _has_rows(reference, batch) or (scores is not None and not _has_rows(scores, batch)):
+        yield _compare(rule, name, output, reference, scores)
+        return
+    for row in range(batch):
+        own = slice(row, row + 1)
+        own_scores = None if scores is None else scores[own]
+        yield replace(_compare(rule, name, output[own], reference[own], own_scores), row=row)
+
+
 def _compare(rule: Rule, name: str, output: Array, reference: Array, scores: Array | None) -> Finding:
     """The rule's loss on two arrays of one shape."""
     tolerance = rule.tolerance
-    match = Finding(name, rule.metric, 0.0, tolerance.threshold, is_output=tolerance.on is None)
+    match = Finding(name, rule.metric, 0.0, tolerance.threshold, is_output=tolerance.on is None, asked=rule.asked_share)
     if scores is not None:
         return _by_indices(match, output, reference, scores)
     if tolerance.metric in POOLED_METRICS:
@@ -253,7 +281,8 @@ def _worst_row(losses: Array, output: Array, reference: Array, k: int | None) ->
             chosen = metrics.best(chosen[None], k)[0]
         return listing([str(one) for one in chosen], 8)
 
-    return f"row {row} chose {choices(output)}, the reference {choices(reference)}"
+    chooser = f"row {row}" if len(losses) > 1 else "it"
+    return f"{chooser} chose {choices(output)}, the reference {choices(reference)}"
 
 
 def _element(name: str, output: Array, reference: Array, index: int) -> str:

@@ -6,18 +6,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_gpt.core.advice import Action, Placeholder, Step
-from pytest_gpt.core.problem import listing
+from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.verdicts import Origin, Status, Verdict
+from pytest_gpt.limits.accuracy import bounds
 from pytest_gpt.limits.accuracy.findings import AccuracySummary, ScoreResult
 from pytest_gpt.limits.accuracy.score import ScoredSet, ScoreSpec
 from pytest_gpt.limits.accuracy.tolerance import RuleSpec
 from pytest_gpt.limits.accuracy.vacuity import too_few_rows
-from pytest_gpt.limits.bench import Candidate, Contender, Incumbent, Instruments
+from pytest_gpt.limits.bench import Candidate, Contender, Incumbent, Instruments, Judgement
 from pytest_gpt.limits.figures import Figures, GateResult, Reading, SampleLoss
 from pytest_gpt.limits.limit import Changed, Limit, Scope
 
 ACCURACY = "accuracy"
+HOLDOUT, HOLDOUT_SHOWS = "holdout", "holdout_shows"
 SAFE_SHARE = 0.9
 """An engine that uses more of its tolerance may miss it on unseen samples."""
 _ADVICE = (
@@ -56,6 +58,10 @@ class AccuracyLimit(Limit):
     @property
     def has_function(self) -> bool:
         return bool(self.scores) or any(rule.has_function for rule in self.tolerance)
+
+    @property
+    def is_probed(self) -> bool:
+        return any(rule.probes for rule in self.tolerance) or any(score.probes for score in self.scores)
 
     def unprobed(self) -> AccuracyLimit:
         """For a comparison in which nothing is known of what the user's functions do."""
@@ -101,7 +107,7 @@ class AccuracyLimit(Limit):
         """The search has judged `data` itself, unless another machine did."""
         if bench.has_challenges:
             yield from _challenged(bench, contender.candidate)
-        if not (bench.has_holdout or contender.judged_elsewhere):
+        if contender.waits_for_holdout or not (bench.has_holdout or contender.judged_elsewhere):
             return
         summary = bench.judge(contender.candidate.engine, holdout_only=not contender.judged_elsewhere).summary
         result = result_of(summary)
@@ -122,7 +128,8 @@ class AccuracyLimit(Limit):
             thin = too_few_rows(scored, scores[-1])
             if thin:
                 warnings.append(thin)
-        if summary.passed and summary.worst and summary.worst.share > SAFE_SHARE:
+        is_guessed = not summary.shares and not any(score.confidence for score in self.scores)
+        if is_guessed and summary.passed and summary.worst and summary.worst.share > SAFE_SHARE:
             warnings.append(
                 f"this engine takes {summary.worst.share:.0%} of its tolerance, "
                 "so other inputs or another device may miss it"
@@ -133,10 +140,11 @@ class AccuracyLimit(Limit):
                 "if that is too little, add a tolerance"
             )
         result = result_of(summary)
-        figures, share = replace(result.figures, scores=scores), judgement.equal_first_choices
+        readings, share = list(_what_the_holdout_shows(judgement)), judgement.equal_first_choices
         if share is not None:
             text = f"{share:.1%} of the likeliest tokens are the source model's"
-            figures = replace(figures, readings=[Reading("choices", text, {"equal_first_choices": share}, place=0)])
+            readings.append(Reading("choices", text, {"equal_first_choices": share}, place=0))
+        figures = replace(result.figures, scores=scores, readings=readings)
         yield replace(result, figures=figures, warnings=tuple(warnings))
         if bench.has_challenges:
             yield from _challenged(bench, candidate)
@@ -147,6 +155,24 @@ class AccuracyLimit(Limit):
             name = f"{one.name}, {one.set}"
             numbers = {f"score[{name}]": one.score, f"source_score[{name}]": one.source}
             yield Reading("score", str(one), {**numbers}, place=0)
+
+
+def _what_the_holdout_shows(judgement: Judgement) -> Iterator[Reading]:
+    """The least share that it shows for any tolerance."""
+    summary = judgement.summary
+    found = [(len(one.losses), one.misses) for one in summary.shares.values() if one.part == "holdout"]
+    distinct = summary.judged_alone["holdout"] - judgement.repeats_in_holdout
+    if distinct > 0:
+        found.append((distinct, 0))
+    if not (found and summary.passed):
+        return
+    share, count, misses = min((bounds.share_shown(*one), *one) for one in found)
+    missed = f"with {misses:,} over the limit" if misses else "without a miss"
+    text = (
+        f"{counted(count, summary.noun)} {missed} show{'s' * (count == 1)}, with 95% confidence, "
+        f"that {bounds.as_percent(share)} of such inputs are within the tolerance"
+    )
+    yield Reading(HOLDOUT, text, {HOLDOUT_SHOWS: share}, place=0)
 
 
 def _challenged(bench: Instruments, candidate: Candidate) -> Iterator[GateResult]:
@@ -184,7 +210,7 @@ def _as_declared(spec: RuleSpec | ScoreSpec) -> RuleSpec | ScoreSpec:
 def _with_interval(found: ScoreResult, scored: ScoredSet, pinned: Sequence[ScoreResult]) -> ScoreResult:
     """A pin's interval still holds where nothing else differs, and drawing it again can take seconds."""
     for old in pinned:
-        if replace(old, low=None, high=None) == found:
+        if old.low != old.high and replace(old, low=None, high=None) == found:
             return old
     low, high = scored.interval() or (None, None)
     return replace(found, low=low, high=high)

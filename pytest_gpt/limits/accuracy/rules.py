@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, listing, nearest, undeclared
+from pytest_gpt.limits.accuracy.findings import AskedShare
 from pytest_gpt.limits.accuracy.score import Score
 from pytest_gpt.limits.accuracy.tolerance import RuleSpec, Tolerance, stored_name
 
@@ -40,7 +42,14 @@ class Rule:
             on=None if tolerance.on is None else stored_name(tolerance.on),
             k=tolerance.k,
             scores=None if tolerance.scores is None else stored_name(tolerance.scores),
+            share=tolerance.share,
         )
+
+    @cached_property
+    def asked_share(self) -> AskedShare | None:
+        if self.tolerance.share is None:
+            return None
+        return AskedShare(self.tolerance.share, str(self.spec()))
 
     @property
     def has_function(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,22 +13,24 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpt.core.arrays import Arrays
+from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.plain_values import for_user, one_number
 from pytest_gpt.core.problem import Problem, checked_number, counted, reason, user_code
+from pytest_gpt.core.rows_in_call import RowsInCall
+from pytest_gpt.core.schema import UNLESS_EMPTY
+from pytest_gpt.limits.accuracy import bounds
 from pytest_gpt.limits.accuracy.findings import Finding, ScoreResult
 from pytest_gpt.limits.accuracy.tolerance import PROBE_ROUNDING, View, stored_name, without_function_name
 
 Rows = list[Any]
 
-_MOST_DRAWS = 1000
-_FEWEST_DRAWS = 20
-_ENOUGH_DRAWS = 200
-_SECONDS_WITH_ENOUGH_DRAWS = 1.0
-_MOST_SECONDS = 15.0
-_SAMPLES_TO_RESAMPLE = 20
-"""The rows of one sample go together, so whole samples are drawn where there are enough."""
+_MOST_EFFECTS = 128
+"""Each costs a call of the metric, so more rows that differ are taken in this many groups."""
+_WRONG_ANSWERS = 16
+_SECONDS_FOR_AN_INTERVAL = 15.0
+_INDEPENDENT_SAMPLES = 20
+"""The rows of one sample go together, so whole samples count as the units where there are this many."""
 _FLOAT_NOISE = 1e-9
 _ONE_ROW = "if its length may vary, make it one row, as in [tokens]"
 
@@ -43,6 +46,7 @@ class Score:
         max_drop: How much worse than the source model the engine may score, in the metric's own unit.
         limit: The worst score that passes.
         lower_is_better: For an error rate, a perplexity or the like.
+        confidence: With this confidence, such as 0.95, the drop on inputs like the holdout's must be within the limit.
     """
 
     metric: Callable[[list[Any], list[Any]], Any]
@@ -51,6 +55,7 @@ class Score:
     max_drop: float | None
     limit: float | None
     lower_is_better: bool
+    confidence: float | None
 
     def __init__(
         self,
@@ -61,6 +66,7 @@ class Score:
         max_drop: float | None = None,
         limit: float | None = None,
         lower_is_better: bool = False,
+        confidence: float | None = None,
     ) -> None:
         __tracebackhide__ = True
         if not callable(metric):
@@ -77,9 +83,14 @@ class Score:
             max_drop = checked_number("Score: max_drop", max_drop)
         if limit is not None:
             limit = checked_number("Score: limit", limit, signed=True)
-        vars(self).update(
-            metric=metric, on=on, truth=truth, max_drop=max_drop, limit=limit, lower_is_better=lower_is_better
-        )
+        if confidence is not None:
+            confidence = checked_number("Score: confidence", confidence, signed=True)
+            if not 0.5 <= confidence <= 0.999:
+                raise ValueError(f"Score: confidence must be from 0.5 to 0.999, as 0.95 is, not {confidence:g}.")
+            if max_drop == 0:
+                raise ValueError("Score: no number of rows shows a drop of 0 with confidence. Raise max_drop.")
+        vars(self).update(metric=metric, on=on, truth=truth, max_drop=max_drop, limit=limit)
+        vars(self).update(lower_is_better=lower_is_better, confidence=confidence)
 
 
 @dataclass(frozen=True)
@@ -94,6 +105,7 @@ class ScoreSpec:
     lower_is_better: bool
     probes: str = ""
     """How far it drops on fixed faults in the references."""
+    confidence: float | None = field(default=None, metadata=UNLESS_EMPTY)
 
     def __post_init__(self) -> None:
         self._probe_values()  # A pin whose probes are no numbers is refused as it is read.
@@ -105,11 +117,15 @@ class ScoreSpec:
         if self.limit is not None:
             bound = "at most" if self.lower_is_better else "at least"
             limits.append(f"{bound} {self.limit:g}")
+        if self.confidence:
+            limits.append(f"confidence {self.confidence:g}")
         return f"{self.metric} on {self.on} against {self.truth or 'the source model'} ({', '.join(limits)})"
 
     def is_as_strict_as(self, other: ScoreSpec) -> bool:
         """Whether passing this score implies passing `other`."""
         if self._kind() != other._kind() or self._has_kinder_probes_than(other):
+            return False
+        if (self.confidence or 0) < (other.confidence or 0):
             return False
         if other.max_drop is not None and (self.max_drop is None or self.max_drop > other.max_drop):
             return False
@@ -145,6 +161,12 @@ class ScoreSpec:
         return any(abs(mine) < abs(theirs) * (1 - PROBE_ROUNDING) - slack for mine, theirs in pairs)
 
 
+def without_confidence(score: Score) -> Score:
+    """For where only the estimate matters, which takes far fewer calls of the metric."""
+    keywords: dict[str, Any] = {**vars(score), "confidence": None}
+    return Score(**keywords)
+
+
 def name_of(score: Score) -> str:
     return function_name(score.metric)
 
@@ -163,8 +185,15 @@ class ScoredSet:
     fault: str = ""
     """Why the engine's outputs have no score."""
 
-    def add(self, label: str, outputs: Arrays, references: Arrays, sample: Mapping[str, Any]) -> None:
-        """Append one sample's rows."""
+    def add(
+        self,
+        label: str,
+        outputs: Arrays,
+        references: Arrays,
+        sample: Mapping[str, Any],
+        rows: RowsInCall | None = None,
+    ) -> None:
+        """Append one sample's rows. `rows` are those of the table that it was made from."""
         score = self.score
         on = stored_name(score.on) if callable(score.on) else f'"{score.on}"'
         with user_code(f"tolerance: at {label}, on={on}"):
@@ -187,10 +216,15 @@ class ScoredSet:
             engine = source  # The three lists must stay in step.
         if fault and not self.fault:
             self.fault = f"cannot be taken: at {label}, {fault}"
-        self.samples.append((label, range(len(self.truth), len(self.truth) + len(truth))))
-        self.truth += truth
-        self.source += source
-        self.engine += engine
+        start, count = len(self.truth), len(truth)
+        if rows and count == rows.size:
+            count = len(rows.numbers)  # Any further ones only fill the batch.
+            self.samples += [(own, range(at, at + 1)) for at, own in enumerate(rows.labels, start)]
+        else:
+            self.samples.append((label, range(start, start + count)))
+        self.truth += truth[:count]
+        self.source += source[:count]
+        self.engine += engine[:count]
 
     def value(self, rows: Rows, chosen: Sequence[int] | None = None) -> float:
         """The metric of these predicted rows, or of the `chosen` among them. Raises whatever the metric raises."""
@@ -238,7 +272,10 @@ class ScoredSet:
         return min(drops)
 
     def passes(self, value: float, source: float) -> bool:
-        return self.worse_by(value, source) <= self.allowed_drop(source) + _FLOAT_NOISE * max(abs(source), 1e-3)
+        return self._allows(self.worse_by(value, source), source)
+
+    def _allows(self, drop: float, source: float) -> bool:
+        return drop <= self.allowed_drop(source) + _FLOAT_NOISE * max(abs(source), 1e-3)
 
     def has_dropped(self) -> bool:
         """Whether, on the samples so far, the engine has no score or has dropped by more than is allowed."""
@@ -250,8 +287,11 @@ class ScoredSet:
             return False
         return engine is None or self.worse_by(engine, source) > abs(self.allowed_drop(source))
 
-    def judged(self) -> tuple[Finding, ScoreResult | None]:
-        """A finding whose loss is the drop and whose limit is the allowed drop; and the score, if it can be taken."""
+    def judged(self, deciding: bool = False) -> tuple[Finding, ScoreResult | None]:
+        """A finding whose loss is the drop and whose limit is the allowed drop; and the score, if it can be taken.
+
+        On the `deciding` set, a score with a confidence is judged by its bound.
+        """
         name = name_of(self.score)
         source = self.source_value()
         allowed = self.allowed_drop(source)
@@ -266,42 +306,76 @@ class ScoredSet:
             return replace(failed, fault=fault), None
         drop = self.worse_by(value, source)
         bar = source + allowed if self.score.lower_is_better else source - allowed
+        text = f"is {value:.4g}, the source model's {source:.4g}, limit {bar:.4g}"
+        result = ScoreResult(name, self.set, rows, value, source, drop, bar)
+        confidence, bound = self.score.confidence, None
+        if confidence:
+            draws = self._draws_of_the_drop()
+            if draws is None:
+                return replace(failed, fault="has no bound: the metric fails when only some rows change"), result
+            bound = float(np.quantile(draws[1], confidence))
+            if deciding:
+                drop, result = bound, replace(result, bound=bound)
+                worst = source + bound if self.score.lower_is_better else source - bound
+                text += f"; with {confidence * 100:g}% confidence it is no worse than {worst:.4g}"
         # Where the source model misses `limit`, the loss counts from that limit.
         loss = max(0.0, drop - min(allowed, 0.0))
-        if self.passes(value, source):  # A drop of just `max_drop` passes, where a loss at its limit would not.
+        if self._allows(drop, source):  # A drop of just `max_drop` passes, where a loss at its limit would not.
             loss = min(loss, math.nextafter(failed.limit, 0))
-        text = f"is {value:.4g}, the source model's {source:.4g}, limit {bar:.4g}"
-        return replace(failed, loss=loss, fault=text), ScoreResult(name, self.set, rows, value, source, drop, bar)
+        return replace(failed, loss=loss, fault=text, bound=bound), result
 
     def interval(self) -> tuple[float, float] | None:
-        """The drop's 95% interval, by a paired bootstrap. None if the metric fails on most draws, or is too slow."""
-        pairs = zip(self.engine, self.source, strict=True)
-        if all(ours is theirs or is_same_row(ours, theirs) for ours, theirs in pairs):
-            return 0.0, 0.0
-        drops = []
-        start = time.monotonic()
-        for count, chosen in enumerate(self._draws(), 1):
-            engine = self.value_or_none(self.engine, chosen)
-            source = self.value_or_none(self.source, chosen)
-            if engine is not None and source is not None:
-                drops.append(self.worse_by(engine, source))
-            seconds = time.monotonic() - start
-            if seconds > _MOST_SECONDS or (count >= _ENOUGH_DRAWS and seconds > _SECONDS_WITH_ENOUGH_DRAWS):
-                break
-        if len(drops) < max(count / 2, _FEWEST_DRAWS):
+        """The drop's 95% interval. None if the metric fails on a mix of rows, or is too slow."""
+        draws = self._draws_of_the_drop(time.monotonic() + _SECONDS_FOR_AN_INTERVAL)
+        if draws is None:
             return None
-        low, high = np.quantile(drops, [0.025, 0.975])
-        return float(low), float(high)
+        return float(np.quantile(draws[0], 0.025)), float(np.quantile(draws[1], 0.975))
 
-    def _draws(self) -> Iterator[list[int]]:
-        """For each draw of the bootstrap, the indices of its rows."""
-        rng = np.random.RandomState(0)
+    def _draws_of_the_drop(self, deadline: float = math.inf) -> tuple[Array, Array] | None:
+        """The metric is a black box, so a row's effect is found by scoring the source's rows with that one changed."""
+        source = self.value(self.source)
+
+        def effect(changes: Mapping[int, Any]) -> float | None:
+            if time.monotonic() > deadline:
+                return None
+            value = self.value_or_none([changes.get(at, row) for at, row in enumerate(self.source)])
+            return None if value is None else self.worse_by(value, source)
+
+        units = self._differing_units()
+        effects = []
+        for start in range(min(len(units), _MOST_EFFECTS)):
+            found = effect({at: self.engine[at] for unit in units[start::_MOST_EFFECTS] for at in unit})
+            if found is None:
+                return None
+            effects.append(found)
+        single_rows = [effect({at: answer}) or 0.0 for at, answer in self._wrong_answers()]
+        if len(units) <= _MOST_EFFECTS:
+            single_rows += effects
+        drop = self.worse_by(self.value(self.engine), source)
+        lower, upper = bounds.drop_by_chance(effects, max(map(abs, single_rows), default=0.0))
+        return drop + lower, drop + upper
+
+    def _differing_units(self) -> list[range]:
+        """The samples or rows on which the engine predicts otherwise than the source model."""
         units = [rows for _, rows in self.samples]
-        if len(units) < _SAMPLES_TO_RESAMPLE:
-            units = [range(row, row + 1) for row in range(len(self.truth))]
-        for _ in range(_MOST_DRAWS):
-            drawn = rng.randint(len(units), size=len(units))
-            yield [row for unit in drawn for row in units[unit]]
+        if len(units) < _INDEPENDENT_SAMPLES:
+            units = [range(at, at + 1) for at in range(len(self.truth))]
+        return [unit for unit in units if not all(is_same_row(self.engine[at], self.source[at]) for at in unit)]
+
+    def _wrong_answers(self) -> Iterator[tuple[int, Any]]:
+        """Rows of several kinds, since a rare class may weigh the most, each with another row's answer."""
+        kinds: dict[object, int] = {}
+        for at, pair in enumerate(zip(self.truth, self.source, strict=True)):
+            kinds.setdefault(pair if all(isinstance(row, str | int) for row in pair) else at, at)
+            if len(kinds) == _WRONG_ANSWERS:
+                break
+        for at in kinds.values():
+            own = self.source[at]
+            others = (self.source[other] for other in itertools.chain(range(at + 1, len(self.source)), range(at)))
+            answer = next((other for other in others if not is_same_row(other, own)), own)
+            if isinstance(own, np.ndarray):  # A row of tokens keeps its length.
+                answer = np.resize(answer, own.shape)
+            yield at, answer
 
     def _first_failing_sample(self, rows: Rows) -> str:
         """The label of the sample with which the metric starts to fail.
@@ -322,6 +396,8 @@ class ScoredSet:
 
 
 def is_same_row(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
     try:
         if isinstance(one, np.ndarray):
             return np.array_equal(one, other)

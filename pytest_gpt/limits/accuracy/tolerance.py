@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import checked_number, listing, nearest
+from pytest_gpt.core.schema import UNLESS_EMPTY
 
 POOLED_METRICS = ("labels", "overlap")
 """These are averaged over all rows of a set. Under any other the worst sample decides."""
@@ -38,6 +39,8 @@ class Tolerance:
         k: For `overlap`: how many of the best scores are compared.
         scores: For `indices`: the name of the output or input that they index, or a function
             `(references, inputs) -> array`.
+        share: In place of the worst sample: the holdout must show, with 95% confidence, that at least this share of
+            such inputs is within the threshold.
     """
 
     metric: str | LossFunction
@@ -47,6 +50,7 @@ class Tolerance:
     on: View | None
     k: int | None
     scores: str | View | None
+    share: float | None
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class Tolerance:
         on: View | None = None,
         k: int | None = None,
         scores: str | View | None = None,
+        share: float | None = None,
     ) -> None:
         __tracebackhide__ = True
         metric = _checked_metric(metric)
@@ -85,7 +90,16 @@ class Tolerance:
                 'Tolerance: scores= and the metric "indices" go together, as in Tolerance("indices", 0, scores="x").'
             )
         threshold = checked_number("Tolerance: threshold", threshold)
-        vars(self).update(metric=metric, threshold=threshold, atol=atol, rtol=rtol, on=on, k=k, scores=scores)
+        if share is not None:
+            share = checked_number("Tolerance: share", share, signed=True)
+            if not 0 < share < 1:
+                raise ValueError(
+                    f"Tolerance: share must lie between 0 and 1, as 0.99 does, not {share:g}. "
+                    "To hold every sample to the threshold, leave it out."
+                )
+        vars(self).update(
+            metric=metric, threshold=threshold, atol=atol, rtol=rtol, on=on, k=k, scores=scores, share=share
+        )
 
 
 def _checked_metric(metric: str | LossFunction) -> str | LossFunction:
@@ -129,6 +143,7 @@ class RuleSpec:
     scores: str | None = None
     probes: str | None = None
     """For a rule with a function: its losses on fixed perturbations of the references."""
+    share: float | None = field(default=None, metadata=UNLESS_EMPTY)
 
     def __str__(self) -> str:
         text = f"{self.metric} < {self.threshold:g}"
@@ -138,6 +153,8 @@ class RuleSpec:
             text += f" (k {self.k})"
         elif self.scores:
             text += f" (into {self.scores})"
+        if self.share:
+            text += f" (share {self.share:g})"
         return f"{text} on {self.on or listing(self.outputs)}"
 
     def is_as_strict_as(self, other: RuleSpec) -> bool:
@@ -147,6 +164,7 @@ class RuleSpec:
             and self.threshold <= other.threshold
             and (self.atol or 0) <= (other.atol or 0)
             and (self.rtol or 0) <= (other.rtol or 0)
+            and self._asks_for_the_share_of(other)
             and not self._has_lower_probes_than(other)
         )
 
@@ -167,6 +185,12 @@ class RuleSpec:
     def _kind(self) -> tuple[object, ...]:
         """What two rules must share for their thresholds to be comparable."""
         return self.k, *map(without_function_name, (self.metric, self.on, self.scores))
+
+    def _asks_for_the_share_of(self, other: RuleSpec) -> bool:
+        """The rule of the worst sample is stricter than any share. That of a whole set's mean is another kind."""
+        if self.metric in POOLED_METRICS and (self.share is None) != (other.share is None):
+            return False
+        return (self.share or 1) >= (other.share or 1)
 
     def _has_lower_probes_than(self, other: RuleSpec) -> bool:
         """Whether its functions give some error less loss, beyond rounding. NaN is lower than nothing."""

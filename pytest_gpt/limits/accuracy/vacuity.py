@@ -26,9 +26,6 @@ EachSample = Callable[[], Iterable[tuple[Arrays, Arrays]]]
 _NEIGHBOURS = 8
 _NEIGHBOUR_BYTES = 32 << 20
 """The two bound the memory for the other samples' outputs, from which a single row's decoys are made."""
-_UNSEEN_ROWS = 3
-"""Where no row differs, this many may still be expected to, at 95%."""
-_SWAPS_TO_AVERAGE = 8
 
 
 def refuse_vacuous_tolerance(rules: Sequence[Rule], samples: EachSample) -> list[str]:
@@ -259,24 +256,13 @@ def _rows_are_losses(scored: ScoredSet, source: float) -> bool:
 
 def too_few_rows(scored: ScoredSet, result: ScoreResult) -> str | None:
     """A warning, if chance alone could hide a drop of the allowed size."""
+    if scored.score.confidence or result.low is None or result.high is None:
+        return None
     allowed = scored.allowed_drop(result.source)
-    doubt = _moved_by_chance(scored, result)
+    doubt = (result.high - result.low) / 2
     if doubt <= allowed or allowed <= 0:
         return None
     return (
         f"thin data: {counted(result.rows, 'row')} of the {result.set} are too few to show a drop of {allowed:.3g} "
         f"in {result.name}, since chance moves it by {doubt:.2g}; add samples"
     )
-
-
-def _moved_by_chance(scored: ScoredSet, result: ScoreResult) -> float:
-    """Half the drop's interval. Where that has no width, how far a few wrong rows would move the score."""
-    if result.low is not None and result.high is not None and result.low != result.high:
-        return (result.high - result.low) / 2
-    share = min(1.0, _UNSEEN_ROWS / len(scored.source))
-    moves = []
-    for seed in range(_SWAPS_TO_AVERAGE):
-        value = scored.value_or_none(broken_outputs.swapped_rows(scored.source, share, seed))
-        if value is not None:
-            moves.append(abs(value - result.source))
-    return sum(moves) / max(1, len(moves))

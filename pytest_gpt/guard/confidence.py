@@ -1,0 +1,78 @@
+"""Refusing a `share=` or a `confidence=` that the samples could not show for any engine."""
+
+from __future__ import annotations
+
+import math
+
+from pytest_gpt.core.problem import Problem, counted
+from pytest_gpt.limits.accuracy import bounds
+from pytest_gpt.limits.accuracy.findings import ScoreResult, ShareCount
+from pytest_gpt.limits.accuracy.score import ScoredSet
+from pytest_gpt.search.strategy import Strategy
+from pytest_gpt.workloads.judge import Judge
+from pytest_gpt.workloads.references import References
+from pytest_gpt.workloads.workload import Workload
+
+_ADD_A_HOLDOUT = "Add holdout=0.3, or other samples as holdout=."
+
+
+def require_a_holdout_for(strategy: Strategy, workload: Workload) -> None:
+    """Of many routes, one would pass on `data` by chance. One route beside the default is no such choice."""
+    if workload.holdout or not any(score.confidence for score in workload.scores):
+        return
+    routes, _ = strategy.plan()
+    if strategy.adaptive or len(routes) > 2:
+        raise Problem("confidence= needs samples that the search does not choose its route by", _ADD_A_HOLDOUT)
+
+
+def require_enough(workload: Workload, references: References) -> None:
+    """The source model itself must pass."""
+    if workload.estimates_only or not workload.states_confidence:
+        return
+    shares = [rule.tolerance.share for rule in workload.rules if rule.tolerance.share]
+    if shares and not workload.holdout:
+        count = bounds.fewest_samples(max(shares))
+        headline = (
+            f"share={max(shares):g} needs a holdout of {counted(count, workload.data.source.noun)}, and there is none"
+        )
+        raise Problem(headline, _ADD_A_HOLDOUT)
+    repeats = workload.repeats_in_holdout()
+    if repeats:
+        raise Problem(
+            f"{repeats[0].label} has the inputs of another sample, so the holdout would show more than it holds",
+            f"Remove the {counted(len(repeats), 'repeat')}.",
+        )
+    judge, samples = Judge(workload, declared_only=True), workload.sets[-1]
+    for sample in samples.items:
+        outputs = references[sample]
+        judge.add(sample, outputs, outputs, workload.inputs(sample))
+    for counted_share in judge.finish().shares.values():
+        _require_enough_for_a_share(counted_share, samples.source.count)
+    for scored, result in judge.scores:
+        _require_enough_for_a_score(scored, result)
+
+
+def _require_enough_for_a_share(found: ShareCount, held_out: int) -> None:
+    count, needed = len(found.losses), bounds.fewest_samples(found.share)
+    if count >= needed:
+        return
+    noun, advice = found.noun, f"Add {found.noun}s, hold more of them out, or lower the share."
+    if count < held_out:
+        noun, advice = "call", "What is judged has no row for each row of a call. Give Rows batch=1, or add rows."
+    raise Problem(
+        f"the holdout has {counted(count, noun)}, and share={found.share:g} needs {needed:,}",
+        advice,
+        details=[("shows", f"{bounds.as_percent(bounds.share_shown(count, 0))} at best, with 95% confidence")],
+    )
+
+
+def _require_enough_for_a_score(scored: ScoredSet, result: ScoreResult) -> None:
+    allowed = scored.allowed_drop(result.source)
+    if result.bound is None or allowed <= 0 or result.bound <= allowed:
+        return
+    needed = math.ceil(result.rows * result.bound / allowed)
+    raise Problem(
+        f"the {result.set} has {counted(result.rows, 'row')}, and showing a drop of at most {allowed:.3g} in "
+        f"{result.name} with confidence={scored.score.confidence:g} needs {needed:,}",
+        "Add rows, or allow a greater drop. An engine that changes some answers needs more rows than that.",
+    )
