@@ -6,8 +6,9 @@ import math
 
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.limits.accuracy import bounds
-from pytest_gpt.limits.accuracy.findings import ScoreResult, ShareCount
+from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.limits.accuracy.score import ScoredSet
+from pytest_gpt.limits.accuracy.summary import ShareCount
 from pytest_gpt.search.strategy import Strategy
 from pytest_gpt.workloads.judge import Judge
 from pytest_gpt.workloads.references import References

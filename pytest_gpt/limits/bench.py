@@ -19,8 +19,9 @@ from pytest_gpt.core.race import PairedTimer, Ratio
 from pytest_gpt.core.timing import Call
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.core.verdicts import Origin
-from pytest_gpt.limits.accuracy.findings import AccuracySummary, ScoreResult
+from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.limits.accuracy.score import ScoredSet
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.limits.figures import Versus
 
 CallsByShape = dict[str, list[Call]]

@@ -20,8 +20,8 @@ from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.data.samples import Sample, Samples
 from pytest_gpt.data.shapes import by_shape
 from pytest_gpt.limits.accuracy import judging
-from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.limits.accuracy.flat_columns import FlatColumns
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.limits.bench import DEVICE, Candidate, Judgement, ServeToday, Steadiness, Timed, VersusRace
 from pytest_gpt.measure import repeats, versus
 from pytest_gpt.measure.mixed_batches import MixedBatch, mixed_batches

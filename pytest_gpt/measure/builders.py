@@ -18,7 +18,7 @@ from pytest_gpt.core.engine import Engine
 from pytest_gpt.core.job import Job
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import Verdict
-from pytest_gpt.limits.accuracy.findings import AccuracySummary
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.measure.bench import Bench
 from pytest_gpt.worker.client import Worker, WorkerError
 from pytest_gpt.worker.locks import untimed_use

@@ -16,7 +16,7 @@ from pytest_gpt.core.problem import Problem
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.shapes import by_shape, ends_and_middle
 from pytest_gpt.limits.accuracy import judging, metrics
-from pytest_gpt.limits.accuracy.findings import AccuracySummary
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.measure.mixed_batches import MixedBatch
 from pytest_gpt.worker.client import WorkerError
 from pytest_gpt.workloads.workload import Workload

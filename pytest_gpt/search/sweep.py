@@ -20,8 +20,9 @@ from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.core.trials import Trial
 from pytest_gpt.core.verdicts import DID_NOT_RUN, Origin, Status, Verdict
 from pytest_gpt.limits import kinds
-from pytest_gpt.limits.accuracy.findings import AccuracySummary, share_of
+from pytest_gpt.limits.accuracy.findings import share_of
 from pytest_gpt.limits.accuracy.limit import result_of
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.limits.bench import Candidate, Contender
 from pytest_gpt.limits.determinism import DeterminismLimit
 from pytest_gpt.limits.figures import GateResult

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.limits.accuracy import judging
-from pytest_gpt.limits.accuracy.findings import AccuracySummary, ScoreResult
+from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.limits.accuracy.resemblance import Resemblance
 from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.score import ScoredSet
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.limits.accuracy.tolerance import Tolerance
 from pytest_gpt.worker.client import Loaded
 from pytest_gpt.workloads.workload import RunFailed, Workload

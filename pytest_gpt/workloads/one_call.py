@@ -19,7 +19,7 @@ from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.samples import Sample
 from pytest_gpt.data.signature import Signature
 from pytest_gpt.limits.accuracy import judging
-from pytest_gpt.limits.accuracy.findings import AccuracySummary
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.limits.bench import Timed
 from pytest_gpt.models.source import ModelSource, ServedModel
 from pytest_gpt.store import upgrade

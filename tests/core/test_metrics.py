@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from pytest_gpt import Latency, Tolerance
 from pytest_gpt.core.problem import Problem
 from pytest_gpt.limits.accuracy import judging, metrics, vacuity
-from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.limits.accuracy.rules import rules_for
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.limits.accuracy.tolerance import METRICS
 
 

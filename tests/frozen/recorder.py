@@ -199,7 +199,7 @@ def facts_of(record):
     names = {message: "MESSAGE", message.partition("\n")[0].removeprefix(f"{record.verdict}: "): "WHY"}
     for kind in ("next_steps", "warnings", "notes", "accepted"):
         names |= {text: f"{kind.upper()}[{index}]" for index, text in enumerate(entry[kind])}
-    facts["terminal"] = named("\n".join(line for line, _ in terminal.summary([record], verbose=True)), names)
+    facts["terminal"] = named("\n".join(line for line, _ in terminal.summary([record], verbosity=1)), names)
     if "\n".join([entry["message"], "", *entry["next_steps"]]).strip() == message:
         del entry["message"], entry["next_steps"]
     gates = entry.pop("gates")

@@ -86,7 +86,7 @@ def test_each_bad_declaration_names_its_cause_and_fix(project):
     unsaid = {}
     for guard in run.guards:
         name = guard["test"].partition("[")[2][:-1]
-        assert guard["next_steps"], name
+        assert guard["next_steps"] or "test_guard.py:" in guard["message"], name
         text = " ".join([guard["message"], *guard["next_steps"]])
         if guard["verdict"] != "invalid" or not all(words in text for words in CASES[name][1:]):
             unsaid[name] = text

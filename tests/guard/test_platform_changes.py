@@ -26,7 +26,7 @@ def test_an_older_runtime_is_stale_and_its_recorded_time_is_compared(project):
     )
     project.run("--trt-update").fails("slower", "--trt-pinned-python")
     age(project, 400)
-    project.run("--trt-replay").passes("a recorded time is weaker")
+    project.run("--trt-replay", "-v").passes("a recorded time is weaker")
     project.run("--trt-update").passes("1 pin written")
 
 

@@ -57,7 +57,7 @@ def test_an_engine_may_pick_another_tied_index_but_not_a_smaller_score(project, 
     keywords = {"data": "np.array([[1, 9, 1, 0.999]])", "tolerance": f'Tolerance("indices", 0, scores={scores})'}
     variants(project, best_two("0, 0, 0, 0"), best_two("0, 0, 1, 0"), **keywords).passes()
     run = variants(project, best_two("0, 0, 0, 0"), best_two("0, 0, 0, 1"), **keywords)
-    run.fails("inaccurate", "row 0 chose 1, 3, the reference 1, 0")
+    run.fails("inaccurate", "it chose 1, 3, the reference 1, 0")
 
 
 @given(st.lists(st.sampled_from([0.0, -0.0, 1.0, 1 + 2**-52, np.inf, np.nan]), min_size=3, max_size=6), st.data())

@@ -120,7 +120,11 @@ def test_a_missing_backend_is_a_visible_skip_and_a_failure_when_required(project
     project.run("--trt-update").skips("skipped", "tensorrt is not available", "nothing was checked", "1 not checked")
     project.run("--trt-require=tensorrt").fails("unavailable", "tensorrt is required")
     project.declare(backend=None)
-    project.run("--trt-tune").passes("pytest-gpt: backend auto is onnxruntime", "tune on onnxruntime-")
+    for has_gpu in (True, False):
+        monkeypatch.setattr("pytest_gpt.guard.runtimes.has_gpu", lambda has_gpu=has_gpu: has_gpu)
+        assert (
+            "backend auto is onnxruntime" in project.run("--trt-tune").passes("tune on onnxruntime-").text
+        ) == has_gpu
     project.run("--trt-tune", "--trt-require=tensorrt").fails("unavailable")
     project.run("--trt-tune", "--trt-backend=tensorrt").skips("skipped")
     assert project.stored() == {}

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import TUNE, UPDATE
-from pytest_gpt.limits.accuracy.findings import AccuracySummary, Finding
+from pytest_gpt.limits.accuracy.findings import Finding
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx.precision import knobs as precision
 

@@ -117,7 +117,7 @@ def test_the_pin_records_the_whole_recipe_and_a_replay_uses_it(project):
     project.pinned(routes=repr(f"{ONE_THREAD} -precision=int8 -int8:mode=static"), latency="Latency(3)")
     recipe = project.pin["recipe"]
     assert (recipe["-int8:mode"], recipe["-int8:per_channel"], len(recipe)) == ("static", "on", 9)
-    project.run("--trt-replay").passes("byte for byte")
+    project.run("--trt-replay", "-v").passes("byte for byte")
     project.edit_pin(recipe={**recipe, "-int8:per_channel": "off"})
     assert project.run("--trt-replay").passes().guard["race"]
 

@@ -9,8 +9,8 @@ import pytest
 from pytest_gpt import Score, Tolerance, load, tune
 from pytest_gpt.guard.modes import TUNE
 from pytest_gpt.limits.accuracy import broken_outputs, judging, vacuity
-from pytest_gpt.limits.accuracy.findings import AccuracySummary
 from pytest_gpt.limits.accuracy.rules import rules_for
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.workloads import thin_data
 from pytest_gpt.workloads.reading import WorkloadReader
 

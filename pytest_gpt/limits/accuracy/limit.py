@@ -10,8 +10,9 @@ from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.schema import UNLESS_EMPTY
 from pytest_gpt.core.verdicts import Origin, Status, Verdict
 from pytest_gpt.limits.accuracy import bounds
-from pytest_gpt.limits.accuracy.findings import AccuracySummary, ScoreResult
+from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.limits.accuracy.score import ScoredSet, ScoreSpec
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.limits.accuracy.tolerance import RuleSpec
 from pytest_gpt.limits.accuracy.vacuity import too_few_rows
 from pytest_gpt.limits.bench import Candidate, Contender, Incumbent, Instruments, Judgement

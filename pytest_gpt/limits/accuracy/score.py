@@ -308,12 +308,13 @@ class ScoredSet:
         bar = source + allowed if self.score.lower_is_better else source - allowed
         text = f"is {value:.4g}, the source model's {source:.4g}, limit {bar:.4g}"
         result = ScoreResult(name, self.set, rows, value, source, drop, bar)
-        confidence, bound = self.score.confidence, None
+        confidence, feared = self.score.confidence, None
         if confidence:
             draws = self._draws_of_the_drop()
             if draws is None:
                 return replace(failed, fault="has no bound: the metric fails when only some rows change"), result
             bound = float(np.quantile(draws[1], confidence))
+            feared = bound - min(drop, 0.0)
             if deciding:
                 drop, result = bound, replace(result, bound=bound)
                 worst = source + bound if self.score.lower_is_better else source - bound
@@ -322,7 +323,7 @@ class ScoredSet:
         loss = max(0.0, drop - min(allowed, 0.0))
         if self._allows(drop, source):  # A drop of just `max_drop` passes, where a loss at its limit would not.
             loss = min(loss, math.nextafter(failed.limit, 0))
-        return replace(failed, loss=loss, fault=text, bound=bound), result
+        return replace(failed, loss=loss, fault=text, feared=feared), result
 
     def interval(self) -> tuple[float, float] | None:
         """The drop's 95% interval. None if the metric fails on a mix of rows, or is too slow."""

@@ -16,9 +16,10 @@ from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.core.problem import Problem, counted, listing
 from pytest_gpt.limits.accuracy import broken_outputs, judging, metrics
 from pytest_gpt.limits.accuracy.broken_outputs import Decoy, FloatOutput
-from pytest_gpt.limits.accuracy.findings import AccuracySummary, ScoreResult
+from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.score import ScoredSet, is_same_row, name_of, short_repr
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 
 EachSample = Callable[[], Iterable[tuple[Arrays, Arrays]]]
 """Gives each sample's inputs and references, anew on every call."""
