@@ -87,7 +87,13 @@ def power(trials: int) -> None:
             is_right = rng.random(512) < SOURCE_ACCURACY
             source = is_right.astype(float)[:, None]
             scored = ScoredSet(score(0.0275), "holdout")
-            scored.add("", {"y": source + flips(rng, is_right, *rates)[:, None]}, {"y": source}, {"label": [1] * 512})
+            scored.add(
+                "",
+                {"y": source + flips(rng, is_right, *rates)[:, None]},
+                {"y": source},
+                {"label": [1] * 512},
+                batch=512,
+            )
             bounds[name].append(scored.judged(deciding=True)[1].bound)
     for max_drop in (0.0275, 0.035):
         alarms, caught = (np.mean(np.array(bounds[name]) > max_drop) for name in ("sound", "dropped"))

@@ -212,7 +212,8 @@ class Lab:
         self.settings = Settings(modes.CHECK, path, path / "trt_pins", journals=path / "journals")
         self.settings = dataclasses.replace(self.settings, stale_on=(*KEYWORDS, "runtime"))
         self.store = PinStore(self.settings.pins, path)
-        self.said, self.shown = [], []
+        self.test = "test.py::test"
+        self.said = []
         self.keywords = {
             "model": "model.onnx",
             "data": [sample(1), sample(2)],
@@ -234,10 +235,10 @@ class Lab:
 
     def run(self, mode=modes.CHECK, **settings):
         settings = dataclasses.replace(self.settings, mode=mode, **settings)
-        progress = SimpleNamespace(show=self.shown.append, say=self.said.append, end=lambda: None)
+        progress = SimpleNamespace(show=lambda position: None, say=self.said.append, end=lambda: None)
         before = self.stored()
         with ExitStack() as stack:
-            result = Guard("test.py::test", settings, Runtimes(settings), progress, stack).run(self.keywords, self.path)
+            result = Guard(self.test, settings, Runtimes(settings), progress, stack).run(self.keywords, self.path)
             result = result if result.problem else result.committed()
         return Ran(result, self.stored() != before)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,7 +23,7 @@ from pytest_gpt.data.row_calls import RowCalls
 from pytest_gpt.data.tables import Columns
 
 MOST_ROWS = 2_000_000
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -80,17 +82,21 @@ class RowReader:
         return RowCalls.dealt(keys, self._declared.batch, pinned)
 
     def encoded(self, dealt: RowCalls) -> Iterator[EncodedCall]:
-        for keys, size in dealt.calls():
-            numbers = self._numbers[np.searchsorted(self.keys, keys)]
-            rows = RowsInCall(self._noun, tuple(numbers.tolist()), size)
-            columns = self._take(rows.filled)
+        for rows, columns in self._calls(dealt):
+            watched = _WatchedColumns(columns)
             try:
-                inputs = self._encode(rows, _copy(columns))
+                inputs = self._encode(rows, watched)
             except Problem:
                 for number in rows.numbers:  # One that fails by itself is the one to name.
-                    alone = RowsInCall(self._noun, (number,), size)
-                    self._encode(alone, self._take(alone.filled))
+                    alone = RowsInCall(self._noun, (number,), rows.size)
+                    self._encode(alone, _WatchedColumns(self._take(alone.filled)))
                 raise
+            unknown = (watched.read & columns.keys()).difference(self._read)
+            if unknown:
+                raise Problem(
+                    f'{self._what}: encode reads the column "{min(unknown)}" at {rows}, but not for every row',
+                    "Read it in each call, since a row is known by the columns that are read.",
+                )
             truths = {name: columns[name] for name in self._truths if name in columns}
             yield EncodedCall(rows, truths | inputs, columns)
 
@@ -103,6 +109,19 @@ class RowReader:
             first = f"{self._noun} {self._numbers[is_shared].min()}"
             self.warnings.append(f"{first} is in data too; {counted(int(is_shared.sum()), 'such row')} left out")
         return np.asarray(self.keys[~is_shared])
+
+    def _calls(self, dealt: RowCalls) -> Iterator[tuple[RowsInCall, Columns]]:
+        """A table gives many rows as fast as one, so those of several calls are taken together."""
+        calls = (
+            RowsInCall(self._noun, tuple(self._numbers[np.searchsorted(self.keys, keys)].tolist()), size)
+            for keys, size in dealt.calls()
+        )
+        while several := list(itertools.islice(calls, max(1, _ROWS_AT_ONCE // max(self._declared.batch)))):
+            columns = self._take(number for rows in several for number in rows.filled)
+            start = 0
+            for rows in several:
+                yield rows, {name: cells[start : start + rows.size] for name, cells in columns.items()}
+                start += rows.size
 
     def _take(self, numbers: Iterable[int]) -> Columns:
         with user_code(f"{self._what}: the table"):
@@ -175,16 +194,16 @@ class RowReader:
                 "Drop such rows, or fill their cells. Rows count from 0, below the header.",
             )
 
-    def _encode(self, rows: RowsInCall, columns: Columns) -> Values:
-        names = list(dict.keys(columns))
+    def _encode(self, rows: RowsInCall, columns: _WatchedColumns) -> Values:
+        names = list(columns)
         what = f"{self._what}: at {rows}, encode"
         with user_code(what):
             try:
                 made = self._declared.encode(columns)
             except KeyError as error:
-                if isinstance(columns, _WatchedColumns) and error.args and error.args[0] in columns.read - set(names):
-                    headline = f'{self._what}: the table has no column "{error.args[0]}", which encode reads'
-                    raise Problem(headline, nearest(str(error.args[0]), names)) from None
+                if error.args and error.args[0] in columns.read - set(names):
+                    headline = f"{self._what}: the table has no column {json.dumps(error.args[0], default=str, ensure_ascii=False)}, which encode reads"
+                    raise Problem(headline, nearest(f'"{error.args[0]}"', (f'"{name}"' for name in names))) from None
                 raise
         if is_array(made):
             made = {UNNAMED: made}
@@ -203,7 +222,7 @@ class _WatchedColumns(dict[str, list[Any]]):
     """Notes which columns are read, so that an index or a corrected label does not make a row another."""
 
     def __init__(self, columns: Columns) -> None:
-        super().__init__(columns)
+        super().__init__({name: list(cells) for name, cells in columns.items()})  # `encode` may change its lists.
         self.read: set[str] = set()
 
     def __getitem__(self, name: str) -> list[Any]:
@@ -227,11 +246,6 @@ class _WatchedColumns(dict[str, list[Any]]):
 
     def items(self) -> Any:
         return dict(self).items()
-
-
-def _copy(columns: Columns) -> Columns:
-    """For `encode`, which may change its lists."""
-    return {name: list(cells) for name, cells in columns.items()}
 
 
 def _count_of_rows(value: Any) -> int | None:

@@ -119,11 +119,10 @@ class DeclaredSets:
         dealt = rows.deal(keys, self.pinned_calls(split))
         for call in tracked(self.progress, f"encoding the {split}", rows.encoded(dealt), len(dealt.sizes)):
             bound = bind(call.values, str(call.rows))
-            if self.needs_columns:
-                bound = replace(bound, others={**_other_columns(call), **bound.others})
-            spool.add(str(call.rows), call.values, bound, call.rows)
+            columns = _other_columns(call) if self.needs_columns else {}
+            spool.add(str(call.rows), call.values, bound, call.rows, columns)
         samples = spool.finished(rows.name)
-        source = replace(samples.source, count=len(keys), has_rows=True)
+        source = replace(samples.source, count=len(keys), rows=arrays_digest({"": keys})[:16])
         return replace(samples, source=source, row_calls=dealt, warnings=tuple(rows.warnings))
 
 
@@ -140,7 +139,10 @@ class _Spool:
         self._digests: list[str] = []
         self._repeats: Counter[str] = Counter()
 
-    def add(self, label: str, values: Values, bound: Bound, rows: RowsInCall | None = None) -> None:
+    def add(
+        self, label: str, values: Values, bound: Bound, rows: RowsInCall | None = None, columns: Arrays | None = None
+    ) -> None:
+        """`columns` are stored for the scores to read. They are in no digest, since an index is among them."""
         identity = arrays_digest(bound.inputs)[:24]
         key = f"{self._split}/{identity}"
         self._repeats[identity] += 1
@@ -148,7 +150,7 @@ class _Spool:
             key += f"-{self._repeats[identity]}"
         self.items.append(Sample(key, label, bound.shapes, _on_device(values, bound), rows))
         self._digests.append(identity + arrays_digest(bound.others))
-        self._write(key, {**bound.inputs, **bound.others})
+        self._write(key, {**bound.inputs, **(columns or {}), **bound.others})
 
     def finished(self, name: str) -> Samples:
         self._writing.close()

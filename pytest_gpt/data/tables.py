@@ -37,7 +37,8 @@ def table_of(given: Any, what: str) -> Table:
     if hasattr(given, "iter_rows"):  # Polars
         return Table(len(given), lambda rows: given[rows].to_dict(as_series=False))
     if hasattr(given, "to_pydict"):  # Arrow
-        return Table(len(given), lambda rows: given.take(rows).to_pydict())
+        whole = given.combine_chunks() if hasattr(given, "combine_chunks") else given  # Or each take would do that.
+        return Table(len(given), lambda rows: whole.take(rows).to_pydict())
     if hasattr(given, "features") and hasattr(given, "__len__"):  # Hugging Face
         return Table(len(given), lambda rows: {name: list(cells) for name, cells in given[rows].items()})
     if isinstance(given, list | tuple):

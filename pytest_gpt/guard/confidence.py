@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from pytest_gpt.core.problem import Problem, counted
-from pytest_gpt.limits.accuracy import bounds
+from pytest_gpt.limits.accuracy import bounds, broken_outputs, judging
 from pytest_gpt.limits.accuracy.findings import ScoreResult
+from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.score import ScoredSet
-from pytest_gpt.limits.accuracy.summary import ShareCount
+from pytest_gpt.limits.accuracy.summary import AccuracySummary, ShareCount
 from pytest_gpt.search.strategy import Strategy
 from pytest_gpt.workloads.judge import Judge
 from pytest_gpt.workloads.references import References
@@ -51,6 +52,29 @@ def require_enough(workload: Workload, references: References) -> None:
         _require_enough_for_a_share(counted_share, samples.source.count)
     for scored, result in judge.scores:
         _require_enough_for_a_score(scored, result)
+    for rule in workload.rules:
+        if rule.tolerance.share and _passes_zeros(rule, workload, references):
+            raise Problem(
+                f"the tolerance {rule.spec()} guards nothing: all-zero outputs would pass it",
+                "Raise the share, lower the threshold, or choose another metric.",
+            )
+
+
+def _passes_zeros(rule: Rule, workload: Workload, references: References) -> bool:
+    summary = AccuracySummary()
+    may_miss = (1 - (rule.tolerance.share or 1)) * workload.data.source.count
+    for sample in workload.data.items:
+        expected = references[sample]
+        try:
+            findings = judging.apply(
+                rule, broken_outputs.zeros(expected), expected, workload.inputs(sample), workload.row_axis(sample)
+            )
+            summary.add(sample.label, list(findings), rows=sample.row_labels)
+        except Problem:  # A function that cannot digest zeros does not pass them.
+            return False
+        if summary.failed or any(one.misses > may_miss for one in summary.shares.values()):
+            return False
+    return summary.passed
 
 
 def _require_enough_for_a_share(found: ShareCount, held_out: int) -> None:
@@ -59,7 +83,7 @@ def _require_enough_for_a_share(found: ShareCount, held_out: int) -> None:
         return
     noun, advice = found.noun, f"Add {found.noun}s, hold more of them out, or lower the share."
     if count < held_out:
-        noun, advice = "call", "What is judged has no row for each row of a call. Give Rows batch=1, or add rows."
+        advice = "What is judged does not plainly have the rows on its first axis. Give Rows batch=1, or add rows."
     raise Problem(
         f"the holdout has {counted(count, noun)}, and share={found.share:g} needs {needed:,}",
         advice,

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import cast
 
@@ -64,7 +64,7 @@ class Guard:
         settings, case, found = self._settings, None, Evidence()
         try:
             declared = Declaration.of(keywords)
-            paths = Paths(base, settings.root, self._stack.enter_context(closing(Scratch())).path)
+            paths = self._paths(base)
             worker, own_engines = self._start_backend(declared, paths)
             worker.progress = self._progress
             platform, pin = worker.describe().device.platform, None
@@ -74,25 +74,22 @@ class Guard:
                 pin = self._store.read(self._test, platform.target)
             if export:
                 pin = export.pin
-            # The samples of a guard with a score had labels, and an export's may still have them.
-            labelled = export is not None and bool(export.pin.matched.accuracy.scores)
             with worker.released_after():
-                case = cases.prepare(
-                    declared,
-                    paths,
-                    worker,
-                    own_engines,
-                    pin,
-                    settings.max_routes,
-                    self._runtimes,
-                    self._stack,
-                    None if export else self._store,
-                    labelled,
-                )
+                read = partial(self._read, declared, worker, own_engines)
+                case = read(paths, pin, export)
                 if export:
                     case = export.holding(case)
                     return case, self._phases(case).of_an_export().after(found)
-                return case, self._check(case, pin).after(found)
+                if settings.mode is modes.DRY_RUN:
+                    return case, Ending(found + _plan(case))
+                if pin is None and self._store and settings.mode is not modes.CHECK:  # A plain check does not guess.
+                    pin = pin_of_renamed(self._test, case.matched, self._store, settings.is_uncollected)
+                    if pin:
+                        note = f"held to the pin of {pin.test}, which is gone; an update moves that pin here"
+                        found += Evidence(notes=(note,))
+                    if pin and pin.matched.data.rows:  # Its rows must go into the calls that it knows.
+                        case = read(self._paths(base), pin, None)
+                return case, self._phases(case).against(pin).after(found)
         except advice.FAULTS as fault:
             return case, Ending(found + Evidence(problem=advice.as_problem(fault)))
 
@@ -114,17 +111,26 @@ class Guard:
                     raise advice.backend_is_missing(problem, here) from None
             raise
 
-    def _check(self, case: Case, pin: Pin | None) -> Ending:
-        settings, found = self._settings, Evidence()
-        if settings.mode is modes.DRY_RUN:
-            return Ending(_plan(case))
-        if pin is None and self._store and settings.mode is not modes.CHECK:  # A plain check does not guess.
-            pin = pin_of_renamed(self._test, case.matched, self._store, settings.is_uncollected)
-            if pin:
-                found = Evidence(
-                    notes=(f"held to the pin of {pin.test}, which is gone; an update moves that pin here",)
-                )
-        return self._phases(case).against(pin).after(found)
+    def _read(
+        self,
+        declared: Declaration,
+        worker: Worker,
+        own_engines: dict[str, SuppliedEngine],
+        paths: Paths,
+        pin: Pin | None,
+        export: HeldExport | None,
+    ) -> Case:
+        # The samples of a guard with a score had labels, and an export's may still have them.
+        labelled = export is not None and bool(export.pin.matched.accuracy.scores)
+        store = None if export else self._store
+        most = self._settings.max_routes
+        return cases.prepare(
+            declared, paths, worker, own_engines, pin, most, self._runtimes, self._stack, store, labelled
+        )
+
+    def _paths(self, base: Path) -> Paths:
+        """With a new scratch folder."""
+        return Paths(base, self._settings.root, self._stack.enter_context(closing(Scratch())).path)
 
     def _phases(self, case: Case) -> Phases:
         return Phases(self._test, case, self._settings, self._store, self._runtimes, self._progress, self._stack)

@@ -216,7 +216,8 @@ class Phases:
                 chosen = self._pinned_references(status.references)
             else:
                 chosen = References([self._todays_references])
-            return found + Evidence(warnings=tuple(references.doubts(case, chosen)), bench=self._bench(chosen, status))
+            bench = self._bench(chosen, status)
+            return found + Evidence(warnings=tuple(references.doubts(case, chosen)), bench=bench)
         except FAULTS as fault:
             return found + _stopped_by(fault)
 

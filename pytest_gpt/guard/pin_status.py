@@ -19,7 +19,7 @@ from pytest_gpt.store.matched import MatchedSet, same_subject
 from pytest_gpt.store.pin import Pin
 from pytest_gpt.store.pins import DamagedBlob, PinStore
 from pytest_gpt.workloads import known_functions
-from pytest_gpt.workloads.references import other_outputs, samples_gone, shared_samples
+from pytest_gpt.workloads.references import has_other_calls, other_outputs, samples_gone
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class PinStatus:
 
         workload, before = case.workload, pin.matched
         misfit = other_outputs(pinned, workload) if pinned else None
+        if pinned and not misfit:
+            workload.find_rows([pinned])
         today = case.matched.with_limit(known_functions.as_known_by(pin, workload, None if misfit else pinned))
         changes = matched.changes(before, today)
         misfit = misfit or _other_structure(before, today, changes) or workload.hold_to(pin)
@@ -71,8 +73,8 @@ class PinStatus:
         stale = [word for word in changes if word in stale_on]
         gone = samples_gone(pinned, workload) if pinned else {}
         weakenings = matched.weakenings(before, today, gone)
-        if pinned and before.data.has_rows and not (weakenings or misfit):
-            weakenings = _uncompared(before, today, "model" in changes and not shared_samples(pinned, workload))
+        if pinned and before.data.rows and not (weakenings or misfit):
+            weakenings = _uncompared(before, today, "model" in changes and has_other_calls(pinned, workload))
         return cls(pin, engine, pinned, assets, damage, changes, stale, weakenings)
 
     @property

@@ -46,7 +46,8 @@ def doubts(case: Case, references: References) -> list[str]:
     scoring.refuse_vacuous(workload, references)
     if workload.rules:
         found += vacuity.refuse_vacuous_tolerance(
-            workload.rules, lambda: ((workload.inputs(one), references[one]) for _, one in workload.each_sample())
+            [rule.on_every_sample() for rule in workload.rules],
+            lambda: ((workload.inputs(one), references[one]) for _, one in workload.each_sample()),
         )
     found += _quantised_models(workload)
     if not case.matched.supplied:

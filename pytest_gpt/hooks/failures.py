@@ -49,6 +49,6 @@ def shorten(reports: Mapping[str, pytest.TestReport], records: Sequence[Record],
         if first is record:
             text = record.message  # The summary has the steps, for all of them at once.
         elif first:
-            text = f"{record.verdict}, as {first.test}"
+            text = f"{record.verdict}, like {first.test}"
         report.longrepr = _Failure(text, _Headline(record.message.partition("\n")[0]))  # type: ignore[assignment]
     return own

@@ -19,7 +19,6 @@ from pytest_gpt.core.progress import tracked
 from pytest_gpt.core.routes import KnobValues, Route
 from pytest_gpt.data.samples import Sample, Samples
 from pytest_gpt.data.shapes import by_shape
-from pytest_gpt.limits.accuracy import judging
 from pytest_gpt.limits.accuracy.flat_columns import FlatColumns
 from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.limits.bench import DEVICE, Candidate, Judgement, ServeToday, Steadiness, Timed, VersusRace
@@ -204,8 +203,7 @@ class Bench:
         spreads, workload = [], self.workload
         for repeat in self._repeats(engine):
             sample, summary = repeat.sample, AccuracySummary()
-            findings = judging.judge(workload.rules, repeat.outputs, self.references[sample], workload.inputs(sample))
-            summary.add(sample.label, findings, sample.split)
+            workload.judge(summary, sample, repeat.outputs, self.references[sample], workload.inputs(sample))
             if summary.failed:
                 return Steadiness(failure=summary)
             if repeat.spread is not None:

@@ -136,8 +136,9 @@ def _judge_batch(
     backwards = by_row.take(run(batch.take(inputs, flipped)), flipped[: len(kept)])
     if by_row.axes:
         expected, their_inputs = by_row.take(together, kept), batch.take(inputs, kept)
+        rules = [rule.on_every_sample() for rule in workload.rules]
         for other in (by_row.join(alone), backwards):
             outputs = {**expected, **{name: other[name] for name in by_row.axes}}
-            summary.add(mixed.label, judging.judge(workload.rules, outputs, expected, their_inputs))
+            summary.add(mixed.label, judging.judge(rules, outputs, expected, their_inputs))
     has_rows_first = batch.axes == dict.fromkeys(inputs, 0) and by_row.axes == dict.fromkeys(together, 0)
     return list(by_row.axes), has_rows_first

@@ -36,8 +36,10 @@ class Cause:
             if not selected:
                 lines.append(text)
                 continue
-            # Any other failed test would be updated too, so then each is named.
-            tests = ["--last-failed"] if self.is_every_failure else [_parts(step)[1] for step in alike]
+            tests = [_parts(step)[1] for step in alike]
+            # pytest also remembers the failures of earlier runs, and nothing may be accepted for those.
+            if self.is_every_failure and not any(flag.startswith("--trt-accept") for flag in flags):
+                tests = ["--last-failed"]
             lines.append(text + _COMMAND + shlex.join([*tests, *flags]))
         return lines
 
@@ -46,9 +48,8 @@ def shared_causes(records: Sequence[Record], failures: int) -> list[Cause]:
     """Those of two guards or more. `failures` counts all that failed in the run, guards or not."""
     by_cause: dict[object, list[Record]] = {}
     for record in records:
-        if record.outcome is Outcome.PASSED or record.verdict in (Verdict.DRY_RUN, Verdict.BODY_FAILED):
-            continue
-        if record.explanation is None:
+        is_by_its_guard = record.outcome is Outcome.FAILED and record.verdict is not Verdict.BODY_FAILED
+        if (is_by_its_guard or record.verdict is Verdict.SKIPPED) and record.explanation is None:
             steps = tuple((text, flags) for text, _, flags in map(_parts, record.next_steps))
             by_cause.setdefault((record.outcome, record.verdict, headline(record), steps), []).append(record)
     shared = [alike for alike in by_cause.values() if len(alike) > 1]

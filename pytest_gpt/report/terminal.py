@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pytest_gpt.core.problem import counted, listing
 from pytest_gpt.core.text import one_line
 from pytest_gpt.core.trials import Trial
-from pytest_gpt.core.verdicts import Outcome
+from pytest_gpt.core.verdicts import DID_NOT_RUN, Outcome
 from pytest_gpt.guard import modes
 from pytest_gpt.guard.record import Record
 from pytest_gpt.limits.accuracy.limit import HOLDOUT, HOLDOUT_SHOWS
@@ -151,10 +151,12 @@ def trial_table(trials: Sequence[Trial], winner: str | None, caption: str) -> It
     ]
     head, *lines = table([["", "status", "loss", "ms", "speed-up", figures.route_heading(trials)], *rows], (2, 3, 4))
     yield head
+    said = {""}
     for trial, line in zip(trials, lines, strict=True):
         yield line
-        if trial.message:
+        if trial.message not in said or (trial.message and trial.status in DID_NOT_RUN):
             yield f"     {trial.message}"
+        said.add(trial.message)
 
 
 def _totals(records: Sequence[Record]) -> str:

@@ -80,7 +80,8 @@ class AutoSearch(Strategy):
             if self._adjusted:
                 self._try_7_bits(evaluator)
                 return
-        routes = self._whole_graph_routes()
+        cures = self._advised_cures(evaluator)
+        routes = [route | cures for route in self._whole_graph_routes()]
         self._refine(evaluator, [route for route in routes if self._is_half(route)])
         rest = self._half_for_the_rest(evaluator)
         self._refine(evaluator, [route | rest for route in routes if not self._is_half(route)])
@@ -175,6 +176,16 @@ class AutoSearch(Strategy):
                 known = [recipe for recipe in recipes if recipe.get("-precision") == precision]
                 chosen += known or [{"-precision": precision}]
         return [for_parts([part], recipe) for recipe in chosen]
+
+    def _advised_cures(self, evaluator: Evaluator) -> KnobValues:
+        """Changes that the default engine's notes name, and that gain. What they cure would slow every recipe."""
+        default, cures = evaluator.default, {}
+        for name, value in self._options(default.route, lambda knob: knob.promising):
+            if default.ratio and any(f"{split(name)[1]}={value}" in note for note in default.notes):
+                (row,) = evaluator.measure([default.route | {name: value}])
+                if evaluator.fits(row) and evaluator.is_faster(row, default):
+                    cures[name] = value
+        return cures
 
     def _is_half(self, route: KnobValues) -> bool:
         return any(value in _HALVES for value in self._precisions(route).values())

@@ -34,12 +34,15 @@ class HoldoutOrder:
 
 def _safer_than(row: Measurement, fastest_first: Sequence[Measurement]) -> list[Measurement]:
     """The safest first. One that is slower than a safer one could only end the testing, so it is left out."""
-    found = [row]
+    safer: list[Measurement] = []
+    last = row
     for other in fastest_first:
-        is_as_safe_and_slower = _risk(other) == _risk(found[-1]) and other.timed.value > found[-1].timed.value
-        if _risk(other) < _risk(found[-1]) or is_as_safe_and_slower:
-            found.append(other)
-    return found[:0:-1]
+        # Where `data` cannot tell two apart, the slower has probably given up less. But none goes before the default.
+        is_next_in_a_tie = _risk(other) == _risk(last) and last.timed.value < other.timed.value <= 1
+        if _risk(other) < _risk(last) or is_next_in_a_tie:
+            safer.insert(0, other)
+            last = other
+    return safer
 
 
 def _risk(row: Measurement) -> tuple[float, float]:

@@ -29,12 +29,12 @@ class Source:
     count: int = 1
     identity: str = ""
     """A digest without what `sha256` has by accident: the order of samples, or what earlier calls left in a module."""
-    has_rows: bool = field(default=False, metadata=UNLESS_EMPTY)
-    """Whether `count` is of the rows of a table."""
+    rows: str = field(default="", metadata=UNLESS_EMPTY)
+    """For a table, a digest of its rows, however they are batched. `count` is then of those."""
 
     @property
     def noun(self) -> str:
-        return "row" if self.has_rows else "sample"
+        return "row" if self.rows else "sample"
 
     def same_as(self, other: Source) -> bool:
         if self.identity and other.identity:
@@ -135,7 +135,8 @@ def same_subject(one: MatchedSet, other: MatchedSet) -> bool:
 
 def likeness(one: MatchedSet, other: MatchedSet) -> tuple[bool, bool]:
     """Whether they have the same model, and the same data."""
-    return one.model[one.reference].same_as(other.model[other.reference]), one.data.same_as(other.data)
+    has_same_rows = bool(one.data.rows) and one.data.rows == other.data.rows
+    return one.model[one.reference].same_as(other.model[other.reference]), has_same_rows or one.data.same_as(other.data)
 
 
 def _added_or_removed(what: str, is_there: bool) -> Changed:

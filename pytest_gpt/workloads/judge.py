@@ -49,8 +49,7 @@ class Judge:
 
     def add(self, sample: Sample, outputs: Arrays, references: Arrays, inputs: Arrays) -> None:
         workload = self._workload
-        findings = judging.judge(workload.rules, outputs, references, inputs, sample.rows.size if sample.rows else 1)
-        self.summary.add(sample.label, findings, sample.split, sample.row_labels)
+        workload.judge(self.summary, sample, outputs, references, inputs)
         if not outputs.keys() >= references.keys():
             return
         if workload.next_token_logits:
@@ -61,7 +60,7 @@ class Judge:
         if sample.split not in self._sets:
             self._sets[sample.split] = [ScoredSet(score, sample.split) for score in workload.scores]
         for scored in self._sets[sample.split]:
-            scored.add(sample.label, outputs, references, values, sample.rows)
+            scored.add(sample.label, outputs, references, values, sample.rows, workload.batch(sample).rows)
         resemblance = self._resemblances[sample.split]
         if not self._declared_only and resemblance.is_needed_for(references):
             resemblance.add(outputs, references, values)

@@ -223,7 +223,7 @@ class OneCall(Workload):
             if upgrade.knows_module_outputs(pin) and not agree(today, before):
                 return True
             if not rules_changed and before.keys() == set(self.outputs):
-                summary.add(sample.label, judging.judge(self.rules, today, before, inputs), sample.split)
+                self.judge(summary, sample, today, before, inputs)
         return summary.seen > 0 and not summary.passed
 
 

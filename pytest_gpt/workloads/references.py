@@ -29,6 +29,12 @@ def shared_samples(pinned: Archive, workload: Workload) -> list[Sample]:
     return [sample for _, sample in workload.each_sample() if sample.key in pinned.entries]
 
 
+def has_other_calls(pinned: Archive, workload: Workload) -> bool:
+    """Whether any of the pin's calls is not made today."""
+    today = {sample.key for _, sample in workload.each_sample()}
+    return any(Contents.stored(pinned, split).keys - today for split in ("data", "holdout"))
+
+
 def samples_gone(pinned: Archive, workload: Workload) -> dict[str, int]:
     """How many of the pin's samples or rows are no longer in `data` and in `holdout`."""
     today = {"data": workload.data, "holdout": workload.holdout}

@@ -7,6 +7,7 @@ There are three kinds: `OneCall`, where a sample is one call, the `Loop` of a us
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,8 +23,10 @@ from pytest_gpt.data.batches import Batch
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.samples import Sample, Samples, is_repeat
 from pytest_gpt.data.signature import Signature
+from pytest_gpt.limits.accuracy import judging
 from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.score import Score
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.limits.bench import Timed
 from pytest_gpt.limits.latency import Latency
 from pytest_gpt.models import groups as grouping
@@ -37,6 +40,8 @@ from pytest_gpt.workloads.timed_calls import ShapeChoice, TimedCalls
 from pytest_gpt.workloads.traffic import CallMix, Traffic, WeightedCall
 
 _MOST_REPLAYS = 16
+_CALLS_TO_FIND_ROWS = 8
+"""Of each batch size."""
 
 
 class RunFailed(WorkerError):
@@ -106,6 +111,7 @@ class Workload(ABC):
     estimates_only: bool = False
     """Whether `share=` and `confidence=` are judged by what the samples have, and not by what they show."""
     _exported: set[int] = field(default_factory=set)
+    _with_rows: set[str] = field(default_factory=set)
 
     feeds_outputs_back: ClassVar[bool]
     """Whether an engine's outputs can decide its next inputs."""
@@ -222,8 +228,35 @@ class Workload(ABC):
     ) -> Arrays:
         """One sample's outputs. `sample` is given in a pass over a whole set. `meanwhile` is work for any wait."""
 
-    def judge_against(self, archives: Sequence[Archive]) -> None:  # noqa: B027
+    def judge_against(self, archives: Sequence[Archive]) -> None:
         """Told which references are in use, since what is run may depend on them."""
+        self.find_rows(archives)
+
+    def find_rows(self, archives: Sequence[Archive]) -> None:
+        """Learn what has a table's rows on its first axis. In one call, another axis may have that length by chance."""
+        calls_of_size: Counter[int] = Counter()
+        axes: dict[str, set[int]] = {}
+        for _, sample in self.each_sample():
+            archive = next((archive for archive in archives if sample.key in archive.entries), None)
+            if not (sample.rows and archive) or calls_of_size[sample.rows.size] == _CALLS_TO_FIND_ROWS:
+                continue
+            calls_of_size[sample.rows.size] += 1
+            references = archive[sample.key]
+            subjects = [references, *(judging.subjects(rule, references, self.inputs(sample)) for rule in self.rules)]
+            for name, array in (entry for arrays in subjects for entry in arrays.items()):
+                fitting = {axis for axis, size in enumerate(array.shape) if size == sample.rows.size}
+                axes[name] = axes.get(name, fitting) & fitting
+        self._with_rows = {name for name, fitting in axes.items() if fitting == {0}}
+
+    def judge(
+        self, summary: AccuracySummary, sample: Sample, outputs: Arrays, references: Arrays, inputs: Arrays
+    ) -> None:
+        """Add what the rules find on one sample."""
+        findings = judging.judge(self.rules, outputs, references, inputs, self.row_axis(sample))
+        summary.add(sample.label, findings, sample.split, sample.row_labels)
+
+    def row_axis(self, sample: Sample) -> judging.RowAxis:
+        return judging.RowAxis(sample.rows.size if sample.rows else 1, self._with_rows)
 
     def challenges(self, loaded: Loaded) -> Iterator[tuple[str, Array, Array]]:
         """Inputs that an engine must take and the samples may lack: a label, its `next_token_logits`, the source's."""

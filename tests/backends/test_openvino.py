@@ -59,7 +59,7 @@ def test_a_replay_gives_the_same_bytes_and_outputs_keep_their_names(project):
     body = "assert set(trt_engine(x=support.batch(0))) == {'y', 'z'}"
     project.pinned(body=body, backend='"openvino"', routes='"-openvino:INFERENCE_NUM_THREADS=1"')
     assert project.pin["engine_names"] == ["engine.xml", "engine.bin"]
-    project.run("--trt-replay").passes("byte for byte")
+    project.run("--trt-replay", "-v").passes("byte for byte")
 
 
 @pytest.mark.parametrize(

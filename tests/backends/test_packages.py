@@ -50,7 +50,7 @@ def test_the_example_through_every_mode_an_upgrade_export_and_load(project, site
     assert len(project.run("--trt-update").passes("1 pin written").guard["trials"]) == 3
     assert (project.pin["format"], project.pin["engine_names"]) == (2, ["graph.np1", "settings.json"])
     project.run().passes()
-    project.run("--trt-replay").passes("byte for byte")
+    project.run("--trt-replay", "-v").passes("byte for byte")
     project.run("--trt-tune", "--trt-keep-engines=kept").passes()
     assert len(list(project.path.glob("kept/*/*/settings.json"))) == 3
 

@@ -84,6 +84,8 @@ def test_a_score_counts_each_row_once_and_reads_any_column(lab):
     score = Score(accuracy, on=parity, truth="label", max_drop=0.1)
     (result,) = lab.pinned(data=Rows(table, encode, 8), tolerance=score).scores
     assert (result.rows, result.score) == (21, 1)
+    lab.declare(data=Rows([row | {"id": 0} for row in table], encode, 8))
+    lab.run().passes()
     lab.declare(data=Rows([table[0] | {"label": 1}, *table[1:]], encode, 8))
     lab.run().fails("stale")
 
@@ -102,7 +104,7 @@ def raises_at_row_17(rows):
     ("keywords", "words"),
     [
         ({"data": Rows([], encode)}, "data: the table has no rows"),
-        ({"data": Rows([{"values": 1}], encode)}, 'no column "value", which encode reads\n\nDid you mean values?'),
+        ({"data": Rows([{"values": 1}], encode)}, 'no column "value", which encode reads\n\nDid you mean "values"?'),
         ({"data": Rows(with_cell(0, value=None), encode)}, 'row 0 has an empty cell in the column "value"'),
         ({"data": Rows(with_cell(9, value=np.nan), encode)}, 'row 9 has an empty cell in the column "value"'),
         ({"data": Rows(with_cell(9, value=""), encode)}, 'row 9 has an empty cell in the column "value"'),
@@ -205,3 +207,39 @@ def test_on_a_real_runtime_diff_counts_rows_and_the_export_takes_one(project, ca
     data = Rows([{"x": row} for row in batch(0, 20)], lambda rows: np.stack(rows["x"]))
     with load(tune(model="model.onnx", data=data, tolerance=Tolerance("cos", 0.01)).export("deploy")) as engine:
         assert [len(array) for array in engine(x=batch(1, 1)).values()] == [1]
+
+
+@pytest.mark.parametrize("error", [1e6, np.nan])
+def test_the_places_that_only_fill_a_batch_are_judged_too(lab, error):
+    lab.script.extra_loss = lambda label, inputs: np.where(np.arange(len(inputs["x"])) >= 50, error, 0)[:, None]
+    lab.declare(data=Rows(TABLE, encode, [1, 64]))
+    lab.run(modes.UPDATE).fails("inaccurate")
+
+
+def test_every_check_judges_row_by_row(lab):
+    lab.script.loss = lambda route: 0.3
+    lab.pinned(data=Rows(TABLE, encode, 8), tolerance=Tolerance(lambda a, b: abs(a - b).sum(), 1))
+
+
+def test_another_batch_hides_no_other_model(lab):
+    lab.pinned(data=Rows(TABLE, encode))
+    lab.declare(data=Rows(TABLE, encode, [1, 128]))
+    lab.run().fails("stale")
+    lab.model(scale=1.001)
+    lab.run(modes.UPDATE).fails("weaker", "it is unknown how far the model moved")
+
+
+def test_a_renamed_test_is_held_to_the_calls_of_its_pin(lab):
+    lab.pinned(data=Rows(TABLE[:20], encode))
+    lab.pinned(data=Rows(TABLE, encode))
+    lab.test = "test.py::renamed"
+    lab.model(scale=2)
+    lab.run(modes.UPDATE).fails("moved")
+
+
+def test_a_column_that_is_read_for_some_rows_only_is_refused(lab):
+    def with_a_fallback(rows):
+        return encode({"value": rows["id"] if 18.5 in rows["value"] else rows["value"]})
+
+    lab.declare(data=Rows(TABLE, with_a_fallback))
+    lab.run(modes.UPDATE).fails("invalid", 'reads the column "id" at row')

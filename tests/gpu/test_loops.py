@@ -58,5 +58,5 @@ def test_a_loop_with_parts_is_tuned_pinned_checked_and_replayed(project):
     assert {trial["status"] for trial in guard["trials"]} <= {"ok", "inaccurate"}
     assert len(guard["trials"]) == 2
     assert (guard["clock"], project.pin["engine_parts"]) == ("gpu", ["decoder", "encoder"])
-    project.run(subprocess=True).passes("nothing to race")
+    assert project.run(subprocess=True).passes().guard["from_pin"]
     project.run("--trt-replay", subprocess=True).passes()

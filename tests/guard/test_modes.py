@@ -24,7 +24,7 @@ def test_from_no_pin_through_all_four_modes(project):
     project.run("--trt-update").passes("1 pin written")
     before = project.stored()
     assert project.run().passes().guard["race"] is None
-    project.run("--trt-replay").passes("byte for byte the pinned one")
+    project.run("--trt-replay", "-v").passes("byte for byte the pinned one")
     project.run("--trt-tune").passes("byte for byte the pinned one")
     project.run("--trt-update").passes("No pin was written")
     assert project.stored() == before

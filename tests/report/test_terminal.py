@@ -112,3 +112,10 @@ def test_a_table_of_trials_shows_what_each_route_changes():
         "-b=1",
     ]
     assert last_column("-a=0", "-a=0 -b=1", "-b=1") == ["route", "-a=0", "-a=0 -b=1", "-b=1"]
+
+
+def test_a_command_that_accepts_names_its_tests():
+    steps = {name: [f"Accept it:  pytest a.py::{name} --trt-update --trt-accept-only=weaker"] for name in "xy"}
+    records = [Record(f"a.py::{name}", "check", Verdict.WEAKER, Outcome.FAILED, "", steps[name]) for name in steps]
+    (cause,) = shared_causes(records, failures=2)
+    assert cause.steps == ["Accept it:  pytest a.py::x a.py::y --trt-update --trt-accept-only=weaker"]

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpt.core.routes import Route
+from pytest_gpt.core.routes import Knob, Route
 from pytest_gpt.core.verdicts import Verdict
 from pytest_gpt.guard.modes import TUNE, UPDATE
 from pytest_gpt.limits.accuracy.findings import Finding
@@ -13,7 +13,7 @@ from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.models import layers
 from pytest_gpt.models.onnx.precision import knobs as precision
 
-from fake import sample
+from fake import FakeBackend, sample
 
 NAMES = [f"/{block}/{kind}" for block in range(6) for kind in ("up", "down")]
 MS = {"fp32": 1, "fp16": 0.5, "int8": 0.2, "int4": 3}
@@ -156,3 +156,13 @@ def test_a_portable_route_wins_if_it_is_accurate_and_about_as_fast(
     lab.script.needs_vnni = lambda label: "-precision=int8" in label and "reduce_range=off" in label
     route = Route.parse(lab.run(TUNE).passes("load() refuses its engine on an x86 CPU without VNNI").route)
     assert (route["-precision"], "-int8:reduce_range" in route) == ("int8", is_portable)
+
+
+def test_a_cure_that_the_default_engine_advises_comes_first_and_stays(lab, monkeypatch):
+    arrange(lab, lambda *_: 0)
+    lab.script.knobs = {**precision.INT8, "-cure": Knob("off", ("off", "on"), promising=("on",))}
+    of_types, build = lab.script.ms, FakeBackend.build
+    lab.script.ms = lambda route: of_types(route) + 100 * (route["-cure"] == "off")
+    monkeypatch.setattr(FakeBackend, "build", lambda self, job: job.notes.append("try -cure=on") or build(self, job))
+    assert winner(lab) == {"-precision": "int8", "-cure": "on"}
+    assert all("-cure=on" in label for label in lab.script.built[1:3])

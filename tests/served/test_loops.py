@@ -140,7 +140,7 @@ def test_a_part_that_the_user_built_stands_beside_a_searched_one(parts):
     parts.script.by_label(ms={"decoder0": 5})
     declared = {"encoder": Part("encoder.onnx", engine=own), "decoder": "decoder.onnx"}
     assert parts.pinned(parts=declared, routes="-tile=[0|1]").route == "decoder:-tile=0"
-    parts.run().passes("nothing to race")
+    assert parts.run().passes().from_pin
     engine_file(own, ms=1, loss=0.1)
     assert parts.run().passes().ratio == 1
     engine_file(own, ms=1, loss=2)

@@ -114,7 +114,7 @@ def test_the_bound_decides_and_not_the_estimate(lab):
 def test_for_rows_that_are_right_or_wrong_the_bound_is_poisson_s(wrong, poisson_bound):
     source = np.arange(4000.0)[:, None]
     scored = ScoredSet(score(), "holdout")
-    scored.add("", {"y": source + (source < wrong)}, {"y": source}, {"label": source[:, 0] % 2})
+    scored.add("", {"y": source + (source < wrong)}, {"y": source}, {"label": source[:, 0] % 2}, batch=4000)
     _, result = scored.judged(deciding=True)
     assert result.bound * 4000 == pytest.approx(poisson_bound, rel=0.04)
 
@@ -147,3 +147,49 @@ def test_the_automatic_search_has_a_safer_mix_ready(lab, most_in_int8, kept):
     )
     lab.declare(data=rows(50), holdout=rows(299, -1), tolerance=SHARE, routes="auto")
     assert lab.run(modes.TUNE).passes().route.count("=fp32") == kept
+
+
+def test_a_slower_route_cannot_fail_the_default(lab):
+    lab.script.by_label(ms={"on0": 20})
+    lab.script.extra_loss = missing(on0=[-5])
+    lab.declare(data=rows(50), holdout=rows(299, -1), tolerance=SHARE, routes="-tile=[1|0]")
+    assert lab.run(modes.TUNE).passes().route == "-tile=1"
+
+
+@pytest.mark.parametrize("kind", [int, float, str])
+def test_the_bound_allows_for_a_wrong_answer_in_a_rare_class(kind):
+    def recall(truth, predicted):
+        return np.mean([answer == kind(1) for true, answer in zip(truth, predicted, strict=True) if true == kind(1)])
+
+    labels = [kind(int(number >= 396)) for number in range(400)]
+    scored = ScoredSet(Score(recall, on=lambda *_: labels, truth="label", max_drop=0.01, confidence=0.95), "holdout")
+    scored.add("", {}, {}, {"label": labels}, batch=400)
+    assert scored.judged(deciding=True)[1].bound == pytest.approx(3 / 4, rel=0.01)
+
+
+def test_the_tokens_of_one_input_count_as_one():
+    tokens = {"y": np.arange(100.0)[:, None]}
+    scored = ScoredSet(score(), "holdout")
+    for _ in range(20):
+        scored.add("", tokens, tokens, {"label": np.arange(100) % 2})
+    assert scored.judged(deciding=True)[1].bound == pytest.approx(3 / 20, rel=0.01)
+
+
+def test_an_axis_that_is_as_long_as_the_batch_is_not_taken_for_the_rows(lab):
+    def by_step(outputs, inputs):
+        return np.tile(outputs["y"].T, (50, 1))
+
+    lab.declare(data=rows(50), holdout=rows(300, -1), tolerance=Tolerance("l1", 1, share=0.99, on=by_step))
+    lab.run(modes.UPDATE).fails("invalid", "the holdout has 6 calls", "Give Rows batch=1")
+
+
+def test_a_share_that_zeros_would_meet_is_refused(lab):
+    lab.declare(data=rows(50), holdout=rows(50, -1), tolerance=Tolerance("lInf", 48.5, share=0.9))
+    lab.run(modes.UPDATE).fails("invalid", "all-zero outputs would pass")
+
+
+def test_a_share_forgives_no_row_that_depends_on_its_batch(lab):
+    lab.script.extra_loss = lambda label, inputs: 0.3 * (inputs["x"] == 7) * (len(inputs["x"]) == 1)
+    tolerance = Tolerance("lInf", 0.5, share=0.9)
+    lab.declare(data=rows(50), holdout=rows(50, -1), tolerance=tolerance, determinism="batch")
+    lab.run(modes.UPDATE).fails("nondeterministic")

@@ -22,7 +22,7 @@ import numpy as np
 
 from pytest_gpt.core.arrays import Array, Arrays
 from pytest_gpt.limits.accuracy import metrics
-from pytest_gpt.limits.accuracy.score import Rows, is_same_row
+from pytest_gpt.limits.accuracy.score import RowList, is_same_row
 
 TRIES = 2
 """Nonsense can pass a small set by chance, so it must pass this often."""
@@ -165,7 +165,7 @@ DECOYS = [
 ]
 
 
-def constant_answers(rows: Rows, truth: Rows) -> Rows:
+def constant_answers(rows: RowList, truth: RowList) -> RowList:
     """The rows that would score best if one of them were the answer to everything: common, extreme, mean or empty."""
     first = rows[0]
     if isinstance(first, np.ndarray) and first.dtype.kind in "fiub":
@@ -184,7 +184,7 @@ def constant_answers(rows: Rows, truth: Rows) -> Rows:
     return [*answers, empty]
 
 
-def swapped_rows(rows: Rows, share: float, seed: int) -> Rows:
+def swapped_rows(rows: RowList, share: float, seed: int) -> RowList:
     """A copy in which this share of the rows is replaced by other rows. At 1, the same rows all change places."""
     order = np.random.RandomState(seed).permutation(len(rows)).tolist()
     swapped = list(rows)

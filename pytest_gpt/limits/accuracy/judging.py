@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,11 +21,25 @@ _Fault = tuple[str, str]
 """In words: a difference that no threshold forgives, and the element that shows it, if one does."""
 
 
-def judge(rules: Sequence[Rule], outputs: Arrays, references: Arrays, inputs: Arrays, batch: int = 1) -> list[Finding]:
-    """Every rule's findings on one sample. Names, shapes and finiteness come first, on every raw output.
+@dataclass(frozen=True)
+class RowAxis:
+    """In a call that `Rows` made, what is judged row by row."""
 
-    With a `batch` above 1, whatever has that many entries on its first axis is judged row by row.
-    """
+    size: int = 1
+    subjects: Collection[str] = ()
+    """The outputs and `on=` functions whose first axis has the rows."""
+
+    def is_in(self, subject: str, array: Array) -> bool:
+        return self.size > 1 and subject in self.subjects and array.shape[:1] == (self.size,)
+
+
+WHOLE_CALL = RowAxis()
+
+
+def judge(
+    rules: Sequence[Rule], outputs: Arrays, references: Arrays, inputs: Arrays, batch: RowAxis = WHOLE_CALL
+) -> list[Finding]:
+    """Every rule's findings on one sample. Names, shapes and finiteness come first, on every raw output."""
     for name, reference in references.items():
         fault = _raw_fault(rules, name, outputs.get(name), reference)
         if fault:
@@ -45,7 +59,9 @@ def failure(rules: Sequence[Rule], subject: str, fault: str, element: str = "") 
     return Finding(subject, rules[0].metric, math.inf, rules[0].tolerance.threshold, fault, element)
 
 
-def apply(rule: Rule, outputs: Arrays, references: Arrays, inputs: Arrays, batch: int = 1) -> Iterator[Finding]:
+def apply(
+    rule: Rule, outputs: Arrays, references: Arrays, inputs: Arrays, batch: RowAxis = WHOLE_CALL
+) -> Iterator[Finding]:
     """One rule's findings: one for each output, or one for its `on` function."""
     view = rule.tolerance.on
     scores = _indexed_scores(rule, references, inputs)
@@ -143,14 +159,12 @@ def _fault(name: str, output: Array, reference: Array) -> _Fault | None:
     return f"has {what} where the reference has {_show(reference, index)}", _element(name, output, reference, index)
 
 
-def _faulty_row(name: str, output: Array | None, reference: Array, batch: int) -> int | None:
-    if output is None or output.shape != reference.shape or not _has_rows(reference, batch):
+def _faulty_row(name: str, output: Array | None, reference: Array, batch: RowAxis) -> int | None:
+    if output is None or output.shape != reference.shape or not batch.is_in(name, reference):
         return None
-    return next((row for row in range(batch) if _fault(name, output[row : row + 1], reference[row : row + 1])), None)
-
-
-def _has_rows(array: Array, batch: int) -> bool:
-    return batch > 1 and array.shape[:1] == (batch,)
+    return next(
+        (row for row in range(batch.size) if _fault(name, output[row : row + 1], reference[row : row + 1])), None
+    )
 
 
 def _family(array: Array) -> str:
@@ -176,14 +190,14 @@ def _indexed_scores(rule: Rule, references: Arrays, inputs: Arrays) -> Array | N
 
 
 def _compare_rows(
-    rule: Rule, name: str, output: Array, reference: Array, scores: Array | None, batch: int
+    rule: Rule, name: str, output: Array, reference: Array, scores: Array | None, batch: RowAxis
 ) -> Iterator[Finding]:
     """A finding for each row, or one for the whole call if it has no rows to judge."""
-    sees_only_signs = rule.tolerance.metric == "cos" and reference.size == batch
-    if sees_only_signs or not _has_rows(reference, batch) or (scores is not None and not _has_rows(scores, batch)):
+    sees_only_signs = rule.tolerance.metric == "cos" and reference.size == batch.size
+    if sees_only_signs or not batch.is_in(name, reference) or (scores is not None and not batch.is_in(name, scores)):
         yield _compare(rule, name, output, reference, scores)
         return
-    for row in range(batch):
+    for row in range(batch.size):
         own = slice(row, row + 1)
         own_scores = None if scores is None else scores[own]
         yield replace(_compare(rule, name, output[own], reference[own], own_scores), row=row)

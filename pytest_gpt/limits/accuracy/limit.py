@@ -161,17 +161,22 @@ class AccuracyLimit(Limit):
 def _what_the_holdout_shows(judgement: Judgement) -> Iterator[Reading]:
     """The least share that it shows for any tolerance."""
     summary = judgement.summary
-    found = [(len(one.losses), one.misses) for one in summary.shares.values() if one.part == "holdout"]
+    found = []
+    for one in summary.shares.values():
+        if one.part == "holdout":
+            _, worst = one.worst[0]
+            found.append((len(one.losses), one.misses, one.noun, f"{worst.metric} {worst.limit:g}"))
     distinct = summary.judged_alone["holdout"] - judgement.repeats_in_holdout
     if distinct > 0:
-        found.append((distinct, 0))
+        found.append((distinct, 0, summary.noun, "the tolerance"))
     if not (found and summary.passed):
         return
-    share, count, misses = min((bounds.share_shown(*one), *one) for one in found)
+    count, misses, noun, limit = min(found, key=lambda one: bounds.share_shown(one[0], one[1]))
+    share = bounds.share_shown(count, misses)
     missed = f"with {misses:,} over the limit" if misses else "without a miss"
     text = (
-        f"{counted(count, summary.noun)} {missed} show{'s' * (count == 1)}, with 95% confidence, "
-        f"that {bounds.as_percent(share)} of such inputs are within the tolerance"
+        f"{counted(count, noun)} {missed} show{'s' * (count == 1)}, with 95% confidence, "
+        f"that {bounds.as_percent(share)} of such inputs are within {limit}"
     )
     yield Reading(HOLDOUT, text, {HOLDOUT_SHOWS: share}, place=0)
 

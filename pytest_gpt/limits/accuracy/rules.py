@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from pytest_gpt.core.identity import function_name
 from pytest_gpt.core.problem import Problem, listing, nearest, undeclared
@@ -50,6 +51,11 @@ class Rule:
         if self.tolerance.share is None:
             return None
         return AskedShare(self.tolerance.share, str(self.spec()))
+
+    def on_every_sample(self) -> Rule:
+        """Without any `share=`."""
+        keywords: dict[str, Any] = {**vars(self.tolerance), "share": None}
+        return Rule(Tolerance(**keywords), self.outputs)
 
     @property
     def has_function(self) -> bool:

@@ -6,9 +6,9 @@ import copy
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Number
+from numbers import Number, Real
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,12 @@ from pytest_gpt.limits.accuracy import bounds
 from pytest_gpt.limits.accuracy.findings import Finding, ScoreResult
 from pytest_gpt.limits.accuracy.tolerance import PROBE_ROUNDING, View, stored_name, without_function_name
 
-Rows = list[Any]
+RowList = list[Any]
 
 _MOST_EFFECTS = 128
 """Each costs a call of the metric, so more rows that differ are taken in this many groups."""
 _WRONG_ANSWERS = 16
 _SECONDS_FOR_AN_INTERVAL = 15.0
-_INDEPENDENT_SAMPLES = 20
-"""The rows of one sample go together, so whole samples count as the units where there are this many."""
 _FLOAT_NOISE = 1e-9
 _ONE_ROW = "if its length may vary, make it one row, as in [tokens]"
 
@@ -177,11 +175,13 @@ class ScoredSet:
 
     score: Score
     set: str
-    truth: Rows = field(default_factory=list)
-    source: Rows = field(default_factory=list)
-    engine: Rows = field(default_factory=list)
+    truth: RowList = field(default_factory=list)
+    source: RowList = field(default_factory=list)
+    engine: RowList = field(default_factory=list)
     samples: list[tuple[str, range]] = field(default_factory=list)
     """Each one's label and rows."""
+    units: list[range] = field(default_factory=list)
+    """The rows that each input gave. Those of one input, such as its tokens, go wrong together."""
     fault: str = ""
     """Why the engine's outputs have no score."""
 
@@ -192,8 +192,9 @@ class ScoredSet:
         references: Arrays,
         sample: Mapping[str, Any],
         rows: RowsInCall | None = None,
+        batch: int = 1,
     ) -> None:
-        """Append one sample's rows. `rows` are those of the table that it was made from."""
+        """Append one sample's rows. `rows` are those of the table that it was made from, and `batch` its size."""
         score = self.score
         on = stored_name(score.on) if callable(score.on) else f'"{score.on}"'
         with user_code(f"tolerance: at {label}, on={on}"):
@@ -222,11 +223,15 @@ class ScoredSet:
             self.samples += [(own, range(at, at + 1)) for at, own in enumerate(rows.labels, start)]
         else:
             self.samples.append((label, range(start, start + count)))
+        if len(truth) == (rows.size if rows else batch):
+            self.units += [range(at, at + 1) for at in range(start, start + count)]
+        else:
+            self.units.append(range(start, start + count))
         self.truth += truth[:count]
         self.source += source[:count]
         self.engine += engine[:count]
 
-    def value(self, rows: Rows, chosen: Sequence[int] | None = None) -> float:
+    def value(self, rows: RowList, chosen: Sequence[int] | None = None) -> float:
         """The metric of these predicted rows, or of the `chosen` among them. Raises whatever the metric raises."""
         with np.errstate(all="ignore"):
             returned = self.score.metric(_copies(self.truth, chosen), _copies(rows, chosen))
@@ -239,7 +244,7 @@ class ScoredSet:
             raise ValueError(f"it returned {number}")
         return number
 
-    def value_or_none(self, rows: Rows, chosen: Sequence[int] | None = None) -> float | None:
+    def value_or_none(self, rows: RowList, chosen: Sequence[int] | None = None) -> float | None:
         try:
             return self.value(rows, chosen)
         except Exception:
@@ -342,43 +347,46 @@ class ScoredSet:
             value = self.value_or_none([changes.get(at, row) for at, row in enumerate(self.source)])
             return None if value is None else self.worse_by(value, source)
 
-        units = self._differing_units()
+        units = [unit for unit in self.units if not all(is_same_row(self.engine[at], self.source[at]) for at in unit)]
         effects = []
         for start in range(min(len(units), _MOST_EFFECTS)):
             found = effect({at: self.engine[at] for unit in units[start::_MOST_EFFECTS] for at in unit})
             if found is None:
                 return None
             effects.append(found)
-        single_rows = [effect({at: answer}) or 0.0 for at, answer in self._wrong_answers()]
+        rare = self._rows_of_rare_kinds()
+        donors = [at for at, _ in rare]
+        of_one_unit = [effect(self._answered_wrongly(unit, donors)) or 0.0 for _, unit in rare]
         if len(units) <= _MOST_EFFECTS:
-            single_rows += effects
+            of_one_unit += effects
         drop = self.worse_by(self.value(self.engine), source)
-        lower, upper = bounds.drop_by_chance(effects, max(map(abs, single_rows), default=0.0))
+        lower, upper = bounds.drop_by_chance(effects, max(map(abs, of_one_unit), default=0.0))
         return drop + lower, drop + upper
 
-    def _differing_units(self) -> list[range]:
-        """The samples or rows on which the engine predicts otherwise than the source model."""
-        units = [rows for _, rows in self.samples]
-        if len(units) < _INDEPENDENT_SAMPLES:
-            units = [range(at, at + 1) for at in range(len(self.truth))]
-        return [unit for unit in units if not all(is_same_row(self.engine[at], self.source[at]) for at in unit)]
+    def _rows_of_rare_kinds(self) -> list[tuple[int, range]]:
+        """A few rows of each kind of truth and answer, with their units. A rare class may weigh the most."""
+        by_kind: dict[object, list[tuple[int, range]]] = {}
+        for unit in self.units:
+            for at in unit:
+                by_kind.setdefault((_class_of(self.truth[at]), _class_of(self.source[at])), []).append((at, unit))
+        rarest_first = sorted(by_kind.values(), key=len)[:_WRONG_ANSWERS]
+        by_turns = itertools.chain.from_iterable(itertools.zip_longest(*rarest_first))
+        return list(itertools.islice(filter(None, by_turns), _WRONG_ANSWERS))
 
-    def _wrong_answers(self) -> Iterator[tuple[int, Any]]:
-        """Rows of several kinds, since a rare class may weigh the most, each with another row's answer."""
-        kinds: dict[object, int] = {}
-        for at, pair in enumerate(zip(self.truth, self.source, strict=True)):
-            kinds.setdefault(pair if all(isinstance(row, str | int) for row in pair) else at, at)
-            if len(kinds) == _WRONG_ANSWERS:
-                break
-        for at in kinds.values():
+    def _answered_wrongly(self, unit: range, donors: Sequence[int]) -> dict[int, Any]:
+        """For each of its rows, the source's other answer to one of the `donors`, at best one with another truth."""
+        answers = {}
+        for at in unit:
             own = self.source[at]
-            others = (self.source[other] for other in itertools.chain(range(at + 1, len(self.source)), range(at)))
-            answer = next((other for other in others if not is_same_row(other, own)), own)
-            if isinstance(own, np.ndarray):  # A row of tokens keeps its length.
-                answer = np.resize(answer, own.shape)
-            yield at, answer
+            differing = [donor for donor in donors if not is_same_row(self.source[donor], own)]
+            differing.sort(key=lambda donor: is_same_row(self.truth[donor], self.truth[at]))
+            if differing:
+                answers[at] = self.source[differing[0]]
+                if isinstance(own, np.ndarray):  # A row of tokens keeps its length.
+                    answers[at] = np.resize(answers[at], own.shape)
+        return answers
 
-    def _first_failing_sample(self, rows: Rows) -> str:
+    def _first_failing_sample(self, rows: RowList) -> str:
         """The label of the sample with which the metric starts to fail.
 
         A metric may need more rows than one sample has, so this bisects over all the rows up to a sample.
@@ -394,6 +402,15 @@ class ScoredSet:
                 low = middle
         label, _ = self.samples[low]
         return label
+
+
+def _class_of(row: Any) -> object:
+    """A label as it is, whatever its type. None for a row that is no label, such as a probability."""
+    if isinstance(row, np.ndarray) and row.size == 1:
+        row = row.item()
+    if isinstance(row, str) or (isinstance(row, Real) and float(row).is_integer()):
+        return row
+    return None
 
 
 def is_same_row(one: Any, other: Any) -> bool:
@@ -412,7 +429,7 @@ def short_repr(value: object, most: int) -> str:
     return " ".join(repr(value).split())[:most]
 
 
-def _predicted(score: Score, outputs: Arrays, sample: Mapping[str, Any]) -> Rows:
+def _predicted(score: Score, outputs: Arrays, sample: Mapping[str, Any]) -> RowList:
     """The rows that `on=` takes from one sample's outputs."""
     if not callable(score.on):
         return [_numbers_as_array(row) for row in _rows_of(for_user(outputs[score.on]))]
@@ -423,7 +440,7 @@ def _predicted(score: Score, outputs: Arrays, sample: Mapping[str, Any]) -> Rows
     return _rows_of(rows)
 
 
-def _rows_of(value: Any) -> Rows:
+def _rows_of(value: Any) -> RowList:
     """An array or a list has a row for each index of its first axis. Anything else is one row."""
     if hasattr(value, "detach"):
         value = value.detach().cpu().numpy()
@@ -443,7 +460,7 @@ def _numbers_as_array(row: Any) -> Any:
     return row
 
 
-def _copies(rows: Rows, chosen: Sequence[int] | None) -> Rows:
+def _copies(rows: RowList, chosen: Sequence[int] | None) -> RowList:
     """Of the chosen rows, or else of all, since a metric may write to them."""
     if chosen:
         rows = [rows[index] for index in chosen]

@@ -86,14 +86,12 @@ class AccuracySummary:
         for finding in findings:
             label = sample
             if finding.row is not None:
-                if finding.row >= len(rows):  # It only fills the batch, by repeating another.
-                    continue
-                label = rows[finding.row]
+                label = rows[finding.row % len(rows)]  # A short call is filled with repeats.
             if finding.asked:
                 shared.setdefault(finding.asked, {}).setdefault(label, []).append(finding)
             elif finding.rows is None:
                 alone.setdefault(label, []).append(finding)
-            else:
+            elif (finding.row or 0) < max(len(rows), 1):
                 self._add_to_pool(part, label, finding, finding.rows)
         for label, own in alone.items():
             self._add_alone(label, own)
@@ -101,6 +99,8 @@ class AccuracySummary:
         for asked, by_label in shared.items():
             if (part, asked) not in self.shares:
                 self.shares[part, asked] = ShareCount(asked.share, part, part == self._deciding, self.noun)
+            if len(rows) > 1 and sample in by_label:
+                self.shares[part, asked].noun = "call"
             for label, own in _by_unit(by_label, sample).items():
                 self.shares[part, asked].add(label, max(own, key=_badness))
 

@@ -149,6 +149,7 @@ class Generation(Workload):
             )
 
     def judge_against(self, archives: Sequence[Archive]) -> None:
+        super().judge_against(archives)
         self._archives = archives
 
     def _stored(self, key: str) -> dict[str, Array]:
