@@ -23,12 +23,13 @@ class Action(Enum):
     ACCEPT = auto()
     """Repeat this run and pin its result, accepting a verdict."""
     UPDATE_AND_ACCEPT = auto()
+    REPLAY_AND_ACCEPT = auto()
     SEARCH_AND_ACCEPT = auto()
     FORBID_SKIP = auto()
     DEFINE_FIXTURE = auto()
 
 
-ACCEPTING = (Action.ACCEPT, Action.UPDATE_AND_ACCEPT, Action.SEARCH_AND_ACCEPT)
+ACCEPTING = (Action.ACCEPT, Action.UPDATE_AND_ACCEPT, Action.REPLAY_AND_ACCEPT, Action.SEARCH_AND_ACCEPT)
 PINNING = (Action.UPDATE, Action.UPDATE_BY_REPLAY, Action.UPDATE_BY_RACE, *ACCEPTING)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -149,7 +148,7 @@ class RowReader:
             raise
         for truth in self._truths:
             if truth not in row and truth not in inputs:
-                raise Problem(f'{self._what}: the table has no column "{truth}" for the score', nearest(truth, row))
+                raise self._no_column(truth, list(row), "a score")
         return sorted(watched.read & row.keys() or row)
 
     def _distinct_rows(self) -> tuple[Array, Array]:
@@ -169,7 +168,7 @@ class RowReader:
             place = min(np.flatnonzero(is_repeat), key=lambda place: numbers[place])
             self.warnings.append(
                 f"{self._noun} {numbers[place]} repeats {self._noun} {numbers[place - 1]} in {listing(self._read)}; "
-                f"{counted(int(is_repeat.sum()), 'repeat')} left out"
+                f"{counted(int(is_repeat.sum()), 'repeat')} left out. Rows count from 0"
             )
         return keys[~is_repeat], numbers[~is_repeat]
 
@@ -194,6 +193,14 @@ class RowReader:
                 "Drop such rows, or fill their cells. Rows count from 0, below the header.",
             )
 
+    def _no_column(self, asked: object, names: list[str], reader: str) -> Problem:
+        quoted = f'"{asked}"' if isinstance(asked, str) else str(asked)  # A column that pandas calls 0 is "0" here.
+        advice = nearest(quoted, (f'"{name}"' for name in names))
+        for separator in ";\t|,":
+            if any(asked in name.split(separator) for name in names):
+                advice = f"Its header is {listing(names)}, so read the file with the separator {separator!r}."
+        return Problem(f"{self._what}: the table has no column {quoted}, which {reader} reads", advice)
+
     def _encode(self, rows: RowsInCall, columns: _WatchedColumns) -> Values:
         names = list(columns)
         what = f"{self._what}: at {rows}, encode"
@@ -202,8 +209,7 @@ class RowReader:
                 made = self._declared.encode(columns)
             except KeyError as error:
                 if error.args and error.args[0] in columns.read - set(names):
-                    headline = f"{self._what}: the table has no column {json.dumps(error.args[0], default=str, ensure_ascii=False)}, which encode reads"
-                    raise Problem(headline, nearest(f'"{error.args[0]}"', (f'"{name}"' for name in names))) from None
+                    raise self._no_column(error.args[0], names, "encode") from None
                 raise
         if is_array(made):
             made = {UNNAMED: made}

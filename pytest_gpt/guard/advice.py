@@ -102,6 +102,8 @@ def stale(status: PinStatus, trial: Evidence, supplied: bool) -> Problem:
     unraced = [one for one in trial.results if one.status is Status.NOT_CHECKED and one.verdict is not Verdict.OK]
     details = [("engine", result.message) for result in unraced]
     found = trial.objection
+    has_same_routes = status.changes.keys().isdisjoint({"routes", "search"})
+    can_replay = has_same_routes and not supplied
     if found:
         details += [(label, f"{found.verdict}: {found.headline}"), *found.details]
         steps = _leading_to_a_pin(found.steps, update)
@@ -110,14 +112,18 @@ def stale(status: PinStatus, trial: Evidence, supplied: bool) -> Problem:
         speed = f"time over the pin's {figures.race}" if figures.race else "no slower"
         details.append((label, f"passes: loss {figures.loss:.3g}, limit {figures.threshold:g}; {speed}"))
         steps = [update]
-        if not supplied and status.changes.keys().isdisjoint({"routes", "search"}):
+        if can_replay:
             rebuilt = Step("Pin the rebuilt route:", Action.UPDATE_BY_REPLAY)
             steps = [rebuilt, Step("Search again:", Action.UPDATE, otherwise=True)]
     # Against a time that another runtime recorded, neither a pass nor a doubt says much.
     is_undecided = found is None or found.verdict in (Verdict.INCONCLUSIVE, Verdict.SLOWER)
-    if "runtime" in status.changes and is_undecided and status.changes.keys().isdisjoint({"routes", "search"}):
+    if "runtime" in status.changes and is_undecided and has_same_routes:
         steps = [Step("Race the two versions, and pin:", Action.UPDATE_BY_RACE)]
     weaker = status.weaker()
+    if weaker and can_replay and not found:
+        return weaker.but(
+            steps=[replace(step, action=Action.REPLAY_AND_ACCEPT) for step in weaker.steps], details=details
+        )
     if weaker:
         return weaker.but(details=details)
     return Problem(f"the pin no longer matches: {status.staleness}", *steps, verdict=Verdict.STALE, details=details)

@@ -19,7 +19,7 @@ from pytest_gpt.core.routes import SUPPLIED_ROUTE, Knob, KnobValues, for_parts, 
 from pytest_gpt.core.trials import LayerLosses
 from pytest_gpt.data.paths import Paths
 from pytest_gpt.data.row_calls import RowCalls
-from pytest_gpt.guard import confidence, expression
+from pytest_gpt.guard import expression
 from pytest_gpt.guard.declaration import Declaration, Part
 from pytest_gpt.guard.runtimes import Runtimes
 from pytest_gpt.limits import kinds, latency
@@ -195,8 +195,7 @@ def prepare(
     space = Space.joined({name: one.space for name, one in parts.items()})
     shaped = {name for name, given in shapes.items() if given}
     case = Case(read.workload, worker, matched, backend, knobs, space, max_routes, own_engines, shaped, assets)
-    strategy = case.strategy()  # It refuses too large a search.
-    confidence.require_a_holdout_for(strategy, case.workload)
+    case.strategy()  # It refuses too large a search.
     # For a module the check of its groups waits for a build, which needs the export anyway.
     has_module = any(model.eager for _, model in read.workload.models.values())
     if not has_module and not (pin and _has_the_groups_of(pin.matched, matched)):

@@ -9,7 +9,7 @@ from pytest_gpt.limits.accuracy import bounds, broken_outputs, judging
 from pytest_gpt.limits.accuracy.findings import ScoreResult
 from pytest_gpt.limits.accuracy.rules import Rule
 from pytest_gpt.limits.accuracy.score import ScoredSet
-from pytest_gpt.limits.accuracy.summary import AccuracySummary, ShareCount
+from pytest_gpt.limits.accuracy.summary import AccuracySummary
 from pytest_gpt.search.strategy import Strategy
 from pytest_gpt.workloads.judge import Judge
 from pytest_gpt.workloads.references import References
@@ -18,26 +18,35 @@ from pytest_gpt.workloads.workload import Workload
 _ADD_A_HOLDOUT = "Add holdout=0.3, or other samples as holdout=."
 
 
-def require_a_holdout_for(strategy: Strategy, workload: Workload) -> None:
-    """Of many routes, one would pass on `data` by chance. One route beside the default is no such choice."""
+def require_a_holdout(workload: Workload, strategy: Strategy) -> None:
+    """What can be told before any model has run."""
+    share = max((rule.tolerance.share or 0 for rule in workload.rules), default=0)
+    if share:
+        _require_count(workload, share)
     if workload.holdout or not any(score.confidence for score in workload.scores):
         return
+    # Of many routes, one would pass on `data` by chance. One route beside the default is no such choice.
     routes, _ = strategy.plan()
     if strategy.adaptive or len(routes) > 2:
         raise Problem("confidence= needs samples that the search does not choose its route by", _ADD_A_HOLDOUT)
+
+
+def _require_count(workload: Workload, share: float) -> None:
+    needed = bounds.fewest_samples(share)
+    if workload.holdout is None:
+        noun = workload.data.source.noun
+        raise Problem(f"share={share:g} needs a holdout of {counted(needed, noun)}, and there is none", _ADD_A_HOLDOUT)
+    count, noun = workload.holdout.source.count, workload.holdout.source.noun
+    if count < needed:
+        in_all = round(needed * (count + workload.data.source.count) / count)
+        advice = f"Hold more {noun}s out, lower the share, or give about {in_all:,} in all, split as they are now."
+        raise _too_few(count, noun, share, advice)
 
 
 def require_enough(workload: Workload, references: References) -> None:
     """The source model itself must pass."""
     if workload.estimates_only or not workload.states_confidence:
         return
-    shares = [rule.tolerance.share for rule in workload.rules if rule.tolerance.share]
-    if shares and not workload.holdout:
-        count = bounds.fewest_samples(max(shares))
-        headline = (
-            f"share={max(shares):g} needs a holdout of {counted(count, workload.data.source.noun)}, and there is none"
-        )
-        raise Problem(headline, _ADD_A_HOLDOUT)
     repeats = workload.repeats_in_holdout()
     if repeats:
         raise Problem(
@@ -48,8 +57,10 @@ def require_enough(workload: Workload, references: References) -> None:
     for sample in samples.items:
         outputs = references[sample]
         judge.add(sample, outputs, outputs, workload.inputs(sample))
-    for counted_share in judge.finish().shares.values():
-        _require_enough_for_a_share(counted_share, samples.source.count)
+    for found in judge.finish().shares.values():
+        if len(found.losses) < bounds.fewest_samples(found.share):
+            advice = "What is judged does not plainly have the rows on its first axis. Give Rows batch=1, or add rows."
+            raise _too_few(len(found.losses), found.noun, found.share, advice)
     for scored, result in judge.scores:
         _require_enough_for_a_score(scored, result)
     for rule in workload.rules:
@@ -77,15 +88,9 @@ def _passes_zeros(rule: Rule, workload: Workload, references: References) -> boo
     return summary.passed
 
 
-def _require_enough_for_a_share(found: ShareCount, held_out: int) -> None:
-    count, needed = len(found.losses), bounds.fewest_samples(found.share)
-    if count >= needed:
-        return
-    noun, advice = found.noun, f"Add {found.noun}s, hold more of them out, or lower the share."
-    if count < held_out:
-        advice = "What is judged does not plainly have the rows on its first axis. Give Rows batch=1, or add rows."
-    raise Problem(
-        f"the holdout has {counted(count, noun)}, and share={found.share:g} needs {needed:,}",
+def _too_few(count: int, noun: str, share: float, advice: str) -> Problem:
+    return Problem(
+        f"the holdout has {counted(count, noun)}, and share={share:g} needs {bounds.fewest_samples(share):,}",
         advice,
         details=[("shows", f"{bounds.as_percent(bounds.share_shown(count, 0))} at best, with 95% confidence")],
     )

@@ -18,7 +18,7 @@ from pytest_gpt.core.progress import Progress
 from pytest_gpt.core.routes import Route
 from pytest_gpt.core.verdicts import NOTHING_CHECKED, Verdict
 from pytest_gpt.data.paths import Paths
-from pytest_gpt.guard import advice, modes, supplied
+from pytest_gpt.guard import advice, confidence, modes, supplied
 from pytest_gpt.guard import case as cases
 from pytest_gpt.guard.case import Case
 from pytest_gpt.guard.declaration import Declaration
@@ -80,6 +80,7 @@ class Guard:
                 if export:
                     case = export.holding(case)
                     return case, self._phases(case).of_an_export().after(found)
+                confidence.require_a_holdout(case.workload, case.strategy())
                 if settings.mode is modes.DRY_RUN:
                     return case, Ending(found + _plan(case))
                 if pin is None and self._store and settings.mode is not modes.CHECK:  # A plain check does not guess.

@@ -47,7 +47,7 @@ class Policy:
         figures = result.figures
         step = share_of(figures.loss or 0, figures.threshold or 0)
         drift = so_far.after(step, squared=figures.metric in SQUARED_METRICS)
-        found = Evidence(notes=(result.message,), drift=drift)
+        found = Evidence(notes=(result.message,) if result.message else (), drift=drift)
         if drift.share >= 1 and self._accepts(Verdict.MOVED):
             found += self.on_objection(Problem(str(drift), verdict=Verdict.MOVED)) + Evidence(drift=Drift())
         return found

@@ -125,7 +125,7 @@ def drift(workload: Workload, status: PinStatus, today: Callable[[], Archive]) -
     if summary.passed:
         # A loss of 0 does not say that they are the same: `cos` ignores scale.
         if all(arrays_digest(today()[sample.key]) == arrays_digest(pinned[sample.key]) for sample in shared):
-            return replace(result, message="the references did not move")
+            return replace(result, message="")
         return replace(result, message=f"the references moved within the tolerance: {summary.worst}")
     if any(samples.supplied(samples.items[0]) for samples in workload.sets) and "model" not in status.changes:
         what = "the references that come with the samples moved"

@@ -97,4 +97,7 @@ class GuardResult:
         written = GateSummary(PIN, Status.PASSED, "a new pin was written")
         gates = [written if gate.name == PIN else gate for gate in record.gates]
         warnings = [*record.warnings, *store.size_warnings(pin), *store.git_warnings(pin)]
-        return replace(self, record=replace(record, pin_written=True, gates=gates, warnings=warnings))
+        notes = list(record.notes)
+        if pending.replaces and pending.replaces.engine != pin.engine and not pending.replaces.in_store:
+            notes.append("the engine that it replaces stays until: pytest-gpt prune --delete")
+        return replace(self, record=replace(record, pin_written=True, gates=gates, warnings=warnings, notes=notes))

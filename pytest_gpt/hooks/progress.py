@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import AbstractContextManager, nullcontext
 
 import pytest
 
 from pytest_gpt.core.progress import Progress
-from pytest_gpt.report.progress import progress_for, to_stderr
+from pytest_gpt.report.progress import progress_for, terminal_width, to_stderr
 
 
 def progress_of(item: pytest.Item) -> Progress:
     """xdist's workers share standard error, where their bars would overwrite each other."""
     stream = _PastCapture(item.config)
     is_worker = hasattr(item.config, "workerinput")
-    return progress_for(item.name, stream.write, stream.is_terminal() and not is_worker)
+    return progress_for(item.name, stream.write, 0 if is_worker else stream.width())
 
 
 class _PastCapture:
@@ -31,9 +30,9 @@ class _PastCapture:
             to_stderr(self._before + text)
         self._before = ""
 
-    def is_terminal(self) -> bool:
+    def width(self) -> int:
         with self._uncaptured():
-            return sys.stderr.isatty()
+            return terminal_width()
 
     def _uncaptured(self) -> AbstractContextManager[None]:
         capture = self._config.pluginmanager.get_plugin("capturemanager")

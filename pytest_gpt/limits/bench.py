@@ -152,6 +152,8 @@ class VersusRace:
     rounds: int
     is_lost: bool
     """Whether the engine is clearly slower."""
+    was_busy: bool = False
+    """Whether other work took the cores, which slows a side with several threads far more than one with one."""
 
 
 class SourceFailed(Problem):

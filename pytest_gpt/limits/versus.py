@@ -90,7 +90,9 @@ class VersusLimit(Limit):
         figures = _figures(found, str(found))
         is_trifling = not self.versus and race.served_ms - race.ms < _WORTH_A_WARNING_MS
         if not race.is_lost or is_trifling:
-            return GateResult(VERSUS, Status.PASSED if self.versus else Status.NO_LIMIT, str(found), figures)
+            status = Status.PASSED if self.versus else Status.NO_LIMIT
+            notes = (f"the machine was busy during the race against {race.name}, so that ratio may be far off",)
+            return GateResult(VERSUS, status, str(found), figures, notes=notes if race.was_busy else ())
         ratio = race.ratio
         message = f"served, the engine takes {ratio.value:.2f} times as long as {race.name}"
         times = f"{rounded(race.served_ms)} ms against {rounded(race.ms)} ms"

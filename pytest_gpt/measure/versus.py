@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pytest_gpt.backends import cpu
@@ -106,7 +106,7 @@ class LongSample:
         with locks.timing(self._worker):
             if sources.threads not in self._source_ms:
                 with sources.timers([sample]) as (_, (timer,)):
-                    self._source_ms[sources.threads] = _least_ms(timer)
+                    self._source_ms[sources.threads] = _fastest_call(timer).ms
             source_ms = self._source_ms[sources.threads]
             ms = self._engine_ms(candidate, sample, source_ms)
             if ms <= source_ms * _MARGIN or ms <= self._engine_ms(default, sample, source_ms) * _MARGIN:
@@ -124,10 +124,13 @@ class LongSample:
 
 
 def _run(name: str, ours: Sequence[Timer], theirs: Sequence[Timer], effort: _Effort, worker: Worker) -> VersusRace:
+    turns: list[Call] = []
+
     def turn(timer: Timer) -> float:
         cpu.wait_until_idle()
         worker.ask(Server.wait_until_idle)
-        return _least_ms(timer)
+        turns.append(_fastest_call(timer))
+        return turns[-1].ms
 
     our_ms: list[float] = []
     their_ms: list[float] = []
@@ -147,23 +150,26 @@ def _run(name: str, ours: Sequence[Timer], theirs: Sequence[Timer], effort: _Eff
         ratios = [our / their for our, their in zip(our_ms, their_ms, strict=True)]
         is_lost = _is_lost(ratios, sum(our_ms) + sum(their_ms), effort)
     ms, served_ms = (statistics.median(totals) / len(ours) for totals in (their_ms, our_ms))
-    return VersusRace(name, ms, served_ms, _summed_up(ratios), len(ratios), is_lost)
+    return VersusRace(
+        name, ms, served_ms, _summed_up(ratios), len(ratios), is_lost, timing.contention(turns) > timing.CONTENDED
+    )
 
 
 def _against_itself(name: str, timers: Sequence[Timer]) -> VersusRace:
     """A race of the same bytes would show only noise."""
     timers[0]()
-    ms = statistics.fmean(_least_ms(timer) for timer in timers)
+    ms = statistics.fmean(_fastest_call(timer).ms for timer in timers)
     return VersusRace(name, ms, ms, Ratio(1, 1, 1), 1, is_lost=False)
 
 
-def _least_ms(timer: Timer) -> float:
-    """Of a few calls, since the first finds cold caches and sleeping threads."""
+def _fastest_call(timer: Timer) -> Call:
+    """Of a few, since the first finds cold caches and sleeping threads."""
     end = time.perf_counter() + _TURN_SECONDS
-    times = [timer().ms]
-    while len(times) < _TURN_CALLS and time.perf_counter() < end:
-        times.append(timer().ms)
-    return max(min(times), timing.FLOOR_MS)
+    calls = [timer()]
+    while len(calls) < _TURN_CALLS and time.perf_counter() < end:
+        calls.append(timer())
+    fastest = min(calls, key=lambda call: call.ms)
+    return replace(fastest, ms=max(fastest.ms, timing.FLOOR_MS))
 
 
 def _is_lost(ratios: Sequence[float], spent_ms: float, effort: _Effort) -> bool | None:
@@ -202,7 +208,7 @@ def _time_function(workload: Workload, given: ServeToday, sample: Sample) -> Cal
     try:
         with user_code(what):
             _wait_for_the_gpu()
-            start = time.perf_counter()
+            waited_before, start = cpu.queue_wait_ms(), time.perf_counter()
             answer = given(values)
             if inspect.isgenerator(answer):  # One that streams its answer has done nothing yet.
                 list(answer)
@@ -212,7 +218,7 @@ def _time_function(workload: Workload, given: ServeToday, sample: Sample) -> Cal
         raise Problem(f"{what} called exit()", "Return the answer, or raise an error.") from None
     if inspect.isawaitable(answer) or inspect.isasyncgen(answer):
         raise Problem(f"{what} returned before it had its answer", "Give a function that waits, as asyncio.run() does.")
-    return Call(ms)
+    return Call(ms, waited=min(ms, cpu.queue_wait_ms() - waited_before))
 
 
 def _as_given(workload: Workload, sample: Sample) -> Named:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -25,12 +24,21 @@ def to_stderr(text: str) -> None:
     print(text, end="", file=sys.stderr, flush=True)
 
 
-def progress_for(name: str, write: Write = to_stderr, is_terminal: bool | None = None) -> Progress:
-    if is_terminal is None:
-        is_terminal = sys.stderr.isatty()
+def terminal_width() -> int:
+    """Of standard error. 0 if that is no terminal."""
+    try:
+        return os.get_terminal_size(sys.stderr.fileno()).columns or 80
+    except (OSError, ValueError):
+        return 0
+
+
+def progress_for(name: str, write: Write = to_stderr, width: int | None = None) -> Progress:
+    """A `width` of 0 stands for a log."""
+    if width is None:
+        width = terminal_width()
     # Some CI systems give a job a terminal, and keep all that is written to it.
-    if is_terminal and os.environ.get("TERM") != "dumb" and os.environ.get("CI", "").lower() in ("", "0", "false"):
-        return ProgressBar(name, write)
+    if width and os.environ.get("TERM") != "dumb" and os.environ.get("CI", "").lower() in ("", "0", "false"):
+        return ProgressBar(name, write, width)
     return ProgressLines(name, write)
 
 
@@ -50,7 +58,8 @@ class ProgressLines(Progress):
 
 
 class ProgressBar(Progress):
-    def __init__(self, name: str, write: Write) -> None:
+    def __init__(self, name: str, write: Write, width: int) -> None:
+        self._width = width
         self._name = name
         self._write = write
         self._last = -math.inf
@@ -61,7 +70,7 @@ class ProgressBar(Progress):
             return
         bar = "#" * round(position.share_done * _BAR_WIDTH)
         line = one_line(f"[{bar:.<{_BAR_WIDTH}}] {self._name}: {_in_words(position)}")
-        self._write(_ERASE_LINE + line[: shutil.get_terminal_size().columns - 1])
+        self._write(_ERASE_LINE + line[: self._width - 1])
         self._last, self._is_drawn = time.monotonic(), True
 
     def say(self, text: str) -> None:

@@ -22,6 +22,7 @@ _PYTEST_FLAGS = {
     Action.UPDATE_BY_REPLAY: "--trt-update --trt-replay",
     Action.UPDATE_BY_RACE: "--trt-update --trt-replay --trt-pinned-python=auto",
     Action.UPDATE_AND_ACCEPT: "--trt-update",
+    Action.REPLAY_AND_ACCEPT: "--trt-update --trt-replay",
     Action.SEARCH_AND_ACCEPT: "--trt-update --trt-tune",
 }
 _PYTHON_CALLS: dict[Action | None, str] = {

@@ -6,9 +6,10 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+from pytest_gpt.backends import cpu
 from pytest_gpt.core.arrays import Array, Arrays, Span
 from pytest_gpt.core.identity import arrays_digest, digest
 from pytest_gpt.core.problem import Problem, listing
@@ -199,7 +200,9 @@ class OneCall(Workload):
         return [by_shape[shape] for shape in timed_shapes]
 
     def time_modules(self, modules: Mapping[str, ServedModel], others: Loaded | None, sample: Sample) -> Call:
-        return modules[""](self.inputs(sample), sample.on_device, ())[1]
+        inputs, waited_before = self.inputs(sample), cpu.queue_wait_ms()
+        _, call = modules[""](inputs, sample.on_device, ())
+        return replace(call, waited=min(call.ms, cpu.queue_wait_ms() - waited_before))
 
     def changed_since(self, pin: Pin, pinned: Archive, rules_changed: bool) -> str | None:
         for name, model in self.parts[""].variants.items():

@@ -51,7 +51,7 @@ def test_the_pin_knows_rows_and_not_batches(lab):
     lab.run(modes.UPDATE).passes("1 pin written")
     lab.run().passes()
     lab.declare(data=Rows(more[1:], encode))
-    lab.run().fails("weaker", "1 pinned row changed or left")
+    lab.run().fails("weaker", "1 pinned row changed or left", "--trt-update --trt-replay --trt-accept-only=weaker")
 
 
 def test_new_rows_hide_neither_a_model_that_moved_nor_a_looser_function(lab):
@@ -103,6 +103,7 @@ def raises_at_row_17(rows):
 @pytest.mark.parametrize(
     ("keywords", "words"),
     [
+        ({"data": Rows([{"id;value": "1;2"}], encode)}, "read the file with the separator ';'"),
         ({"data": Rows([], encode)}, "data: the table has no rows"),
         ({"data": Rows([{"values": 1}], encode)}, 'no column "value", which encode reads\n\nDid you mean "values"?'),
         ({"data": Rows(with_cell(0, value=None), encode)}, 'row 0 has an empty cell in the column "value"'),
@@ -116,7 +117,10 @@ def raises_at_row_17(rows):
         ({"data": Rows({"train": [], "test": []}, encode)}, "If train, test are splits, choose one"),
         ({"data": Rows(["a text"], encode)}, "row 0 is a str, not a dict"),
         ({"data": [Rows(TABLE, encode)]}, "Give one Rows by itself"),
-        ({"tolerance": Score(accuracy, on="y", truth="labels", max_drop=0.1)}, 'no column "labels" for the score'),
+        (
+            {"tolerance": Score(accuracy, on="y", truth="labels", max_drop=0.1)},
+            'no column "labels", which a score reads',
+        ),
         (
             {
                 "data": Rows(with_cell(4, label=None), encode),

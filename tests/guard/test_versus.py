@@ -10,6 +10,7 @@ import pytest
 
 from pytest_gpt.cli import comparison
 from pytest_gpt.core.verdicts import Outcome, Verdict
+from pytest_gpt.core.timing import Call
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE, UPDATE_BY_REPLAY
 from pytest_gpt.measure import versus
 from pytest_gpt.report import json_file, junit, listings, markdown
@@ -169,3 +170,10 @@ def test_every_report_has_the_figures(lab, today):
         assert "3.00x over the 30 ms of serve()" in text
     earlier = dataclasses.replace(lab.pin, served_ms=None, versus=None)
     assert {("served", "-"), ("versus", "-")} <= {tuple(line.split()) for line in listings.pin(earlier)}
+
+
+def test_a_ratio_from_a_busy_machine_says_so(lab, monkeypatch):
+    lab.script.source_ms = lambda: 40
+    assert "was busy" not in lab.run(TUNE).passes().text
+    monkeypatch.setattr("fake.Call", lambda ms: Call(ms, waited=ms / 2))
+    lab.run(TUNE).passes("the machine was busy during the race against the source model")

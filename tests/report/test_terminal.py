@@ -89,7 +89,7 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_in_ci(monkeypatch):
         monkeypatch.setenv("CI", ci)
         monkeypatch.setenv("TERM", "xterm")
         texts = []
-        progress = progress_for("test", texts.append, is_terminal=True)
+        progress = progress_for("test", texts.append, width=100)
         progress.show(Position("choosing layers", 0.25, 120, is_whole=False))
         progress.say("confirming")
         progress.end()
