@@ -62,17 +62,14 @@ class AutoSearch(Strategy):
         self._searches: list[LayerSearch] = []
         self._screen: Screen | None = None
         self._adjusted = False
-        self._is_running = False
-        """Only then are the graphs looked at, since a mere plan must not export a module."""
         self.default_route = space.fixed
         self.baseline = space.baseline
 
     def plan(self) -> tuple[list[Route], list[str]]:
         note = "the automatic search starts with these; the rest depends on what it measures"
-        return [self.default_route, *self._whole_graph_routes()], [note]
+        return [self.default_route, *self._whole_graph_routes({})], [note]  # A plan must export no module.
 
     def run(self, evaluator: Evaluator, pinned_route: Route | None) -> None:
-        self._is_running = True
         pinned = self._space.pinned_if_allowed(pinned_route)
         evaluator.measure([self.default_route, *pinned])
         if pinned and self._earlier and self._earlier.graph == self._graph_digest():
@@ -81,7 +78,7 @@ class AutoSearch(Strategy):
                 self._try_7_bits(evaluator)
                 return
         cures = self._advised_cures(evaluator)
-        routes = [route | cures for route in self._whole_graph_routes()]
+        routes = [route | cures for route in self._whole_graph_routes(self._graphs_of(self.default_route))]
         self._refine(evaluator, [route for route in routes if self._is_half(route)])
         rest = self._half_for_the_rest(evaluator)
         self._refine(evaluator, [route | rest for route in routes if not self._is_half(route)])
@@ -149,10 +146,10 @@ class AutoSearch(Strategy):
         knobs = {part: of_part(part, "-precision") for part in self._space.auto}
         return {part: route[knob] for part, knob in knobs.items() if knob in route}
 
-    def _whole_graph_routes(self) -> list[Route]:
+    def _whole_graph_routes(self, graphs: Mapping[str, Graph | None]) -> list[Route]:
         """All parts under their first recipe, then all under their second, and so on."""
         fixed = self._space.fixed
-        by_part = [self._recipes_of(part) for part in self._space.auto]
+        by_part = [self._recipes_of(part, graphs.get(part)) for part in self._space.auto]
         routes = []
         for index in range(max(map(len, by_part), default=0)):
             route = fixed
@@ -162,11 +159,10 @@ class AutoSearch(Strategy):
             routes.append(route | fixed)  # What the user fixed overrules a recipe.
         return list(dict.fromkeys(routes))
 
-    def _recipes_of(self, part: str) -> list[KnobValues]:
+    def _recipes_of(self, part: str, graph: Graph | None) -> list[KnobValues]:
         """The backend's recipes, for one part. If the expression lists precisions, only the recipes for those."""
         knob = of_part(part, "-precision")
         listed = next((term.values for term in self._space.terms if term.knob == knob), None)
-        graph = self._graphs_of(self.default_route).get(part) if self._is_running else None
         recipes = for_graph(self._recipes, graph.operators if graph else None)
         if not listed:
             return [for_parts([part], recipe) for recipe in recipes]

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_gpt.cli import comparison
-from pytest_gpt.core.verdicts import Outcome, Verdict
 from pytest_gpt.core.timing import Call
+from pytest_gpt.core.verdicts import Outcome, Verdict
 from pytest_gpt.guard.modes import REPLAY, TUNE, UPDATE, UPDATE_BY_REPLAY
 from pytest_gpt.measure import versus
 from pytest_gpt.report import json_file, junit, listings, markdown
