@@ -133,7 +133,7 @@ def mean_pooled(outputs: dict, inputs: dict) -> np.ndarray:
 
 
 def minilm(backend: str = "onnxruntime") -> dict:
-    """As in example_project/pretrained: 16 routes."""
+    """The example's model and sentences, one in each call: 16 routes."""
     from huggingface_hub import hf_hub_download
 
     precision = "-precision:{}=[fp32|int8]"

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 GUIDES = ROOT / "docs/guides"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("example_project/**/*.md")]
 SHORT = "--trt-budget=0.01"
-TEXTS = [" ".join(f"w{word}" for word in range(5 + row, 8 + row + row % 4)) for row in range(24)]
+TEXTS = [" ".join(f"w{word}" for word in range(5 + row, 7 + row + row % 5)) for row in range(24)]
 
 
 def run_pytest(*flags):

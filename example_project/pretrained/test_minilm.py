@@ -41,13 +41,7 @@ def mean_pooled(outputs, inputs):
     model=lambda: fetch("onnx/model.onnx"),
     data=Rows(TABLE, encode, batch=[1, 4]),
     holdout=0.3,
-    # The two kinds of layer that routes="auto" keeps in fp32. The plain -precision covers all the others.
-    groups={"values": "*/attention/self/value/*", "ffn_down": "/encoder/layer.?/output/dense/*"},
-    routes="""
-        -ort:intra_op_num_threads=1 -int8:reduce_range=[off|on]
-        -precision=[fp32|int8] -precision:values=[fp32|int8] -precision:ffn_down=[fp32|int8]
-    """,
-    search="full",
+    routes="auto -ort:intra_op_num_threads=1",
     tolerance=Tolerance("cos", 0.01, on=mean_pooled),
     backend="onnxruntime",
 )
