@@ -41,6 +41,8 @@ from pytest_gpt.worker.server import Server
 _KEPT_ON_DISK = 8
 """How many of the fastest accurate engines stay. Any other is built again if it is needed."""
 _ROUTES_WITH_A_LINE_EACH = 64
+_ROOMY_SHARE = 0.5
+"""Of the tolerance. It decides only how many safer routes a search has ready, and nothing about its confidence."""
 
 
 @dataclass(frozen=True)
@@ -200,7 +202,7 @@ class Sweep:
         return sorted(fitting, key=lambda row: row.timed.value)
 
     def has_room(self, row: Measurement) -> bool:
-        return not self._tests_in_order or (row.projected is not None and row.projected <= 1)
+        return not self._tests_in_order or (row.projected is not None and row.projected <= _ROOMY_SHARE)
 
     def admit(self, row: Measurement) -> bool:
         if not self._meets_limits(row):
