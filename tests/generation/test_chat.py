@@ -11,6 +11,7 @@ import transformers as hf
 
 from pytest_gpt import Generate, GuardFailed, Latency, Tolerance, cli, load, tune
 from pytest_gpt.models.generation import front
+from pytest_gpt.workloads.generation.inputs import prepared_processor
 
 import tiny
 
@@ -176,3 +177,13 @@ def test_an_engine_that_is_right_only_on_texts_like_the_samples_fails(export, mo
     with pytest.raises(GuardFailed, match=fault) as failure:
         tune(**chat(data=[PROMPTS[0], PROMPTS[2]]))
     assert failure.value.verdict == "inaccurate"
+
+
+def test_a_processor_is_saved_alike_with_and_without_a_network(tmp_path):
+    tiny.tokenizer().save_pretrained(tmp_path / "source")
+    saved = []
+    for offline in (False, True):
+        given = hf.AutoTokenizer.from_pretrained(tmp_path / "source", local_files_only=offline)
+        prepared_processor(given, SOURCE, None).save_pretrained(tmp_path / "saved")
+        saved.append((tmp_path / "saved/tokenizer_config.json").read_text())
+    assert saved[0] == saved[1]

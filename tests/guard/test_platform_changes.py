@@ -90,7 +90,7 @@ def test_auto_installs_the_pinned_runtime_once_and_races_against_it(project, mon
     project.pinned(latency="Latency(max_regression=4)")
     age(project, 1, runtime="onnxruntime 1.23.2")
     raced = "the pinned engine raced under onnxruntime 1.23.2"
-    project.run("--trt-replay", "--trt-pinned-python=auto").passes("installing onnxruntime 1.23.2", raced)
+    project.run("--trt-replay", "--trt-pinned-python=auto", "-v").passes("installing onnxruntime 1.23.2", raced)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     project.run("--trt-update", "--trt-replay", "--trt-pinned-python=auto").passes(raced, "1 pin written")
 

@@ -174,6 +174,6 @@ def test_every_report_has_the_figures(lab, today):
 
 def test_a_ratio_from_a_busy_machine_says_so(lab, monkeypatch):
     lab.script.source_ms = lambda: 40
-    assert "was busy" not in lab.run(TUNE).passes().text
+    assert lab.run(TUNE).passes().notes == []
     monkeypatch.setattr("fake.Call", lambda ms: Call(ms, waited=ms / 2))
     lab.run(TUNE).passes("the machine was busy during the race against the source model")

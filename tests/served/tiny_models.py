@@ -10,7 +10,6 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 HERE = Path(__file__).parent
-ASK = "translate English to German: "
 
 
 def rows(name):
@@ -46,15 +45,6 @@ def pytest_sessionstart():
     torch.set_num_threads(1)
     config = hf.GPT2Config(n_layer=1, n_embd=16, n_head=2, bos_token_id=1, eos_token_id=1, initializer_range=0.5)
     save("distilbert/distilgpt2", hf.GPT2LMHeadModel, config, [line for (line,) in rows("sentences.txt")])
-
-    english, german = zip(*rows("translations.tsv"), strict=True)
-    english = [ASK + text for text in english]
-    config = hf.T5Config(d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0)
-
-    def targets(tokenizer):
-        return tokenizer(list(german), padding=True, return_tensors="pt").input_ids
-
-    save("google-t5/t5-small", hf.T5ForConditionalGeneration, config, [*english, *german], 120, english, targets)
 
     labels, texts = zip(*rows("reviews.tsv")[1:], strict=True)
     config = hf.DistilBertConfig(dim=16, hidden_dim=16, n_layers=1, n_heads=2)

@@ -165,7 +165,7 @@ def _what_the_holdout_shows(judgement: Judgement) -> Iterator[Reading]:
     for one in summary.shares.values():
         if one.part == "holdout":
             _, worst = one.worst[0]
-            found.append((len(one.losses), one.misses, one.noun, f"{worst.metric} {worst.limit:g}"))
+            found.append((len(one.losses), one.misses, one.noun, f"the {worst.metric} tolerance of {worst.limit:g}"))
     distinct = summary.judged_alone["holdout"] - judgement.repeats_in_holdout
     if distinct > 0:
         found.append((distinct, 0, summary.noun, "the tolerance"))

@@ -45,6 +45,8 @@ def prepared_processor(given: object, model: Any, paths: Paths) -> Any:
     if hasattr(tokenizer, "backend_tokenizer"):
         tokenizer.backend_tokenizer.no_padding()
         tokenizer.backend_tokenizer.no_truncation()
+    if "local_files_only" in tokenizer.init_kwargs:  # It is saved too, so a run without a network would be stale.
+        tokenizer.init_kwargs["local_files_only"] = False
     if not model.config.is_encoder_decoder:
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"
     if tokenizer.pad_token is None and tokenizer.eos_token is not None:
