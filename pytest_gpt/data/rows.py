@@ -157,7 +157,8 @@ class RowReader:
         for number, row in self._each_row():
             self._require_cells(number, row, self._read)
             keys[count] = self._key(number, row, self._read)
-            truths[count] = self._key(number, row, sorted(row.keys() & self._truths))
+            if self._truths:
+                truths[count] = self._key(number, row, sorted(row.keys() & self._truths))
             numbers[count] = number
             count += 1
         # Among repeats the truths choose which one stays, so that the order of the table makes no difference.

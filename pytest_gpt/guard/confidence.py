@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from pytest_gpt.core.problem import Problem, counted
 from pytest_gpt.limits.accuracy import bounds, broken_outputs, judging
@@ -18,7 +19,7 @@ from pytest_gpt.workloads.workload import Workload
 _ADD_A_HOLDOUT = "Add holdout=0.3, or other samples as holdout=."
 
 
-def require_a_holdout(workload: Workload, strategy: Strategy) -> None:
+def require_a_holdout(workload: Workload, make_strategy: Callable[[], Strategy]) -> None:
     """What can be told before any model has run."""
     share = max((rule.tolerance.share or 0 for rule in workload.rules), default=0)
     if share:
@@ -26,6 +27,7 @@ def require_a_holdout(workload: Workload, strategy: Strategy) -> None:
     if workload.holdout or not any(score.confidence for score in workload.scores):
         return
     # Of many routes, one would pass on `data` by chance. One route beside the default is no such choice.
+    strategy = make_strategy()
     routes, _ = strategy.plan()
     if strategy.adaptive or len(routes) > 2:
         raise Problem("confidence= needs samples that the search does not choose its route by", _ADD_A_HOLDOUT)

@@ -80,7 +80,7 @@ class Guard:
                 if export:
                     case = export.holding(case)
                     return case, self._phases(case).of_an_export().after(found)
-                confidence.require_a_holdout(case.workload, case.strategy())
+                confidence.require_a_holdout(case.workload, case.strategy)
                 if settings.mode is modes.DRY_RUN:
                     return case, Ending(found + _plan(case))
                 if pin is None and self._store and settings.mode is not modes.CHECK:  # A plain check does not guess.

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from pytest_gpt.backends import registry
+from pytest_gpt.core.platform import in_ci
 from pytest_gpt.core.problem import Problem, nearest
 from pytest_gpt.core.verdicts import ACCEPTABLE, KEYWORDS, PLATFORM_PARTS, Outcome, Verdict
 from pytest_gpt.guard import modes
@@ -36,8 +37,7 @@ def _check(config: pytest.Config) -> None:
     if (given.trt_accept or given.trt_accept_only is not None) and not given.trt_update:
         flag = "--trt-accept" if given.trt_accept else "--trt-accept-only"
         raise pytest.UsageError(f"{flag} only applies to an update. Add --trt-update.")
-    in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
-    if given.trt_update and in_ci and not given.trt_update_in_ci:
+    if given.trt_update and in_ci() and not given.trt_update_in_ci:
         raise pytest.UsageError(
             "--trt-update is refused, since the environment variable CI is set: a job that rewrites its pins "
             "checks nothing. Update on your own machine, or add --trt-update-in-ci."

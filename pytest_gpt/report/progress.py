@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 
+from pytest_gpt.core.platform import in_ci
 from pytest_gpt.core.progress import Position, Progress
 from pytest_gpt.core.text import one_line
 from pytest_gpt.report import figures
@@ -37,7 +38,7 @@ def progress_for(name: str, write: Write = to_stderr, width: int | None = None) 
     if width is None:
         width = terminal_width()
     # Some CI systems give a job a terminal, and keep all that is written to it.
-    if width and os.environ.get("TERM") != "dumb" and os.environ.get("CI", "").lower() in ("", "0", "false"):
+    if width and os.environ.get("TERM") != "dumb" and not in_ci():
         return ProgressBar(name, write, width)
     return ProgressLines(name, write)
 

@@ -38,8 +38,8 @@ def summary(
     """
     ordered = worst_first(records)
     names = dict(zip((record.test for record in ordered), _short_names(ordered), strict=True))
-    cause_of = {record.test: cause for cause in causes for record in cause.records}
-    alone = [record for record in ordered if record.test not in cause_of]
+    grouped = {record.test for cause in causes for record in cause.records}
+    alone = [record for record in ordered if record.test not in grouped]
     # Most runs race nothing, and that column is the widest.
     width = len(figures.COLUMNS) - (not any(record.race for record in alone))
     rows = [[record.verdict, names[record.test], *figures.columns(record)[:width]] for record in alone]
